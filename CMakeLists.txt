@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+project(jax_cutlass LANGUAGES CXX)
+
+option(JAX_CUTLASS_CHECK_KERNELS "Fail when ptxas spills registers, serialises wgmma or ignores setmaxnreg" ON)
+option(JAX_CUTLASS_REGISTER_REPORT "Print ptxas's report of each kernel's registers and memory" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# With the runtime linked in, the module imports where there is no driver.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+include(cmake/Toolchain.cmake)
+include(cmake/Kernels.cmake)
+
+# Hopper-only instructions (wgmma, setmaxnreg) need the "a" target, which has no forward-compatible PTX.
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS cpp/kernels/sm90/*.cu cpp/kernels/sm90/*.cc)
+file(GLOB_RECURSE generic_sources CONFIGURE_DEPENDS cpp/kernels/*.cu cpp/kernels/*.cc)
+list(REMOVE_ITEM generic_sources ${hopper_sources})
+file(GLOB ffi_sources CONFIGURE_DEPENDS cpp/ffi/*.cc)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS cpp/module.cc ${ffi_sources})
+target_include_directories(_native PRIVATE cpp)
+target_include_directories(_native SYSTEM PRIVATE ${XLA_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_native PRIVATE -Wall -Wextra)
+# Keep the static CUDA runtime private: JAX and PyTorch load their own into the same process.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+add_kernels(_native hopper_kernels ARCHITECTURES 90a-real SOURCES ${hopper_sources})
+# Every multiple of 16 is a tile height.
+target_compile_definitions(hopper_kernels PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+add_kernels(_native generic_kernels ARCHITECTURES 80 90-real SOURCES ${generic_sources})
+set_property(SOURCE cpp/module.cc PROPERTY COMPILE_DEFINITIONS
+  JAX_CUTLASS_JAXLIB_VERSION="${JAXLIB_VERSION}"
+  JAX_CUTLASS_CUTLASS_VERSION="${CUTLASS_VERSION}"
+  JAX_CUTLASS_ARCHITECTURES="sm_80 sm_90 sm_90a compute_80")
+
+install(TARGETS _native LIBRARY DESTINATION jax_cutlass)

@@ -1,0 +1,27 @@
+# add_kernels(<module> <name> ARCHITECTURES ... SOURCES ...) compiles kernels against CUTLASS and links them into <module>.
+function(add_kernels module name)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "ARCHITECTURES;SOURCES")
+  if(NOT arg_SOURCES)
+    return()
+  endif()
+
+  set(launcher "${Python_EXECUTABLE}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_ptxas.py")
+  if(NOT JAX_CUTLASS_CHECK_KERNELS)
+    list(APPEND launcher --warn-only)
+  endif()
+  if(JAX_CUTLASS_REGISTER_REPORT)
+    list(APPEND launcher --report)
+  endif()
+  list(APPEND launcher -- ${CMAKE_CUDA_COMPILER_LAUNCHER})
+
+  add_library(${name} OBJECT ${arg_SOURCES})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${arg_ARCHITECTURES}" CUDA_COMPILER_LAUNCHER "${launcher}")
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/cpp")
+  target_include_directories(${name} SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # In every build type: a device-side assert is a function call, around which ptxas serialises wgmma.
+  target_compile_definitions(${name} PRIVATE NDEBUG)
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--verbose>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+  target_link_libraries(${module} PRIVATE ${name})
+endfunction()
