@@ -1,0 +1,54 @@
+// Turns `group_sizes`, which is unchecked device data, into row ranges that lie inside the arrays.
+#pragma once
+
+#include "kernels/common/element.cuh"
+
+namespace jax_cutlass {
+
+struct Groups {
+  const int* sizes;
+  const int* offset;  // The entry of `sizes` that is local group 0. Null for 0.
+  int num_sizes;
+  int num_local;  // How many groups have weights here
+  int rows;       // The number of work rows, at which groups are cut off
+};
+
+// The sum of `value` over this lane and those below it, or `limit` if that is less. Both are below 2^31.
+CUTLASS_DEVICE unsigned saturating_prefix_sum(unsigned value, unsigned limit) {
+  const int lane = threadIdx.x % 32;
+  CUTLASS_PRAGMA_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    unsigned below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value = min(value + below, limit);
+  }
+  return value;
+}
+
+// A window of 32 entries of `sizes`, one to each lane of a warp, which only moves forward. One more entry follows the
+// last and holds the rows that are left, so that every row is in exactly one entry.
+struct GroupScan {
+  int first_entry = -32;
+  int begin = 0, end = 0;  // This lane's rows
+
+  CUTLASS_DEVICE bool at_last_window(const Groups& groups) const { return first_entry + 32 > groups.num_sizes; }
+
+  CUTLASS_DEVICE void advance(const Groups& groups) {
+    const int lane = threadIdx.x % 32;
+    const unsigned start = __shfl_sync(kAllLanes, end, 31);
+    first_entry += 32;
+    const int entry = first_entry + lane;
+    const int size = entry < groups.num_sizes ? min(max(groups.sizes[entry], 0), groups.rows) : groups.rows;
+    end = min(start + saturating_prefix_sum(size, groups.rows), unsigned(groups.rows));
+    const int below = __shfl_up_sync(kAllLanes, end, 1);
+    begin = lane == 0 ? start : below;
+  }
+
+  // This lane's local group, or -1 if its rows are in no group. `offset` is the value of `groups.offset`.
+  CUTLASS_DEVICE int local_group(const Groups& groups, int offset) const {
+    const int entry = first_entry + threadIdx.x % 32;
+    const int64_t group = int64_t(entry) - offset;
+    return entry < groups.num_sizes && group >= 0 && group < groups.num_local ? group : -1;
+  }
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,36 @@
+// TMA descriptors.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/common/types.h"
+
+namespace jax_cutlass::sm90 {
+
+// A stack of matrices with any pitches, which are in bytes.
+struct MatrixView {
+  char* data;
+  int64_t row_pitch, matrix_pitch;
+  int columns, rows, matrices, element_bytes;
+
+  // An FP8 array is seen as 16-bit words.
+  static MatrixView of(const Tensor& tensor);
+
+  MatrixView column_range(int first, int count) const;
+  MatrixView row_range(int first, int count) const;
+
+  // One matrix's left and right halves, as a stack of two.
+  MatrixView halves() const;
+};
+
+// A descriptor for boxes of `box_rows` swizzled 128-byte lines. An empty view's descriptor must not be used.
+CUtensorMap make_tensor_map(const MatrixView& view, int box_rows);
+
+// The same with the coordinates (column, row of a window, window, matrix). Window `i` is the `box_rows` rows from row
+// `first_row + i` on, and the last one ends with the matrix.
+CUtensorMap make_window_map(const MatrixView& view, int box_rows, int first_row);
+
+// A descriptor for boxes that arrive as dense matrices.
+CUtensorMap make_unswizzled_map(const MatrixView& view, int box_rows, int box_columns);
+
+}  // namespace jax_cutlass::sm90
