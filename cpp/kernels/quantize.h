@@ -1,0 +1,19 @@
+// Quantizes a stack of matrices to e4m3, along either axis or both.
+#pragma once
+
+#include "kernels/common/types.h"
+
+namespace jax_cutlass {
+
+// `a` is `[matrices, rows, columns]`, and its rows are a multiple of 8 long. A block is 128 long on the axis that is
+// last in its values, and `block_rows`, 1 or 128, on the other. Scales are laid out as `Quantization::x_scales`.
+struct Quantize {
+  Tensor a;
+  int block_rows;
+  Tensor values, scales;                        // Optional
+  Tensor transposed_values, transposed_scales;  // Optional. They need a multiple of 8 rows.
+};
+
+void launch(Stream stream, const Quantize& problem);
+
+}  // namespace jax_cutlass

@@ -1,0 +1,183 @@
+// A block holds a 128 x 128 tile in registers, 8 x 8 to a thread, so the input is read once for both orientations.
+// `quantize_blocks` in jax_cutlass/_formats/fp8.py must give the same bits.
+
+#include "kernels/quantize.h"
+
+#include <climits>
+
+#include "kernels/common/dequantize.cuh"
+
+namespace jax_cutlass {
+namespace {
+
+constexpr int kSide = 8, kThreadsPerSide = kFp8Block / kSide, kThreads = kThreadsPerSide * kThreadsPerSide;
+
+struct Result {
+  uint8_t* values;
+  float* scales;
+};
+
+struct Params {
+  const void* a;
+  int rows, columns, row_tiles, column_tiles;
+  bool whole_tiles;  // Whether a tile has one scale
+  Result direct, transposed;
+};
+
+// Magnitudes are compared by their bits, so that NaN is the largest.
+CUTLASS_DEVICE uint32_t magnitude(float value) { return __float_as_uint(value) & 0x7fffffff; }
+
+CUTLASS_DEVICE float scale_for(uint32_t largest) {
+  const float scale = fmaxf(__fmul_rn(__uint_as_float(largest), 1.f / 448), 0x1p-100f);
+  return largest < 0x7f800000 ? scale : __uint_as_float(0x7fc00000);
+}
+
+template <class Value>
+CUTLASS_DEVICE uint2 quantize_eight(float scale, Value value) {
+  const float inverse = __frcp_rn(scale);
+  auto two = [&](int i) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({value(i) * inverse, value(i + 1) * inverse}, __NV_SATFINITE, __NV_E4M3);
+  };
+  return {two(0) | two(2) << 16, two(4) | two(6) << 16};
+}
+
+// Eight adjacent numbers, as they lie in memory.
+template <class Source>
+struct alignas(16) Eight {
+  uint32_t words[kSide * sizeof(Source) / 4];
+
+  CUTLASS_DEVICE float operator[](int i) const {
+    if constexpr (std::is_same_v<Source, float>) {
+      return __uint_as_float(words[i]);
+    } else {
+      return i % 2 ? unpack<Source>(words[i / 2]).y : unpack<Source>(words[i / 2]).x;
+    }
+  }
+
+  CUTLASS_DEVICE uint32_t largest() const {
+    uint32_t largest = 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (uint32_t word : words) {
+      largest = sizeof(Source) == 4 ? max(largest, word & 0x7fffffff) : __vmaxu2(largest, word & 0x7fff7fff);
+    }
+    if constexpr (sizeof(Source) == 4) return largest;
+    const float2 pair = unpack<Source>(largest);
+    return max(magnitude(pair.x), magnitude(pair.y));
+  }
+};
+
+template <class Source, bool kTransposes>
+__global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
+  const int column_tile = blockIdx.x % p.column_tiles, row_tile = blockIdx.x / p.column_tiles % p.row_tiles;
+  const int64_t matrix = blockIdx.x / p.column_tiles / p.row_tiles;
+  const int across = threadIdx.x % kThreadsPerSide, down = threadIdx.x / kThreadsPerSide;
+  const int row = row_tile * kFp8Block + down * kSide, column = column_tile * kFp8Block + across * kSide;
+  const int64_t first = (matrix * p.rows + row) * p.columns + column;
+  const int own_rows = column < p.columns ? p.rows - row : 0;
+
+  Eight<Source> own[kSide] = {};
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kSide; ++i) {
+    const Source* source = static_cast<const Source*>(p.a) + first + int64_t(i) * p.columns;
+    if (i < own_rows) own[i] = *reinterpret_cast<const Eight<Source>*>(source);
+  }
+
+  __shared__ uint32_t in_warp[kThreads / 32];
+  uint32_t in_tile = 0;
+  if (p.whole_tiles) {
+    CUTLASS_PRAGMA_UNROLL
+    for (const Eight<Source>& eight : own) in_tile = max(in_tile, eight.largest());
+    in_tile = __reduce_max_sync(kAllLanes, in_tile);
+    if (threadIdx.x % 32 == 0) in_warp[threadIdx.x / 32] = in_tile;
+    __syncthreads();
+    in_tile = __reduce_max_sync(kAllLanes, in_warp[threadIdx.x % (kThreads / 32)]);
+    if (threadIdx.x == 0 && p.direct.scales) p.direct.scales[blockIdx.x] = scale_for(in_tile);
+    if (threadIdx.x == 0 && kTransposes) {
+      p.transposed.scales[(matrix * p.column_tiles + column_tile) * p.row_tiles + row_tile] = scale_for(in_tile);
+    }
+  }
+
+  if (p.direct.values) {
+    float kept = 0;  // Of row `across`
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      uint32_t largest = in_tile;
+      if (!p.whole_tiles) {
+        largest = own[i].largest();
+        CUTLASS_PRAGMA_UNROLL
+        for (int lanes = 1; lanes < kThreadsPerSide; lanes *= 2) {
+          largest = max(largest, __shfl_xor_sync(kAllLanes, largest, lanes));
+        }
+      }
+      const float scale = scale_for(largest);
+      if (across == i) kept = scale;
+      const uint2 bytes = quantize_eight(scale, [&](int j) { return own[i][j]; });
+      if (i < own_rows) *reinterpret_cast<uint2*>(p.direct.values + first + int64_t(i) * p.columns) = bytes;
+    }
+    if (!p.whole_tiles && across < kSide && across < p.rows - row) {
+      p.direct.scales[(matrix * p.column_tiles + column_tile) * p.rows + row + across] = kept;
+    }
+  }
+
+  if constexpr (kTransposes) {
+    // Both are indexed by a thread's column, then by `across`, which with the padding avoids bank conflicts.
+    __shared__ uint32_t in_column[kSide][kThreadsPerSide];
+    __shared__ uint2 turned[kSide][kThreadsPerSide][kThreadsPerSide + 1];
+    if (!p.whole_tiles) {
+      if (down < kSide) in_column[down][across] = 0;
+      __syncthreads();
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < kSide; ++j) {
+        uint32_t largest = 0;
+        CUTLASS_PRAGMA_UNROLL
+        for (const Eight<Source>& eight : own) largest = max(largest, magnitude(eight[j]));
+        atomicMax(&in_column[j][across], largest);
+      }
+      __syncthreads();
+      if (down < kSide && column < p.columns) {
+        p.transposed.scales[(matrix * p.row_tiles + row_tile) * p.columns + column + down] =
+            scale_for(in_column[down][across]);
+      }
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int j = 0; j < kSide; ++j) {
+      const float scale = scale_for(p.whole_tiles ? in_tile : in_column[j][across]);
+      turned[j][across][down] = quantize_eight(scale, [&](int i) { return own[i][j]; });
+    }
+    __syncthreads();
+    const int new_row = column_tile * kFp8Block + down * kSide, new_column = row_tile * kFp8Block + across * kSide;
+    if (new_row >= p.columns || new_column >= p.rows) return;
+    CUTLASS_PRAGMA_UNROLL
+    for (int j = 0; j < kSide; ++j) {
+      uint8_t* target = p.transposed.values + (matrix * p.columns + new_row + j) * p.rows + new_column;
+      *reinterpret_cast<uint2*>(target) = turned[j][down][across];
+    }
+  }
+}
+
+}  // namespace
+
+void launch(Stream stream, const Quantize& problem) {
+  const Tensor& a = problem.a;
+  if (a.size() == 0) return;
+  const bool transposes = bool(problem.transposed_values);
+  require(a.columns() % kSide == 0 && !(transposes && a.rows() % kSide), "sides to quantize must be multiples of 8");
+  const Params params{.a = a.data,
+                      .rows = int(a.rows()),
+                      .columns = int(a.columns()),
+                      .row_tiles = ceil_div(int(a.rows()), kFp8Block),
+                      .column_tiles = ceil_div(int(a.columns()), kFp8Block),
+                      .whole_tiles = problem.block_rows > 1,
+                      .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
+                      .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
+  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles;
+  require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
+  auto run = [&]<class Source>(Source) {
+    const auto kernel = transposes ? quantize_kernel<Source, true> : quantize_kernel<Source, false>;
+    kernel<<<blocks, kThreads, 0, stream.handle>>>(params);
+  };
+  a.dtype == DType::kFloat32 ? run(0.f) : with_element(a.dtype, run);
+  check_cuda(cudaGetLastError(), "launching the quantizing kernel");
+}
+
+}  // namespace jax_cutlass

@@ -1,0 +1,36 @@
+// The kernels that move rows to their groups and back. Every matrix's row length is a multiple of 8.
+#pragma once
+
+#include "kernels/common/types.h"
+
+namespace jax_cutlass {
+
+// A stable counting sort of `expert_ids`, with the ids that name no expert last.
+struct Route {
+  Tensor expert_ids;
+  int top_k;
+  Tensor order, tokens;  // The slot in each place, and its token
+  Tensor position;       // Each slot's place, or -1 if its id names no expert
+  Tensor group_sizes;
+  Tensor histograms;  // Scratch, `[blocks, experts + 1]`. Its shape says how many blocks share the slots.
+};
+
+// `out[t] = beta * c[t] + sum of gates[j] * rows[position[j]]`, in order, over the slots `j` of row `t`. Those are
+// `segments[t]` to `segments[t + 1]`, or else row `t` of a two-dimensional `position`.
+struct Combine {
+  Tensor rows, position;
+  Tensor segments, gates, c, beta;  // Optional
+  Tensor out;
+};
+
+// `out = beta * c`, or 0 without `c`, in the rows whose byte of `written` is 0.
+struct Fill {
+  Tensor c, beta, written;  // Optional
+  Tensor out;
+};
+
+void launch(Stream stream, const Route& problem);
+void launch(Stream stream, const Combine& problem);
+void launch(Stream stream, const Fill& problem);
+
+}  // namespace jax_cutlass

@@ -1,0 +1,131 @@
+// The streamer's kernels. However k is divided, the parts are float32 and are added in the order of k.
+#pragma once
+
+#include "kernels/streamer/epilogue.cuh"
+#include "kernels/streamer/mainloop.cuh"
+
+namespace jax_cutlass::streamer {
+
+// A row of the table as a type, once it has passed the checks.
+template <Variant V>
+struct Shape {
+  static constexpr Format kFormat = V.format;
+  static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
+  static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
+  static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();
+  static constexpr bool kHasStreamK = V.has_stream_k();
+  // A warp's share of a stage, in MMAs along the channels and the tokens
+  static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;
+  static constexpr int kWarpDepth = kDepth / kDepthWarps;
+
+  // Where this warp's share starts
+  static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 % kChannelWarps * kChannelBlocks * 16; }
+  static CUTLASS_DEVICE int depth_warp() { return threadIdx.x / 32 / kChannelWarps; }
+  static CUTLASS_DEVICE int warp_k() { return depth_warp() * kWarpDepth; }
+
+  static_assert(kTokens % 8 == 0 && kTokens <= kMaxTokens, "tokens must be a multiple of 8, up to kMaxTokens");
+  static_assert(cute::has_single_bit(kChannels) && kChannels <= kMaxChannels,
+                "channels must be a power of two, up to kMaxChannels");
+  static_assert(cute::has_single_bit(kDepth), "depth must be a power of two, for the swizzle");
+  static_assert(kChannels % (16 * kChannelWarps) == 0, "each warp needs a multiple of 16 channels: one MMA's height");
+  static_assert(kDepth % (32 * kDepthWarps) == 0, "each warp needs a multiple of 32 of the depth: one ldmatrix of x");
+  static_assert(kStages >= 2, "a ring needs one stage to multiply and at least one to load");
+  static_assert(kVector == 8 || kVector == 1, "a load is 8 elements, or 1");
+};
+
+// Split-K: each block of the cluster adds up a share of the tile, straight from the others' shared memory.
+template <int Pitch, class Epilogue>
+CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int channels, const Epilogue& epilogue,
+                                       const float* sums) {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+  epilogue.write(p, tile, channels, __clusterRelativeBlockRank(), p.split.divisor, [&](int token, int channel) {
+    float parts[kMaxSplit], sum = 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (int rank = 0; rank < kMaxSplit; ++rank) {
+      const float* own = sums + token * Pitch + channel;
+      parts[rank] = rank < p.split.divisor ? *static_cast<const float*>(__cluster_map_shared_rank(own, rank)) : 0.f;
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (float part : parts) sum += part;
+    return sum;
+  });
+  // A block's shared memory must outlive the others' reads of it.
+  __cluster_barrier_arrive_relaxed();
+  __cluster_barrier_wait();
+#else
+  __trap();  // The launcher refuses a split here.
+#endif
+}
+
+template <class Element, class Shape, class Operands>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
+    stream_weights(const __grid_constant__ Params p) {
+  using Loop = Mainloop<Shape, Operands>;
+  extern __shared__ __align__(128) char ring[];
+  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels> epilogue;
+
+  const int block = blockIdx.x;
+  const TileMap tiles(p, Shape::kTokens);
+  if (block >= p.tile_blocks)
+    return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks);
+
+  const int count = tiles.count();
+  Piece piece = first_piece(p, count, block);
+  if (piece.tile >= count) return;
+  // Stream-K makes the map again for each further piece, so that it holds no registers in the main loop.
+  for (Tile tile = tiles[piece.tile];; tile = TileMap(p, Shape::kTokens)[piece.tile]) {
+    Loop loop(p, tile, piece, ring);
+    epilogue.prepare(p, tile, Shape::kChannels);
+    const float* sums = loop.run();
+    if (p.split.divisor > 1) return write_from_cluster<Loop::kSumPitch>(p, tile, Shape::kChannels, epilogue, sums);
+
+    __syncthreads();
+    const auto sum = [&](int token, int channel) { return sums[token * Loop::kSumPitch + channel]; };
+    if (!Shape::kHasStreamK || piece.end - piece.begin == p.steps) {
+      epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
+    } else {
+      const int slot = StreamRuns(p, count).slot(block, piece.tile);
+      float* partial = p.partials + int64_t{slot} * Shape::kTokens * Shape::kChannels;
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = threadIdx.x; i < tile.rows * Shape::kChannels; i += Shape::kThreads) {
+        partial[i] = sum(i / Shape::kChannels, i % Shape::kChannels);
+      }
+    }
+    if (!Shape::kHasStreamK || !p.partials) return;
+    piece = StreamRuns(p, count).next_piece(block, piece);
+    if (piece.tile >= count) return;
+    __syncthreads();
+  }
+}
+
+constexpr int kFinishThreads = 256;
+
+// Stream-K's second launch. Blocks (b, *) finish the tile that block b of the first launch began but did not end.
+// A lock would save this launch, but would have to be cleared before every call.
+template <class Element>
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_shared_tiles(const __grid_constant__ Params p, int tokens, int channels) {
+  __shared__ Epilogue<Element, kMaxTokens, kMaxChannels> epilogue;
+  const TileMap tiles(p, tokens);
+  const StreamRuns runs(p, tiles.count());
+  const int first = blockIdx.x;
+  if (runs.begin(first) == runs.end(first)) return;
+  const int index = (runs.end(first) - 1) / p.steps, last = runs.last_block(index);
+  if (runs.first_block(index) != first || last == first) return;
+
+  const Tile tile = tiles[index];
+  epilogue.prepare(p, tile, channels);
+  __syncthreads();
+  epilogue.write(p, tile, channels, blockIdx.y, gridDim.y, [&](int token, int channel) {
+    float sum = 0;
+#pragma unroll 8
+    for (int block = first; block <= last; ++block) {
+      sum += p.partials[(int64_t{runs.slot(block, index)} * tokens + token) * channels + channel];
+    }
+    return sum;
+  });
+}
+
+}  // namespace jax_cutlass::streamer

@@ -1,0 +1,62 @@
+// Finds a variant's kernel and launches it. Each element type instantiates this in a file of its own.
+#pragma once
+
+#include <utility>
+
+#include "kernels/streamer/kernel.cuh"
+#include "kernels/streamer/scaled_operands.cuh"
+
+namespace jax_cutlass::streamer {
+
+template <class Element, class Shape>
+auto operands_type() {
+  if constexpr (Shape::kFormat == Format::kInt4) {
+    return std::type_identity<ScaledOperands<Element, Shape, WeightsInt4<Element, Shape>, Tokens16<Shape, false>>>{};
+  } else if constexpr (Shape::kFormat == Format::kFp8) {
+    return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
+  } else if constexpr (Shape::kFormat == Format::kFp8Both) {
+    return std::type_identity<ScaledOperands<Float16, Shape, WeightsFp8<Float16, Shape>, TokensFp8<Shape>>>{};
+  } else {
+    return std::type_identity<Operands16<Element, Shape>>{};
+  }
+}
+
+template <class Element, Variant V>
+void launch_variant(Stream stream, const Params& params, int blocks) {
+  using Operands = typename decltype(operands_type<Element, Shape<V>>())::type;
+  using Loop = Mainloop<Shape<V>, Operands>;
+  constexpr int kSharedBytes = Loop::shared_bytes(V.stages);
+  static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels>) <= kMaxSharedBytes,
+                "the ring does not fit in the shared memory of every supported GPU: take fewer or smaller stages");
+
+  const auto kernel = stream_weights<Element, Shape<V>, Operands>;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+             "reserving the streamer's shared memory");
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(params.split.divisor), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
+                                  .blockDim = dim3(V.threads()),
+                                  .dynamicSmemBytes = size_t(Loop::shared_bytes(params.steps)),
+                                  .stream = stream.handle,
+                                  .attrs = &cluster,
+                                  .numAttrs = params.split.divisor > 1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, params), "launching the streamer");
+}
+
+template <class Element>
+void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks) {
+  [&]<size_t... Index>(std::index_sequence<Index...>) {
+    ((variant == kVariants[Index] ? launch_variant<Element, kVariants[Index]>(stream, params, blocks) : void()), ...);
+  }(std::make_index_sequence<std::size(kVariants)>());
+  if (!params.partials) return;
+
+  const int rows = std::min(variant.tokens, params.groups.rows);
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(params.tile_blocks, ceil_div(rows * variant.channels, kFinishThreads)),
+      .blockDim = dim3(kFinishThreads),
+      .stream = stream.handle};
+  check_cuda(cudaLaunchKernelEx(&config, finish_shared_tiles<Element>, params, variant.tokens, variant.channels),
+             "launching the streamer's second pass");
+}
+
+}  // namespace jax_cutlass::streamer

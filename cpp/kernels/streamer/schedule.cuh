@@ -1,0 +1,158 @@
+// Which rows, channels and part of k each block works on.
+//
+// A tile is up to `tokens` rows of one group by one strip of channels, and takes one step per stage of k. Tiles are
+// numbered by group, then strip, then rows, so that tiles which read the same weights run side by side and share them
+// through L2. An empty group has no tile. Laid end to end, the tiles' steps are dealt to blocks in one of two ways:
+//
+//   tiles       |-----0-----|-----1-----|-----2-----|
+//   split-K     |  0  |  1  |  2  |  3  |  4  |  5  |   the blocks of a cluster share a tile; split = 1 is a tile each
+//   stream-K    |   0    |   1    |   2    |   3    |   even runs, whatever the number of tiles
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/streamer/params.cuh"
+
+namespace jax_cutlass::streamer {
+
+struct Tile {
+  int group;
+  int first_row;
+  int rows;
+  int strip;
+};
+
+// Finds tiles from the group sizes, which only the device knows. Each warp works this out for itself, with all its
+// lanes, so there is no setup kernel and no barrier. A lane keeps the totals of one run of consecutive groups.
+class TileMap {
+ public:
+  CUTLASS_DEVICE TileMap(const Params& p, int tokens) : p_(p), groups_(p.groups), tokens_(tokens) {
+    if (!groups_.sizes) {
+      end_row_ = groups_.rows;
+      count_ = groups_.num_local * p.equal_row_tiles.divisor * p.strips.divisor;
+      return;
+    }
+    const int lane = threadIdx.x % 32;
+    offset_ = value_or(groups_.offset, 0);
+    run_ = ceil_div(groups_.num_sizes, 32);
+    const int begin = lane * run_, end = min(begin + run_, groups_.num_sizes);
+
+    int rows = 0;
+#pragma unroll 4
+    for (int i = begin; i < end; ++i) rows += size(i, rows);
+    run_row_ = sum_below(rows);
+
+    int row = run_row_, row_tiles = 0, first_row = groups_.rows;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = begin; i < end; ++i) {
+      const int rows = size(i, row);
+      if (is_local(i)) {
+        row_tiles += ceil_div(rows, tokens);
+        first_row = min(first_row, row);
+        end_row_ = row + rows;
+      }
+      row += rows;
+    }
+    run_row_tile_ = sum_below(row_tiles);
+    count_ = __shfl_sync(kAllLanes, run_row_tile_ + row_tiles, 31) * p.strips.divisor;
+    end_row_ = __reduce_max_sync(kAllLanes, end_row_);
+    first_row_ = min(__reduce_min_sync(kAllLanes, first_row), end_row_);
+  }
+
+  CUTLASS_DEVICE int count() const { return count_; }
+
+  // The rows outside [first_row, end_row) are in no group.
+  CUTLASS_DEVICE int first_row() const { return first_row_; }
+  CUTLASS_DEVICE int end_row() const { return end_row_; }
+
+  // Needs `index < count()`.
+  CUTLASS_DEVICE Tile operator[](int index) const {
+    if (!groups_.sizes) {
+      int row_tile, strip;
+      const int group = p_.strips.divmod(strip, p_.equal_row_tiles.divmod(row_tile, index));
+      return tile_of(group, group * p_.equal_rows, p_.equal_rows, row_tile, strip);
+    }
+    const int target = p_.strips.div(index);
+    const int lane = __popc(__ballot_sync(kAllLanes, run_row_tile_ <= target)) - 1;
+    int row = __shfl_sync(kAllLanes, run_row_, lane), row_tile = __shfl_sync(kAllLanes, run_row_tile_, lane);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = lane * run_;; ++i) {
+      const int rows = size(i, row), row_tiles = is_local(i) ? ceil_div(rows, tokens_) : 0;
+      if (target < row_tile + row_tiles) {
+        const unsigned in_group = index - row_tile * p_.strips.divisor;
+        return tile_of(i - offset_, row, rows, in_group % row_tiles, in_group / row_tiles);
+      }
+      row += rows;
+      row_tile += row_tiles;
+    }
+  }
+
+ private:
+  // The size of group `i` if it starts at `row`: never negative, and cut off at m.
+  CUTLASS_DEVICE int size(int i, int row) const { return max(0, min(__ldg(groups_.sizes + i), groups_.rows - row)); }
+
+  CUTLASS_DEVICE bool is_local(int i) const { return i >= offset_ && int64_t{i} - offset_ < groups_.num_local; }
+
+  // The sum of `value` over the lanes below this one, cut off at the number of rows.
+  CUTLASS_DEVICE int sum_below(int value) const {
+    const int below = __shfl_up_sync(kAllLanes, saturating_prefix_sum(value, groups_.rows), 1);
+    return threadIdx.x % 32 == 0 ? 0 : below;
+  }
+
+  CUTLASS_DEVICE Tile tile_of(int group, int first_row, int rows, int row_tile, int strip) const {
+    return {group, first_row + row_tile * tokens_, min(tokens_, rows - row_tile * tokens_), strip};
+  }
+
+  const Params& p_;
+  const Groups& groups_;
+  int tokens_;
+  int count_ = 0, first_row_ = 0, end_row_ = 0;
+  int offset_ = 0, run_ = 0, run_row_ = 0, run_row_tile_ = 0;
+};
+
+// The steps [begin, end) of one tile. A block is done when its piece's tile is past the last.
+struct Piece {
+  int tile;
+  int begin;
+  int end;
+};
+
+// Stream-K's deal. The runs are equally long, except that the last ones may be short or empty.
+class StreamRuns {
+ public:
+  CUTLASS_DEVICE StreamRuns(const Params& p, int tiles)
+      : steps_(p.steps), tiles_(tiles), length_(max(1, ceil_div(tiles * p.steps, p.tile_blocks))) {}
+
+  CUTLASS_DEVICE int begin(int block) const { return min(block * length_, tiles_ * steps_); }
+  CUTLASS_DEVICE int end(int block) const { return begin(block + 1); }
+
+  CUTLASS_DEVICE Piece first_piece(int block) const { return piece_at(block, begin(block)); }
+  CUTLASS_DEVICE Piece next_piece(int block, const Piece& last) const {
+    return piece_at(block, last.tile * steps_ + last.end);
+  }
+
+  // The blocks that have a piece of `tile`.
+  CUTLASS_DEVICE int first_block(int tile) const { return tile * steps_ / length_; }
+  CUTLASS_DEVICE int last_block(int tile) const { return (tile * steps_ + steps_ - 1) / length_; }
+
+  // Where `block` leaves its part of a tile. Only the two ends of a run can be less than a tile.
+  CUTLASS_DEVICE int slot(int block, int tile) const { return 2 * block + (tile * steps_ > begin(block)); }
+
+ private:
+  CUTLASS_DEVICE Piece piece_at(int block, int position) const {
+    if (position == end(block)) return {.tile = tiles_};
+    const int tile = position / steps_, start = tile * steps_;
+    return {tile, position - start, min(steps_, end(block) - start)};
+  }
+
+  int steps_, tiles_, length_;
+};
+
+CUTLASS_DEVICE Piece first_piece(const Params& p, int tiles, int block) {
+  if (p.partials) return StreamRuns(p, tiles).first_piece(block);
+  int rank;
+  const int tile = p.split.divmod(rank, block);
+  return {tile, p.split.div(rank * p.steps), p.split.div((rank + 1) * p.steps)};
+}
+
+}  // namespace jax_cutlass::streamer

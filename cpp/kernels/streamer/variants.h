@@ -1,0 +1,72 @@
+// The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/streamer_plan.py` chooses among them.
+#pragma once
+
+namespace jax_cutlass::streamer {
+
+// A group's weights: 16-bit in either order, FP8 against 16-bit or FP8 tokens, or INT4.
+enum class Format { kKN, kNK, kFp8, kFp8Both, kInt4 };
+
+struct Variant {
+  Format format;
+  int tokens;         // Rows of x in a tile.
+  int channels;       // Columns of the product in a tile.
+  int depth;          // Elements of k in a stage.
+  int stages;         // Stages in the ring. All but one are in flight at a time.
+  int channel_warps;  // Warps that share out a tile's channels...
+  int depth_warps;    // ...times warps that share out a stage's depth.
+  int vector;         // Elements in one load: 8, or 1 for rows that do not start on 16-byte boundaries.
+
+  constexpr int threads() const { return 32 * channel_warps * depth_warps; }
+  constexpr bool is_quantized() const { return format != Format::kKN && format != Format::kNK; }
+
+  // Stream-K's loop and dequantizing together need more than 128 registers, which a large block cannot spare.
+  constexpr bool has_stream_k() const { return !is_quantized() || threads() <= 128; }
+
+  // How many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared memory
+  // has room for.
+  constexpr int resident_blocks() const {
+#if __CUDA_ARCH__ >= 900
+    return (is_quantized() && has_stream_k() ? 384 : 512) / threads();
+#else
+    return (is_quantized() ? 256 : 512) / threads();
+#endif
+  }
+
+  constexpr bool operator==(const Variant&) const = default;
+};
+
+constexpr int kMaxTokens = 64, kMaxChannels = 256;
+constexpr int kMaxSplit = 8;                // The largest cluster that every Hopper GPU runs
+constexpr int kMaxSharedBytes = 99 * 1024;  // What a block may have on sm_86 and sm_89
+
+// clang-format off
+inline constexpr Variant kVariants[] = {
+    // format          tokens channels depth stages channel_warps depth_warps vector
+    {Format::kKN,      16,    32,      256,  4,      2,            4,          8},
+    {Format::kKN,      16,    64,      128,  4,      2,            4,          8},
+    {Format::kKN,      16,    128,     64,   4,      4,            1,          8},
+    {Format::kKN,      32,    64,      128,  4,      2,            4,          8},
+    {Format::kKN,      32,    128,     64,   4,      4,            2,          8},
+    {Format::kKN,      64,    128,     64,   4,      4,            2,          8},
+    {Format::kKN,      32,    64,      64,   2,      4,            2,          1},
+    {Format::kNK,      16,    32,      128,  6,      1,            4,          8},
+    {Format::kNK,      16,    128,     64,   4,      4,            1,          8},
+    {Format::kNK,      32,    64,      128,  4,      2,            4,          8},
+    {Format::kNK,      32,    128,     64,   4,      4,            2,          8},
+    {Format::kNK,      64,    128,     64,   4,      4,            2,          8},
+    {Format::kNK,      32,    64,      64,   2,      4,            2,          1},
+    {Format::kFp8,     16,    64,      128,  4,     2,            2,          8},
+    {Format::kFp8,     16,    64,      256,  4,     4,            2,          8},
+    {Format::kFp8,     32,    64,      128,  4,     2,            2,          8},
+    {Format::kFp8Both, 16,    64,      128,  5,     2,            2,          8},
+    {Format::kFp8Both, 16,    64,      256,  4,     2,            4,          8},
+    {Format::kFp8Both, 16,    128,     128,  4,     4,            2,          8},
+    {Format::kFp8Both, 32,    64,      128,  4,     2,            2,          8},
+    {Format::kInt4,    16,    64,      256,  3,     2,            2,          8},
+    {Format::kInt4,    16,    128,     256,  3,     4,            2,          8},
+    {Format::kInt4,    32,    64,      128,  4,     2,            2,          8},
+    {Format::kInt4,    32,    128,     128,  3,     4,            1,          8},
+};
+// clang-format on
+
+}  // namespace jax_cutlass::streamer
