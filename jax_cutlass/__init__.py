@@ -1,0 +1,42 @@
+"""CUTLASS kernels for JAX: grouped matrix products and mixture-of-experts layers."""
+
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from jax_cutlass._checkpoint import load_checkpoint
+from jax_cutlass._core import FallbackWarning, explain, products_saveable
+from jax_cutlass._formats.fp8 import Fp8Array
+from jax_cutlass._formats.int4 import Int4Array, quantize_int4
+from jax_cutlass._ops.dense import dot_general, matmul
+from jax_cutlass._ops.export import export_checks
+from jax_cutlass._ops.grouped import grouped_matmul, ragged_dot
+from jax_cutlass._ops.moe import Routing, moe, route
+from jax_cutlass._ops.quantize import quantize_fp8
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "Fp8Array",
+    "Int4Array",
+    "Routing",
+    "dot_general",
+    "explain",
+    "export_checks",
+    "grouped_matmul",
+    "load_checkpoint",
+    "matmul",
+    "moe",
+    "products_saveable",
+    "quantize_fp8",
+    "quantize_int4",
+    "ragged_dot",
+    "route",
+]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    # Flax is an optional dependency, and slow to import.
+    if name == "flax":
+        return _importlib.import_module("jax_cutlass.flax")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,93 @@
+"""Reports what each call in a function would run."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jax_cutlass._core import extension
+from jax_cutlass._core.choice import choose
+from jax_cutlass._core.notes import describe
+from jax_cutlass._core.primitive import abstract_operands, kernel_p
+from jax_cutlass._core.sharding import has_auto_axes
+
+_AUTO_SHARDED = "auto-sharded, so XLA will all-gather the operands: use an explicit mesh or shard_map"
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One row of `explain`."""
+
+    op: str
+    shapes: str
+    implementation: str
+    kernel: str
+    reason: str
+
+
+class Explanation(list[Call]):
+    """A list of calls that prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [[field.name for field in dataclasses.fields(Call)], *map(dataclasses.astuple, self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Lists the calls into this library that `fn(*args, **kwargs)` makes, without running anything.
+
+    Arguments that are arrays or `jax.ShapeDtypeStruct`s are traced, and the others are passed as they are. Each record
+    has `op`, `shapes` (one device's share), `implementation`, `kernel` and `reason`. The list prints as a table.
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape") and not isinstance(leaf, type)}
+
+    def traced(arrays: dict[int, Any]) -> None:
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        fn(*args, **kwargs)
+
+    on_cuda = _runs_on_cuda(leaves)
+    equations = list(_equations(jax.make_jaxpr(traced)(arrays).jaxpr))
+    # Types do not record automatic sharding: it shows in the arguments, in constraints and in jit's options.
+    hints = jax.tree.leaves([[getattr(a, "sharding", None) for a in leaves], [eqn.params for eqn in equations]])
+    meshes = [hint.mesh.abstract_mesh for hint in hints if isinstance(hint, NamedSharding)]
+    return Explanation(_record(eqn, on_cuda, meshes) for eqn in equations if eqn.primitive is kernel_p)
+
+
+def _runs_on_cuda(arguments: list[Any]) -> bool:
+    concrete = [a for a in arguments if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
+    placed = [device for array in concrete if array.committed for device in array.devices()]
+    device = placed[0] if placed else jax.default_device.value or jax.default_backend()
+    return bool(extension.cuda_devices()) and getattr(device, "platform", device) in ("gpu", "cuda")
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _record(equation: JaxprEqn, on_cuda: bool, meshes: list[AbstractMesh]) -> Call:
+    kernel = equation.params["kernel"]
+    operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
+    own_mesh = equation.outvars[0].aval.sharding.mesh  # type: ignore[attr-defined]
+    auto_sharded = any(map(has_auto_axes, meshes if own_mesh.empty else [own_mesh]))
+    choice = choose(kernel, operands, on_cuda=on_cuda, auto_sharded=auto_sharded)
+    reason = choice.reason
+    if choice.obstacle and choice.implementation == "cutlass":
+        reason = f"will raise: {reason}"
+    if auto_sharded and not (choice.implementation == "xla" and kernel.is_dense(operands)):
+        reason = f"{reason}; {_AUTO_SHARDED}"
+    shapes = " ".join(
+        f"{jax.tree_util.keystr(path, simple=True, separator='.')}={leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+        for path, leaf in jax.tree.leaves_with_path(operands)
+    )
+    launched = "portable"
+    if choice.implementation == "cutlass":
+        launched = "none" if choice.obstacle and kernel.unsupported(operands) else describe(kernel.cuda, operands)
+    return Call(kernel.name, shapes, choice.implementation, launched, reason)

@@ -1,0 +1,85 @@
+"""The record that describes one operation to the primitive."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+Implementation = Literal["cutlass", "xla"] | None
+Operands = TypeVar("Operands")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kernel(abc.ABC, Generic[Operands]):
+    """One operation with its static options. `launch(kernel, operands)` runs it.
+
+    Operands are a NamedTuple of arrays, pytrees of arrays and Nones; results are any pytree of arrays. Every method
+    sees one device's share of the operands. Those that compute nothing are given `jax.ShapeDtypeStruct` leaves.
+    """
+
+    name: ClassVar[str]
+    compute_capabilities: ClassVar[tuple[str, ...]] = ("9.0",)
+
+    implementation: Implementation
+
+    def __post_init__(self) -> None:
+        if self.implementation not in ("cutlass", "xla", None):
+            raise ValueError(f'implementation must be "cutlass", "xla" or None, got {self.implementation!r}.')
+
+    @abc.abstractmethod
+    def results(self, operands: Operands) -> Any:
+        """The shape rule: a `jax.ShapeDtypeStruct` for each result."""
+
+    @abc.abstractmethod
+    def portable(self, operands: Operands) -> Any:
+        """The results, in plain JAX."""
+
+    @abc.abstractmethod
+    def cuda(self, operands: Operands) -> Any:
+        """The results, from the CUDA kernels. What it passes to `note` describes it to `explain`."""
+
+    def unsupported(self, operands: Operands) -> str | None:
+        """Why the CUDA kernels cannot take these operands, and the remedy. Falling back for this reason warns."""
+        return None
+
+    def prefers_xla(self, operands: Operands) -> str | None:
+        """Why `implementation=None` should leave these operands to XLA, which it then does silently."""
+        return None
+
+    def is_dense(self, operands: Operands) -> bool:
+        """Whether the portable path is one of XLA's own dots, which it can shard and run at any size unaided."""
+        return False
+
+    def batch(self, operands: Operands, mapped: Operands, size: int) -> Any:
+        """The results under vmap, batch axis first. By default, one launch for each element.
+
+        `mapped` holds a bool for each leaf of `operands`: whether it has a leading batch axis of length `size`.
+        """
+        from jax_cutlass._core.primitive import launch
+
+        def element(index: jax.Array) -> Any:
+            return launch(self, jax.tree.map(lambda a, is_mapped: a[index] if is_mapped else a, operands, mapped))
+
+        return lax.map(element, jnp.arange(size))
+
+    def jvp(self, operands: Operands, tangents: Operands) -> Any:
+        """The results' tangents. `tangents` has None for each leaf that is not perturbed.
+
+        A kernel that is only launched under `jax.custom_vjp` needs neither this nor `transpose`.
+        """
+        raise NotImplementedError(f"{self.name} has no derivative.")
+
+    def transpose(self, operands: Operands, cotangents: Any) -> Operands:
+        """The cotangents of the linear operands, which are `jax.ShapeDtypeStruct`s; None for the others."""
+        raise NotImplementedError(f"{self.name} has no transpose.")
+
+
+def unless_16_bit(dtype: DTypeLike) -> str | None:
+    """`Kernel.unsupported` for the kernels that multiply bfloat16 or float16 matrices."""
+    if dtype in (jnp.bfloat16, jnp.float16):
+        return None
+    return f"the kernels take bfloat16 or float16 operands, not {jnp.dtype(dtype)}: cast them"

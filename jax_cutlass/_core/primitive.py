@@ -1,0 +1,118 @@
+"""The one JAX primitive behind every operation. A `Kernel` record supplies each of its rules."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from jax_cutlass._core.choice import FallbackWarning, choose
+from jax_cutlass._core.collectives import vary_together
+from jax_cutlass._core.kernel import Kernel, Operands
+from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
+
+kernel_p = Primitive("jax_cutlass")
+kernel_p.multiple_results = True
+
+
+def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
+    """Runs `kernel` under any JAX transformation. No operand may be sharded over an explicit mesh axis."""
+    leaves, tree = jax.tree.flatten(vary_together(operands))
+    shapes = abstract_operands(tree, leaves)
+    if kernel.implementation == "cutlass" and (reason := kernel.unsupported(shapes)):
+        raise ValueError(f'implementation="cutlass" cannot run {kernel.name}: {reason}.')
+    return jax.tree.unflatten(
+        jax.tree.structure(kernel.results(shapes)), kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+    )
+
+
+def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that keeps the results of this library's products and of XLA's own dots."""
+    return primitive is kernel_p or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+
+
+def abstract_operands(tree: PyTreeDef, leaves: Sequence[Any]) -> Any:
+    """The operands with a `jax.ShapeDtypeStruct` for each leaf."""
+    return tree.unflatten([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
+
+
+def _abstract_eval(*avals: ShapedArray, kernel: Kernel, tree: PyTreeDef) -> list[ShapedArray]:
+    if any(axis is not None for aval in avals for axis in aval.sharding.spec.partitions):
+        raise ValueError(f"{kernel.name} takes unsharded operands, got {avals}: call it inside jax.shard_map.")
+    sharding = NamedSharding(mesh_of(*avals), PartitionSpec())
+    varying = ManualAxisType(varying=frozenset().union(*(aval.manual_axis_type.varying for aval in avals)))
+    return [
+        ShapedArray(result.shape, result.dtype, sharding=sharding, manual_axis_type=varying)
+        for result in jax.tree.leaves(kernel.results(abstract_operands(tree, avals)))
+    ]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: PyTreeDef, on_cuda: bool) -> Any:
+    mesh = mesh_of(*ctx.avals_in)
+    auto_sharded = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1 if mesh.empty else has_auto_axes(mesh)
+    choice = choose(kernel, abstract_operands(tree, ctx.avals_in), on_cuda=on_cuda, auto_sharded=auto_sharded)
+    if choice.obstacle and choice.implementation == "cutlass":
+        raise RuntimeError(f'implementation="cutlass" cannot run {kernel.name}: {choice.reason}.')
+    if choice.obstacle:
+        _warn_once_per_program(ctx, choice.reason)
+    body = kernel.cuda if choice.implementation == "cutlass" else kernel.portable
+    # The body is local to a device. Hiding which manual axes vary spares its loops from casting their carries.
+    ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in])
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mlir.lower_fun(lambda *leaves: jax.tree.leaves(body(tree.unflatten(leaves))))(ctx, *values)
+
+
+def _warn_once_per_program(ctx: mlir.LoweringRuleContext, reason: str) -> None:
+    seen = ctx.module_context.cached_primitive_lowerings
+    if (FallbackWarning, reason) not in seen:
+        seen[FallbackWarning, reason] = None
+        message = f'jax_cutlass takes its slower portable path: {reason}. Pass implementation="xla" to accept that.'
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel, tree: PyTreeDef) -> Any:
+    mapped = [axis is not None for axis in axes]
+    leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
+    first = mapped.index(True)
+
+    def local(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(kernel.batch(tree.unflatten(leaves), tree.unflatten(mapped), len(leaves[first])))
+
+    # vmap hides the sharding of its axis from the operation, so it first shows here.
+    spec = PartitionSpec(spec_of(leaves[first])[0])
+    results = on_shards(local, leaves, [spec if is_mapped else PartitionSpec() for is_mapped in mapped], spec)
+    return results, [0] * len(results)
+
+
+def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, tree: PyTreeDef) -> Any:
+    results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+    perturbed = tree.unflatten([None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents])
+    return results, jax.tree.leaves(kernel.jvp(tree.unflatten(map(jnp.asarray, leaves)), perturbed))
+
+
+def _transpose(cotangents: Sequence[Any], *leaves: Any, kernel: Kernel, tree: PyTreeDef) -> list[Any]:
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(leaves)
+    operands = tree.unflatten(
+        jax.ShapeDtypeStruct(leaf.aval.shape, leaf.aval.dtype) if ad.is_undefined_primal(leaf) else jnp.asarray(leaf)
+        for leaf in leaves
+    )
+    results = jax.tree.unflatten(jax.tree.structure(kernel.results(operands)), map(ad.instantiate_zeros, cotangents))
+    fields = zip(kernel.transpose(operands, results), operands, strict=True)
+    return [cotangent for cotangent, operand in fields for _ in jax.tree.leaves(operand)]
+
+
+kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
+kernel_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
+mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")
+batching.primitive_batchers[kernel_p] = _batch
+ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose

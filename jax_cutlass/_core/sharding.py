@@ -1,0 +1,107 @@
+"""Takes operands from explicit meshes to one device's share."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_cutlass._core.collectives import all_gather
+
+MeshAxes = tuple[str, ...]
+
+
+def mesh_of(*avals: Any) -> AbstractMesh:
+    """The current mesh, or else the one in these types. It is empty if there is neither."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def has_auto_axes(mesh: AbstractMesh) -> bool:
+    """Whether XLA has devices of `mesh` to shard over as it sees fit."""
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def mesh_axes(entry: str | MeshAxes | None) -> MeshAxes:
+    """One entry of a `PartitionSpec`, as a tuple."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def partition_spec(*dimensions: MeshAxes) -> PartitionSpec:
+    """The inverse of `spec_of`."""
+    return PartitionSpec(*(axes or None for axes in dimensions))
+
+
+def spec_of(array: jax.Array) -> tuple[MeshAxes, ...]:
+    """For each dimension of `array`, the explicit mesh axes that it is sharded over."""
+    return tuple(map(mesh_axes, jax.typeof(array).sharding.spec.partitions))
+
+
+def reshard(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    """`jax.reshard`, whether or not `mesh` is the current one."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.reshard(array, NamedSharding(mesh, spec))
+
+
+def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: Sequence[Any], out_specs: Any) -> Any:
+    """Calls `function` on each device's share of `operands`, as `in_specs` split them. Off explicit meshes, on all.
+
+    Specs are pytree prefixes, as for `jax.shard_map`. JAX derives the gradients' collectives from the resharding
+    and the map, so this goes outside any `custom_vjp`.
+    """
+    leaves, tree = jax.tree.flatten(tuple(operands))
+    wanted = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(operands)))
+    splitting = {axis for spec in wanted for axis in _axes_in(spec)}
+    others = [*(jax.typeof(leaf).sharding.spec for leaf in leaves), *jax.tree.leaves(out_specs)]
+    mesh = mesh_of(*map(jax.typeof, leaves))
+    if not splitting and not any(_axes_in(spec) or spec.reduced or spec.unreduced for spec in others):
+        return function(*operands)
+
+    gathered = [_gathered_inside(leaf, spec, splitting) for leaf, spec in zip(leaves, wanted, strict=True)]
+    specs = [
+        partition_spec(*map(operator.add, _padded(spec, len(extra)), extra))
+        for spec, extra in zip(wanted, gathered, strict=True)
+    ]
+
+    def local(shares: list[jax.Array]) -> Any:
+        return function(*jax.tree.unflatten(tree, map(_gather_share, shares, gathered)))
+
+    def mapped(leaves: list[jax.Array]) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            # JAX cannot lower the residuals of a nested shard_map, so there the backward pass starts from the operands.
+            body = jax.checkpoint(local, prevent_cse=False) if mesh.manual_axes else local
+            # No names means every axis that vmap has not taken. Some collectives do not lower with fewer.
+            names = {axis for spec in jax.tree.leaves((specs, out_specs)) for axis in _axes_in(spec) if mesh.auto_axes}
+            run = jax.shard_map(body, in_specs=(specs,), out_specs=out_specs, axis_names=names)
+            return run([reshard(leaf, mesh, spec) for leaf, spec in zip(leaves, specs, strict=True)])
+
+    # Outside jit, shard_map would run operation by operation and need a concrete mesh.
+    return jax.jit(mapped)(leaves)
+
+
+def _axes_in(spec: PartitionSpec) -> MeshAxes:
+    return sum(map(mesh_axes, spec.partitions), ())
+
+
+def _padded(spec: PartitionSpec, rank: int) -> list[MeshAxes]:
+    return [*map(mesh_axes, spec.partitions), *[()] * (rank - len(spec.partitions))]
+
+
+def _gathered_inside(array: jax.Array, wanted: PartitionSpec, splitting: set[str]) -> list[MeshAxes]:
+    """For each dimension, the axes to gather inside the map, as they split the other operands (FSDP).
+
+    The gradient is then one reduce-scatter. Gathering by `reshard` would make it an all-reduce and a slice.
+    """
+    free = splitting - set(_axes_in(wanted))
+    return [
+        has[len(wants) :] if has[: len(wants)] == wants and free.issuperset(has[len(wants) :]) else ()
+        for has, wants in zip(spec_of(array), _padded(wanted, array.ndim), strict=True)
+    ]
+
+
+def _gather_share(share: jax.Array, axes_by_dimension: list[MeshAxes]) -> jax.Array:
+    for dimension, axes in enumerate(axes_by_dimension):
+        if axes:
+            share = all_gather(share, axes, dimension)
+    return share

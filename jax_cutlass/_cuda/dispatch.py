@@ -1,0 +1,108 @@
+"""Sends a product to the streamer if its groups are small, and otherwise to the large kernels."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from jax_cutlass._core.notes import note
+from jax_cutlass._core.rows import group_edges, sizes_or_equal
+from jax_cutlass._cuda import activated, grouped
+from jax_cutlass._cuda.activated import FUNCTIONS, GATED
+from jax_cutlass._cuda.factors import format_of
+from jax_cutlass._cuda.family import forced_family
+from jax_cutlass._cuda.operands import count_work_rows
+from jax_cutlass._cuda.quantized import as_fp8, in_stored_order, k_last
+from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
+from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, Plan, Sizes, choose_plan, this_gpu
+from jax_cutlass._formats import Fp8Array, Int4Array, halves, is_float
+
+
+def grouped_product(
+    x: Any, w: Any, group_sizes: Array | None, *, transpose_w: bool = False, quantize: bool = False, **options: Any
+) -> Array:
+    """`grouped.grouped_product`, which names the options. Without `group_sizes`, the groups are equal.
+
+    With `quantize`, float factors are multiplied in FP8.
+    """
+    groups, m = halves(w)[0].shape[0], count_work_rows(x, options.get("gather"))
+    sizes = sizes_or_equal(group_sizes, groups, m)
+    if quantize or not is_float(halves(w)[0]):
+        dtype = x.dtype if is_float(x) else None
+        w, transpose_w = k_last(w, transpose_w, dtype, parts_along_k=True), True
+    if isinstance(w, Int4Array) and w.order_v1 is not None and 0 not in (groups, *x.shape):
+        edges = group_edges(sizes, options.get("group_offset"), groups, m)
+        x, options["gather"] = in_stored_order(x, w, edges, options.get("gather"))
+    if isinstance(halves(w)[0], Fp8Array) and is_float(x) and x.dtype.itemsize > 2:
+        x = as_fp8(x)
+
+    _note_fusions(**options)
+    if not isinstance(w, tuple) and options.get("num_rows") != 0:  # A pair along k comes only from a backward pass.
+        n, num_sizes = w.shape[1 if transpose_w else 2], None if group_sizes is None else len(group_sizes)
+        if plan := _plan(Sizes(m, x.shape[1], n, groups, num_sizes, _format(x, w, transpose_w))):
+            return streamed_product(plan, x, w, group_sizes, **options)
+    return grouped.grouped_product(_for_large_kernels(x, w), w, sizes, transpose_w=transpose_w, **options)
+
+
+def activated_product(
+    x: Array, w_in: Any, group_sizes: Array, *, activation: str, **options: Any
+) -> tuple[Array, Array | None]:
+    """`activated.activated_product`, which names the options. A quantized `w_in` must pass `fuses_activation`."""
+    first, gated = halves(w_in)[0], activation in GATED
+    m, width = count_work_rows(x, options["gather"]), first.shape[2] * len(halves(w_in))
+    sizes = Sizes(m, x.shape[1], width, first.shape[0], len(group_sizes), _format(x, w_in, False), gated)
+    if not is_float(first):
+        w_in = k_last(w_in, False, x.dtype)
+    _note_fusions(**options)
+    note(f"fused {activation}")
+    if plan := _plan(sizes):
+        return streamed_activation(plan, x, w_in, group_sizes, function=FUNCTIONS[activation], gated=gated, **options)
+    return activated.activated_product(
+        _for_large_kernels(x, w_in), w_in, group_sizes, activation=activation, dtype=x.dtype, **options
+    )
+
+
+def fuses_activation(w_in: Any, activation: str) -> bool:
+    """Whether `activated_product` takes this weight."""
+    first = halves(w_in)[0]
+    if is_float(first):
+        return True
+    if isinstance(first, Int4Array) and any(half.order_v1 is not None for half in halves(w_in)):
+        return False
+    if isinstance(w_in, tuple):  # One kernel reads both halves in one way.
+        kinds = [(jax.tree.structure(half), [leaf.dtype for leaf in jax.tree.leaves(half)]) for half in w_in]
+        return kinds[0] == kinds[1]
+    return activation not in GATED or first.shape[2] % (32 if isinstance(first, Int4Array) else 128) == 0
+
+
+def activation_gradient(dy: Array, w_out: Any, *arrays: Array, **options: Any) -> tuple[Array, Array, Array]:
+    """`activated.activation_gradient`, for a weight of any format."""
+    if not is_float(w_out):
+        w_out = k_last(w_out, True, dy.dtype)
+    _note_fusions(**options)
+    note(f"fused {options['activation']} derivative")
+    return activated.activation_gradient(_for_large_kernels(dy, w_out), w_out, *arrays, **options)
+
+
+def beats_xla(m: int, k: int, n: int, *, transpose_w: bool) -> bool:
+    """Whether a plain dense product is faster here than in XLA."""
+    sizes = Sizes(m, k, n, format="nk" if transpose_w else "kn")
+    return sizes.is_small and sizes.is_aligned and m <= MAX_DENSE_ROWS
+
+
+def _note_fusions(gather: Any = None, scatter: Any = None, **options: Any) -> None:
+    note("fused gather", when=gather is not None)
+    ordered = "sort and combine" if options.get("deterministic", True) else "fused atomic scatter"
+    note("fused scatter" if options.get("unique_indices") else ordered, when=scatter is not None)
+
+
+def _plan(sizes: Sizes) -> Plan | None:
+    return choose_plan(sizes, this_gpu()) if sizes.is_small and forced_family.value != "large" else None
+
+
+def _format(x: Any, w: Any, transpose_w: bool) -> str:
+    return format_of(x, w) or ("nk" if transpose_w else "kn")
+
+
+def _for_large_kernels(x: Any, w: Any) -> Any:
+    return as_fp8(x) if isinstance(halves(w)[0], Fp8Array) else x

@@ -1,0 +1,67 @@
+"""Sorts slots by expert, and sums rows back into their tokens."""
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.typing import DTypeLike
+
+from jax_cutlass._core.notes import note
+from jax_cutlass._cuda.call import call
+from jax_cutlass._cuda.operands import aligned, kernel_dtype, pad
+from jax_cutlass._formats.base import ceil_div
+
+MAX_COUNTED_EXPERTS = 1408
+"""The most experts whose counts fit in the routing kernel's shared memory."""
+
+_SLOTS_PER_BLOCK = 1024
+_MAX_BLOCKS = 128  # Every block reads every block's histogram.
+
+
+def route_blocks(num_slots: int) -> int:
+    """How many blocks share the counting sort. One block needs one launch, and more need two."""
+    return min(max(ceil_div(num_slots, _SLOTS_PER_BLOCK), 1), _MAX_BLOCKS)
+
+
+def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array, Array, Array]:
+    """`(order, tokens, position, group_sizes)` for flat ids. An id that names no expert has position -1."""
+    if num_experts > MAX_COUNTED_EXPERTS:
+        note(f"XLA's sort, for more than {MAX_COUNTED_EXPERTS} experts")
+        order, edges = sort_rows(expert_ids, num_experts)
+        places = jnp.arange(len(order), dtype=jnp.int32)
+        position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
+        return order, order // top_k, position, jnp.diff(edges)
+    note(f"counting sort, {'one launch' if route_blocks(len(expert_ids)) == 1 else 'two launches'}")
+    slots = ShapeDtypeStruct(expert_ids.shape, jnp.int32)
+    shapes = {
+        "order": slots,
+        "tokens": slots,
+        "position": slots,
+        "group_sizes": ShapeDtypeStruct((num_experts,), jnp.int32),
+        "histograms": ShapeDtypeStruct((route_blocks(len(expert_ids)), num_experts + 1), jnp.int32),
+    }
+    out = call("route", {"expert_ids": expert_ids}, shapes, top_k=top_k)
+    return out["order"], out["tokens"], out["position"], out["group_sizes"]
+
+
+def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array]:
+    """The stable order of `keys`, those out of range last, and the `num_keys + 1` edges of each key's run in it."""
+    keys = jnp.where((keys >= 0) & (keys < num_keys), keys, num_keys)
+    keys, order = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32), is_stable=True)
+    edges = jnp.searchsorted(keys, jnp.arange(num_keys + 1, dtype=jnp.int32), method="scan_unrolled")
+    return order, edges.astype(jnp.int32)
+
+
+def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
+    """`out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
+    note("ordered row sum")
+    n = rows.shape[1]
+    out = ShapeDtypeStruct((len(position), aligned(n)), kernel_dtype(out_dtype, rows.dtype))
+    operands = {"rows": pad(rows), "position": position, "gates": gates}
+    return call("combine", operands, {"out": out})["out"][:, :n].astype(out_dtype)
+
+
+def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:
+    """`zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, on arrays that fit the kernel."""
+    order, edges = sort_rows(scatter, out.shape[0])
+    operands = {"rows": rows, "position": order, "segments": edges, "c": c, "beta": beta}
+    in_place = {"c": "out"} if c is not None and c.dtype == out.dtype else None
+    return call("combine", operands, {"out": out}, in_place=in_place)["out"]

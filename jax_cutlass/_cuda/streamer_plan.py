@@ -1,0 +1,265 @@
+"""Decides whether a product is small enough for the streamer, and how it runs there, from static shapes alone."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from jax import ShapeDtypeStruct
+
+from jax_cutlass._core import extension
+from jax_cutlass._cuda.operands import ALIGNMENT
+from jax_cutlass._formats.base import ceil_div
+
+MAX_MEAN_ROWS = 32
+"""Up to this many rows in the average group, the streamer beats the large kernels."""
+
+MAX_INT4_ROWS = 64
+"""The same for several groups of INT4 weights, whose large tiles may cost as much as if they were full."""
+
+MAX_DENSE_ROWS = 16
+"""Up to this many rows, it beats XLA at a plain dense product."""
+
+MAX_SCANNED_GROUPS = 1024
+"""Every block reads all of `group_sizes`, so it must be short."""
+
+_BYTES = {"kn": (2, 2), "nk": (2, 2), "fp8": (1, 2), "fp8 both": (1, 1), "int4": (0.5, 2)}  # Of a weight, and of x
+
+
+class Variant(NamedTuple):
+    """A row of the table in cpp/kernels/streamer/variants.h, which explains the fields."""
+
+    format: str
+    tokens: int
+    channels: int
+    depth: int
+    stages: int
+    channel_warps: int
+    depth_warps: int
+    vector: int
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format not in ("kn", "nk")
+
+    @property
+    def warps(self) -> int:
+        return self.channel_warps * self.depth_warps
+
+    @property
+    def has_stream_k(self) -> bool:
+        return not self.is_quantized or self.warps <= 4
+
+    def __str__(self) -> str:
+        return f"{self.format.split()[0] + ' ' if self.is_quantized else ''}{self.tokens}x{self.channels}x{self.depth}"
+
+
+VARIANTS = (
+    Variant("kn", 16, 32, 256, 4, 2, 4, 8),
+    Variant("kn", 16, 64, 128, 4, 2, 4, 8),
+    Variant("kn", 16, 128, 64, 4, 4, 1, 8),
+    Variant("kn", 32, 64, 128, 4, 2, 4, 8),
+    Variant("kn", 32, 128, 64, 4, 4, 2, 8),
+    Variant("kn", 64, 128, 64, 4, 4, 2, 8),
+    Variant("kn", 32, 64, 64, 2, 4, 2, 1),
+    Variant("nk", 16, 32, 128, 6, 1, 4, 8),
+    Variant("nk", 16, 128, 64, 4, 4, 1, 8),
+    Variant("nk", 32, 64, 128, 4, 2, 4, 8),
+    Variant("nk", 32, 128, 64, 4, 4, 2, 8),
+    Variant("nk", 64, 128, 64, 4, 4, 2, 8),
+    Variant("nk", 32, 64, 64, 2, 4, 2, 1),
+    Variant("fp8", 16, 64, 128, 4, 2, 2, 8),
+    Variant("fp8", 16, 64, 256, 4, 4, 2, 8),
+    Variant("fp8", 32, 64, 128, 4, 2, 2, 8),
+    Variant("fp8 both", 16, 64, 128, 5, 2, 2, 8),
+    Variant("fp8 both", 16, 64, 256, 4, 2, 4, 8),
+    Variant("fp8 both", 16, 128, 128, 4, 4, 2, 8),
+    Variant("fp8 both", 32, 64, 128, 4, 2, 2, 8),
+    Variant("int4", 16, 64, 256, 3, 2, 2, 8),
+    Variant("int4", 16, 128, 256, 3, 4, 2, 8),
+    Variant("int4", 32, 64, 128, 4, 2, 2, 8),
+    Variant("int4", 32, 128, 128, 3, 4, 1, 8),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    variant: Variant
+    split: int = 1
+    """Split-K: how many blocks of a cluster share each tile."""
+    stream_blocks: int = 0
+    """Stream-K, unless 0: how many blocks share all the tiles' steps evenly. A second launch adds up their parts."""
+
+    @property
+    def partials(self) -> ShapeDtypeStruct | None:
+        shape = (self.stream_blocks, 2, self.variant.tokens * self.variant.channels)
+        return ShapeDtypeStruct(shape, "float32") if self.stream_blocks else None
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "depth")}
+        return tile | {"transpose_w": self.variant.format != "kn", "split": self.split}
+
+    @property
+    def launches(self) -> int:
+        return 2 if self.stream_blocks else 1
+
+    def __str__(self) -> str:
+        notes = [
+            f"small-m streamer {self.variant}",
+            f"narrow loads for sizes that are not multiples of {ALIGNMENT}" if self.variant.vector == 1 else "",
+            f"split-K over {self.split} blocks" if self.split > 1 else "",
+            f"stream-K over {self.stream_blocks} blocks" if self.stream_blocks else "",
+        ]
+        return ", ".join(filter(None, notes))
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    compute_capability: str
+
+    @property
+    def has_clusters(self) -> bool:
+        """Later GPUs have them too, but run code that was compiled for Ampere."""
+        return self.compute_capability == "9.0"
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of one multiprocessor."""
+        return {"8.0": 164, "9.0": 228}.get(self.compute_capability, 100) * 1024
+
+
+H100 = Gpu(132, "9.0")
+
+
+def this_gpu() -> Gpu:
+    """The GPU to plan for. Lowering needs none, and then assumes an H100."""
+    devices = extension.cuda_devices()
+    return (
+        Gpu(getattr(devices[0], "core_count", H100.multiprocessors), devices[0].compute_capability) if devices else H100
+    )
+
+
+class Sizes(NamedTuple):
+    """What a plan depends on."""
+
+    m: int
+    k: int
+    n: int
+    """The columns of the weights: of both halves, if they are gated."""
+    groups: int = 1
+    num_sizes: int | None = None
+    """The length of `group_sizes`, which covers other devices' groups too. None if the groups are equal."""
+    format: str = "kn"
+    gated: bool = False
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.num_sizes is not None
+
+    @property
+    def mean_rows(self) -> float:
+        return self.m / (self.num_sizes or self.groups)
+
+    @property
+    def is_aligned(self) -> bool:
+        if self.format not in ("kn", "nk"):  # Quantized operands are padded.
+            return True
+        row_lengths = [self.k] if self.format == "nk" else [self.k, self.n // 2 if self.gated else self.n]
+        return not any(length % ALIGNMENT for length in row_lengths)
+
+    @property
+    def is_small(self) -> bool:
+        if 0 in (self.m, self.k, self.n, self.groups, self.num_sizes):
+            return False
+        if self.format not in _BYTES or (self.num_sizes or 0) > MAX_SCANNED_GROUPS:
+            return False
+        grouped_int4 = self.format == "int4" and self.groups > 1
+        return self.mean_rows <= (MAX_INT4_ROWS if grouped_int4 else MAX_MEAN_ROWS)
+
+
+def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan]:
+    """Every variant that takes these sizes, under each partition that is worth a try."""
+    kind = sizes.format, ALIGNMENT if sizes.is_aligned else 1
+    plans = []
+    for variant in (variant for variant in VARIANTS if (variant.format, variant.vector) == kind):
+        plans += [Plan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.has_clusters else (1,))]
+        per_multiprocessor = sorted({1, _resident_blocks(sizes, variant, gpu)}) if variant.has_stream_k else []
+        plans += [Plan(variant, stream_blocks=blocks * gpu.multiprocessors) for blocks in per_multiprocessor]
+    return plans
+
+
+def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan:
+    plans = all_plans(sizes, gpu)
+    # A group that overflows its tile reads its weights again, and a router's busiest expert gets about thrice the mean.
+    rows = sizes.mean_rows * (3 if sizes.is_ragged else 1)
+    heights = sorted({plan.variant.tokens for plan in plans})
+    tokens = next((height for height in heights if height >= rows), heights[-1])
+    # A layer keeps to four launches wherever clusters can do stream-K's job.
+    one_launch = sizes.is_ragged and gpu.has_clusters
+    plans = [plan for plan in plans if plan.variant.tokens == tokens and not (one_launch and plan.launches > 1)]
+    return min(plans, key=lambda plan: estimate(plan, sizes, gpu))
+
+
+# Fitted to sweeps on Hopper. Times are in microseconds, and rates in bytes per microsecond and multiprocessor.
+_MEMORY_RATE = 32_000
+_L2_RATE = 57_000
+_LATENCY = 0.85
+_BLOCK_START_AND_END = 2.0
+_CLUSTER_SUM = 0.5
+_SECOND_LAUNCH = 3.0
+_CLUSTER_PACKING = 0.9  # Clusters of more than two blocks cannot use every slot.
+_OUT_OF_STEP = 1.1  # Stream-K's blocks do not read neighbouring strips together, which DRAM prefers.
+_SECTOR_BYTES = 128  # Blocks that are out of step fetch this much of a row, however little they use.
+_ISSUE_RATE = 4800  # Instructions, given 8 warps
+_LARGE_CLUSTER = 1.0  # What quantized tiles lose besides, in clusters of more than two
+# What a 16 x 16 fragment of quantized weights takes: some instructions, and more for each 8 tokens.
+_INSTRUCTIONS = {"fp8": (20, 4), "fp8 both": (10, 10), "int4": (16, 4)}
+
+
+def estimate(plan: Plan, sizes: Sizes, gpu: Gpu) -> float:
+    """About how long `plan` takes. Blocks run in waves, each as slow as memory, L2, issuing or latency makes it."""
+    variant = plan.variant
+    busy_groups = sizes.groups * (-math.expm1(-sizes.mean_rows) if sizes.is_ragged else 1)
+    rows = sizes.mean_rows * sizes.groups / busy_groups
+    row_tiles = math.ceil(round(rows) / variant.tokens)
+    tiles = math.ceil(busy_groups) * row_tiles * ceil_div(sizes.n, variant.channels)
+    steps = ceil_div(sizes.k, variant.depth)
+
+    slots = gpu.multiprocessors * _resident_blocks(sizes, variant, gpu)
+    slots = int(slots * _CLUSTER_PACKING) if plan.split > 2 else slots
+    blocks = min(plan.stream_blocks, tiles * steps) or tiles * plan.split
+    block_steps = ceil_div(tiles * steps, blocks)
+
+    depth, channels = min(variant.depth, sizes.k), min(variant.channels, sizes.n)
+    weight_bytes, token_bytes = _BYTES[variant.format]
+    l2_bytes = depth * (weight_bytes * channels + token_bytes * rows / row_tiles)
+    memory_bytes = weight_bytes * depth * channels / row_tiles * (_OUT_OF_STEP if plan.stream_blocks else 1)
+    if sizes.format == "kn" and (sizes.gated or plan != Plan(variant) or blocks > gpu.multiprocessors):
+        memory_bytes *= max(1, _SECTOR_BYTES / (variant.channels * (1 if sizes.gated else 2)))
+
+    fixed, for_tokens = _INSTRUCTIONS.get(variant.format, (0, 0))
+    instructions = depth * channels / 256 * (fixed + for_tokens * math.ceil(rows / row_tiles / 8))
+
+    def wave(blocks: int) -> float:
+        sharing = ceil_div(blocks, gpu.multiprocessors)
+        step = max(_LATENCY / (variant.stages - 1), sharing * l2_bytes / _L2_RATE)
+        issue_rate = _ISSUE_RATE * min(1, math.sqrt(max(sharing, 1) * variant.warps / 8))
+        step = max(step, sharing * instructions / issue_rate)
+        alone = _BLOCK_START_AND_END * ceil_div(block_steps, steps) + _CLUSTER_SUM * (plan.split > 1)
+        alone += _LARGE_CLUSTER * (variant.is_quantized and plan.split > 2)
+        together = blocks * block_steps * memory_bytes / (gpu.multiprocessors * _MEMORY_RATE)
+        return alone + max(block_steps * step, together) if blocks else 0
+
+    full_waves, rest = divmod(blocks, slots)
+    return full_waves * wave(slots) + wave(rest) + _SECOND_LAUNCH * (plan.launches - 1)
+
+
+def _resident_blocks(sizes: Sizes, variant: Variant, gpu: Gpu) -> int:
+    """How many blocks a multiprocessor holds, by its shared memory and the kernel's bound on registers."""
+    stages = min(variant.stages, ceil_div(sizes.k, variant.depth))
+    weight_bytes, token_bytes = _BYTES[variant.format]
+    weight_bytes += 5 / 32 * (variant.format == "int4")  # Room for the scales of the shortest groups
+    shared_bytes = stages * variant.depth * (weight_bytes * variant.channels + token_bytes * variant.tokens) + 2048
+    quantized_warps = 8 if not gpu.has_clusters else 12 if variant.has_stream_k else 16
+    by_registers = (quantized_warps if variant.is_quantized else 16) // variant.warps
+    return min(int(gpu.shared_bytes // shared_bytes), by_registers)

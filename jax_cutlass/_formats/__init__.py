@@ -1,0 +1,33 @@
+"""Quantized arrays, and what lets other code treat them like plain ones."""
+
+from typing import Any
+
+from jax import Array
+
+from jax_cutlass._formats.base import Quantized, leaf_specs, logical_spec
+from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
+from jax_cutlass._formats.int4 import Int4Array
+
+Matrix = Array | Fp8Array | Int4Array
+
+__all__ = [
+    "FP8_DTYPES",
+    "Fp8Array",
+    "Int4Array",
+    "Matrix",
+    "Quantized",
+    "halves",
+    "is_float",
+    "leaf_specs",
+    "logical_spec",
+]
+
+
+def is_float(operand: Any) -> bool:
+    """Whether `operand` is a plain array of 16 bits or more, and so has a gradient."""
+    return not isinstance(operand, Quantized) and operand.dtype not in FP8_DTYPES
+
+
+def halves(weight: Any) -> tuple[Any, ...]:
+    """The one or two arrays of a weight that may be a pair."""
+    return weight if isinstance(weight, tuple) else (weight,)

@@ -1,0 +1,166 @@
+"""What the quantized arrays share."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, partition_spec, spec_of
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A dataclass field that belongs to the pytree's structure."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pad_to(array: Array, *multiples: int, value: int = 0) -> Array:
+    """Pads the last axes to these multiples."""
+    extra = [0] * (array.ndim - len(multiples))
+    extra += [-length % multiple for length, multiple in zip(array.shape[len(extra) :], multiples, strict=True)]
+    return jnp.pad(array, [(0, n) for n in extra], constant_values=value) if any(extra) else array
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Quantized(abc.ABC):
+    """Matrices that are stored as `[..., rows, k]`, whichever of the two axes is logically last.
+
+    Lengths come from the leaves, so that they are local inside `shard_map`.
+    """
+
+    contract_axis: int = static()
+    """Which logical axis is `k`: -1 or -2."""
+    uneven_lengths: tuple[int | None, int | None] = static()
+    """The lengths of the rows and of `k`, where they end in a partial block. Such an axis cannot be split."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the float array."""
+        *leading, rows, k = self._stored_shape()
+        return (*leading, *self._logical(rows, k))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all the leaves."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def mT(self) -> Self:
+        """The same leaves, with the last two logical axes swapped."""
+        return dataclasses.replace(self, contract_axis=-3 - self.contract_axis)
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
+        """The float array. It is computed in float32, and then rounded to `dtype`."""
+
+        def local(share: Self) -> Array:
+            return share._oriented(share._dequantize_stored()).astype(dtype)
+
+        spec = partition_spec(*logical_spec(self))
+        return on_shards(local, [self], [leaf_specs(self, spec)], spec)
+
+    def partition_spec(self, spec: PartitionSpec) -> Self:
+        """A `PartitionSpec` for each leaf, from one for the logical axes. A `NamedSharding` gives `NamedSharding`s.
+
+        Under `jax.set_mesh`, or given a `NamedSharding`, it raises `ValueError` if a shard would end inside a block.
+        """
+        if isinstance(spec, NamedSharding):
+            specs = self._specs_on(spec.mesh.abstract_mesh, spec.spec)
+            return jax.tree.map(lambda leaf: spec.update(spec=leaf), specs)
+        return self._specs_on(jax.sharding.get_abstract_mesh(), spec)
+
+    def __repr__(self) -> str:
+        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self) or [None]):
+            fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
+            return f"{type(self).__name__}({fields})"
+        return f"{type(self).__name__}(shape={self.shape}, {self._options()}, contract_axis={self.contract_axis})"
+
+    def _specs_on(self, mesh: AbstractMesh, spec: PartitionSpec) -> Self:
+        if not isinstance(spec, PartitionSpec) or len(spec) > self.ndim:
+            raise ValueError(f"spec must be a PartitionSpec of at most {self.ndim} entries, got {spec!r}.")
+        entries: list[MeshAxes] = [*map(mesh_axes, spec), *[()] * (self.ndim - len(spec))]
+        *leading, first, second = entries
+        rows, k = self._logical(first, second)
+        for axes, length, block in zip((rows, k), self._stored_shape()[-2:], self._blocks(), strict=True):
+            shards = math.prod(mesh.shape.get(axis, 1) for axis in axes)
+            if shards > 1 and length % (shards * block):
+                raise ValueError(
+                    f"{self!r} cannot be split {shards} ways along its axis of length {length}: a shard would end "
+                    f"inside a block of {block}. Split another axis, or quantize after splitting."
+                )
+        return self._leaf_specs(lambda *last: partition_spec(*leading, *last), rows, k)
+
+    def _check_whole_blocks(self) -> None:
+        """A split that cuts a block can leave leaves of matching shapes, but with the wrong scales."""
+        for length, uneven, block in zip(self._padded_lengths(), self.uneven_lengths, self._blocks(), strict=True):
+            if length % block if uneven is None else not uneven <= length < uneven + self._padding():
+                raise ValueError(
+                    f"this {type(self).__name__} has been cut inside a block of {block}, so its values and scales no "
+                    "longer match. Shard it with .partition_spec(), and slice only its leading axes."
+                )
+
+    def _stored_shape(self) -> tuple[int, ...]:
+        lengths = (uneven or n for uneven, n in zip(self.uneven_lengths, self._padded_lengths(), strict=True))
+        return (*self._leading(), *lengths)
+
+    def _logical(self, rows: Any, k: Any) -> tuple[Any, Any]:
+        """Puts a pair from stored order into logical order, or back."""
+        return (rows, k) if self.contract_axis == -1 else (k, rows)
+
+    def _oriented(self, array: Array) -> Array:
+        """The same for an array's last axes."""
+        return array if self.contract_axis == -1 else array.mT
+
+    @abc.abstractmethod
+    def _leading(self) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def _padded_lengths(self) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def _padding(self) -> int:
+        """More than any stored axis is padded by."""
+
+    @abc.abstractmethod
+    def _blocks(self) -> tuple[int, int]:
+        """What a shard's rows and `k` must be multiples of."""
+
+    @abc.abstractmethod
+    def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
+        """`spec(*axes)` gives the spec of a leaf whose last dimensions are split over `axes`."""
+
+    @abc.abstractmethod
+    def _dequantize_stored(self) -> Array: ...
+
+    @abc.abstractmethod
+    def _options(self) -> str: ...
+
+
+def logical_spec(operand: Any) -> tuple[MeshAxes, ...]:
+    """`spec_of`, for a plain or quantized array."""
+    if not isinstance(operand, Quantized):
+        return spec_of(operand)
+    *leading, rows, k = spec_of(jax.tree.leaves(operand)[0])[: operand.ndim]
+    return (*leading, *operand._logical(rows, k))
+
+
+def leaf_specs(operand: Any, spec: PartitionSpec) -> Any:
+    """What stands for `spec` in `on_shards`, for a plain array, a quantized one, a pair or None."""
+    if isinstance(operand, tuple):
+        return tuple(leaf_specs(half, spec) for half in operand)
+    if isinstance(operand, Quantized):
+        return operand._specs_on(mesh_of(*map(jax.typeof, jax.tree.leaves(operand))), spec)
+    return None if operand is None else spec

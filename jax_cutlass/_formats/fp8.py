@@ -1,0 +1,173 @@
+"""FP8 values with a scale for each block."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_cutlass._core import arguments as check
+from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._formats.base import Quantized, ceil_div, pad_to, static
+
+BLOCK = 128
+WEIGHT_BLOCK, ACTIVATION_BLOCK = (BLOCK, BLOCK), (1, BLOCK)
+E4M3 = jnp.dtype(jnp.float8_e4m3fn)
+FP8_DTYPES = (E4M3, jnp.dtype(jnp.float8_e5m2))
+
+_LARGEST = 448
+_SMALLEST_SCALE = 2.0**-100
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fp8Array(Quantized):
+    """An array of e4m3 values, with a float32 scale for each block. Make one with `quantize_fp8` or `from_parts`."""
+
+    values_v1: Any
+    scales_v1: Any
+    block: tuple[int, int] = static()
+    """A block's length across `k` and along it."""
+
+    @classmethod
+    def from_parts(
+        cls,
+        values: ArrayLike,
+        scales: ArrayLike,
+        *,
+        block: tuple[int, int] = WEIGHT_BLOCK,
+        contract_axis: int | None = None,
+    ) -> Self:
+        """The array `values * scales`. `values` is float8_e4m3fn, and `scales` has one float for each block.
+
+        `block` and `contract_axis` are as in `quantize_fp8`.
+        """
+        values, scales = check.as_array("values", values), check.float_array("scales", scales)
+        if values.dtype != E4M3:
+            raise TypeError(f"values must be float8_e4m3fn, got {values.dtype}: use quantize_fp8 for a float array.")
+        block, axis = check_blocks("values", values.shape, block, contract_axis)
+        sides = block if axis == -1 else block[::-1]
+        blocks = (*values.shape[:-2], *map(ceil_div, values.shape[-2:], sides))
+        check.with_shape("scales", scales, blocks, f"one for each {sides[0]}x{sides[1]} block of {values.shape}")
+        values, scales = (values, scales) if axis == -1 else (values.mT, scales.mT)
+        return cls._from_stored(values, _stored_scales(scales, block).astype(jnp.float32), block, axis)
+
+    def to_parts(self) -> tuple[Array, Array]:
+        """`(values, scales)`, as `from_parts` takes them."""
+        self._check_whole_blocks()
+        return self._oriented(self.values_v1), self._oriented(_stored_scales(self.scales_v1, self.block))
+
+    @classmethod
+    def _from_stored(cls, values: Any, scales: Any, block: tuple[int, int], contract_axis: int) -> Self:
+        rows, k = (length if length % side else None for length, side in zip(values.shape[-2:], block, strict=True))
+        return cls(
+            values_v1=values, scales_v1=scales, block=block, contract_axis=contract_axis, uneven_lengths=(rows, k)
+        )
+
+    def _leading(self) -> tuple[int, ...]:
+        return self.values_v1.shape[:-2]
+
+    def _padded_lengths(self) -> tuple[int, int]:
+        return self.values_v1.shape[-2:]
+
+    def _padding(self) -> int:
+        return 1
+
+    def _blocks(self) -> tuple[int, int]:
+        return self.block
+
+    def _check_whole_blocks(self) -> None:
+        super()._check_whole_blocks()
+        expected = scales_shape(self.values_v1.shape, self.block)
+        check.with_shape("an Fp8Array's scales", self.scales_v1, expected, "shard it with .partition_spec()")
+
+    def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
+        scales = spec(rows, k) if self.block == WEIGHT_BLOCK else spec(k, rows)
+        return dataclasses.replace(self, values_v1=spec(rows, k), scales_v1=scales)
+
+    def _dequantize_stored(self) -> Array:
+        self._check_whole_blocks()
+        blocks = _in_blocks(self.values_v1.astype(jnp.float32), self.block)
+        return _unblocked(blocks * _stored_scales(self.scales_v1, self.block)[..., None, :, None], self.values_v1.shape)
+
+    def _options(self) -> str:
+        return f"block={self.block}"
+
+
+def check_blocks(name: str, shape: tuple[int, ...], block: Any, contract_axis: Any) -> tuple[tuple[int, int], int]:
+    """`block` as a tuple, and `contract_axis` as -1 or -2."""
+    if len(shape) < 2:
+        raise ValueError(f"{name} must have at least two axes, got shape {shape}: add one, as in {name}[None].")
+    if not isinstance(block, tuple | list) or tuple(block) not in (WEIGHT_BLOCK, ACTIVATION_BLOCK):
+        raise ValueError(f"block must be (128, 128), for a weight, or (1, 128), for an activation, got {block!r}.")
+    block = WEIGHT_BLOCK if block[0] == BLOCK else ACTIVATION_BLOCK
+    if contract_axis is None:
+        return block, -2 if block == WEIGHT_BLOCK else -1
+    if contract_axis not in (-1, -2, len(shape) - 1, len(shape) - 2):
+        raise ValueError(f"contract_axis must be one of the last two axes, -1 or -2, got {contract_axis!r}.")
+    return block, int(contract_axis) % len(shape) - len(shape)
+
+
+def scales_shape(stored: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    """That of the stored scales, for values of the `stored` shape."""
+    *leading, rows, k = stored
+    blocks = ceil_div(k, BLOCK)
+    return (*leading, ceil_div(rows, BLOCK), blocks) if block == WEIGHT_BLOCK else (*leading, blocks, rows)
+
+
+def quantize_blocks(a: Array, block: tuple[int, int], contract_axis: int) -> Fp8Array:
+    """The portable path of `quantize_fp8`. cpp/kernels/quantize/quantize.cu must give the same bits."""
+    a = a if contract_axis == -1 else a.mT
+    blocks = _in_blocks(a.astype(jnp.float32), block)
+    # Magnitudes are compared by their bits, so that NaN is the largest on every platform.
+    largest = (blocks.view(jnp.int32) & 0x7FFFFFFF).max((-3, -1), initial=0).view(jnp.float32)
+    scales = jnp.maximum(largest * jnp.float32(1 / _LARGEST), _SMALLEST_SCALE)
+    finite = jnp.isfinite(largest)
+    inverses = jnp.where(finite, _reciprocal(scales), jnp.nan)
+    values = jnp.clip(blocks * inverses[..., None, :, None], -_LARGEST, _LARGEST).astype(E4M3)
+    scales = _stored_scales(jnp.where(finite, scales, jnp.nan), block)
+    return Fp8Array._from_stored(_unblocked(values, a.shape), scales, block, contract_axis)
+
+
+def as_matrix(x: Fp8Array) -> Fp8Array:
+    """An activation's leading axes, merged into its rows."""
+    if x.ndim == 2:
+        return x
+    values, scales = x.to_parts()
+    scales = jnp.repeat(scales, x.block[0], -2)[..., : x.shape[-2], :]
+    values, scales = (part.reshape(math.prod(part.shape[:-1]), part.shape[-1]) for part in (values, scales))
+    return Fp8Array.from_parts(values, scales, block=ACTIVATION_BLOCK)
+
+
+def along_other_axis(w: Fp8Array) -> Fp8Array:
+    """The same weight, stored for contracting its other axis. That copies it."""
+    return Fp8Array._from_stored(w.values_v1.mT, w.scales_v1.mT, w.block, -3 - w.contract_axis)
+
+
+def _reciprocal(x: Array) -> Array:
+    """`1 / x`, correctly rounded, for normal positive numbers. XLA's division on a GPU can be a bit or two off."""
+    bits = x.view(jnp.uint32)
+    divisor = bits & 0x7FFFFF | 0x800000
+    quotient, remainder = jnp.zeros_like(bits), jnp.full_like(bits, 0x800000)
+    for _ in range(3):
+        quotient, remainder = (quotient << 8) + lax.div(remainder << 8, divisor), lax.rem(remainder << 8, divisor)
+    return (((252 - (bits >> 23)) << 23) + quotient + (2 * remainder > divisor).astype(jnp.uint32)).view(jnp.float32)
+
+
+def _stored_scales(scales: Array, block: tuple[int, int]) -> Array:
+    """Turns `[..., row blocks, k blocks]` into the stored order, or back. An activation's loads then coalesce."""
+    return scales if block == WEIGHT_BLOCK else scales.mT
+
+
+def _in_blocks(stored: Array, block: tuple[int, int]) -> Array:
+    *leading, rows, k = (padded := pad_to(stored, *block)).shape
+    return padded.reshape(*leading, rows // block[0], block[0], k // BLOCK, BLOCK)
+
+
+def _unblocked(blocks: Array, shape: tuple[int, ...]) -> Array:
+    padded = blocks.reshape(*shape[:-2], math.prod(blocks.shape[-4:-2]), math.prod(blocks.shape[-2:]))
+    return padded[..., : shape[-2], : shape[-1]]

@@ -1,0 +1,273 @@
+"""INT4 weights, packed in the order in which the tensor cores take them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_cutlass._core import arguments as check
+from jax_cutlass._core.sharding import MeshAxes, on_shards, partition_spec, spec_of
+from jax_cutlass._formats.base import Quantized, ceil_div, pad_to, static
+
+CHANNELS, DEPTH = 16, 32
+"""The sides of a unit, which is 64 words."""
+
+_MIDDLE = 8
+# A unit's channel is (half, lane / 4) and its k is (word, half, lane % 4, pair). A lane has two words, and a word's
+# nibbles go (pair, half of k, half of the channels), from the low end.
+_CHANNEL_DIGITS, _DEPTH_DIGITS = (2, 8), (2, 2, 4, 2)
+_PACKED_ORDER = (0, 3, 2, 6, 4, 7, 5, 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Int4Array(Quantized):
+    """4-bit integers, with a scale for each group along `k`. Make one with `quantize_int4` or `from_parts`."""
+
+    packed_v1: Any
+    scales_v1: Any
+    zero_points_v1: Any
+    order_v1: Any
+    group_size: int | None = static()
+    """None if a channel is one group."""
+
+    @classmethod
+    def from_parts(
+        cls,
+        values: ArrayLike,
+        scales: ArrayLike,
+        zero_points: ArrayLike | None = None,
+        *,
+        group_size: int | None,
+        g_idx: ArrayLike | None = None,
+    ) -> Self:
+        """The weight `(values - zero_points) * scales`.
+
+        Args:
+            values: `[..., k, n]` integers from 0 to 15.
+            scales: `[..., ceil(k / group_size), n]` floats. They keep their dtype.
+            zero_points: Integers from 0 to 15, shaped like `scales`. By default they are all 8.
+            group_size: A multiple of 32. None, -1 or `k` makes each channel one group.
+            g_idx: `[k]` or `[..., k]`: each row's group, where they are not in order. Groups keep their sizes.
+        """
+        values, scales = _nibbles("values", values), check.float_array("scales", scales)
+        if values.ndim < 2:
+            raise ValueError(f"values must have shape [..., k, n], got {values.shape}.")
+        *leading, k, n = values.shape
+        size = _group_size(group_size, k)
+        shape, meaning = (*leading, ceil_div(k, size) if size else 1, n), f"[..., groups, n] for {group_size=}"
+        scales = check.with_shape("scales", scales, shape, meaning)
+        if zero_points is not None:
+            zero_points = check.with_shape("zero_points", _nibbles("zero_points", zero_points), shape, meaning)
+        order = None if g_idx is None else _order(g_idx, (*leading, k), size or k)
+        return _packed(values, scales, zero_points, order, size)
+
+    def to_parts(self) -> tuple[Array, Array, Array | None]:
+        """`(values, scales, zero_points)`, as `from_parts` takes them with this array's `group_size` and `g_idx`.
+
+        If `k` is this array's last axis, it is theirs too.
+        """
+        values, scales, zero_points = self._stored_parts()
+        zero_points = None if zero_points is None else self._oriented(zero_points)
+        return self._oriented(self._unsorted(values)), self._oriented(scales), zero_points
+
+    @property
+    def g_idx(self) -> Array | None:
+        """`[..., k]`: each row's group, or None if they are in order."""
+        return None if self.order_v1 is None else jnp.argsort(self.order_v1).astype(jnp.int32) // self._blocks()[1]
+
+    def _stored_parts(self) -> tuple[Array, Array, Array | None]:
+        self._check_whole_blocks()
+        *leading, n, k = self._stored_shape()
+        strips, units, _ = self.packed_v1.shape[-3:]
+        nibbles = self.packed_v1[..., None] >> _shifts(self.packed_v1.ndim + 1) & 15
+        sides = np.take((strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS), _PACKED_ORDER).tolist()
+        values = _transposed(nibbles.astype(jnp.uint8).reshape(*leading, *sides), np.argsort(_PACKED_ORDER).tolist())
+
+        def by_channel(stored: Array) -> Array:
+            groups = stored.shape[-2]
+            channels = _transposed(stored.reshape(*leading, strips, groups, 8, 2), (0, 3, 2, 1))
+            return channels.reshape(*leading, strips * CHANNELS, groups)[..., :n, :]
+
+        zero_points = None if self.zero_points_v1 is None else by_channel(self.zero_points_v1)
+        return values.reshape(*leading, *self._padded_lengths())[..., :n, :k], by_channel(self.scales_v1), zero_points
+
+    def _unsorted(self, stored: Array) -> Array:
+        if self.order_v1 is None:
+            return stored
+        return jnp.take_along_axis(stored, jnp.argsort(self.order_v1)[..., None, :], -1)
+
+    def _dequantize_stored(self) -> Array:
+        values, scales, zero_points = self._stored_parts()
+        k = values.shape[-1]
+
+        def spread(per_group: Array) -> Array:
+            return jnp.repeat(per_group.astype(jnp.float32), self.group_size or k, -1)[..., :k]
+
+        centred = values.astype(jnp.float32) - (_MIDDLE if zero_points is None else spread(zero_points))
+        return self._unsorted(centred * spread(scales))
+
+    def _leading(self) -> tuple[int, ...]:
+        return self.packed_v1.shape[:-3]
+
+    def _padded_lengths(self) -> tuple[int, int]:
+        return self.packed_v1.shape[-3] * CHANNELS, self.packed_v1.shape[-2] * DEPTH
+
+    def _padding(self) -> int:
+        return DEPTH
+
+    def _blocks(self) -> tuple[int, int]:
+        return CHANNELS, self.group_size or DEPTH
+
+    def _check_whole_blocks(self) -> None:
+        super()._check_whole_blocks()
+        k, remedy = self._stored_shape()[-1], "shard it with .partition_spec()"
+        expected = (*self.packed_v1.shape[:-2], ceil_div(k, self.group_size) if self.group_size else 1, CHANNELS)
+        for leaf in jax.tree.leaves((self.scales_v1, self.zero_points_v1)):
+            check.with_shape("an Int4Array's scales and zero points", leaf, expected, remedy)
+        if self.order_v1 is not None:
+            check.with_shape("an Int4Array's order", self.order_v1, (*self._leading(), k), remedy)
+
+    def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
+        if k and self.order_v1 is not None:
+            raise ValueError(
+                f"{self!r} cannot be split along k: with g_idx, a shard's groups hold rows from all over that axis. "
+                "Split n or the leading axes."
+            )
+        scales = spec(rows, k if self.group_size else (), ())
+        return dataclasses.replace(
+            self,
+            packed_v1=spec(rows, k, ()),
+            scales_v1=scales,
+            zero_points_v1=None if self.zero_points_v1 is None else scales,
+            order_v1=None if self.order_v1 is None else spec(()),
+        )
+
+    def _options(self) -> str:
+        return f"group_size={self.group_size}"
+
+
+def quantize_int4(w: ArrayLike, *, group_size: int | None = 128, symmetric: bool = True) -> Int4Array:
+    """Rounds a weight, `[..., k, n]`, to the nearest of 16 levels in each group along `k`.
+
+    `group_size` is a multiple of 32; None, -1 or `k` makes each channel one group. A `symmetric` group's levels run
+    from -8 to 7 times its scale. Otherwise they span its range, and it has a zero point. Scales have the dtype of `w`.
+    """
+    w, symmetric = check.float_array("w", w), check.flag("symmetric", symmetric)
+    if w.ndim < 2:
+        raise ValueError(f"w must have shape [..., k, n], got {w.shape}.")
+    local = functools.partial(_quantize, size=_group_size(group_size, w.shape[-2]), symmetric=symmetric)
+    *leading, k, n = spec_of(w)
+    if not any((*leading, k, n)):
+        return local(lax.stop_gradient(w))
+    whole = jax.eval_shape(local, jax.ShapeDtypeStruct(w.shape, w.dtype))
+    spec = partition_spec(*leading, k if whole.group_size else (), n)
+    return on_shards(local, [lax.stop_gradient(w)], [spec], whole._specs_on(jax.typeof(w).sharding.mesh, spec))
+
+
+@functools.partial(jax.jit, static_argnames=("size", "symmetric"))
+def _quantize(w: Array, size: int | None, symmetric: bool) -> Int4Array:
+    *leading, k, n = w.shape
+    length = size or max(k, 1)
+    count = ceil_div(k, size) if size else 1
+    groups = jnp.pad(w, [*[(0, 0)] * len(leading), (0, count * length - k), (0, 0)]).astype(jnp.float32)
+    groups = groups.reshape(*leading, count, length, n)
+    low, high = groups.min(-2, initial=0), groups.max(-2, initial=0)
+    if symmetric:  # The scale's sign gives the extra level, -8, to the side that reaches further.
+        scales = jnp.where(high > -low, -1, 1).astype(jnp.float32) * jnp.maximum(
+            jnp.maximum(high, -low) / 8, jnp.minimum(high, -low) / 7
+        )
+    else:
+        scales = high / 15 - low / 15
+    scales = jnp.where(jnp.isfinite(groups).all(-2), scales, jnp.nan)
+    # The levels are chosen for the scales as they will be stored. A pair of casts could be optimised away.
+    stored = scales.astype(w.dtype)
+    divisors = lax.optimization_barrier(stored).astype(jnp.float32)
+    divisors = jnp.where(divisors == 0, 1, divisors)
+
+    def level(real: Array) -> Array:
+        return jnp.clip(jnp.round(jnp.nan_to_num(real)), 0, 15)
+
+    middle = jnp.full_like(low, _MIDDLE) if symmetric else level(-low / divisors)
+    values = level(jnp.round(groups / divisors[..., None, :]) + middle[..., None, :]).astype(jnp.uint8)
+    values = values.reshape(*leading, count * length, n)[..., :k, :]
+    return _packed(values, stored, None if symmetric else middle.astype(jnp.uint8), None, size)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _packed(values: Array, scales: Array, zero_points: Array | None, order: Array | None, size: int | None) -> Any:
+    *leading, k, n = values.shape
+    strips, units = ceil_div(n, CHANNELS), ceil_div(k, DEPTH)
+    if order is not None:
+        values = jnp.take_along_axis(values, order[..., None], -2)
+    digits = pad_to(values.mT, CHANNELS, DEPTH).reshape(*leading, strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS)
+    nibbles = _transposed(digits, _PACKED_ORDER).reshape(*leading, strips, units, 64, 8)
+
+    def by_strip(per_group: Array) -> Array:
+        groups = per_group.shape[-2]
+        channels = pad_to(per_group, CHANNELS).reshape(*leading, groups, strips, *_CHANNEL_DIGITS)
+        return _transposed(channels, (1, 0, 3, 2)).reshape(*leading, strips, groups, CHANNELS)
+
+    return Int4Array(
+        packed_v1=(nibbles.astype(jnp.int32) << _shifts(nibbles.ndim)).sum(-1, dtype=jnp.int32),
+        scales_v1=by_strip(scales.astype(jnp.float32) if scales.dtype.itemsize > 4 else scales),
+        zero_points_v1=None if zero_points is None else by_strip(zero_points),
+        order_v1=order,
+        group_size=size,
+        contract_axis=-2,
+        uneven_lengths=(n if n % CHANNELS else None, k if k % (size or DEPTH) else None),
+    )
+
+
+def _shifts(rank: int) -> Array:
+    return jnp.arange(0, 32, 4, dtype=jnp.int32).reshape(*[1] * (rank - 1), 8)
+
+
+def _transposed(array: Array, order: Any) -> Array:
+    """Permutes the last axes."""
+    leading = array.ndim - len(order)
+    return array.transpose(*range(leading), *(leading + axis for axis in order))
+
+
+def _group_size(group_size: Any, k: int) -> int | None:
+    if group_size is None or (isinstance(group_size, int | np.integer) and group_size == -1):
+        return None
+    size = check.count("group_size", group_size)
+    if size > 0 and size % DEPTH == 0:
+        return None if 0 < k < size else size
+    if size >= max(k, 1):
+        return None
+    raise ValueError(f"group_size must be a multiple of {DEPTH}, or None for one group in each channel, got {size}.")
+
+
+def _nibbles(name: str, value: Any) -> Array:
+    array = value if isinstance(value, Array | np.ndarray) else np.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}: use quantize_int4 for a float array.")
+    if isinstance(array, jax.core.Tracer):  # It cannot be checked, but it must not reach into its neighbours' bits.
+        return jnp.clip(array.astype(jnp.int32), 0, 15).astype(jnp.uint8)
+    if array.size and not 0 <= int(array.min()) <= int(array.max()) <= 15:
+        raise ValueError(
+            f"{name} must be from 0 to 15, got {int(array.min())} to {int(array.max())}: add 8 to signed integers."
+        )
+    return jnp.asarray(array.astype(np.uint8))
+
+
+def _order(g_idx: Any, shape: tuple[int, ...], size: int) -> Array | None:
+    """The rows of `k`, sorted by group, or None if they are already."""
+    if isinstance(g_idx, jax.core.Tracer):
+        raise TypeError("g_idx must be known while tracing, since it is checked: build the Int4Array outside jit.")
+    groups, in_order = np.asarray(g_idx), np.arange(shape[-1]) // max(size, 1)
+    if groups.dtype.kind not in "iu" or groups.shape not in (shape, shape[-1:]):
+        raise ValueError(f"g_idx must be integers of shape {shape[-1:]} or {shape}, got {groups.dtype}{groups.shape}.")
+    if not (np.sort(groups) == in_order).all():
+        raise ValueError(f"g_idx must put group_size ({size}) rows in each group, and the rest in the last.")
+    if (groups == in_order).all():
+        return None
+    return jnp.asarray(np.broadcast_to(np.argsort(groups, kind="stable").astype(np.int32), shape))

@@ -1,0 +1,1 @@
+"""One `Kernel` record for each operation that has CUDA kernels."""

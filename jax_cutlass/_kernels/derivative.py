@@ -1,0 +1,20 @@
+"""A derivative for kernels that have an equivalent in differentiable operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_cutlass._core.kernel import Operands
+
+
+def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> Any:
+    """`Kernel.jvp`, by differentiating `equivalent` with respect to the operands that are perturbed."""
+    tree: Any
+    leaves, tree = jax.tree.flatten(operands)
+    perturbed = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
+
+    def of_perturbed(values: dict[int, jax.Array]) -> Any:
+        return equivalent(tree.unflatten(values.get(index, leaf) for index, leaf in enumerate(leaves)))
+
+    return jax.jvp(of_perturbed, ({index: leaves[index] for index in perturbed},), (perturbed,))[1]

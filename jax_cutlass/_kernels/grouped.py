@@ -1,0 +1,355 @@
+"""The grouped product and its weight gradient. The derivatives of each are made of the two."""
+
+import abc
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cutlass import _cuda
+from jax_cutlass._core import Kernel, launch, unless_16_bit
+from jax_cutlass._core.kernel import Operands
+from jax_cutlass._core.notes import note
+from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
+from jax_cutlass._formats import Fp8Array, Int4Array, Quantized, halves, is_float
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
+from jax_cutlass._kernels import merging, portable
+from jax_cutlass._kernels.operands import ProductOperands, WeightGradientOperands
+from jax_cutlass._kernels.portable import accumulator, addend
+
+_DENSE = "a plain dense product, which XLA hands to cuBLAS"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _GroupedKernel(Kernel[Operands]):
+    """What the two kernels share. A derivative inherits the options declared here."""
+
+    out_dtype: jnp.dtype
+    deterministic: bool = True
+    quantize: bool = False
+    """Whether float factors are rounded to FP8. Derivatives pass straight through the rounding."""
+    # Read while tracing, as jnp.dot does: a `jax.default_matmul_precision` block has ended by the time of lowering.
+    precision: Any = dataclasses.field(default_factory=lambda: jax.default_matmul_precision.value)
+
+    def unsupported(self, operands: Any) -> str | None:
+        if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+            return f"the kernels do not follow precision={self.precision}: leave it out"
+        return None if self._is_fp8(operands) else unless_16_bit(operands[0].dtype)
+
+    def is_dense(self, operands: Any) -> bool:
+        return operands.group_sizes is None and not self.quantize and is_float(halves(operands[1])[0])
+
+    @abc.abstractmethod
+    def _is_fp8(self, operands: Operands) -> bool:
+        """Whether both factors are FP8, or will be made so."""
+
+    def _derive(self, kind: type["_GroupedKernel"], **options: Any) -> Any:
+        inherited = {field.name: getattr(self, field.name) for field in dataclasses.fields(_GroupedKernel)}
+        return kind(**inherited | options)
+
+    def _dot(self, subscripts: str, a: Array, b: Array, *, final: bool = False) -> Array:
+        """A `final` sum is rounded by the dot itself, which spares a GPU the pass over a float32 copy."""
+        dtype = a.dtype if final and a.dtype == self.out_dtype else accumulator(a.dtype)
+        precision = self.precision or lax.Precision.DEFAULT
+        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedProduct(_GroupedKernel[ProductOperands]):
+    """All of `grouped_matmul`, on one device. `num_rows` matters only with a scatter."""
+
+    name = "grouped_product"
+
+    num_rows: int | None = None
+    unique_indices: bool = False
+    transpose_w: bool = False
+
+    def results(self, operands: ProductOperands) -> ShapeDtypeStruct:
+        n = halves(operands.w)[0].shape[-2 if self.transpose_w else -1]
+        return ShapeDtypeStruct((operands.m if operands.scatter is None else self.num_rows, n), self.out_dtype)
+
+    def prefers_xla(self, operands: ProductOperands) -> str | None:
+        if not self.is_dense(operands) or operands.num_groups != 1:
+            return None
+        k, n = operands.x.shape[1], self.results(operands).shape[1]
+        return None if _cuda.beats_xla(operands.m, k, n, transpose_w=self.transpose_w) else _DENSE
+
+    def _is_fp8(self, operands: ProductOperands) -> bool:
+        w = halves(operands.w)[0]
+        if is_float(w):
+            return self.quantize
+        return not isinstance(w, Int4Array)
+
+    def cuda(self, operands: ProductOperands) -> Array:
+        options: dict[str, Any] = {
+            "num_rows": None if operands.scatter is None else self.num_rows,
+            "unique_indices": self.unique_indices,
+            "deterministic": self.deterministic,
+            "transpose_w": self.transpose_w,
+            "quantize": self.quantize,
+            "out_dtype": self.out_dtype,
+        }
+        if self._is_fp8(operands) and is_float(operands.x):
+            operands = operands._replace(x=_at_most_32_bits(operands.x), w=jax.tree.map(_at_most_32_bits, operands.w))
+        return _cuda.grouped_product(**operands._asdict() | options)
+
+    def portable(self, operands: ProductOperands) -> Array:
+        x, w, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, _ = self._joined(self._as_floats(operands))
+        shape = self.results(operands).shape
+        if group_sizes is None:
+            subscripts = "gmk,gnk->gmn" if self.transpose_w else "gmk,gkn->gmn"
+            final = bias is None and alpha is None and c is None
+            if len(w) == 1:  # The very dot that jnp.dot emits, so that XLA tunes it alike.
+                out = self._dot(subscripts.replace("g", ""), x, w[0], final=final)[None]
+            else:
+                out = self._dot(subscripts, _split(x, len(w)), w, final=final)
+            out = _scaled(out if bias is None else out + bias[:, None].astype(out.dtype), alpha).reshape(shape)
+        else:
+            edges, rows = self._edges(operands), take_rows(x, gather)
+            out = portable.multiply_rows(rows, w, bias, edges, transpose_w=self.transpose_w, dot=self._dot)
+            out = _scaled(out if row_scale is None else out * row_scale[:, None], alpha)
+            out = jnp.where(self._live(operands)[:, None], out, 0)
+        if scatter is not None:
+            out = portable.scatter_rows(out, scatter, shape[0], ordered=self.deterministic and not self.unique_indices)
+        if c is not None:
+            out += addend(c.astype(out.dtype), beta)
+        return out.astype(self.out_dtype)
+
+    def batch(self, operands: ProductOperands, mapped: ProductOperands, size: int) -> Array:
+        # Merging mapped biases would mean a copy of their shared weight for each.
+        mapped_w = any(jax.tree.leaves(mapped.w))
+        if isinstance(operands.w, tuple) or isinstance(operands.x, Quantized) or (mapped.bias and not mapped_w):
+            return super().batch(operands, mapped, size)
+        return merging.product(self, operands, mapped, size)
+
+    def jvp(self, operands: ProductOperands, tangents: ProductOperands) -> Array:
+        """One term for each perturbed operand, so that each transposed term is one gradient."""
+        tangents = ProductOperands._make(tangent if jax.tree.leaves(tangent) else None for tangent in tangents)
+        if isinstance(operands.w, tuple):
+            if tangents.w is not None:
+                parts = (jnp.zeros_like(w) if t is None else t for w, t in zip(operands.w, tangents.w, strict=True))
+                tangents = self._joined(tangents._replace(w=tuple(parts)))
+            if not is_float(operands.w[0]):
+                operands = operands._replace(w=tuple(half.dequantize(operands.x.dtype) for half in operands.w))
+        x, w, _, _, _, row_scale, bias, alpha, c, beta, _ = operands = self._joined(operands)
+        bare = operands._replace(bias=None, c=None, beta=None)
+        terms = []
+        if tangents.x is not None:
+            terms.append(launch(self, bare._replace(x=tangents.x)))
+        if tangents.w is not None:
+            terms.append(launch(self, bare._replace(w=tangents.w)))
+        if tangents.bias is not None:  # With k = 0, the product is its bias.
+            groups, n = bias.shape
+            empty = {"x": jnp.zeros((x.shape[0], 0), self._dtype(x)), "w": jnp.zeros((groups, 0, n), self._dtype(x))}
+            plain = dataclasses.replace(self, transpose_w=False, quantize=False)
+            terms.append(launch(plain, bare._replace(bias=tangents.bias, **empty)))
+        if tangents.row_scale is not None or tangents.alpha is not None:
+            scales = [] if tangents.row_scale is None else [_scaled(tangents.row_scale, alpha)]
+            if tangents.alpha is not None:
+                scale = jnp.ones(operands.m, alpha.dtype) if row_scale is None else row_scale
+                scales.append(tangents.alpha * jnp.where(self._live(operands), scale, 0))
+            sizes = sizes_or_equal(operands.group_sizes, w.shape[0], operands.m)
+            terms.append(launch(self, bare._replace(group_sizes=sizes, row_scale=_sum(scales), bias=bias, alpha=None)))
+        if tangents.c is not None:
+            terms.append(_scaled(tangents.c.astype(accumulator(self._dtype(x))), beta).astype(self.out_dtype))
+        if tangents.beta is not None:
+            terms.append((tangents.beta * c.astype(beta.dtype)).astype(self.out_dtype))
+        return _sum(terms)
+
+    def transpose(self, operands: ProductOperands, cotangents: Array) -> ProductOperands:
+        x, w, bias, row_scale = operands.x, operands.w, operands.bias, operands.row_scale
+        dy, none = cotangents.astype(self._dtype(x)), ProductOperands(None, None, None)
+        if isinstance(x, ShapeDtypeStruct):
+            kernel, swapped = self._reversed(operands, dy)
+            return none._replace(x=launch(kernel, swapped))
+        if isinstance(w, ShapeDtypeStruct):
+            return none._replace(w=self._weight_gradient(operands, dy, w.dtype, transposed=self.transpose_w))
+        if isinstance(bias, ShapeDtypeStruct):  # A bias is the weight of an input that is always 1.
+            ones = operands._replace(x=jnp.ones_like(x, shape=(x.shape[0], 1)))
+            return none._replace(bias=self._weight_gradient(ones, dy, bias.dtype, transposed=False)[:, 0])
+        assert isinstance(row_scale, ShapeDtypeStruct), "jvp makes no other operand linear"
+        return none._replace(row_scale=self._row_scale_gradient(operands, dy))
+
+    def _reversed(self, operands: ProductOperands, dy: Array) -> tuple["GroupedProduct", ProductOperands]:
+        """The product that takes `dy` back to the shape of `x`."""
+        kernel = self._derive(
+            GroupedProduct, out_dtype=dy.dtype, num_rows=operands.x.shape[0], transpose_w=not self.transpose_w
+        )
+        return kernel, operands._replace(x=dy, gather=operands.scatter, scatter=operands.gather)
+
+    def _weight_gradient(self, operands: ProductOperands, dy: Array, dtype: jnp.dtype, *, transposed: bool) -> Array:
+        factors, alpha = [(operands.x, operands.gather), (dy, operands.scatter)], operands.alpha
+        if operands.row_scale is not None:
+            live = self._live(operands)
+            scale = jnp.where(live, operands.row_scale, 0)
+            if dy.dtype == jnp.float16:  # The scaled copy must neither overflow nor vanish in so narrow a range.
+                unit = _magnitude(scale)
+                scale, alpha = scale / unit, _scaled(unit, alpha)
+            narrower = int(dy.shape[1] < operands.x.shape[1])
+            rows, index = factors[narrower]
+            scaled = scale[:, None] * jnp.where(live[:, None], take_rows(rows, index), 0).astype(scale.dtype)
+            # The copy keeps an index, if it had one, because that is what drops the other factor's row.
+            factors[narrower] = (
+                scaled.astype(dy.dtype),
+                None if index is None else jnp.where(live, iota(live.shape[0]), -1),
+            )
+        (a, a_index), (b, b_index) = reversed(factors) if transposed else factors
+        kernel = self._derive(WeightGradient, num_groups=operands.num_groups, out_dtype=dtype)
+        sizes, offset = operands.group_sizes, operands.group_offset
+        return launch(kernel, WeightGradientOperands(a, b, sizes, a_index, b_index, alpha, offset))
+
+    def _row_scale_gradient(self, operands: ProductOperands, dy: Array) -> Array:
+        """`dy[scatter[i]]` dotted with the unscaled row `i`, formed on the narrower side of `w` where it can be."""
+        kernel, live, other = self, self._live(operands)[:, None], dy
+        exact = is_float(operands.w) and not self.quantize  # Otherwise the two sides round differently.
+        if exact and operands.bias is None and operands.x.shape[1] < dy.shape[1]:
+            other, (kernel, operands) = operands.x, self._reversed(operands, dy)
+        kernel = dataclasses.replace(kernel, out_dtype=accumulator(dy.dtype))
+        rows = launch(kernel, operands._replace(scatter=None, row_scale=None))
+        other = take_rows(other, operands.scatter).astype(rows.dtype)
+        return (jnp.where(live, rows, 0) * jnp.where(live, other, 0)).sum(1)
+
+    def _dtype(self, x: Any) -> jnp.dtype:
+        """That in which cotangents are multiplied."""
+        return x.dtype if is_float(x) else jnp.dtype(jnp.float16 if self.out_dtype == jnp.float16 else jnp.bfloat16)
+
+    def _as_floats(self, operands: ProductOperands) -> ProductOperands:
+        """The numbers that the kernels multiply, for the portable path."""
+        if is_float(halves(operands.w)[0]) and not self.quantize:
+            return operands
+        x, parts = operands.x, halves(operands.w)
+        if self._is_fp8(operands) and is_float(x):
+            x = quantize_blocks(x, ACTIVATION_BLOCK, -1)
+        if is_float(parts[0]):
+            parts = (quantize_blocks(self._joined(operands).w, WEIGHT_BLOCK, -1),)
+        w = tuple(map(_float32, parts))
+        return operands._replace(x=_float32(x), w=w if len(w) == 2 else w[0])
+
+    def _joined(self, operands: ProductOperands) -> ProductOperands:
+        if isinstance(operands.w, tuple):
+            return operands._replace(w=jnp.concatenate(operands.w, axis=2 if self.transpose_w else 1))
+        return operands
+
+    def _edges(self, operands: ProductOperands) -> Array:
+        sizes = sizes_or_equal(operands.group_sizes, operands.num_groups, operands.m)
+        return group_edges(sizes, operands.group_offset, operands.num_groups, operands.m)
+
+    def _live(self, operands: ProductOperands) -> Array:
+        indices = (operands.gather, operands.x.shape[0]), (operands.scatter, self.results(operands).shape[0])
+        return live_rows(self._edges(operands), operands.m, *indices)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WeightGradient(_GroupedKernel[WeightGradientOperands]):
+    """`out[j] = alpha * sum of outer(a[a_index[i]], b[b_index[i], b_columns])` over the work rows `i` of group `j`."""
+
+    name = "weight_gradient"
+
+    num_groups: int
+    b_columns: tuple[int, int] | None = None
+
+    def results(self, operands: WeightGradientOperands) -> ShapeDtypeStruct:
+        start, stop = self.b_columns or (0, operands.b.shape[1])
+        return ShapeDtypeStruct((self.num_groups, operands.a.shape[1], stop - start), self.out_dtype)
+
+    def prefers_xla(self, operands: WeightGradientOperands) -> str | None:
+        return _DENSE if self.is_dense(operands) and self.num_groups == 1 else None
+
+    def _is_fp8(self, operands: WeightGradientOperands) -> bool:
+        """Ragged groups stay in 16 bits: their blocks along the rows would need each group padded."""
+        return self.quantize and operands.group_sizes is None and operands.m > 0
+
+    def cuda(self, operands: WeightGradientOperands) -> Array:
+        if self._is_fp8(operands):
+            a, b = self._in_fp8(operands, lambda rows, block: _cuda.quantize(_at_most_32_bits(rows), block, (-2,))[0])
+            note("both factors quantized first")
+            out = _cuda.grouped_product(as_matrix(a.mT), b, None, alpha=operands.alpha, out_dtype=self.out_dtype)
+            return out.reshape(self.results(operands).shape)
+        options: dict[str, Any] = {
+            "group_sizes": sizes_or_equal(operands.group_sizes, self.num_groups, operands.m),
+            "num_groups": self.num_groups,
+            "b_columns": self.b_columns,
+            "out_dtype": self.out_dtype,
+        }
+        return _cuda.weight_gradient(**operands._asdict() | options)
+
+    def _in_fp8(self, operands: WeightGradientOperands, quantize: Callable[..., Fp8Array]) -> tuple[Fp8Array, Fp8Array]:
+        """Each equal group's factors, quantized along their rows."""
+        a, b = (_split(rows, self.num_groups) for rows in (operands.a, self._columns(operands.b)))
+        return quantize(a, ACTIVATION_BLOCK), quantize(b, WEIGHT_BLOCK)
+
+    def portable(self, operands: WeightGradientOperands) -> Array:
+        a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
+        b = self._columns(b)
+        if group_sizes is None:
+            a, b = _split(a, self.num_groups), _split(b, self.num_groups)
+            if self._is_fp8(operands):
+                a, b = map(_float32, self._in_fp8(operands, functools.partial(quantize_blocks, contract_axis=-2)))
+            out = self._dot("gmk,gmn->gkn", a, b, final=alpha is None)
+            return (_scaled(out, alpha) if operands.m else out).astype(self.out_dtype)
+        edges = group_edges(group_sizes, group_offset, self.num_groups, operands.m)
+        live = live_rows(edges, operands.m, (a_index, a.shape[0]), (b_index, len(b)))[:, None]
+        a, b = jnp.where(live, take_rows(a, a_index), 0), jnp.where(live, take_rows(b, b_index), 0)
+        out = _scaled(portable.sum_outer_products(a, b, edges, dot=self._dot), alpha)
+        return jnp.where(jnp.diff(edges)[:, None, None] > 0, out, 0).astype(self.out_dtype)
+
+    def batch(self, operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int) -> Array:
+        return merging.weight_gradient(self, operands, mapped, size)
+
+    def jvp(self, operands: WeightGradientOperands, tangents: WeightGradientOperands) -> Array:
+        kernel, operands = dataclasses.replace(self, b_columns=None), operands._replace(b=self._columns(operands.b))
+        terms = []
+        if tangents.a is not None:
+            terms.append(launch(kernel, operands._replace(a=tangents.a)))
+        if tangents.b is not None:
+            terms.append(launch(kernel, operands._replace(b=self._columns(tangents.b))))
+        if tangents.alpha is not None:
+            unscaled = launch(
+                dataclasses.replace(kernel, out_dtype=operands.alpha.dtype), operands._replace(alpha=None)
+            )
+            terms.append((tangents.alpha * unscaled).astype(self.out_dtype))
+        return _sum(terms)
+
+    def transpose(self, operands: WeightGradientOperands, cotangents: Array) -> WeightGradientOperands:
+        a, b, group_sizes, a_index, b_index, alpha, offset = operands
+        for_a = isinstance(a, ShapeDtypeStruct)
+        (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))
+        kernel = self._derive(GroupedProduct, out_dtype=x.dtype, num_rows=target.shape[0], transpose_w=for_a)
+        w = cotangents.astype(x.dtype)
+        gradient = launch(kernel, ProductOperands(x, w, group_sizes, gather, scatter, alpha=alpha, group_offset=offset))
+        return WeightGradientOperands(gradient, None, None) if for_a else WeightGradientOperands(None, gradient, None)
+
+    def _columns(self, b: Array) -> Array:
+        return b if self.b_columns is None else b[:, slice(*self.b_columns)]
+
+
+def _float32(factor: Any) -> Array:
+    return factor.dequantize() if isinstance(factor, Quantized) else factor.astype(jnp.float32)
+
+
+def _at_most_32_bits(array: Array) -> Array:
+    return array.astype(jnp.float32) if array.dtype.itemsize > 4 else array
+
+
+def _split(rows: Array, num_groups: int) -> Array:
+    return rows.reshape(num_groups, rows.shape[0] // max(num_groups, 1), rows.shape[1])
+
+
+def _scaled(array: Array, scale: Array | None) -> Array:
+    return array if scale is None else scale * array
+
+
+def _magnitude(values: Array) -> Array:
+    """A power of two that is within a factor of two above the largest finite magnitude in `values`."""
+    values = jnp.abs(lax.stop_gradient(values))
+    _, exponent = jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))
+    return jnp.ldexp(jnp.ones((), values.dtype), jnp.clip(exponent, -100, 100))
+
+
+def _sum(terms: list[Array]) -> Array:
+    return functools.reduce(operator.add, terms)

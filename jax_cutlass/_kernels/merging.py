@@ -1,0 +1,137 @@
+"""Merges the problems of a `jax.vmap` into one launch."""
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cutlass._core import launch
+from jax_cutlass._core.kernel import Operands
+from jax_cutlass._core.rows import group_edges, in_range, iota, locate, sizes_or_equal, take_rows
+from jax_cutlass._kernels.operands import ProductOperands, WeightGradientOperands
+from jax_cutlass._kernels.portable import addend
+
+if TYPE_CHECKING:
+    from jax_cutlass._kernels.grouped import GroupedProduct, WeightGradient
+
+
+def product(kernel: "GroupedProduct", operands: ProductOperands, mapped: ProductOperands, size: int) -> Array:
+    """`GroupedProduct.batch`. Mapped weights become more groups, and anything else becomes more rows."""
+    own_weights = any(jax.tree.leaves(mapped.w))
+    dense = operands.group_sizes is None
+    one = _element(operands, mapped)
+    num_rows, n = kernel.results(one).shape
+    stack = functools.partial(_stacked, size=size)
+
+    x, w, _, gather, scatter, row_scale, bias, alpha, c, beta, _ = operands
+    if own_weights:
+        w, bias = jax.tree.map(stack, w, mapped.w), stack(bias, mapped.bias)
+    if mapped.beta:
+        c, beta = jax.vmap(addend, (0 if mapped.c else None, 0))(c.astype(beta.dtype), beta), None
+    c = stack(c, mapped.c or mapped.beta)
+    if dense and not mapped.alpha and (own_weights or one.num_groups == 1):
+        merged = ProductOperands(stack(x, mapped.x), w, None, bias=bias, alpha=alpha, c=c, beta=beta)
+        return launch(kernel, merged).reshape(size, num_rows, n)
+
+    if mapped.alpha:
+        row_scale = jnp.ones(one.m, alpha.dtype) if row_scale is None else row_scale
+        row_scale, alpha = alpha[:, None] * jnp.atleast_2d(row_scale), None
+    sizes = sizes_or_equal(operands.group_sizes, one.num_groups, one.m)
+    edges = _batched_edges(sizes, operands.group_offset, one.num_groups, one.m, size)
+    rows = _MergedRows(edges, one.m, shared_groups=not own_weights)
+    merged = ProductOperands(
+        x=stack(x, True) if mapped.x else x,
+        w=w,
+        group_sizes=rows.group_sizes,
+        gather=rows.index(gather, one.x.shape[0], stacked=mapped.x),
+        scatter=rows.index(scatter, num_rows, stacked=True),
+        row_scale=None if row_scale is None else rows.values(row_scale),
+        bias=bias,
+        alpha=alpha,
+        c=c,
+        beta=beta,
+    )
+    unique = kernel.unique_indices or scatter is None
+    kernel = dataclasses.replace(kernel, num_rows=size * num_rows, unique_indices=unique)
+    return launch(kernel, merged).reshape(size, num_rows, n)
+
+
+def weight_gradient(
+    kernel: "WeightGradient", operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int
+) -> Array:
+    """`WeightGradient.batch`. Each problem has its own groups."""
+    a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
+    one = _element(operands, mapped)
+    if group_sizes is None:
+        merged = WeightGradientOperands(_stacked(a, mapped.a, size), _stacked(b, mapped.b, size), None)
+    else:
+        edges = _batched_edges(group_sizes, group_offset, kernel.num_groups, one.m, size)
+        rows = _MergedRows(edges, one.m, shared_groups=False)
+        merged = WeightGradientOperands(
+            a=_stacked(a, True, size) if mapped.a else a,
+            b=_stacked(b, True, size) if mapped.b else b,
+            group_sizes=rows.group_sizes,
+            a_index=rows.index(a_index, one.a.shape[0], stacked=mapped.a),
+            b_index=rows.index(b_index, one.b.shape[0], stacked=mapped.b),
+        )
+    shape = (size, *kernel.results(one).shape)
+    kernel = dataclasses.replace(kernel, num_groups=size * kernel.num_groups)
+    if not mapped.alpha:
+        return launch(kernel, merged._replace(alpha=alpha)).reshape(shape)
+    unscaled = launch(dataclasses.replace(kernel, out_dtype=alpha.dtype), merged).reshape(shape)
+    return (alpha[:, None, None, None] * unscaled).astype(kernel.out_dtype)
+
+
+class _MergedRows:
+    """The work rows of `size` problems under vmap, rearranged into the work rows of one problem.
+
+    With `shared_groups`, group `j` of every problem joins one group. Otherwise the problems' groups follow one another.
+    Either way the rows that are in no group go last.
+    """
+
+    def __init__(self, edges: Array, m: int, *, shared_groups: bool) -> None:
+        """`edges` is `[size, g + 1]`: `group_edges` of each problem."""
+        self._m, size = m, len(edges)
+        sizes, starts = jnp.diff(edges), edges[:, :-1] + m * iota(size)[:, None]
+        if shared_groups:
+            sizes, starts = sizes.T, starts.T
+        run, place = locate(sizes.ravel(), size * m)
+        self.group_sizes = sizes.sum(1, dtype=jnp.int32) if shared_groups else sizes.ravel()
+        self._source = jnp.where(run < sizes.size, take_rows(starts.ravel(), run) + place, -1)
+
+    def values(self, per_row: Array, fill: int = 0) -> Array:
+        """Rearranges `[m]` or `[size, m]` values, one for each work row."""
+        return take_rows(per_row.ravel(), self._source if per_row.ndim == 2 else self._row(), fill)
+
+    def index(self, index: Array | None, length: int, *, stacked: bool) -> Array:
+        """Rearranges an index into `length` rows, of which each problem has its own if they are `stacked`."""
+        merged = self._row() if index is None else self.values(index, fill=-1)
+        first = self._source // max(self._m, 1) * length if stacked else 0
+        return jnp.where(in_range(merged, length), first + merged, -1)
+
+    def _row(self) -> Array:
+        return jnp.where(self._source < 0, -1, self._source % max(self._m, 1))
+
+
+def _batched_edges(group_sizes: Array, group_offset: Array | None, num_groups: int, m: int, size: int) -> Array:
+    """`group_edges` of `size` problems, whose sizes and offset may each have a leading batch axis or be shared."""
+    axes = (0 if group_sizes.ndim == 2 else None, 0 if group_offset is not None and group_offset.ndim else None)
+    edges = jax.vmap(lambda sizes, offset: group_edges(sizes, offset, num_groups, m), axes, axis_size=size)
+    return edges(group_sizes, group_offset)
+
+
+def _element(operands: Operands, mapped: Operands) -> Operands:
+    """The shapes of one element of a batch."""
+    return jax.tree.map(lambda a, is_mapped: ShapeDtypeStruct(a.shape[is_mapped:], a.dtype), operands, mapped)
+
+
+def _stacked(array: Array | None, is_mapped: bool, size: int) -> Array | None:
+    """The `size` elements of a batch, joined along their first axis."""
+    if array is None:
+        return None
+    array = array if is_mapped else lax.broadcast(array, (size,))
+    return array.reshape(math.prod(array.shape[:2]), *array.shape[2:])

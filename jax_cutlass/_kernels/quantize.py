@@ -1,0 +1,46 @@
+"""Quantizing to FP8."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_cutlass import _cuda
+from jax_cutlass._core import Kernel, launch
+from jax_cutlass._core.notes import note
+from jax_cutlass._formats.fp8 import Fp8Array, quantize_blocks
+
+
+class QuantizeOperands(NamedTuple):
+    a: Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Quantize(Kernel[QuantizeOperands]):
+    """`a` as an `Fp8Array` for each of `contract_axes`."""
+
+    name = "quantize"
+
+    block: tuple[int, int]
+    contract_axes: tuple[int, ...]
+
+    def results(self, operands: QuantizeOperands) -> tuple[Fp8Array, ...]:
+        shapes = jax.eval_shape(self.portable, operands)
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+    def portable(self, operands: QuantizeOperands) -> tuple[Fp8Array, ...]:
+        return tuple(quantize_blocks(operands.a, self.block, axis) for axis in self.contract_axes)
+
+    def cuda(self, operands: QuantizeOperands) -> tuple[Fp8Array, ...]:
+        a = operands.a.astype(jnp.float32) if operands.a.dtype.itemsize > 4 else operands.a
+        note(f"{self.block[0]}x{self.block[1]} blocks")
+        note("both orientations", when=len(self.contract_axes) == 2)
+        return _cuda.quantize(a, self.block, self.contract_axes)
+
+    def batch(self, operands: QuantizeOperands, mapped: QuantizeOperands, size: int) -> tuple[Fp8Array, ...]:
+        return launch(self, operands)
+
+    def jvp(self, operands: QuantizeOperands, tangents: QuantizeOperands) -> Any:
+        raise NotImplementedError('moe has no second derivatives with quantize="fp8": leave quantize out.')

@@ -1,0 +1,91 @@
+"""Sorting slots by expert, and summing their results back into tokens. A slot is one (token, choice) pair."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jax_cutlass import _cuda
+from jax_cutlass._core import Kernel, unless_16_bit
+from jax_cutlass._core.rows import in_range, iota, take_rows
+from jax_cutlass._kernels.derivative import jvp_through
+from jax_cutlass._kernels.portable import accumulator
+
+
+class RouteOperands(NamedTuple):
+    expert_ids: Array
+    """int32 `[tokens, top_k]`."""
+
+
+class Routes(NamedTuple):
+    """All int32. The work rows are the slots sorted by expert, stably, with invalid ids last."""
+
+    order: Array
+    """`[slots]`: each work row's slot."""
+    tokens: Array
+    """`[slots]`: each work row's token."""
+    position: Array
+    """`[tokens, top_k]`: each slot's work row, or -1 if its id is invalid."""
+    group_sizes: Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Route(Kernel[RouteOperands]):
+    name = "route"
+
+    num_experts: int
+
+    def results(self, operands: RouteOperands) -> Routes:
+        shape, slots = operands.expert_ids.shape, (operands.expert_ids.size,)
+        return Routes._make(ShapeDtypeStruct(shape, jnp.int32) for shape in (slots, slots, shape, (self.num_experts,)))
+
+    def portable(self, operands: RouteOperands) -> Routes:
+        ids = operands.expert_ids.ravel()
+        valid, rows = in_range(ids, self.num_experts), iota(len(ids))
+        sorted_ids, order = lax.sort_key_val(jnp.where(valid, ids, self.num_experts), rows, is_stable=True)
+        position = jnp.where(valid, rows.at[order].set(rows, unique_indices=True), -1)
+        edges = jnp.searchsorted(sorted_ids, iota(self.num_experts + 1)).astype(jnp.int32)
+        return Routes(order, order // _top_k(operands), position.reshape(operands.expert_ids.shape), jnp.diff(edges))
+
+    def cuda(self, operands: RouteOperands) -> Routes:
+        routes = Routes(*_cuda.route(operands.expert_ids.ravel(), self.num_experts, _top_k(operands)))
+        return routes._replace(position=routes.position.reshape(operands.expert_ids.shape))
+
+
+def _top_k(operands: RouteOperands) -> int:
+    return max(operands.expert_ids.shape[1], 1)  # It is a divisor, even where there are no slots.
+
+
+class CombineOperands(NamedTuple):
+    rows: Array
+    position: Array
+    gates: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Combine(Kernel[CombineOperands]):
+    """`out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position of -1 adds nothing, whatever its gate."""
+
+    name = "combine"
+
+    def results(self, operands: CombineOperands) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((operands.position.shape[0], operands.rows.shape[1]), operands.rows.dtype)
+
+    def unsupported(self, operands: CombineOperands) -> str | None:
+        return unless_16_bit(operands.rows.dtype)
+
+    def portable(self, operands: CombineOperands) -> Array:
+        rows, position, gates = operands
+        terms = take_rows(rows.astype(accumulator(rows.dtype)), position.ravel()).reshape(
+            *position.shape, rows.shape[1]
+        )
+        if gates is not None:
+            terms *= jnp.where(position >= 0, gates, 0)[:, :, None]
+        return terms.sum(1).astype(rows.dtype)
+
+    def cuda(self, operands: CombineOperands) -> Array:
+        return _cuda.combine(*operands, out_dtype=operands.rows.dtype)
+
+    def jvp(self, operands: CombineOperands, tangents: CombineOperands) -> Array:
+        return jvp_through(self.portable, operands, tangents)

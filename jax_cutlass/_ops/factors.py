@@ -1,0 +1,75 @@
+"""Checks the factors of a product, which may be quantized."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jax_cutlass._core import arguments as check
+from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Int4Array, Quantized, is_float
+from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
+
+
+def factor(name: str, value: Any) -> Any:
+    """A float array, or a quantized or plain FP8 one, which takes no gradient."""
+    if isinstance(value, Quantized):
+        value._check_whole_blocks()
+        return lax.stop_gradient(value)
+    array = check.as_array(name, value)
+    return lax.stop_gradient(array) if array.dtype in FP8_DTYPES else check.float_array(name, array)
+
+
+def wants_fp8(quantize: Any) -> bool:
+    if quantize not in (None, "fp8"):
+        raise ValueError(f'quantize must be "fp8" or None, got {quantize!r}. For INT4, pass quantize_int4(w) as w.')
+    return quantize is not None
+
+
+def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False) -> None:
+    """Checks that some kernel multiplies these kinds of array."""
+    if isinstance(x, Int4Array):
+        raise TypeError("x cannot be an Int4Array, which is for weights: pass x.dequantize(jnp.bfloat16).")
+    if isinstance(x, Fp8Array) and x.contract_axis != -1:
+        raise ValueError("x is quantized along its rows, but k is its last axis: quantize it with contract_axis=-1.")
+    if isinstance(w, Quantized):
+        _check_quantized_weight(x, name, w, transpose_w)
+    elif isinstance(x, Fp8Array):
+        raise TypeError(f"x is an Fp8Array, so {name} must be one too, got {w.dtype}: pass quantize_fp8({name}).")
+    elif x.dtype != w.dtype and (is_float(x) or is_float(w)):
+        # Promoting silently would take a float32 weight off the tensor cores.
+        raise TypeError(
+            f"x and {name} must share a dtype, got {x.dtype} and {w.dtype}: "
+            f"cast one of them, as in {name}.astype(x.dtype)."
+        )
+
+
+def check_contraction(x: Any, w: Any, transpose_w: bool) -> int:
+    """Checks that `x` and `w` can be multiplied, and returns the result's width `n`."""
+    k, n = w.shape[:-3:-1] if transpose_w else w.shape[-2:]
+    if x.shape[-1] != k:
+        hint = f" Did you mean transpose_w={not transpose_w}?" if x.shape[-1] == n else ""
+        raise ValueError(
+            f"x and w must agree on k, but x {x.shape} has k={x.shape[-1]} and w {w.shape} has k={k} "
+            f"with transpose_w={transpose_w}.{hint}"
+        )
+    check_kinds(x, "w", w, transpose_w)
+    return n
+
+
+def float_dtype(x: Any) -> DTypeLike:
+    """The dtype of a product's result, unless another is asked for."""
+    return x.dtype if is_float(x) else jnp.bfloat16
+
+
+def _check_quantized_weight(x: Any, name: str, w: Quantized, transpose_w: bool) -> None:
+    if not (is_float(x) or (isinstance(x, Fp8Array) and isinstance(w, Fp8Array))):
+        kind = "an Fp8Array" if isinstance(x, Fp8Array) else x.dtype
+        raise TypeError(f"{name} is an {type(w).__name__}, which cannot multiply x as {kind}: pass x in 16 bits.")
+    if isinstance(w, Fp8Array) and w.block != WEIGHT_BLOCK:
+        raise ValueError(f"{name} has block={w.block}, which is for activations: quantize it with block=(128, 128).")
+    if w.contract_axis != (-1 if transpose_w else -2):
+        raise ValueError(
+            f"{name} is quantized along axis {w.contract_axis}, but this product sums over its other axis. Pass "
+            f"{name}.mT if it is the wrong way round; if not, quantize the float weight as [k, n]."
+        )

@@ -1,0 +1,135 @@
+"""Splits a product over an explicit mesh, from the shardings in its operands' types."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_cutlass._core import on_shards
+from jax_cutlass._core.collectives import psum, psum_scatter
+from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
+from jax_cutlass._formats import leaf_specs
+from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._kernels.portable import accumulator, addend
+from jax_cutlass._ops.factors import float_dtype
+
+OutSharding = NamedSharding | PartitionSpec | None
+Labels = Sequence[Hashable]
+"""A name for each dimension of an array, as in einsum."""
+
+
+def canonical_sharding(out_sharding: OutSharding, rank: int, *operands: Any) -> NamedSharding | None:
+    """`out_sharding` on an abstract mesh, with an entry for each of the result's `rank` dimensions."""
+    if out_sharding is None:
+        return None
+    if isinstance(out_sharding, NamedSharding):
+        mesh, spec = out_sharding.mesh.abstract_mesh, out_sharding.spec
+        if (current := jax.sharding.get_abstract_mesh()).shape == mesh.shape:
+            mesh = current  # Inside shard_map, it knows which axes are manual.
+    elif isinstance(out_sharding, PartitionSpec):
+        mesh, spec = mesh_of(*map(jax.typeof, jax.tree.leaves(operands))), out_sharding
+    else:
+        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}.")
+    entries = tuple(spec.partitions)
+    if len(entries) > rank:
+        raise ValueError(f"out_sharding must have at most {rank} entries, as the result has dimensions, got {spec}.")
+    if any(axis not in mesh.explicit_axes for entry in entries for axis in mesh_axes(entry)):
+        raise ValueError(
+            f"out_sharding may name only explicit axes of the mesh, which are {mesh.explicit_axes}, got {spec}: "
+            "use jax.set_mesh with a mesh that has those axes, of type AxisType.Explicit."
+        )
+    return (
+        None if mesh.empty else NamedSharding(mesh, spec.update(partitions=(*entries, *[None] * (rank - len(entries)))))
+    )
+
+
+class Layout:
+    """Which mesh axes split each dimension of a product. A mesh axis splits one dimension at most.
+
+    An operand that is sharded in any other way is gathered first, which is what FSDP wants of a weight.
+    """
+
+    def __init__(self, out_labels: Labels, out_sharding: NamedSharding | None) -> None:
+        self._axes: dict[Hashable, MeshAxes] = {}
+        self._out_labels, self._out_sharding = out_labels, out_sharding
+
+    def __getitem__(self, label: Hashable) -> MeshAxes:
+        return self._axes.get(label, ())
+
+    def split(self, label: Hashable, axes: MeshAxes) -> None:
+        """Splits a dimension over those of `axes` that are still free, unless it is split already."""
+        taken = sum(self._axes.values(), ())
+        self._axes[label] = self[label] or tuple(axis for axis in axes if axis not in taken)
+
+    def split_contraction(self, label: Hashable, in_x: MeshAxes, in_w: MeshAxes) -> None:
+        """Splits a contracted dimension where both operands have it split already."""
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(in_x, in_w, strict=False))
+        self.split(label, tuple(axis for axis, _ in shared))
+
+    def split_like_result(self, *labels: Hashable) -> None:
+        """Splits these dimensions of the result as `out_sharding` asks."""
+        for label, axes in zip(self._out_labels, self._wanted(), strict=True):
+            if label in labels:
+                self.split(label, axes)
+
+    def run(
+        self,
+        local: Callable[[GroupedProduct, ProductOperands], Array],
+        kernel: GroupedProduct,
+        operands: ProductOperands,
+        labels: ProductOperands,
+    ) -> Array:
+        """Calls `local` on each device's share, and sums over the split dimensions that the result lacks."""
+        summed = sum((axes for label, axes in self._axes.items() if label not in self._out_labels), ())
+        specs = ProductOperands._make(
+            leaf_specs(operand, partition_spec(*(self[label] for label in names or ())))
+            for operand, names in zip(operands, labels, strict=True)
+        )
+        if not summed:
+            out_spec = partition_spec(*(self[label] for label in self._out_labels))
+            return self._as_asked(on_shards(lambda share: local(kernel, share), [operands], [specs], out_spec))
+
+        scattered = self._scattered(summed)
+        out_spec = partition_spec(
+            *(self[label] + axes for label, axes in zip(self._out_labels, scattered, strict=True))
+        )
+        bias_axes = sum((axes for label, axes in self._axes.items() if label in labels.x and label in labels.w), ())
+        # Shards that differ only in their groups fill different rows, so their sum is exact in any dtype.
+        exact = summed == self["g"] and operands.scatter is None and operands.c is None
+        partial = kernel if exact else dataclasses.replace(kernel, out_dtype=accumulator(float_dtype(operands.x)))
+
+        def sum_of_shares(share: ProductOperands) -> Array:
+            if bias_axes and share.bias is not None:
+                share = share._replace(bias=jnp.where(lax.axis_index(bias_axes) == 0, share.bias, 0))
+            out = local(partial, share)
+            for dimension, axes in enumerate(scattered):
+                out = psum_scatter(out, axes, dimension) if axes else out
+            return psum(out, tuple(axis for axis in summed if axis not in sum(scattered, ())))
+
+        no_addend = {"c": None, "beta": None}
+        out = on_shards(sum_of_shares, [operands._replace(**no_addend)], [specs._replace(**no_addend)], out_spec)
+        if operands.c is not None:
+            out += addend(reshard(operands.c, mesh_of(jax.typeof(out)), out_spec).astype(out.dtype), operands.beta)
+        return self._as_asked(out.astype(kernel.out_dtype))
+
+    def _wanted(self) -> list[MeshAxes]:
+        if self._out_sharding is None:
+            return [() for _ in self._out_labels]
+        return [mesh_axes(entry) for entry in self._out_sharding.spec.partitions]
+
+    def _scattered(self, summed: MeshAxes) -> list[MeshAxes]:
+        """For each dimension of the result, the summed axes that a reduce-scatter can leave it split over."""
+        scattered = []
+        for label, wanted in zip(self._out_labels, self._wanted(), strict=True):
+            extra = tuple(axis for axis in wanted if axis in summed)
+            scattered.append(extra if wanted[: len(self[label] + extra)] == self[label] + extra else ())
+        return scattered
+
+    def _as_asked(self, out: Array) -> Array:
+        asked = self._out_sharding
+        return out if asked is None else reshard(out, asked.mesh.abstract_mesh, asked.spec)

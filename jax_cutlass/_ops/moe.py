@@ -1,0 +1,159 @@
+"""`moe` and `route`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jax_cutlass._core import Implementation, launch, on_shards
+from jax_cutlass._core.arguments import count, float_array, index_array, with_shape
+from jax_cutlass._formats import Quantized, halves
+from jax_cutlass._kernels.activated import Halves
+from jax_cutlass._kernels.activations import ELEMENTWISE, GATED, Activation, check_activation
+from jax_cutlass._kernels.route import Route, RouteOperands
+from jax_cutlass._ops.experts import Experts, Options, Tokens, run_experts
+from jax_cutlass._ops.factors import check_kinds, factor, wants_fp8
+from jax_cutlass._ops.moe_sharding import AxisName, run_sharded
+
+
+class Routing(NamedTuple):
+    """What `route` returns, all int32. A slot is one entry of the flattened `expert_ids`."""
+
+    order: Array
+    """`[slots]`: the slots sorted by expert, stably, with invalid ids last."""
+    tokens: Array
+    """`[slots]`: `order // top_k`, the token of each sorted slot."""
+    group_sizes: Array
+    """`[num_experts]`: how many slots name each expert."""
+
+
+def route(expert_ids: ArrayLike, num_experts: int, *, implementation: Implementation = None) -> Routing:
+    """Sorts the slots of `expert_ids`, `[..., top_k]`, by expert, for a layer built from `grouped_matmul`.
+
+    `tokens` serves as its `gather` and `scatter`, and `gates.ravel()[order]` as its `row_scale`. An id outside
+    `[0, num_experts)` is in no group. On an explicit mesh the sort is global and its results are replicated: call it
+    inside `shard_map` to route each shard's tokens apart.
+    """
+    kernel = Route(implementation=implementation, num_experts=count("num_experts", num_experts))
+
+    def local(ids: Array) -> Routing:
+        routes = launch(kernel, RouteOperands(ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])))
+        return Routing(routes.order, routes.tokens, routes.group_sizes)
+
+    return on_shards(local, [_expert_ids(expert_ids)], [PartitionSpec()], PartitionSpec())
+
+
+def moe(
+    x: ArrayLike,
+    w_in: ArrayLike | Quantized | Sequence[ArrayLike | Quantized],
+    w_out: ArrayLike | Quantized,
+    expert_ids: ArrayLike,
+    gates: ArrayLike,
+    *,
+    activation: Activation = "swiglu",
+    bias_in: ArrayLike | Sequence[ArrayLike] | None = None,
+    bias_out: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
+    quantize: str | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """A dropless mixture-of-experts layer. With `e = expert_ids[t, j]`,
+
+        y[t] = sum over j of gates[t, j] * (activation(x[t] @ w_in[e] + bias_in[e]) @ w_out[e] + bias_out[e])
+
+    Args:
+      x: `[..., h]`. The result has its shape, dtype and sharding.
+      w_in: `[e, h, 2i]` with the gate half first, or the pair `(w_gate, w_up)`, for a gated activation.
+        `[e, h, i]` for the others. Each weight has `x`'s dtype, or is an `Fp8Array` or `Int4Array`.
+      w_out: `[e, i, h]`.
+      expert_ids: integers, `[..., top_k]`. Ids may repeat. One that names no expert adds nothing.
+      gates: floats, `[..., top_k]`.
+      activation: "swiglu" or "geglu", which are gated; "gelu" (the tanh form), "relu" or "silu"; or a function from the
+        `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
+      bias_in: `[e, w_in.shape[-1]]`, or a pair.
+      bias_out: `[e, h]`.
+      axis_name: inside `shard_map`, the mesh axis (or axes) that both tokens and experts are split over. Ids are then
+        global, and the layer exchanges the tokens.
+      quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, in the backward pass too.
+      implementation: "cutlass", "xla", or None for the fastest that can run.
+    """
+    check_activation(activation)
+    tokens = _tokens(x, expert_ids, gates)
+    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, activation)
+
+    layer = functools.partial(run_experts, Options(activation, wants_fp8(quantize), implementation))
+    splits_columns = isinstance(activation, str) and (activation in ELEMENTWISE or isinstance(experts.w_in, tuple))
+    return run_sharded(layer, tokens, experts, axis_name=axis_name, elementwise=splits_columns)
+
+
+def _expert_ids(expert_ids: ArrayLike) -> Array:
+    ids = index_array("expert_ids", expert_ids)
+    if ids.ndim == 0:
+        raise ValueError("expert_ids must have shape [..., top_k], got a scalar.")
+    return ids
+
+
+def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
+    x, ids, gates = float_array("x", x), _expert_ids(expert_ids), float_array("gates", gates)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., h], got a scalar.")
+    if ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"expert_ids must have shape [..., top_k] with the leading axes of x, {x.shape[:-1]}, got {ids.shape}."
+        )
+    return Tokens(x, ids, with_shape("gates", gates, ids.shape, "that of expert_ids"))
+
+
+def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Activation) -> Experts:
+    w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
+    if w_out.ndim != 3 or w_out.shape[2] != h:
+        raise ValueError(f"w_out must have shape [e, i, h] with h = x.shape[-1] = {h}, got {w_out.shape}.")
+    e, i, _ = w_out.shape
+
+    paired, weights = isinstance(w_in, tuple), halves(w_in)
+    if callable(activation):
+        width, layout = (weights[0].shape or (0,))[-1], "[e, h, width]"
+    elif paired and activation not in GATED:
+        raise ValueError(f'w_in is a pair, but activation "{activation}" has no gate: pass one [e, h, i] array.')
+    else:
+        width, layout = (2 * i, "[e, h, 2i]") if activation in GATED and not paired else (i, "[e, h, i]")
+        layout += f' for activation "{activation}"'
+    for w in weights:
+        with_shape("each half of w_in" if paired else "w_in", w, (e, h, width), f"{layout}, as w_out is [e, i, h]")
+        check_kinds(x, "w_in", w)
+    check_kinds(x, "w_out", w_out)
+    if len({isinstance(w, Quantized) and type(w) for w in weights}) > 1:
+        raise TypeError(f"the halves of w_in must be quantized alike, got {' and '.join(map(repr, weights))}.")
+
+    if bias_in is not None:
+        bias_in = _bias_in(_halves("bias_in", bias_in, float_array), (e, width * len(weights)), paired)
+    if bias_out is not None:
+        bias_out = with_shape("bias_out", float_array("bias_out", bias_out), (e, h), "[e, h]")
+    return Experts(w_in, w_out, bias_in, bias_out)
+
+
+def _bias_in(bias: Halves, shape: tuple[int, int], paired: bool) -> Halves:
+    """The bias of a projection with this joined `shape`, as a pair exactly if the weight is `paired`."""
+    if not isinstance(bias, tuple):
+        with_shape("bias_in", bias, shape, "one row of the projection for each expert")
+        return (bias[:, : shape[1] // 2], bias[:, shape[1] // 2 :]) if paired else bias
+    if shape[1] % 2:
+        raise ValueError(f"bias_in is a pair, but the projection's width, {shape[1]}, is odd: pass one array.")
+    for half in bias:
+        with_shape("each half of bias_in", half, (shape[0], shape[1] // 2), "[e, i]")
+    dtype = bias[0].dtype if bias[0].dtype == bias[1].dtype else jnp.float32
+    gate, up = (half.astype(dtype) for half in bias)
+    return (gate, up) if paired else jnp.concatenate([gate, up], 1)
+
+
+def _halves(name: str, value: Any, checked: Callable[[str, Any], Any]) -> Any:
+    if not isinstance(value, tuple | list):
+        return checked(name, value)
+    if len(value) != 2:
+        raise ValueError(f"{name} must be an array or a (gate, up) pair, got a sequence of {len(value)}.")
+    return checked(name, value[0]), checked(name, value[1])

@@ -1,0 +1,97 @@
+"""Spreads a mixture-of-experts layer over devices: over a manual axis, or as the types on an explicit mesh say."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jax_cutlass._core import on_shards, spec_of
+from jax_cutlass._core.collectives import all_gather, psum, psum_scatter
+from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
+from jax_cutlass._formats import halves, leaf_specs, logical_spec
+from jax_cutlass._kernels.portable import accumulator
+from jax_cutlass._ops.experts import Experts, Tokens
+
+AxisName = str | MeshAxes
+Layer = Callable[[Tokens, Experts], Array]
+
+
+def bound_axes(axis_name: AxisName | None) -> MeshAxes:
+    """`axis_name` as a tuple, once it is known to be in scope."""
+    axes = mesh_axes(axis_name)
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        raise ValueError(
+            f"axis_name {axis_name!r} is not bound: call the layer inside a jax.shard_map over that axis. "
+            "On an explicit mesh, leave axis_name out and shard the arguments."
+        ) from None
+    return axes
+
+
+def run_sharded(
+    layer: Layer, tokens: Tokens, experts: Experts, *, axis_name: AxisName | None, elementwise: bool
+) -> Array:
+    """Runs `layer` on each device's share. The result is sharded like `x`.
+
+    An enclosing `shard_map` has split both tokens and experts over `axis_name`. On explicit mesh axes, tokens and
+    experts stay where they are. So does `i`, on axes that shard neither, if the activation is `elementwise` in the
+    columns of `w_in`. Whatever else is sharded is gathered first, as FSDP wants.
+    """
+    manual_axes = bound_axes(axis_name)
+    x_spec, w_out_spec = spec_of(tokens.x), logical_spec(experts.w_out)
+    w_in_spec = logical_spec(halves(experts.w_in)[0])
+    token_axes = sum(x_spec[:-1], ())
+    expert_axes = w_out_spec[0] or w_in_spec[0]
+    inner_axes = _without(w_out_spec[1], token_axes + expert_axes) or _without(w_in_spec[2], token_axes + expert_axes)
+    if inner_axes and not elementwise:
+        raise ValueError(
+            f"w_in and w_out shard the experts' inner dimension over {inner_axes}, which needs each device to hold "
+            "matching gate and up columns. Pass w_in as the pair (w_gate, w_up) with a named activation, "
+            "or reshard the weights so that this dimension is whole."
+        )
+    summed_axes = _without(expert_axes, token_axes) + inner_axes
+    exchange_axes = tuple(axis for axis in expert_axes if axis in token_axes)
+
+    def local(tokens: Tokens, experts: Experts) -> Array:
+        if inner_axes and experts.bias_out is not None:  # Each shard adds the bias, and the shards are summed.
+            share = experts.bias_out.astype(accumulator(tokens.x.dtype)) / lax.axis_size(inner_axes)
+            experts = experts._replace(bias_out=share)
+        if manual_axes or expert_axes:
+            y = _exchange(layer, tokens, experts, manual_axes + exchange_axes, manual_axes + expert_axes)
+        else:
+            y = layer(tokens, experts)
+        return psum(y, summed_axes) if summed_axes else y
+
+    def spec(weight: Any, *dimensions: MeshAxes) -> Any:
+        return leaf_specs(weight, partition_spec(expert_axes, *dimensions))
+
+    token_spec = partition_spec(*x_spec[:-1], ())
+    expert_specs = Experts(
+        w_in=spec(experts.w_in, (), inner_axes),
+        w_out=spec(experts.w_out, inner_axes, ()),
+        bias_in=spec(experts.bias_in, inner_axes),
+        bias_out=spec(experts.bias_out, ()),
+    )
+    y = on_shards(local, (tokens, experts), (token_spec, expert_specs), token_spec)
+    return reshard(y, mesh_of(jax.typeof(tokens.x)), partition_spec(*x_spec)) if x_spec[-1] else y
+
+
+def _exchange(layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes) -> Array:
+    """Runs this shard's experts on the tokens of every shard along `token_axes`, and sums the results at their homes.
+
+    Any shard may be sent every slot, so a dropless exchange needs room for all tokens anyway. Sending each token once
+    to each shard needs no sizes in advance, and moves no more than an all-to-all while shards do not exceed top_k.
+    The slots of other shards' experts get ids that name no expert, and so cost no products.
+    """
+    if token_axes:
+        tokens = Tokens._make(all_gather(array[None], token_axes, 0) for array in tokens)
+    # An id that wraps around here lands near the int32 maximum, and so stays invalid.
+    local_ids = tokens.expert_ids - lax.axis_index(expert_axes) * experts.w_out.shape[0]
+    y = layer(tokens._replace(expert_ids=local_ids), experts)
+    return psum_scatter(y, token_axes, 0)[0] if token_axes else y
+
+
+def _without(axes: MeshAxes, others: MeshAxes) -> MeshAxes:
+    return tuple(axis for axis in axes if axis not in others)
