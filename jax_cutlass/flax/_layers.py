@@ -1,0 +1,166 @@
+"""What the layers hold and compute. The NNX and Linen classes only declare arguments and create parameters.
+
+Both kinds of module expose their options, parameters and sublayers as attributes, which is all that `layer` means here.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+
+from jax_cutlass import grouped_matmul, matmul, moe
+from jax_cutlass._formats import Quantized
+from jax_cutlass._kernels.activations import GATED, Activation, check_activation
+from jax_cutlass._ops.moe_sharding import AxisName, bound_axes
+from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
+
+
+class MoEAux(NamedTuple):
+    """What `MoE` returns beside its output. With `axis_name`, both fields cover the tokens of all shards."""
+
+    balance_loss: jax.Array
+    """float32 scalar: num_experts * sum(share of slots * mean router probability), 1 when the load is even."""
+    group_sizes: jax.Array
+    """int32 [num_experts]: how many slots each expert got."""
+
+
+def apply_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer))
+    return matmul(x, kernel, bias=bias, out_sharding=out_sharding, **_kernel_options(layer))
+
+
+def apply_grouped_linear(layer: Any, x: jax.Array, group_sizes: jax.Array, options: dict[str, Any]) -> jax.Array:
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer))
+    return grouped_matmul(x, kernel, group_sizes, bias=bias, **_kernel_options(layer) | options)
+
+
+def add_moe_sublayers(
+    layer: Any,
+    *,
+    linear: Callable[..., Any],
+    grouped_linear: Callable[..., Any],
+    container: Callable[..., Any],
+    num_held_experts: int,
+    kernel_init: Initializer,
+    bias_init: Initializer,
+) -> None:
+    """Sets `router`, `gate`, `up`, `down` and `shared`. Checkpoints store these names, so they never change."""
+    if not 1 <= layer.top_k <= layer.num_experts:
+        raise ValueError(f"top_k is {layer.top_k}, but must be from 1 to num_experts ({layer.num_experts}).")
+    if layer.shared_features < 0:
+        raise ValueError(f"shared_features is {layer.shared_features}, but must be a width, or 0 for no shared expert.")
+    gated = _is_gated(layer.activation, layer.hidden_features)
+
+    def options(*axes: int | None) -> dict[str, Any]:
+        return {
+            "use_bias": layer.use_bias,
+            "dtype": layer.dtype,
+            "param_dtype": layer.param_dtype,
+            "kernel_init": with_axes(kernel_init if EXPERTS in axes else per_matrix(kernel_init), axes, "kernel_init"),
+            "bias_init": with_axes(bias_init, (*axes[:-2], axes[-1]), "bias_init"),
+            **_kernel_options(layer),
+        }
+
+    def add_projections(owner: Any, make: Callable[..., Any], hidden: int, *leading: int) -> None:
+        inward, outward = options(*leading, FEATURES, HIDDEN), options(*leading, HIDDEN, FEATURES)
+        owner.gate = make(layer.features, hidden, **inward) if gated else None
+        owner.up = make(layer.features, hidden, **inward)
+        owner.down = make(hidden, layer.features, **outward)
+
+    def experts(*features: int, **options: Any) -> Any:
+        return grouped_linear(num_held_experts, *features, **options)
+
+    # Rounded logits tie and flip choices, so the router works in float32, which is XLA's job.
+    router_options = options(FEATURES, None) | {"dtype": jnp.float32, "quantize": None, "implementation": "xla"}
+    layer.router = linear(layer.features, layer.num_experts, **router_options)
+    add_projections(layer, experts, layer.hidden_features, EXPERTS)
+    layer.shared = (
+        container(lambda owner: add_projections(owner, linear, layer.shared_features))
+        if layer.shared_features
+        else None
+    )
+
+
+def apply_moe(
+    layer: Any, x: jax.Array, axis_name: AxisName | None, return_aux: bool
+) -> jax.Array | tuple[jax.Array, MoEAux]:
+    if x.shape[-1:] != (layer.features,):
+        raise ValueError(f"x has shape {x.shape}, but its last axis must be features ({layer.features}).")
+    held, shards = _parameters(layer.up)[0].shape[0], jax.lax.axis_size(bound_axes(axis_name))
+    if held * shards != layer.num_experts:
+        raise ValueError(
+            f"num_experts is {layer.num_experts}, but the parameters hold {held} experts on each of {shards} shards. "
+            f"Split the first axis of gate, up and down over axis_name ({axis_name!r}) and nothing else."
+        )
+
+    probabilities = jax.nn.softmax(layer.router(x))
+    gates, expert_ids = jax.lax.top_k(probabilities, layer.top_k)
+    if layer.normalize_gates:
+        gates /= gates.sum(-1, keepdims=True)
+
+    y = _apply_experts(layer, x, _projections(layer), expert_ids, gates, axis_name)
+    if layer.shared is not None:
+        # As one expert that every token picks, it gets the fused activation and the same sharding rules.
+        stacked = jax.tree.map(lambda parameter: parameter[None], _projections(layer.shared))
+        y += _apply_experts(layer, x, stacked, jnp.zeros_like(expert_ids[..., :1]), jnp.ones_like(gates[..., :1]), None)
+    return (y, _load_statistics(probabilities, expert_ids, axis_name)) if return_aux else y
+
+
+def _apply_experts(
+    layer: Any, x: jax.Array, projections: Any, expert_ids: jax.Array, gates: jax.Array, axis_name: AxisName | None
+) -> jax.Array:
+    x, ((w_in, bias_in), (w_out, bias_out)) = _promoted(layer, x, projections)
+    options = {"activation": layer.activation, "axis_name": axis_name, **_kernel_options(layer)}
+    return moe(x, w_in, w_out, expert_ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
+
+
+def _load_statistics(probabilities: jax.Array, expert_ids: jax.Array, axis_name: AxisName | None) -> MoEAux:
+    num_experts, top_k = probabilities.shape[-1], expert_ids.shape[-1]
+    group_sizes = jax.nn.one_hot(expert_ids, num_experts, dtype=jnp.int32).sum(range(expert_ids.ndim), dtype=jnp.int32)
+    probability_sums = probabilities.sum(range(probabilities.ndim - 1))
+    if axis_name is not None:
+        group_sizes, probability_sums = jax.lax.psum((group_sizes, probability_sums), axis_name)
+    counts = group_sizes.astype(jnp.float32)
+    slots = jnp.maximum(counts.sum(), 1)
+    return MoEAux(num_experts * jnp.sum(counts / slots * probability_sums / (slots / top_k)), group_sizes)
+
+
+def _is_gated(activation: Activation, hidden: int) -> bool:
+    check_activation(activation)
+    if isinstance(activation, str):
+        return activation in GATED
+    return jax.eval_shape(activation, jax.ShapeDtypeStruct((1, 2 * hidden), jnp.float32)).shape[-1] == hidden
+
+
+def _projections(owner: Any) -> tuple[Any, Any]:
+    """((w_in, bias_in), (w_out, bias_out)), in the forms that `moe` takes."""
+    w_in, bias_in = _parameters(owner.up)
+    if owner.gate is not None:
+        w_gate, bias_gate = _parameters(owner.gate)
+        w_in, bias_in = (w_gate, w_in), None if bias_in is None else (bias_gate, bias_in)
+    return (w_in, bias_in), _parameters(owner.down)
+
+
+def _parameters(layer: Any) -> tuple[Any, Any]:
+    kernel, bias = (
+        value.get_value() if isinstance(value, nnx.Variable) else value for value in (layer.kernel, layer.bias)
+    )
+    return kernel, bias
+
+
+def _promoted(layer: Any, x: jax.Array, *parameters: Any) -> Any:
+    """All in the layer's dtype, by Flax's rules. Quantized weights stay as they are, and then `x` sets the default."""
+    leaves, structure = jax.tree.flatten((x, *parameters), is_leaf=lambda leaf: isinstance(leaf, Quantized))
+    floats = tuple(None if isinstance(leaf, Quantized) else leaf for leaf in leaves)
+    quantized = any(leaf is None for leaf in floats)
+    promoted = promote_dtype(floats, dtype=jnp.result_type(x) if quantized and layer.dtype is None else layer.dtype)
+    return jax.tree.unflatten(
+        structure, [leaf if cast is None else cast for leaf, cast in zip(leaves, promoted, strict=True)]
+    )
+
+
+def _kernel_options(layer: Any) -> dict[str, Any]:
+    return {"quantize": layer.quantize, "implementation": layer.implementation}

@@ -1,0 +1,102 @@
+"""The Linen layers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax.typing import DTypeLike
+
+from jax_cutlass._core import Implementation
+from jax_cutlass._kernels.activations import Activation
+from jax_cutlass._ops.moe_sharding import AxisName, bound_axes
+from jax_cutlass.flax import _layers
+from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
+
+
+class _Layer(linen.Module):
+    _: dataclasses.KW_ONLY
+    use_bias: bool = True
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer = DEFAULT_KERNEL_INIT
+    bias_init: Initializer = DEFAULT_BIAS_INIT
+    quantize: str | None = None
+    implementation: Implementation = None
+
+    @linen.nowrap
+    def _add_parameters(self, shape: tuple[int, ...], kernel_init: Initializer) -> None:
+        self.kernel = self.param("kernel", kernel_init, shape, self.param_dtype)
+        bias_shape = (*shape[:-2], shape[-1])
+        self.bias = self.param("bias", self.bias_init, bias_shape, self.param_dtype) if self.use_bias else None
+
+
+class Linear(_Layer):
+    """The Linen twin of `jax_cutlass.flax.Linear`. Its parameters are those of `linen.Dense`."""
+
+    in_features: int
+    out_features: int
+
+    def setup(self) -> None:
+        self._add_parameters((self.in_features, self.out_features), self.kernel_init)
+
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _layers.apply_linear(self, x, out_sharding)
+
+
+class GroupedLinear(_Layer):
+    """The Linen twin of `jax_cutlass.flax.GroupedLinear`."""
+
+    num_groups: int
+    in_features: int
+    out_features: int
+
+    def setup(self) -> None:
+        self._add_parameters((self.num_groups, self.in_features, self.out_features), per_matrix(self.kernel_init))
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array, **options: Any) -> jax.Array:
+        return _layers.apply_grouped_linear(self, x, group_sizes, options)
+
+
+class _SharedExpert(linen.Module):
+    add_sublayers: Callable[[linen.Module], None]
+
+    def setup(self) -> None:
+        self.add_sublayers(self)
+
+
+class MoE(_Layer):
+    """The Linen twin of `jax_cutlass.flax.MoE`. `init` ignores `axis_name` and makes every expert."""
+
+    features: int
+    hidden_features: int
+    num_experts: int
+    top_k: int
+    _: dataclasses.KW_ONLY
+    activation: Activation = "swiglu"
+    normalize_gates: bool = True
+    shared_features: int = 0
+    axis_name: AxisName | None = None
+    use_bias: bool = False
+
+    def setup(self) -> None:
+        # Linen checks each parameter against its declared shape, which inside shard_map must be the local one.
+        shards = jax.lax.axis_size(bound_axes(self._active_axis_name()))
+        _layers.add_moe_sublayers(
+            self,
+            linear=Linear,
+            grouped_linear=GroupedLinear,
+            container=_SharedExpert,
+            num_held_experts=self.num_experts // shards,
+            kernel_init=self.kernel_init,
+            bias_init=self.bias_init,
+        )
+
+    def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
+        return _layers.apply_moe(self, x, self._active_axis_name(), return_aux)
+
+    @linen.nowrap
+    def _active_axis_name(self) -> AxisName | None:
+        return None if self.is_initializing() else self.axis_name

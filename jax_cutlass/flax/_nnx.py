@@ -1,0 +1,158 @@
+"""The NNX layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_cutlass._core import Implementation
+from jax_cutlass._kernels.activations import Activation
+from jax_cutlass._ops.moe_sharding import AxisName
+from jax_cutlass.flax import _layers
+from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
+
+
+class _Layer(nnx.Module):
+    def __init__(
+        self,
+        use_bias: bool,
+        dtype: DTypeLike | None,
+        param_dtype: DTypeLike,
+        quantize: str | None,
+        implementation: Implementation,
+    ) -> None:
+        self.use_bias = use_bias
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.quantize = quantize
+        self.implementation = implementation
+
+    def _add_parameters(
+        self, shape: tuple[int, ...], kernel_init: Initializer, bias_init: Initializer, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, self.param_dtype))
+        self.bias = nnx.data(None)
+        if self.use_bias:
+            self.bias = nnx.Param(bias_init(rngs.params(), (*shape[:-2], shape[-1]), self.param_dtype))
+
+
+class Linear(_Layer):
+    """`nnx.Linear` on `matmul`, with the same parameters: `kernel` [in, out] and `bias` [out]."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        bias_init: Initializer = DEFAULT_BIAS_INIT,
+        quantize: str | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(use_bias, dtype, param_dtype, quantize, implementation)
+        self.in_features = in_features
+        self.out_features = out_features
+        self._add_parameters((in_features, out_features), kernel_init, bias_init, rngs)
+
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """[..., in_features] to [..., out_features]."""
+        return _layers.apply_linear(self, x, out_sharding)
+
+
+class GroupedLinear(_Layer):
+    """A linear map per group, on `grouped_matmul`: `kernel` [groups, in, out] and `bias` [groups, out].
+
+    `kernel_init` draws each group's matrix on its own.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        bias_init: Initializer = DEFAULT_BIAS_INIT,
+        quantize: str | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(use_bias, dtype, param_dtype, quantize, implementation)
+        self.num_groups = num_groups
+        self.in_features = in_features
+        self.out_features = out_features
+        self._add_parameters((num_groups, in_features, out_features), per_matrix(kernel_init), bias_init, rngs)
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array, **options: Any) -> jax.Array:
+        """[rows, in_features] to [rows, out_features]. `options` are `grouped_matmul`'s, such as `gather`."""
+        return _layers.apply_grouped_linear(self, x, group_sizes, options)
+
+
+class _SharedExpert(nnx.Module):
+    def __init__(self, add_sublayers: Callable[[nnx.Module], None]) -> None:
+        add_sublayers(self)
+
+
+class MoE(_Layer):
+    """A dropless mixture of experts: a softmax router, its `top_k` choices and `moe`.
+
+    The sublayers are `router`, `gate` (for gated activations), `up`, `down` and `shared`, an expert of width
+    `shared_features` that every token passes through. A callable `activation` is gated if it halves its input's width.
+    `normalize_gates` rescales each token's chosen probabilities to sum to 1. With `axis_name`, call the layer inside
+    `shard_map` with the tokens and the experts split over that axis. Sharding annotations on the initialisers name
+    three axes: (num_experts, features, hidden_features).
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: Activation = "swiglu",
+        normalize_gates: bool = True,
+        shared_features: int = 0,
+        axis_name: AxisName | None = None,
+        use_bias: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        bias_init: Initializer = DEFAULT_BIAS_INIT,
+        quantize: str | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(use_bias, dtype, param_dtype, quantize, implementation)
+        self.features = features
+        self.hidden_features = hidden_features
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.activation = activation
+        self.normalize_gates = normalize_gates
+        self.shared_features = shared_features
+        self.axis_name = axis_name
+        _layers.add_moe_sublayers(
+            self,
+            linear=functools.partial(Linear, rngs=rngs),
+            grouped_linear=functools.partial(GroupedLinear, rngs=rngs),
+            container=_SharedExpert,
+            num_held_experts=num_experts,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+        )
+
+    def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
+        """[..., features] to the same shape; with `return_aux`, also a record of `balance_loss` and `group_sizes`."""
+        return _layers.apply_moe(self, x, self.axis_name, return_aux)
