@@ -1,0 +1,137 @@
+"""Trains a small mixture-of-experts language model on the bytes of a text file, on a CPU or a GPU.
+
+    python examples/train_moe.py [--text FILE] [--steps N] [--fp8] [--implementation cutlass|xla]
+
+The default text is the language reference that ships with Python.
+"""
+
+import argparse
+import pathlib
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from tqdm import trange
+
+import jax_cutlass as jc
+
+VOCABULARY = 256
+HEAD_FEATURES = 32
+BALANCE_WEIGHT = 0.01
+DTYPE = jnp.bfloat16  # of the arithmetic; the parameters stay float32
+
+
+class Block(nnx.Module):
+    def __init__(self, options: argparse.Namespace, rngs: nnx.Rngs) -> None:
+        features = options.features
+        self.attention_norm = nnx.RMSNorm(features, dtype=DTYPE, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            features // HEAD_FEATURES, features, dtype=DTYPE, decode=False, keep_rngs=False, rngs=rngs
+        )
+        self.moe_norm = nnx.RMSNorm(features, dtype=DTYPE, rngs=rngs)
+        self.moe = jc.flax.MoE(
+            features,
+            2 * features,
+            options.experts,
+            options.top_k,
+            dtype=DTYPE,
+            quantize="fp8" if options.fp8 else None,
+            implementation=options.implementation,
+            rngs=rngs,
+        )
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x += self.attention(self.attention_norm(x), mask=nnx.make_causal_mask(x[..., 0]))
+        y, aux = self.moe(self.moe_norm(x), return_aux=True)
+        return x + y, aux.balance_loss
+
+
+class LanguageModel(nnx.Module):
+    def __init__(self, options: argparse.Namespace, rngs: nnx.Rngs) -> None:
+        self.tokens = nnx.Embed(VOCABULARY, options.features, dtype=DTYPE, rngs=rngs)
+        self.positions = nnx.Embed(options.context, options.features, dtype=DTYPE, rngs=rngs)
+        self.blocks = nnx.List(Block(options, rngs) for _ in range(options.layers))
+        self.norm = nnx.RMSNorm(options.features, dtype=DTYPE, rngs=rngs)
+        self.head = nnx.Linear(options.features, VOCABULARY, dtype=DTYPE, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The next byte's logits, and the mean of the layers' balance losses."""
+        x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1])[None])
+        balance_losses = []
+        for block in self.blocks:
+            x, balance_loss = block(x)
+            balance_losses.append(balance_loss)
+        return self.head(self.norm(x)).astype(jnp.float32), jnp.stack(balance_losses).mean()
+
+
+@nnx.jit
+def train_step(model: LanguageModel, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
+    def objective(model: LanguageModel) -> tuple[jax.Array, jax.Array]:
+        logits, balance_loss = model(batch[:, :-1])
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+        return loss + BALANCE_WEIGHT * balance_loss, loss
+
+    gradients, loss = nnx.grad(objective, has_aux=True)(model)
+    optimizer.update(model, gradients)
+    return loss
+
+
+def train(model: LanguageModel, options: argparse.Namespace) -> list[float]:
+    """Returns each step's loss, in nats per byte."""
+    schedule = optax.cosine_decay_schedule(options.learning_rate, options.steps, alpha=0.1)
+    transform = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    optimizer = nnx.Optimizer(model, transform, wrt=nnx.Param)
+
+    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(options.text, np.uint8), options.context + 1)
+    rng = np.random.default_rng(options.seed)
+    losses = []
+    with trange(options.steps, unit="step") as progress:
+        for _ in progress:
+            batch = windows[rng.integers(len(windows), size=options.batch)].astype(np.int32)
+            losses.append(float(train_step(model, optimizer, batch)))
+            progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    return losses
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--text", type=pathlib.Path, metavar="FILE", help="what to train on")
+    parser.add_argument("--implementation", choices=["cutlass", "xla"], help="default: the fastest that can run")
+    parser.add_argument("--fp8", action="store_true", help="multiply the experts' weights in FP8")
+    sizes = {"steps": 200, "batch": 16, "context": 64, "features": 128, "layers": 2, "experts": 8, "top-k": 2}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
+    parser.add_argument("--learning-rate", type=float, default=3e-3, metavar="RATE", help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    options = parser.parse_args(argv)
+
+    try:
+        options.text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"cannot read --text: {error}")
+    if len(options.text) <= options.context:
+        parser.error(f"--text has {len(options.text)} bytes, but needs more than --context ({options.context})")
+    if options.features % HEAD_FEATURES:
+        parser.error(f"--features is {options.features}, but must be a multiple of {HEAD_FEATURES}")
+    if options.top_k > options.experts:
+        parser.error(f"--top-k is {options.top_k}, but cannot exceed --experts ({options.experts})")
+    return options
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = parse_options(argv)
+    losses = train(LanguageModel(options, nnx.Rngs(options.seed)), options)
+    print(f"Loss on {jax.devices()[0].device_kind}: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last.")
+
+
+if __name__ == "__main__":
+    main()
