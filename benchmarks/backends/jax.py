@@ -1,0 +1,166 @@
+"""Runs a JAX contender. Everything is compiled ahead of time from shapes alone, on several threads."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.case import Array, Case, Layout, Normal, Operands
+from benchmarks.timing import Launches
+
+_compilers = ThreadPoolExecutor(4)
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is not timed
+
+
+def device() -> dict[str, str]:
+    # cuBLAS is slow to start, and that time is better spent before the timing lock is held.
+    square = np.ones((256, 256), np.float32)
+    _compile_untimed(jnp.dot, square, square).result()(square, square).block_until_ready()
+    first = jax.devices()[0]
+    return {"platform": first.platform, "name": first.device_kind}
+
+
+def healthy() -> bool:
+    """False once a bad memory access has ruined the CUDA context."""
+    try:
+        return bool(jnp.ones(()) + 1 == 2)
+    except jax.errors.JaxRuntimeError:
+        return False
+
+
+class JaxArrays:
+    xp = jnp
+
+    def constant(self, values: np.ndarray) -> Array:
+        return jnp.asarray(values)
+
+    def float32(self, array: Array) -> Array:
+        return array.astype(jnp.float32)
+
+    def map(self, step: Callable[[Any], tuple[Array, ...]], count: int) -> tuple[Array, ...]:
+        return jax.lax.map(step, jnp.arange(count))
+
+
+def _compile_untimed(function: Callable[..., Any], *arguments: Any) -> Future:
+    return _compilers.submit(jax.jit(function).lower(*arguments).compile, _UNTUNED)
+
+
+@functools.cache
+def _generator(operand: Normal) -> Future:
+    def generate(seed: Array) -> Array:
+        return (jax.random.normal(jax.random.key(seed), operand.shape) * operand.scale).astype(operand.dtype)
+
+    return _compile_untimed(generate, np.uint32(0))
+
+
+def _linearize(case: Case, function: Callable[..., Any], arguments: Operands) -> tuple[Array, Any]:
+    variables = {name: arguments[name] for name in case.differentiated}
+    constants = {name: array for name, array in arguments.items() if name not in (*variables, "dy")}
+    return jax.vjp(lambda variables: function(**variables, **constants), variables)
+
+
+def _saved_bytes(case: Case, function: Callable[..., Any], arguments: Operands) -> int:
+    """The size of what the forward pass keeps for the backward one, the experts' weights aside."""
+    weight_shapes = {array.shape for array in arguments.values() if array.ndim == 3}
+    trace = jax.make_jaxpr(lambda arguments: _linearize(case, function, arguments)[1])(arguments)
+    kept = {id(variable): aval for variable, aval in zip(trace.jaxpr.outvars, trace.out_avals, strict=True)}
+    return sum(aval.size * aval.dtype.itemsize for aval in kept.values() if aval.shape not in weight_shapes)
+
+
+class Trial:
+    def __init__(self, case: Case, function: Callable[..., Any]):
+        layout = Layout.of(function)
+
+        def call(arguments: Operands, updated: Array | None) -> Any:
+            if case.cotangent:
+                y, pull_back = _linearize(case, function, arguments)
+                return y, pull_back(arguments["dy"])[0]
+            return function(**arguments, **({case.updates: updated} if case.updates else {}))
+
+        def arrange(operands: Operands) -> Operands:
+            return layout.before(**operands)
+
+        def check(output: Any, operands: Operands, arguments: Operands) -> Array:
+            return case.check(JaxArrays(), layout.after(output, arguments), operands)
+
+        shapes = {name: jax.ShapeDtypeStruct(operand.shape, operand.dtype) for name, operand in case.inputs.items()}
+        arguments = jax.eval_shape(arrange, shapes)
+        calls = jax.jit(lambda sets, updated: list(map(call, sets, updated)), donate_argnums=1)
+        traced = calls.trace(*_split(case, [arguments] * case.copies))
+
+        self._case = case
+        self._calls = _compilers.submit(traced.lower().compile)
+        self._check = _compile_untimed(check, traced.out_info[0], shapes, arguments)
+        self._arrange = None if layout.before is dict else _compile_untimed(arrange, shapes)
+        self._generators = {name: _generator(spec) for name, spec in case.inputs.items() if isinstance(spec, Normal)}
+        self.facts = {"saved_bytes": _saved_bytes(case, function, arguments)} if case.cotangent else {}
+
+    def finish_compiling(self) -> None:
+        for future in filter(None, (self._calls, self._check, self._arrange, *self._generators.values())):
+            future.result()
+        if memory := self._calls.result().memory_analysis():
+            self.facts["temporary_bytes"] = memory.temp_size_in_bytes
+
+    def load(self) -> tuple[float, "Stream"]:
+        case = self._case
+        operands = [self._operands(copy) for copy in range(case.copies)]
+        arguments = [self._arrange.result()(each) for each in operands] if self._arrange else operands
+        stream = Stream(self._calls.result(), *_split(case, arguments))
+        stream.enqueue()
+        # The call has consumed the operand that it updates; the same seeds make it again.
+        restored = {case.updates: self._operands(0)[case.updates]} if case.updates else {}
+        error = self._check.result()(stream.outputs[0], operands[0] | restored, arguments[0] | restored)
+        return float(error), stream
+
+    def _operands(self, copy: int) -> Operands:
+        inputs = self._case.inputs
+        return {
+            name: self._generators[name].result()(np.uint32(seed)) if name in self._generators else jax.device_put(spec)
+            for seed, (name, spec) in enumerate(inputs.items(), start=copy * len(inputs))
+        }
+
+
+def _split(case: Case, sets: list[Operands]) -> tuple[list[Operands], list[Array | None]]:
+    """Separates the operands that are only read from those that are donated."""
+    read = [{name: array for name, array in each.items() if name != case.updates} for each in sets]
+    return read, [each[case.updates] if case.updates else None for each in sets]
+
+
+class Stream:
+    def __init__(self, calls: jax.stages.Compiled, read: list[Operands], updated: list[Array | None]):
+        self._calls, self._read, self._updated = calls, read, updated
+        self.outputs: list[Any] = []
+
+    def enqueue(self) -> None:
+        self.outputs = []  # Freed first, so that each call gets the same buffers, as in a CUDA graph's replay.
+        self.outputs = self._calls(self._read, self._updated)
+        if self._updated[0] is not None:
+            self._updated = self.outputs
+
+    def wait(self) -> None:
+        jax.block_until_ready(self.outputs)
+
+    def profile(self, run: Callable[[], object]) -> Launches:
+        from jax.experimental.mosaic.gpu import profiler
+
+        _, launches = profiler.measure(_AfterWarmUp(run), aggregate=False)()
+        return [(name, milliseconds * 1e3) for name, milliseconds in launches or []]
+
+
+class _AfterWarmUp:
+    """Lets the profiler watch a whole burst: it jits what is no `jax.stages.Wrapped`, and calls it once to warm up."""
+
+    def __init__(self, run: Callable[[], object]):
+        self._steps = iter([lambda: None, run])
+
+    def __call__(self) -> None:
+        next(self._steps)()
+
+    def lower(self) -> None:
+        raise TypeError("a burst of calls cannot be staged")
+
+    trace = lower

@@ -1,0 +1,36 @@
+"""Draws the ratios against other libraries: a panel for each comparison, a bar for each case."""
+
+import textwrap
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import OURS
+from benchmarks.ratios import Table
+
+AHEAD, BEHIND = "#2b6cb0", "#c05621"
+TITLE_BARS = 2.5  # the height of a panel's title and axis, in bars
+
+
+def draw(tables: list[Table], path: Path) -> None:
+    shown = [table for table in tables if OURS.name not in table.comparison.peers] or tables
+    heights = [len(table.rows) for table in shown]
+    figure = Figure(figsize=(8, 0.22 * (sum(heights) + TITLE_BARS * len(shown)) + 0.4), layout="constrained")
+    panels = figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, table in zip(panels, shown, strict=True):
+        values = [row.ratio for row in table.rows]
+        several = len({row.result["variant"] for row in table.rows}) > 1
+        labels = [row.result["model"] + (f", {row.result['variant']}" if several else "") for row in table.rows]
+        bars = axes.barh(labels, values, color=[AHEAD if value >= 1 else BEHIND for value in values])
+        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xlim=(0, max(2, 1.05 * max(values))), ylim=(len(values) - 0.5, -0.5))
+        axes.set_title(textwrap.fill(table.comparison.title, 80), loc="left", fontsize=9)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    devices = ", ".join(dict.fromkeys(table.run["device"] for table in shown))
+    panels[-1].set_xlabel(f"Their cost over ours on {devices}; beyond 1, jax_cutlass is ahead", fontsize=9)
+    # Text stays text, and the same figures give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ratios"}):
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,10 @@
+"""Who is timed. Each module has one function for each `Case.op` that its contender enters."""
+
+from benchmarks.case import Contender
+
+OURS = Contender("jax_cutlass", "jax", "ours", "jax_cutlass")
+LAX = Contender("lax.ragged_dot", "jax", "lax", "jax")
+TOKAMAX = Contender("Tokamax Triton", "jax", "tokamax", "tokamax")
+PYTORCH = Contender("PyTorch", "torch", "pytorch", "torch")
+CUBLAS = Contender("cuBLAS batched", "torch", "cublas", "torch")
+DEEP_GEMM = Contender("DeepGEMM", "torch", "deep_gemm", "deep_gemm")

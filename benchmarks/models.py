@@ -1,0 +1,46 @@
+"""The expert layers whose shapes are timed."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Model(NamedTuple):
+    tokens: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+    @property
+    def rows(self) -> int:
+        return self.tokens * self.top_k
+
+
+MODELS = {
+    "mixtral-8x7b": Model(tokens=4096, hidden=4096, intermediate=14336, experts=8, top_k=2),
+    "qwen3-30b-a3b": Model(tokens=8192, hidden=2048, intermediate=768, experts=128, top_k=8),
+    # The 32 experts that one of eight devices holds.
+    "deepseek-v3/8": Model(tokens=4096, hidden=7168, intermediate=2048, experts=32, top_k=8),
+    "gpt-oss-20b": Model(tokens=8192, hidden=2880, intermediate=2880, experts=32, top_k=4),
+}
+TINY_MODELS = {"tiny": Model(tokens=48, hidden=64, intermediate=32, experts=4, top_k=2)}
+
+
+@functools.cache
+def expert_ids(model: Model) -> np.ndarray:
+    """[tokens, top_k] ids, drawn without replacement from experts whose popularity is log-normal."""
+    rng = np.random.default_rng(0)
+    noise = rng.gumbel(size=(model.tokens, model.experts))
+    log_popularity = rng.normal(scale=0.5, size=model.experts)
+    return np.argsort(-(noise + log_popularity))[:, : model.top_k].astype(np.int32)
+
+
+def group_sizes(model: Model) -> np.ndarray:
+    return np.bincount(expert_ids(model).ravel(), minlength=model.experts).astype(np.int32)
+
+
+def sorted_slots(model: Model) -> np.ndarray:
+    """The flattened (token, choice) slots in the order of their experts."""
+    return np.argsort(expert_ids(model).ravel(), kind="stable").astype(np.int32)

@@ -1,0 +1,89 @@
+"""Turns the results of runs into ratios. Both sides of a ratio always come from one run."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import suites
+from benchmarks.case import Comparison
+from benchmarks.contenders import OURS
+
+Record = dict[str, Any]  # a run's JSON
+Result = dict[str, Any]  # one of its results
+
+
+@dataclass(frozen=True)
+class Row:
+    result: Result  # ours
+    ours: float
+    peers: dict[str, float]
+
+    @property
+    def ratio(self) -> float:
+        return min(self.peers.values()) / self.ours
+
+
+@dataclass(frozen=True)
+class Table:
+    comparison: Comparison
+    run: Record
+    rows: list[Row]
+    failures: list[Result]
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(row.ratio for row in self.rows)
+
+    @property
+    def lowest(self) -> float:
+        return min(row.ratio for row in self.rows)
+
+    def verdict(self) -> str:
+        def judged(label: str, value: float, goal: float | None) -> str:
+            against_goal = f" ({'meets' if value >= goal else 'MISSES'} {goal})" if goal else ""
+            return f"{label} {value:.3f}{against_goal}"
+
+        mean = judged("geometric mean", self.mean, self.comparison.mean_goal)
+        lowest = judged("lowest", self.lowest, self.comparison.lowest_goal)
+        failed = f", {len(self.failures)} FAILED" if self.failures else ""
+        return f"{self.comparison.title}: {len(self.rows)} cases{failed}, {mean}, {lowest}"
+
+
+def _row(comparison: Comparison, ours: Result, peers: list[Result]) -> Row:
+    if comparison.quantity == "saved_bytes":
+        return Row(ours, ours["saved_bytes"], {peer["contender"]: peer["saved_bytes"] for peer in peers})
+    if ours["clock"] == "wall" or any("kernel_us" not in result for result in (ours, *peers)):
+        return Row(ours | {"clock": "wall"}, ours["wall_us"], {peer["contender"]: peer["wall_us"] for peer in peers})
+
+    def peer_time(peer: Result) -> float:
+        # Overlapping kernels sum to more than the time that they take. A peer gets the benefit of that doubt.
+        return peer["kernel_us"] if peer["contender"] == OURS.name else min(peer["kernel_us"], peer["wall_us"])
+
+    return Row(ours, ours["kernel_us"], {peer["contender"]: peer_time(peer) for peer in peers})
+
+
+def _table(comparison: Comparison, run: Record) -> Table:
+    results = {
+        (result["model"], result["variant"], result["contender"]): result
+        for result in run["results"]
+        if result["suite"] == comparison.suite
+    }
+    rows, failures = [], []
+    for (model, variant, contender), ours in results.items():
+        if contender == OURS.name and variant in comparison.variants:
+            keys = [(model, comparison.variants[variant], peer) for peer in comparison.peers]
+            peers = [results[key] for key in keys if key in results]
+            failures += [result for result in (ours, *peers) if "wall_us" not in result]
+            timed_peers = [peer for peer in peers if "wall_us" in peer]
+            if "wall_us" in ours and timed_peers:
+                rows.append(_row(comparison, ours, timed_peers))
+    return Table(comparison, run, rows, failures)
+
+
+def tables(runs: list[Record]) -> Iterator[Table]:
+    """Each comparison, from the run that has most of its cases, or the last of those."""
+    for comparison in suites.comparisons():
+        table = max((_table(comparison, run) for run in reversed(runs)), key=lambda table: len(table.rows))
+        if table.rows:
+            yield table

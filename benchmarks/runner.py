@@ -1,0 +1,151 @@
+"""Starts the workers, and prints and saves each result as it arrives."""
+
+import asyncio
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import json
+import os
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.case import Case, Contender
+from benchmarks.worker import Job
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("jax-cutlass", "jax", "torch", "sgl-deep-gemm", "deep-gemm", "tokamax")
+ATTEMPTS = 2  # A worker that dies is started once more, without the trial that it died in.
+WORKER_ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share the card,
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # and the cores.
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def describe(result: dict[str, Any]) -> str:
+    figures = [f"{result[key]:9.1f} us {key[:-3]}" for key in ("kernel_us", "wall_us") if key in result]
+    if figures:
+        us = result["wall_us"] if result["clock"] == "wall" else result.get("kernel_us", result["wall_us"])
+        rate = (
+            f"{result['bytes'] / us / 1e6:.2f} TB/s" if result["bytes"] else f"{result['flops'] / us / 1e6:.0f} TFLOP/s"
+        )
+        figures.append(rate)
+    if "saved_bytes" in result:
+        figures.append(f"keeps {result['saved_bytes'] / 1e6:.0f} MB")
+    if "failure" in result:
+        figures.append(f"FAILED {result['failure']}")
+    return f"{result['model']:14} {result['variant']:21} {result['contender']:15}" + " ".join(figures)
+
+
+class Run:
+    def __init__(self, trials: dict[int, tuple[Case, Contender]], job: Job, output: Path, show_kernels: bool):
+        self._trials, self._job, self._output, self._show_kernels = trials, job, output, show_kernels
+        self._start = time.monotonic()
+        self._failures_shown: set[str] = set()
+        self.record: dict[str, Any] = {
+            "date": datetime.date.today().isoformat(),
+            "device": None,
+            "versions": _versions(),
+            "tiny": job.tiny,
+            "results": [],
+        }
+
+    async def run(self, max_workers: int, time_limit: float | None) -> None:
+        batches = defaultdict(list)
+        for index, (case, contender) in self._trials.items():
+            batch = None if self._job.tiny else case.batch or case.model
+            batches[contender.framework, contender.package, batch].append(index)
+        print(f"Compiling {len(self._trials)} measurements in {len(batches)} processes", flush=True)
+        slots = asyncio.Semaphore(max_workers)
+        async with asyncio.timeout(time_limit):
+            await asyncio.gather(*(self._run_batch(indices, slots) for indices in batches.values()))
+
+    async def _run_batch(self, indices: list[int], slots: asyncio.Semaphore) -> None:
+        pending = {index: self._blank_result(index) for index in indices}
+        async with slots:
+            for _ in range(ATTEMPTS):
+                if pending:
+                    await self._run_worker(pending)
+        for result in pending.values():
+            self._finish(result | {"failure": "not run: its worker kept dying"})
+
+    async def _run_worker(self, pending: dict[int, dict[str, Any]]) -> None:
+        """Removes from `pending` the trials that the worker finishes, or dies in."""
+        job = json.dumps(dataclasses.asdict(dataclasses.replace(self._job, trials=list(pending))))
+        with tempfile.TemporaryFile() as log:
+            worker = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "benchmarks.worker", job),
+                cwd=ROOT,
+                env=WORKER_ENVIRONMENT | dict(os.environ),
+                stdout=asyncio.subprocess.PIPE,
+                stderr=log,
+                limit=2**24,
+            )
+            try:
+                current = await self._listen(worker, pending)
+                await worker.wait()
+            finally:
+                if worker.returncode is None:
+                    worker.kill()
+                    await worker.wait()
+            if worker.returncode and (current is None or current in pending):
+                log.seek(0)
+                details = log.read().decode(errors="replace")
+                failure = {"failure": f"its worker hung or died (status {worker.returncode})", "details": details}
+                # One that dies before its first trial would only do so again.
+                for index in list(pending) if current is None else [current]:
+                    self._finish(pending.pop(index) | failure)
+
+    async def _listen(self, worker: asyncio.subprocess.Process, pending: dict[int, dict[str, Any]]) -> int | None:
+        """Returns the last trial that the worker began."""
+        assert worker.stdout
+        current = None
+        async for line in worker.stdout:
+            message = json.loads(line)
+            current = message.pop("trial", current)
+            self.record["device"] = message.pop("device", self.record["device"])
+            if message.pop("done", False):
+                self._finish(pending.pop(current) | message)
+            elif message:
+                pending[current] |= message
+        return current
+
+    def _blank_result(self, index: int) -> dict[str, Any]:
+        case, contender = self._trials[index]
+        facts = {name: getattr(case, name) for name in ("suite", "model", "variant", "flops", "bytes", "clock")}
+        return {"index": index, **facts, "contender": contender.name}
+
+    def _finish(self, result: dict[str, Any]) -> None:
+        details = result.pop("details", "").strip()
+        print(f"{time.monotonic() - self._start:3.0f}s {describe(result)}")
+        if details and result["failure"] not in self._failures_shown:
+            self._failures_shown.add(result["failure"])
+            print(details if len(details) < 1500 else f"{details[:750]}\n...\n{details[-750:]}")
+        if self._show_kernels:
+            for name, us in result.get("kernels", []):
+                print(f"{us:14.1f} us  {name[:90]}")
+        sys.stdout.flush()
+        self.record["results"] = sorted([*self.record["results"], result], key=lambda result: result["index"])
+        self._save()
+
+    def _save(self) -> None:
+        """Writes a result to a line, and replaces the file in one step so that an interrupted run leaves valid JSON."""
+        facts = json.dumps({key: value for key, value in self.record.items() if key != "results"})
+        results = ",\n".join(map(json.dumps, self.record["results"]))
+        self._output.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._output.with_suffix(".part")
+        draft.write_text(f'{facts[:-1]}, "results": [\n{results}\n]}}\n')
+        draft.replace(self._output)

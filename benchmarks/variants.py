@@ -1,0 +1,126 @@
+"""Times every compiled variant of the small-M kernel on a shape, under each partition, beside the one that is chosen.
+
+A shape is MxNxK, or MxNxKxG for M rows dealt unevenly to G groups. Times are the kernels' own, with a cold L2.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jax_cutlass as jc
+from benchmarks import models
+from benchmarks.backends.jax import JaxArrays, Stream
+from benchmarks.case import COLD_BYTES, MAX_COPIES
+from benchmarks.checks import row_error
+from jax_cutlass._core.extension import unavailable_reason
+from jax_cutlass._cuda.streamer import streamed_product
+from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan, Sizes, all_plans, choose_plan, this_gpu
+
+REPEATS = 4
+TOLERANCE = 0.01
+
+Operands = dict[str, Any]
+
+
+def _shape(text: str) -> Sizes:
+    numbers = [int(part) if part.isdecimal() else 0 for part in text.split("x")]
+    if len(numbers) not in (3, 4) or not all(numbers):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK or MxNxKxG with positive sizes")
+    m, n, k, *groups = numbers
+    return Sizes(m, k, n, *groups, *groups)
+
+
+def _operand_sets(sizes: Sizes) -> list[Operands]:
+    m, k, n, g = sizes[:4]
+    rng = np.random.default_rng(0)
+    shared = {"x": jnp.asarray((rng.standard_normal((m, k)) / math.sqrt(k)).astype(jnp.bfloat16))}
+    if sizes.num_sizes:
+        shared["group_sizes"] = jnp.asarray(models.group_sizes(models.Model(m, k, n, g, top_k=1)))
+    if sizes.format == "fp8 both":
+        shared["x"] = jc.quantize_fp8(shared["x"], block=(1, 128))
+    first = _weight(0, (g, k, n), sizes.format)
+    copies = min(MAX_COPIES, COLD_BYTES // first.nbytes + 1)
+    return [shared | {"w": _weight(seed, (g, k, n), sizes.format)} for seed in range(copies)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _weight(seed: int, shape: tuple[int, int, int], format: str) -> Any:
+    w = jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+    w = jc.quantize_int4(w) if format == "int4" else jc.quantize_fp8(w) if "fp8" in format else w
+    return w if format == "kn" else w.mT
+
+
+def _checked_stream(plan: Plan, sets: list[Operands], expected: Array) -> Stream:
+    def calls(sets: list[Operands], _: object) -> list[Array]:
+        return [streamed_product(plan, **{"group_sizes": None} | each, out_dtype=jnp.bfloat16) for each in sets]
+
+    stream = Stream(jax.jit(calls).lower(sets, [None]).compile(), sets, [None])
+    stream.enqueue()
+    if not (error := _error(stream.outputs[0], expected)) <= TOLERANCE:
+        raise SystemExit(f"{plan} is wrong: a row's relative error is {error:.3g}")
+    return stream
+
+
+_error: Callable[[Array, Array], Array] = jax.jit(functools.partial(row_error, JaxArrays()))
+
+
+def time_plans(sizes: Sizes, plans: list[Plan]) -> dict[Plan, float]:
+    """Each plan's median microseconds, once its result has been checked."""
+    sets = _operand_sets(sizes)
+    first = {"group_sizes": jnp.array([sizes.m])} | sets[0]
+    options = {"transpose_w": sizes.format != "kn", "out_dtype": jnp.float32, "implementation": "xla"}
+    floats = {name: array.dequantize() if hasattr(array, "dequantize") else array for name, array in first.items()}
+    floats |= {name: floats[name].astype(jnp.float32) for name in "xw"}
+    expected = jc.grouped_matmul(**floats, **options)
+    with ThreadPoolExecutor(8) as compilers:
+        streams = list(compilers.map(lambda plan: _checked_stream(plan, sets, expected), plans))
+
+    def run() -> None:
+        for stream, _ in itertools.product(streams, range(REPEATS)):
+            stream.enqueue()
+            stream.wait()
+
+    launches, calls = streams[0].profile(run), REPEATS * len(sets)
+    if len(launches) != calls * sum(plan.launches for plan in plans):
+        raise SystemExit("the profiler lost some launches, so the rest cannot be told apart: run this again")
+    times = (microseconds for _, microseconds in launches)
+    return {
+        plan: statistics.median(sum(itertools.islice(times, plan.launches)) for _ in range(calls)) for plan in plans
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
+    parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
+    formats = sorted({variant.format for variant in VARIANTS})
+    parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
+    parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
+    args = parser.parse_args()
+    if reason := unavailable_reason():
+        parser.error(reason)
+
+    gpu = this_gpu()
+    for sizes in args.shapes:
+        sizes = sizes._replace(format=args.format)
+        chosen = choose_plan(sizes, gpu)
+        times = time_plans(sizes, list(dict.fromkeys([chosen, *all_plans(sizes, gpu)])))
+        ranked = sorted(times, key=times.__getitem__)
+        print(f"m={sizes.m} n={sizes.n} k={sizes.k} groups={sizes.groups} on {jax.devices()[0].device_kind}")
+        for plan in ranked:
+            labels = ["best"] * (plan == ranked[0]) + ["chosen"] * (plan == chosen)
+            if labels or args.all:
+                print(f"{', '.join(labels):>14} {times[plan]:8.1f} us  {plan}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""One process of a run: compiles some trials of one framework, then checks and times them.
+
+Workers hold a file lock, shared while they compile and exclusive while they time. So they all compile at once, and none
+is timed while another uses the GPU or the cores. They talk to the runner in JSON lines.
+"""
+
+import contextlib
+import faulthandler
+import fcntl
+import importlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import suites, timing
+from benchmarks.case import Case
+
+COMPILE_SECONDS, MEASURE_SECONDS = 120, 15  # after which a step counts as hung
+BURSTS, SECONDARY_BURSTS = 5, 2  # for the clock that the case's ratios use, and for the other
+
+Send = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Job:
+    trials: list[int]
+    lock: str
+    tiny: bool
+    profile: bool
+
+
+class WrongResult(Exception):
+    pass
+
+
+def measure(case: Case, trial: Any, profile: bool, send: Send) -> None:
+    """Sends each figure as soon as it is known, so that a crash in the profiler loses nothing else."""
+    error, stream = trial.load()
+    if not error <= case.tolerance:
+        raise WrongResult(f"a row's relative error is {error:.3g}, and {case.tolerance} is allowed")
+    repeats = timing.repeats_per_burst(stream)
+    wall_bursts, kernel_bursts = (BURSTS, SECONDARY_BURSTS) if case.clock == "wall" else (SECONDARY_BURSTS, BURSTS)
+    wall = timing.wall_time(stream, repeats, wall_bursts if profile else BURSTS) / case.copies
+    send(error=round(error, 5), wall_us=round(wall, 2), **trial.facts)
+    if profile:
+        kernels = timing.kernel_times(stream, repeats, kernel_bursts, case.copies)
+        send(
+            kernel_us=round(sum(us for _, us in kernels), 2),
+            kernels=[(name[:160], round(us, 2)) for name, us in kernels],
+        )
+
+
+def work(job: Job, send: Send) -> None:
+    lock = os.open(job.lock, os.O_RDWR | os.O_CREAT, 0o600)  # released by the process's end, whatever ends it
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    faulthandler.dump_traceback_later(COMPILE_SECONDS, exit=True)
+    everything = suites.trials(job.tiny)
+    backend = importlib.import_module(f"benchmarks.backends.{everything[job.trials[0]][1].framework}")
+    device = backend.device()
+    if device["platform"] != "gpu" and not job.tiny:
+        sys.exit("No GPU was found. Install JAX's CUDA plugin, or try the harness on the CPU with --tiny.")
+    send(device=device["name"])
+    trials = {}
+
+    @contextlib.contextmanager
+    def step(index: int, seconds: float) -> Iterator[None]:
+        send(trial=index)
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        try:
+            yield
+        except Exception as error:
+            trials.pop(index, None)
+            summary = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            send(failure=summary[:300], details=traceback.format_exc(limit=-4), done=True)
+            if not backend.healthy():
+                sys.exit("The device's context is lost.")
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    for index in job.trials:
+        case, contender = everything[index]
+        with step(index, COMPILE_SECONDS):
+            trials[index] = backend.Trial(case, contender.function(case.op))
+    for index in list(trials):
+        with step(index, COMPILE_SECONDS):
+            trials[index].finish_compiling()
+
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    for index in list(trials):
+        with step(index, MEASURE_SECONDS):
+            measure(everything[index][0], trials[index], job.profile and device["platform"] == "gpu", send)
+            send(done=True)
+
+
+def main() -> None:
+    # Whatever a library prints goes to the log, not to the runner.
+    runner = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    faulthandler.enable()
+    work(Job(**json.loads(sys.argv[1])), lambda **message: print(json.dumps(message), file=runner, flush=True))
+    os._exit(0)  # The frameworks take seconds to shut down, and the next worker is waiting for the lock.
+
+
+if __name__ == "__main__":
+    main()
