@@ -1,0 +1,212 @@
+"""`load_checkpoint`, on what the formats' own tools wrote (see data/checkpoints/make.py) and on damaged copies."""
+
+import itertools
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from product_oracle import assert_close
+
+import jax_cutlass as jc
+
+DATA = Path(__file__).parent / "data/checkpoints"
+FOLDERS = sorted(path.name for path in DATA.iterdir() if (path / "config.json").exists())
+DOWN = "model.layers.0.mlp.down_proj"
+KINDS = {"int32": "I32", "float16": "F16", "uint8": "U8", "float32": "F32", "uint32": "I32"}
+
+
+def write(folder, tensors, name="model.safetensors", **config):
+    header, data = {}, b""
+    for key, array in tensors.items():
+        header[key] = {"dtype": KINDS[array.dtype.name], "shape": array.shape}
+        header[key]["data_offsets"] = len(data), len(data := data + array.tobytes())
+    text = json.dumps(header).encode()
+    (folder / name).write_bytes(len(text).to_bytes(8, "little") + text + data)
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config} if config else {}))
+    return folder
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.filterwarnings("ignore:.*stores ambiguously")
+def test_weights_match_the_writers_own(name):
+    checkpoint = jc.load_checkpoint(DATA / name)
+    with np.load(DATA / name / "dequantized.npz") as expected:
+        for layer, want in expected.items():
+            weight = checkpoint[f"{layer}.weight"]
+            assert isinstance(weight, jc.Fp8Array if "fp8" in name else jc.Int4Array)
+            # The tools round their products to 16 bits.
+            epsilon = 2**-10 if name.startswith("gptqmodel") else 2**-7
+            assert_close(weight.dequantize(), want, tolerance=epsilon * abs(want) + 1e-7, name=layer)
+            assert (getattr(weight, "g_idx", None) is not None) == name.startswith("gptqmodel")
+    assert all(key.endswith((".weight", ".bias")) for key in checkpoint)
+    assert checkpoint["lm_head.weight"].shape == checkpoint["model.embed_tokens.weight"].shape
+
+
+def test_every_format_has_a_fixture():
+    assert len(FOLDERS) == 11
+
+
+@pytest.mark.parametrize("name", ["gptqmodel-v2", "auto-round-awq", "compressed-tensors-fp8"])
+def test_a_loaded_weight_multiplies(name, implementation):
+    weight, want = jc.load_checkpoint(DATA / name)[f"{DOWN}.weight"], np.load(DATA / name / "dequantized.npz")[DOWN]
+    y = jc.matmul(jnp.eye(want.shape[1], dtype=jnp.float16), weight, transpose_w=True, implementation=implementation)
+    assert_close(y, want.T, tolerance=2**-7 * abs(want.T) + 1e-6)
+
+
+def gptq_layer(zeros, k=128):
+    words = {"qweight": np.full((k // 8, 8), 0x99999999, np.uint32), "qzeros": np.full((1, 1), zeros, np.uint32)}
+    return {f"a.{name}": array for name, array in (words | {"scales": np.ones((1, 8), np.float16)}).items()}
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("zeros", "config"),
+    [(0x77777777, {}), (0x88888888, {"checkpoint_format": "gptq_v2"}), (0x88888888, {"format": "gptq_v2"})],
+)
+def test_gptq_versions(tmp_path, zeros, config):
+    weight = jc.load_checkpoint(write(tmp_path, gptq_layer(zeros), **GPTQ | config))["a.weight"]
+    assert_close(jc.matmul(jnp.ones(128, jnp.float16), weight.mT), 128)
+
+
+def test_a_zero_point_of_zero_borrows(tmp_path):
+    with pytest.warns(UserWarning, match="a.qzeros has zero points of 0"):
+        weight = jc.load_checkpoint(write(tmp_path, gptq_layer(0x777776F7), **GPTQ))["a.weight"]
+    assert weight.to_parts()[2].ravel().tolist() == [8, 0, 8, 8, 8, 8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "config"),
+    [
+        ("auto-round-gptq", "quantize_config.json", {"bits": 4, "group_size": 64}),
+        ("auto-round-awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        ("auto-round-gptq", "config.json", {"text_config": {"quantization_config": GPTQ | {"group_size": 64}}}),
+        (
+            "auto-round-gptq",
+            "quantize_config.json",
+            {"bits": 8, "dynamic": {"+:.*proj": {"bits": 4, "group_size": 64}}},
+        ),
+    ],
+)
+def test_other_spellings_of_the_config(tmp_path, name, file, config):
+    shutil.copytree(DATA / name, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("config.json"))
+    (tmp_path / file).write_text(json.dumps(config))
+    got, want = (jc.load_checkpoint(folder)[f"{DOWN}.weight"].dequantize() for folder in (tmp_path, DATA / name))
+    assert_close(got, np.asarray(want))
+
+
+def test_opening_reads_no_tensor_and_a_lookup_reads_one(tmp_path):
+    write(tmp_path, {f"t{i}": np.zeros(1 << 20, np.uint8) for i in range(16)})
+    tracemalloc.start()
+    try:
+        checkpoint = jc.load_checkpoint(tmp_path)
+        assert "t3" in checkpoint and len(checkpoint) == 16 and tracemalloc.get_traced_memory()[1] < 1 << 19
+        assert sum(tensor.size for tensor in checkpoint.values()) == 16 << 20
+        assert tracemalloc.get_traced_memory()[1] < 6 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"bits": 8}, r"a.qweight has 8 bits"),
+        ({"is_marlin_format": True}, r"a.qweight is in the format 'marlin'"),
+        ({"checkpoint_format": "marlin"}, r"a.qweight is in the format 'marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, r"a.qweight is in the format 'awq gemv'"),
+        (
+            {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"},
+            r"a.qweight is in the format 'mxfp4",
+        ),
+        (
+            {"group_size": 32},
+            r"a.scales is float16\[1, 8\], but must be floating\[4, 8\].* group size 32 in config.json",
+        ),
+        ({"group_size": 16}, r"a.qweight has groups of 16"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, config, message):
+    with pytest.raises(ValueError, match=rf"model.safetensors: tensor {message}"):
+        jc.load_checkpoint(write(tmp_path, gptq_layer(0), **GPTQ | config))
+
+
+def test_packed_weights_need_a_config_and_their_scales(tmp_path):
+    with pytest.raises(ValueError, match=r"a.qweight is quantized, but config.json has no quantization_config"):
+        jc.load_checkpoint(write(tmp_path, gptq_layer(0)))
+    with pytest.raises(ValueError, match=r"a.qweight needs a.scales"):
+        jc.load_checkpoint(write(tmp_path, {"a.qweight": gptq_layer(0)["a.qweight"]}, **GPTQ))
+    with pytest.raises(ValueError, match=r"experts_blocks is in the format 'mxfp4'"):
+        jc.load_checkpoint(write(tmp_path, {"experts_blocks": np.zeros(4, np.uint8)}, quant_method="mxfp4"))
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """A copy of a checkpoint with an index, and its last shard."""
+    folder = shutil.copytree(DATA / "compressed-tensors-symmetric", tmp_path / "model")
+    return folder, max(folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_missing_shard(shards, with_index):
+    folder, last = shards
+    last.unlink()
+    if not with_index:
+        (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"-of-\d+.safetensors: .* missing"):
+        jc.load_checkpoint(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 30, -1])
+def test_a_truncated_file(shards, kept):
+    folder, last = shards
+    last.write_bytes(last.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=rf"{last.name}: .*truncated"):
+        jc.load_checkpoint(folder)
+
+
+@pytest.mark.parametrize("place", ["../outside.safetensors", "{}/outside.safetensors", "model.bin", 3])
+def test_an_index_stays_in_its_folder(shards, place):
+    folder, last = shards
+    shutil.copy(last, folder.parent / "outside.safetensors")
+    place = place.format(folder.parent) if isinstance(place, str) else place
+    edit(folder / "model.safetensors.index.json", lambda index: index["weight_map"].update(extra=place))
+    with pytest.raises(ValueError, match=r"index.json: tensor extra must be in a .safetensors file inside the folder"):
+        jc.load_checkpoint(folder)
+
+
+def test_links_as_in_the_hubs_cache(tmp_path):
+    for file in (DATA / "compressed-tensors-symmetric").iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    assert jc.load_checkpoint(str(tmp_path))[f"{DOWN}.weight"].shape == (64, 128)
+
+
+def test_the_docs_take_a_folder_to_a_layer(tmp_path):
+    page, names = (DATA.parents[2] / "docs/checkpoints.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    tensors = {"model.layers.0.mlp.gate.weight": np.zeros((2, 128), np.float32)}
+    for expert, name in itertools.product(range(2), ("gate", "up", "down")):
+        prefix = f"model.layers.0.mlp.experts.{expert}.{name}_proj"
+        tensors[f"{prefix}.qweight"] = np.full((16, 128), 0x99999999, np.uint32)
+        tensors[f"{prefix}.qzeros"] = np.full((1, 16), 0x77777777, np.uint32)
+        tensors[f"{prefix}.scales"] = np.full((1, 128), (expert + 1) / 128, np.float16)
+    y = names["sparse_block"](write(tmp_path, tensors, **GPTQ), jnp.ones((3, 128), jnp.float16))
+    assert_close(y, np.mean([scale**3 / (1 + np.exp(-scale)) for scale in (1, 2)]), tolerance=0.01)
+
+
+def test_pickles_are_refused(tmp_path):
+    (tmp_path / "pytorch_model.bin").write_bytes(b"")
+    with pytest.raises(FileNotFoundError, match="never loaded"):
+        jc.load_checkpoint(tmp_path)
+    with pytest.raises(FileNotFoundError, match="local folder"):
+        jc.load_checkpoint(tmp_path / "org/model")

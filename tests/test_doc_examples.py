@@ -1,0 +1,34 @@
+"""The documentation's examples run, and those that compute the same layer agree."""
+
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from moe_oracle import assert_all_close
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def run_examples(page):
+    if jax.device_count() < 4:
+        pytest.skip("the examples make meshes of four of the default devices")
+    text, names = (pathlib.Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8"), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["api.md", "sharding.md", "quantized.md"])
+def test_the_examples_pass_their_own_assertions(page):
+    assert jnp.isfinite(run_examples(page)["y"]).all()
+
+
+@pytest.mark.parametrize(
+    ("page", "variants"),
+    [("moe.md", ["y_ragged_dot", "y_by_hand", "y_explicit", "y_expert_parallel"]), ("flax.md", ["y_linen"])],
+    ids=["moe", "flax"],
+)
+def test_the_examples_run_and_agree(page, variants):
+    names = run_examples(page)
+    assert_all_close({name: names[name] for name in variants}, [names["y"]] * len(variants), jnp.bfloat16)

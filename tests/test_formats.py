@@ -1,0 +1,191 @@
+"""`Fp8Array` and `Int4Array`: their numbers, their layouts, and how they are made."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from product_oracle import assert_close
+from quantized_problems import block_counts, random_fp8, random_int4, random_weight, spread
+
+import jax_cutlass as jc
+from jax_cutlass._core import launch
+from jax_cutlass._formats.fp8 import _reciprocal
+from jax_cutlass._kernels.quantize import Quantize, QuantizeOperands
+
+E4M3 = jnp.float8_e4m3fn
+SAVED = Path(__file__).parent / "data/layouts_v1.npz"
+
+
+@pytest.fixture(
+    params=["xla", pytest.param("cutlass", marks=pytest.mark.gpu), pytest.param("gpu xla", marks=pytest.mark.gpu)]
+)
+def quantizer(request):
+    return request.param.split()[-1]
+
+
+def reference_fp8(a, sides):
+    """`(values, scales)` in NumPy's float32."""
+    a, counts = np.float32(a), block_counts(a.shape, sides)
+    largest = np.zeros(counts, np.float32)
+    for i, j in np.ndindex(counts[-2:]):
+        largest[..., i, j] = abs(a[..., i * sides[0] :, j * sides[1] :][..., : sides[0], : sides[1]]).max((-2, -1))
+    scales = np.where(np.isfinite(largest), np.maximum(largest * np.float32(1 / 448), np.float32(2**-100)), np.nan)
+    return np.clip(a * spread(1 / scales, sides, a.shape), -448, 448).astype(E4M3), scales
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 264, 392), jnp.bfloat16), ((131, 259), np.float16), ((136, 128), np.float32)], ids=str
+)
+@pytest.mark.parametrize("block", [(128, 128), (1, 128)], ids=str)
+def test_quantizing_gives_numpys_bits(quantizer, shape, dtype, block, poison_memory):
+    rng = np.random.default_rng(0)
+    powers = rng.uniform(-3, 3, (shape[-2], 1)) * (1 if dtype == np.float16 else 10)
+    a = (rng.standard_normal(shape) * 10**powers).astype(dtype)
+    a[..., 5, :] = 0
+    a[..., -1, -1], a[..., 130, 3] = np.nan, np.inf
+
+    @jax.jit
+    def quantize(a):
+        both = launch(Quantize(implementation=quantizer, block=block, contract_axes=(-1, -2)), QuantizeOperands(a))
+        apart = [jc.quantize_fp8(a, block=block, contract_axis=axis, implementation=quantizer) for axis in (-1, -2)]
+        return [array.to_parts() for array in (*both, *apart)]
+
+    poison_memory()
+    for (values, scales), sides in zip(quantize(a), [block, block[::-1]] * 2, strict=True):
+        want_values, want_scales = reference_fp8(a, sides)
+        assert_close(scales, want_scales, name="scales")
+        assert_close(values, want_values, name="values")
+
+
+def test_the_largest_value_never_rounds_to_nan(quantizer):
+    a = np.abs(np.random.default_rng(0).standard_normal((4096, 1), np.float32)).repeat(8, 1) + np.float32(1e-3)
+    a[0] = np.finfo(np.float32).max
+    assert_close(jc.quantize_fp8(a, block=(1, 128), implementation=quantizer).to_parts()[0], 448)
+
+
+def test_the_reciprocal_is_correctly_rounded():
+    x = np.float32(2 ** np.random.default_rng(0).uniform(-100, 120, 100_000))
+    x[:3] = 1, 2**-100, np.nextafter(np.float32(2), np.float32(0))
+    np.testing.assert_array_equal(jax.jit(_reciprocal)(x), 1 / x)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 128)], ids=str)
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_fp8_parts_round_trip(block, axis):
+    array, numbers = random_fp8(np.random.default_rng(0), np.ones((2, 130, 300)), block, axis)
+    assert (array.shape, array.mT.shape) == ((2, 130, 300), (2, 300, 130))
+    assert array.mT.values_v1 is array.values_v1
+    again = jc.Fp8Array.from_parts(*array.to_parts(), block=block, contract_axis=axis)
+    assert_close(again.dequantize(), numbers, tolerance=1e-7 * abs(numbers))
+    assert_close(array.mT.dequantize(), np.asarray(again.dequantize()).mT)
+    assert array.nbytes == numbers.size + 4 * array.to_parts()[1].size
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "size", "options"),
+    [(256, 32, 128, {}), (200, 43, 64, {"zeros": True, "order": True}), (77, 16, None, {"scale_dtype": np.float16})],
+)
+def test_int4_parts_round_trip(k, n, size, options):
+    array, numbers = random_int4(np.random.default_rng(0), np.ones((2, k, n)), size, **options)
+    assert (array.shape, array.mT.shape) == ((2, k, n), (2, n, k))
+    again = jc.Int4Array.from_parts(*array.to_parts(), group_size=array.group_size, g_idx=array.g_idx)
+    assert_close(again.dequantize(), numbers)
+    assert_close(array.mT.dequantize(), numbers.mT)
+    assert again.to_parts()[1].dtype == options.get("scale_dtype", jnp.bfloat16)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("size", [32, 128, None])
+def test_int4_rounds_to_the_nearest_level(symmetric, size):
+    w = np.random.default_rng(0).standard_normal((2, 200, 24)).astype(np.float32)
+    w[0, :, 0], w[0, :, 1] = 0, abs(w[0, :, 1]) + 3
+    array = jc.quantize_int4(w, group_size=size, symmetric=symmetric)
+    values, scales, zero_points = array.to_parts()
+    assert (zero_points is None) == symmetric and (values.min(), values.max()) == (0, 15)
+    steps = spread(abs(np.asarray(scales)), (size or 200, 1), w.shape)
+    assert_close(array.dequantize(), w, tolerance=0.501 * steps)
+    assert steps.max() <= abs(w).max() / 7
+
+
+def test_int4_lets_nan_show():
+    w = np.ones((64, 16), jnp.bfloat16)
+    w[40, 3] = np.nan
+    where = np.argwhere(np.isnan(jc.quantize_int4(w, group_size=32).dequantize()))
+    assert where.tolist() == [[row, 3] for row in range(32, 64)]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_int4_takes_a_little_over_a_quarter(dtype):
+    w = jax.ShapeDtypeStruct((4096, 4096), dtype)
+    assert jax.eval_shape(functools.partial(jc.quantize_int4, symmetric=False), w).nbytes <= 0.27 * 2 * w.size
+
+
+@pytest.mark.parametrize("features", ["fp8", "int4 g64 zeros order"])
+def test_stacking_and_orbax(features, tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    drawn = [random_weight(np.random.default_rng(seed), np.ones((200, 40)), features) for seed in range(3)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(array for array, _ in drawn))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", {"w": stacked})
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "saved", {"w": jax.tree.map(jnp.zeros_like, stacked)})["w"]
+    numbers = np.stack([numbers for _, numbers in drawn])
+    assert_close(restored.dequantize(), numbers, tolerance=1e-7 * abs(numbers))
+    assert all(path[0].name.endswith("_v1") for path, _ in jax.tree.leaves_with_path(restored))
+
+
+@pytest.mark.parametrize(
+    ("name", "like"),
+    [
+        ("fp8_weight", functools.partial(jc.quantize_fp8)),
+        ("fp8_activation", functools.partial(jc.quantize_fp8, block=(1, 128))),
+        ("int4", functools.partial(jc.quantize_int4, group_size=64, symmetric=False)),
+    ],
+)
+def test_version_1_leaves_still_open(name, like):
+    """Never write this file again: it stands for what users have stored."""
+    with np.load(SAVED) as saved:
+        leaves = {key.split(".")[1]: saved[key] for key in saved if key.startswith(f"{name}.")}
+    numbers = leaves.pop("numbers")
+    if "values_v1" in leaves:
+        leaves["values_v1"] = leaves["values_v1"].view(E4M3)
+    assert_close(dataclasses.replace(jax.eval_shape(like, numbers), **leaves).dequantize(), numbers)
+
+
+def test_the_packed_layout_is_as_documented():
+    values = np.random.default_rng(0).integers(16, size=(32, 16))
+    array = jc.Int4Array.from_parts(values, np.arange(16.0, dtype=np.float32)[None], group_size=32)
+    words, scales = np.asarray(array.packed_v1[0, 0]), np.asarray(array.scales_v1[0, 0])
+    for lane, half, j in np.ndindex(32, 2, 8):
+        channel, k = lane // 4 + 8 * (j % 2), 16 * half + 8 * (j // 2 % 2) + 2 * (lane % 4) + j // 4
+        assert words[2 * lane + half] >> 4 * j & 15 == values[k, channel]
+        assert scales[2 * (channel % 8) + channel // 8] == channel
+
+
+ONES, NINES = np.ones((256, 16), np.float32), np.full((256, 16), 9)
+int4_from = functools.partial(jc.Int4Array.from_parts, group_size=128)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: jc.quantize_fp8(ONES, block=(64, 64)), ValueError, "block must be"),
+        (lambda: jc.quantize_fp8(ONES[None], contract_axis=0), ValueError, "contract_axis must be"),
+        (lambda: jc.quantize_fp8(ONES[0]), ValueError, "a must have at least two axes"),
+        (lambda: jc.Fp8Array.from_parts(ONES, ONES[:2, :1]), TypeError, "values must be float8_e4m3fn"),
+        (lambda: jc.Fp8Array.from_parts(ONES.astype(E4M3), ONES[:1, :2]), ValueError, r"scales must have shape \(2, 1"),
+        (lambda: jc.quantize_int4(ONES, group_size=48), ValueError, "group_size must be a multiple of 32"),
+        (lambda: int4_from(NINES - 10, ONES[:2]), ValueError, "values must be from 0 to 15"),
+        (lambda: int4_from(ONES, ONES[:2]), TypeError, "values must have an integer dtype"),
+        (lambda: int4_from(NINES, ONES[:3]), ValueError, r"scales must have shape \(2, 16\)"),
+        (lambda: int4_from(NINES, ONES[:2], NINES[:2] * 2), ValueError, "zero_points must be from 0 to 15"),
+        (lambda: int4_from(NINES, ONES[:2], g_idx=np.zeros(256, int)), ValueError, "g_idx must put group_size"),
+    ],
+)
+def test_errors_name_the_argument(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,62 @@
+"""The text generation example, against Transformers' logits for a tiny model (see data/granite/make.py)."""
+
+import json
+from pathlib import Path
+
+import generate
+import granite
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+FOLDER = Path(__file__).parent / "data/granite"
+TOKENS, LOGITS = (np.load(FOLDER / "expected.npz")[name] for name in ("tokens", "logits"))
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def row_errors(logits):
+    return np.linalg.norm(np.asarray(logits) - LOGITS, axis=-1) / np.linalg.norm(LOGITS, axis=-1)
+
+
+def test_logits_match_transformers_from_a_prompt_and_then_from_the_cache():
+    model = granite.load(FOLDER)
+    step, cache, logits = jax.jit(granite.Granite.__call__), model.empty_cache(1, 32), []
+    for start, end in [(0, 16), *((i, i + 1) for i in range(16, len(TOKENS)))]:
+        hidden, cache = step(model, jnp.array(TOKENS[None, start:end]), cache, start)
+        logits.append(model.logits(hidden)[0])
+    assert row_errors(np.concatenate(logits)).max() < 0.03
+
+
+@pytest.mark.parametrize(("weights", "bound"), [("fp8", 0.15), ("int4", 0.35)])
+def test_quantized_logits_stay_near(weights, bound):
+    logits = generate.window_logits(granite.load(FOLDER, weights), jnp.array(TOKENS[None]))[0]
+    assert 0.03 < np.median(row_errors(logits)) < bound
+
+
+def test_each_generated_token_is_the_likeliest_and_the_stop_token_ends_them():
+    model, prompt = granite.load(FOLDER), TOKENS[:16].tolist()
+    answer = list(generate.generate(model, prompt, 8, stop=-1))
+    assert generate.window_logits(model, jnp.array([prompt + answer]))[0, 15:-1].argmax(-1).tolist() == answer
+    assert list(generate.generate(model, prompt, 8, stop=answer[-1])) == answer[: answer.index(answer[-1])]
+
+
+def test_perplexity_of_a_file(tmp_path, capsys):
+    (tmp_path / "text").write_text(" ".join(map(str, TOKENS)))
+    generate.main([f"--model={FOLDER}", f"--perplexity={tmp_path / 'text'}"])
+    losses = np.log(np.exp(LOGITS[:-1]).sum(-1)) - LOGITS[np.arange(len(TOKENS) - 1), TOKENS[1:]]
+    assert float(capsys.readouterr().out.split()[1]) == pytest.approx(np.exp(losses.mean()), rel=0.01)
+
+
+@pytest.mark.parametrize("argument", ["--tokens=0", "--perplexity=no/such/file", f"--model={FOLDER.parent}"])
+def test_bad_options_are_named(argument, capsys):
+    with pytest.raises(SystemExit):
+        generate.main([argument])
+    assert argument.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_another_architecture_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    with pytest.raises(ValueError, match="model_type='llama'"):
+        granite.load(tmp_path)

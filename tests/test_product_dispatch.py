@@ -1,0 +1,119 @@
+"""Which implementation runs, and how a caller finds out."""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from product_lowering import custom_calls
+from product_oracle import assert_close, differentiated
+from product_problems import Problem
+
+import jax_cutlass as jc
+from jax_cutlass._core import extension
+
+X, W, SIZES = np.ones((512, 64), jnp.bfloat16), np.ones((2, 64, 64), jnp.bfloat16), np.array([200, 312], np.int32)
+FLOAT32 = X.astype(np.float32), W.astype(np.float32), SIZES
+forced = functools.partial(jc.grouped_matmul, implementation="cutlass")
+
+
+def test_the_public_names():
+    public = {name for name in vars(jc) if not name.startswith("_")}
+    assert public - {"flax"} == set(jc.__all__)
+
+
+@pytest.mark.parametrize(("requested", "calls"), [(None, 1), ("cutlass", 1), ("xla", 0)])
+def test_a_grouped_product_runs_the_kernels(requested, calls):
+    for product in (jc.grouped_matmul, jc.ragged_dot):
+        assert len(custom_calls(functools.partial(product, implementation=requested), X, W, SIZES)) == calls
+
+
+@pytest.mark.parametrize("features", ["", "transposed", "unique offset alpha", "gather atomic fp16"])
+def test_the_backward_pass_is_two_calls_and_no_transposed_copy(features):
+    problem = Problem(512, 64, 128, 2, features)
+    arrays, dy = problem.draw("full")
+    alpha = {"alpha": arrays.pop("alpha")} if "alpha" in arrays else {}
+    function = differentiated(**problem.options, **jax.tree.map(float, alpha))
+    assert len(custom_calls(function, arrays, dy)) == 3
+    assert "stablehlo.transpose" not in function.trace(arrays, dy).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_an_unused_gradient_is_not_computed():
+    (call,) = custom_calls(jax.grad(lambda w: forced(X, w, SIZES).sum()), W)
+    assert "weight_gradient" in call
+
+
+def test_a_large_dense_product_goes_to_xla_silently():
+    assert custom_calls(jax.value_and_grad(lambda x, w: jc.matmul(x, w).sum(), (0, 1)), X, W[0]) == []
+    assert len(custom_calls(functools.partial(jc.matmul, implementation="cutlass"), X, W[0])) == 1
+
+
+def test_xla_is_handed_the_dot_of_jnp_dot():
+    def dot_of(function):
+        operands = jax.ShapeDtypeStruct((64, 512), jnp.bfloat16), jax.ShapeDtypeStruct((512, 256), jnp.bfloat16)
+        text = jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+        return [line.split(", ", 2)[2] for line in text.splitlines() if "dot_general" in line]
+
+    assert len(dot_of(jnp.dot)) == 1 and dot_of(jc.matmul) == dot_of(jnp.dot)
+
+
+def test_a_batch_of_dense_products_is_one_call():
+    x = X.reshape(2, 256, 64)
+    batched = functools.partial(jc.dot_general, dimension_numbers=(((2,), (1,)), ((0,), (0,))))
+    for product in (batched, jax.vmap(jc.matmul)):
+        (call,) = custom_calls(product, x, W)
+        assert "tensor<512x64xbf16>, tensor<2x64x64xbf16>" in call
+
+
+def test_a_fallback_warns_once_with_the_remedy():
+    with pytest.warns(jc.FallbackWarning, match="not float32: cast them") as caught:
+        assert custom_calls(jax.value_and_grad(lambda *args: jc.grouped_matmul(*args).sum(), (0, 1)), *FLOAT32) == []
+    assert len(caught) == 1
+
+
+def test_the_portable_path_is_silent_on_request_and_on_cpu():
+    with warnings.catch_warnings(action="error"):
+        assert custom_calls(functools.partial(jc.grouped_matmul, implementation="xla"), *FLOAT32) == []
+        assert_close(jc.grouped_matmul(*FLOAT32), 64)
+
+
+def test_forcing_the_kernels_raises_with_the_reason():
+    with pytest.raises(ValueError, match="not float32: cast them"):
+        jax.eval_shape(forced, *FLOAT32)
+    with pytest.raises(RuntimeError, match="not on a CUDA device"):
+        forced(X, W, SIZES)
+
+
+def test_another_card_falls_back(monkeypatch):
+    card = type("Device", (), {"compute_capability": "8.0", "device_kind": "NVIDIA A100"})
+    monkeypatch.setattr(extension, "cuda_devices", lambda: [card])
+    with pytest.warns(jc.FallbackWarning, match="NVIDIA A100 has 8.0"):
+        assert custom_calls(lambda *args: jc.grouped_matmul(*args), X, W, SIZES) == []
+    with pytest.raises(RuntimeError, match=r"compute capability 9\.0"):
+        custom_calls(lambda *args: forced(*args), X, W, SIZES)
+
+
+def test_explain_lists_nested_calls_as_a_table():
+    def model(x, w, label):
+        assert label == "static"
+        return jax.lax.scan(lambda x, _: (jax.jit(forced)(x, w, SIZES), None), jc.matmul(x, w[0]), length=2)
+
+    dense, grouped = calls = jc.explain(model, jax.ShapeDtypeStruct(X.shape, X.dtype), W, "static")
+    assert (dense.op, dense.implementation, dense.kernel) == ("grouped_product", "xla", "portable")
+    assert grouped.shapes == "x=bfloat16[512,64] w=bfloat16[2,64,64] group_sizes=int32[2]"
+    assert grouped.reason.startswith("will raise")
+    header, *rows = str(calls).splitlines()
+    assert header.split() == ["op", "shapes", "implementation", "kernel", "reason"]
+    assert rows[1].index("will raise") == header.index("reason")
+
+
+@pytest.mark.gpu
+def test_the_default_on_a_gpu():
+    (call,) = jc.explain(jc.grouped_matmul, X, W, SIZES)
+    assert call.implementation == "cutlass", call
+    assert_close(jc.grouped_matmul(X, W, SIZES), 64)
+    assert "float32" in jc.explain(jc.grouped_matmul, *FLOAT32)[0].reason
+    with pytest.warns(jc.FallbackWarning, match="float32"):
+        jax.jit(jc.grouped_matmul).lower(*FLOAT32)

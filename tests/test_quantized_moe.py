@@ -1,0 +1,99 @@
+"""`moe` on FP8 and INT4 weights, against the float64 oracle on the same numbers."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from moe_oracle import assert_all_close, assert_same_bits, interleaved_swiglu, make_problem, oracle, routings
+from product_lowering import custom_calls
+from quantized_problems import exact_in_fp8, random_weight
+
+import jax_cutlass as jc
+
+WEIGHTS = ("w_in", "w_out")
+# These inputs are exact in FP8, but the activation and its gradient are rounded by up to 1 in 16.
+EPSILONS = {"fp8": 8, "train": 8, "int4": 3}
+LAYERS = {
+    "fp8 joined": {"i": 192, "bias": True},
+    "fp8 pair": {"i": 256, "pair": True, "activation": "geglu"},
+    "fp8 uneven halves": {"i": 72},
+    "train joined": {"i": 128},
+    "train pair": {"i": 128, "pair": True, "bias": True},
+    "train uneven pair": {"i": 136, "pair": True},
+    "train callable": {"i": 128, "activation": interleaved_swiglu},
+    "int4 g32 zeros": {"i": 144, "bias": True},
+    "int4 scales16 pair": {"i": 136, "pair": True},
+    "int4 g64 order ungated": {"i": 136, "activation": "gelu"},
+}
+
+
+def quantized(features, **options):
+    """The layer's arguments, and the problem that has their numbers."""
+    problem, rng = make_problem(h=272, **options), np.random.default_rng(0)
+    problem.inputs["x"], problem.dy = exact_in_fp8(rng, problem.inputs["x"]), exact_in_fp8(rng, problem.dy)
+    inputs, numbers = dict(problem.inputs), dict(problem.inputs)
+    for name in WEIGHTS:
+        drawn = [random_weight(rng, like, features) for like in jax.tree.leaves(inputs[name])]
+        inputs[name], numbers[name] = zip(*drawn, strict=True) if len(drawn) == 2 else drawn[0]
+    return inputs, dataclasses.replace(problem, inputs=numbers)
+
+
+def make_step(problem, features, implementation):
+    trains = "train" in features
+    layer = problem.layer(quantize="fp8" if trains else None, implementation=implementation)
+
+    def step(inputs, expert_ids, dy):
+        floats = {name: value for name, value in inputs.items() if trains or name not in WEIGHTS}
+        y, pull = jax.vjp(lambda floats: layer(inputs | floats, expert_ids), floats)
+        return {"y": y, **pull(dy)[0]}
+
+    return jax.jit(step)
+
+
+@pytest.mark.parametrize("features", LAYERS)
+def test_matches_the_oracle_and_repeats(implementation, features, poison_memory):
+    inputs, problem = quantized(features, tokens=(60,), top_k=4, **LAYERS[features])
+    step = make_step(problem, features, implementation)
+    for name in ("sentinel ids", "all on one expert"):
+        case = routings(problem)[name]
+        poison_memory()
+        got, (y, gradients) = jax.device_get(step(inputs, case.expert_ids, case.dy)), oracle(case)
+        want = {key: ({"y": y} | gradients)[key] for key in got}
+        # Each token's few gates make too short a row to average out FP8's rounding.
+        got["gates"], want["gates"] = got["gates"].ravel(), want["gates"].ravel()
+        assert_all_close(got, want, jnp.bfloat16, name, EPSILONS[features.split()[0]])
+    assert_same_bits(got["y"], step(inputs, case.expert_ids, case.dy)["y"])
+
+
+def kernels(function, *arguments):
+    return [call.split("@jax_cutlass_")[1].split("_v")[0] for call in custom_calls(function, *arguments)]
+
+
+@pytest.mark.parametrize("features", ["fp8", "int4 g32"])
+def test_a_decode_step_is_four_launches(features):
+    inputs, problem = quantized(features, tokens=(4,), i=128)
+    assert kernels(problem.layer(), inputs, problem.expert_ids) == ["route", *["streamed_product"] * 2, "combine"]
+
+
+def test_each_token_is_quantized_once():
+    inputs, problem = quantized("fp8", tokens=(1000,), i=128)
+    first, second = (call for call in custom_calls(problem.layer(), inputs, problem.expert_ids) if "quantize_v" in call)
+    assert "1000x272xbf16" in first and "2000x128xbf16" in second
+
+
+def test_training_reads_each_weight_once_to_quantize_it():
+    inputs, problem = quantized("train", tokens=(1000,), i=128)
+    calls = custom_calls(make_step(problem, "train", None), inputs, problem.expert_ids, problem.dy)
+    of_weights = [call for call in calls if "quantize_v" in call and "block_rows = 128" in call]
+    assert len(of_weights) == 2 and all(
+        "values scales transposed_values" in c or "transposed_scales values" in c for c in of_weights
+    )
+
+
+def test_a_pair_must_be_quantized_alike():
+    inputs, problem = quantized("fp8", i=128, pair=True)
+    mixed = inputs["w_in"][0], jc.quantize_int4(problem.inputs["w_in"][1])
+    with pytest.raises(TypeError, match="halves of w_in must be quantized alike"):
+        problem.layer()(inputs | {"w_in": mixed}, problem.expert_ids)

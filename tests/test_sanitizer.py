@@ -1,0 +1,45 @@
+"""A few small problems that reach every kernel, for runs under compute-sanitizer."""
+
+import jax
+import pytest
+from moe_oracle import assert_matches_oracle as assert_layer_matches
+from moe_oracle import make_problem, routings, with_gradients
+from product_oracle import assert_matches_oracle, differentiated
+from product_problems import Problem
+from quantized_problems import QuantizedProblem
+
+EVERYTHING = "gather row_scale bias alpha c beta offset"
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(330, 72, 136, 5, "c beta"),
+        Problem(330, 72, 136, 5, f"{EVERYTHING} unique transposed"),
+        Problem(330, 72, 136, 5, "gather atomic"),
+        Problem(30, 75, 43, 5, f"{EVERYTHING} unique"),
+    ],
+    ids=str,
+)
+@pytest.mark.gpu
+def test_product(problem):
+    arrays, dy = problem.draw("wild")
+    got = differentiated(**problem.options, implementation="cutlass")(arrays, dy)
+    assert_matches_oracle(got, arrays, dy, **problem.options)
+
+
+@pytest.mark.parametrize("m", [30, 1400])
+@pytest.mark.parametrize("features", ["train gather", "int4 g32 zeros gather"])
+@pytest.mark.gpu
+def test_quantized_product(m, features):
+    problem = QuantizedProblem(m, 144, 72, 5, features)
+    arguments, numbers, dy = problem.draw_quantized("wild")
+    problem.assert_right(problem.differentiated(implementation="cutlass")(arguments, dy), numbers, dy)
+
+
+@pytest.mark.parametrize("tokens", [5, 600])
+@pytest.mark.gpu
+def test_layer(tokens):
+    problem = routings(make_problem(tokens=(tokens,), h=72, i=40))["sentinel ids"]
+    step = jax.jit(with_gradients(problem.layer(implementation="cutlass")))
+    assert_layer_matches(problem, step(*problem.arguments))

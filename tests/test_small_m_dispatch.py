@@ -1,0 +1,104 @@
+"""Which products reach the streamer, how it is planned, and how many launches they take. Nothing here needs a GPU."""
+
+import functools
+import itertools
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_cutlass as jc
+from jax_cutlass._cuda import streamer_plan
+from jax_cutlass._cuda.streamer_plan import H100, MAX_DENSE_ROWS, MAX_MEAN_ROWS, Gpu, Sizes, choose_plan
+
+A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
+FORMATS = sorted({variant.format for variant in streamer_plan.VARIANTS})
+TABLE = Path(__file__).parent.parent / "cpp/kernels/streamer/variants.h"
+
+
+def bf16(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def int32(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def launches(function, *args):
+    """The operations of the CUDA program, but for reshapes, which are free."""
+    program = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir("hlo").as_hlo_text()
+    pattern = r'= .*? ([a-z-]+)\((?:.*custom_call_target="jax_cutlass_(\w+)_v)?'
+    free = {"parameter", "reshape", "tuple", "get-tuple-element", "call"}
+    return [target or name for name, target in re.findall(pattern, program) if name not in free]
+
+
+@pytest.mark.skipif(not TABLE.exists(), reason="needs the C++ sources")
+def test_python_has_the_compiled_table():
+    rows = re.findall(r"\{Format::k(\w+),([\d, ]+)\}", TABLE.read_text())
+    compiled = [(name.lower().replace("both", " both"), *map(int, numbers.split(","))) for name, numbers in rows]
+    assert compiled == list(streamer_plan.VARIANTS)
+    assert len({variant[:4] for variant in compiled}) == len(compiled), "a call names a variant by layout and tile"
+
+
+@pytest.mark.parametrize("transpose_w", [False, True])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 4096, 12288), (MAX_DENSE_ROWS, 12288, 4096), (8, 4096, 1024)])
+def test_a_small_dense_product_is_one_launch(m, k, n, transpose_w):
+    def layer(x, w, bias):
+        return jc.matmul(x, w, bias=bias, transpose_w=transpose_w)
+
+    assert launches(layer, bf16(m, k), bf16(n, k) if transpose_w else bf16(k, n), bf16(n)) == ["streamed_product"]
+
+
+def test_the_next_size_goes_to_xla():
+    assert "streamed_product" not in launches(jc.matmul, bf16(MAX_DENSE_ROWS + 1, 4096), bf16(4096, 4096))
+
+
+def test_odd_sizes_cost_no_copy():
+    assert launches(jc.grouped_matmul, bf16(9, 1001), bf16(4, 1001, 43), int32(4)) == ["streamed_product"]
+
+
+@pytest.mark.parametrize("contracted", [1, 2], ids=["values", "keys"])
+def test_decode_attention_is_one_launch(contracted):
+    cache = bf16(64, 2048, 128)
+    product = functools.partial(jc.dot_general, dimension_numbers=(((2,), (contracted,)), ((0,), (0,))))
+    assert launches(product, bf16(64, 4, cache.shape[contracted]), cache) == ["streamed_product"]
+
+
+def test_mapped_weights_are_one_launch():
+    assert launches(jax.vmap(jc.matmul), bf16(12, 2, 512), bf16(12, 512, 256)) == ["streamed_product"]
+
+
+def test_a_unique_scatter_is_in_the_same_launch():
+    def product(x, w, sizes, gather, scatter):
+        return jc.grouped_matmul(x, w, sizes, gather=gather, scatter=scatter, num_rows=40, unique_indices=True)
+
+    assert launches(product, bf16(4, 512), bf16(8, 512, 256), int32(8), int32(32), int32(32)) == ["streamed_product"]
+
+
+@pytest.mark.parametrize(("t", "h", "i", "e"), [(32, 2048, 768, 128), (64, 7168, 2048, 32), (1, 16384, 64, 8)])
+def test_a_decode_step_is_four_launches(t, h, i, e):
+    gates = jax.ShapeDtypeStruct((t, 8), jnp.float32)
+    found = launches(jc.moe, bf16(t, h), bf16(e, h, 2 * i), bf16(e, i, h), int32(t, 8), gates)
+    assert sorted(found) == ["combine", "route", "streamed_product", "streamed_product"]
+    assert choose_plan(Sizes(8 * t, h, 2 * i, e, e, gated=True), H100).launches == 1
+
+
+@pytest.mark.parametrize(("extra_rows", "kernel"), [(0, "streamed_product"), (1, "grouped_product")])
+def test_the_crossover_counts_every_devices_groups(extra_rows, kernel):
+    def shard(x, w, sizes, offset):
+        return jc.grouped_matmul(x, w, sizes, group_offset=offset)
+
+    x = bf16(16 * MAX_MEAN_ROWS + extra_rows, 512)
+    assert kernel in launches(shard, x, bf16(2, 512, 512), int32(16), int32())
+
+
+@pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=str)
+def test_plans_fit_their_gpu_and_fill_it(gpu):
+    for m, n, k, format in itertools.product([1, 32], [64, 1000, 4097, 20000], [32768, 65537], FORMATS):
+        plan = choose_plan(Sizes(m, k, n, format=format), gpu)
+        assert plan.variant.format == format and plan.variant.tokens >= m
+        assert plan.split == 1 or gpu == H100
+        blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels)
+        assert blocks >= 0.45 * gpu.multiprocessors, (m, n, k, plan)
