@@ -3,6 +3,7 @@ project(jax_cutlass LANGUAGES CXX)
 
 option(JAX_CUTLASS_CHECK_KERNELS "Fail when ptxas spills registers, serialises wgmma or ignores setmaxnreg" ON)
 option(JAX_CUTLASS_REGISTER_REPORT "Print ptxas's report of each kernel's registers and memory" OFF)
+option(JAX_CUTLASS_SIMULATOR "Also build the simulator on which the tests run kernels without a GPU" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -28,10 +29,13 @@ file(GLOB_RECURSE generic_sources CONFIGURE_DEPENDS cpp/kernels/*.cu cpp/kernels
 list(REMOVE_ITEM generic_sources ${hopper_sources})
 file(GLOB ffi_sources CONFIGURE_DEPENDS cpp/ffi/*.cc)
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS cpp/module.cc ${ffi_sources})
-target_include_directories(_native PRIVATE cpp)
-target_include_directories(_native SYSTEM PRIVATE ${XLA_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(_native PRIVATE -Wall -Wextra)
+add_library(handlers OBJECT ${ffi_sources})
+target_include_directories(handlers PUBLIC cpp)
+target_include_directories(handlers SYSTEM PUBLIC ${XLA_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(handlers PUBLIC -Wall -Wextra)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS cpp/module.cc)
+link_objects(_native handlers)
 # Keep the static CUDA runtime private: JAX and PyTorch load their own into the same process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
@@ -45,3 +49,7 @@ set_property(SOURCE cpp/module.cc PROPERTY COMPILE_DEFINITIONS
   JAX_CUTLASS_ARCHITECTURES="sm_80 sm_90 sm_90a compute_80")
 
 install(TARGETS _native LIBRARY DESTINATION jax_cutlass)
+
+if(JAX_CUTLASS_SIMULATOR)
+  add_subdirectory(tests/simulator)
+endif()

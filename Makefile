@@ -13,7 +13,7 @@ endif
 
 BIN := .venv/bin
 TOOLCHAIN := $(CURDIR)/build/toolchain
-CPP_SOURCES = $(shell find cpp -type f)
+CPP_SOURCES = $(shell find cpp -type f) $(wildcard tests/simulator/*.cc tests/simulator/*.h)
 comma := ,
 
 .PHONY: demo test benchmark lint format build clean
@@ -51,13 +51,14 @@ build: build/cmake/build.ninja
 endif
 
 build/cmake/build.ninja: build/toolchain/.ready
-	PATH="$(TOOLCHAIN)/bin:$$PATH" cmake -B build/cmake -G Ninja -DPython_EXECUTABLE="$(TOOLCHAIN)/bin/python" $(CMAKE_ARGS)
+	PATH="$(TOOLCHAIN)/bin:$$PATH" cmake -B build/cmake -G Ninja -DPython_EXECUTABLE="$(TOOLCHAIN)/bin/python" \
+	  -DJAX_CUTLASS_SIMULATOR=ON $(CMAKE_ARGS)
 
 # Apart from .venv, because the build needs the oldest jaxlib's headers whichever JAX is used to run it.
 build/toolchain/.ready: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m venv build/toolchain
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"], sep="\n")' > build/toolchain/requirements.txt
-	build/toolchain/bin/pip install --no-compile -r build/toolchain/requirements.txt 'cmake>=3.26' ninja
+	build/toolchain/bin/pip install --no-compile -r build/toolchain/requirements.txt 'cmake>=3.26' ninja 'nvidia-cuda-cuobjdump==13.2.*'
 	touch $@
 
 # Installs the Python package with an extra. The extension is left to `make build`, which is incremental.

@@ -1,3 +1,9 @@
+# Links an object library into <module>, whose property OBJECT_LIBRARIES lists them all.
+function(link_objects module library)
+  target_link_libraries(${module} PRIVATE ${library})
+  set_property(TARGET ${module} APPEND PROPERTY OBJECT_LIBRARIES ${library})
+endfunction()
+
 # add_kernels(<module> <name> ARCHITECTURES ... SOURCES ...) compiles kernels against CUTLASS and links them into <module>.
 function(add_kernels module name)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "ARCHITECTURES;SOURCES")
@@ -23,5 +29,5 @@ function(add_kernels module name)
   target_compile_options(${name} PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--verbose>"
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
-  target_link_libraries(${module} PRIVATE ${name})
+  link_objects(${module} ${name})
 endfunction()

@@ -12,9 +12,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+import simulation
 
 from jax_cutlass._core.extension import cuda_devices
-from jax_cutlass._cuda.family import forced_family
+from jax_cutlass._cuda.gpu import forced_capability, forced_family
 
 # Compiling takes most of the time. This turns off LLVM's optimisations, and leaves XLA's own on.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -22,13 +23,23 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--capability", choices=["8.0", "8.6", "8.9"], help="run the gpu tests as that card would")
+    parser.addoption("--simulate", action="store_true", help="with no CUDA device, simulate all the gpu tests")
+
+
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::jax_cutlass.FallbackWarning")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not cuda_devices():
+    if not item.get_closest_marker("gpu") or cuda_devices():
+        return
+    wanted = item.config.getoption("simulate") or item.get_closest_marker("simulated")
+    if not wanted or item.get_closest_marker("not_simulated"):
         pytest.skip("no CUDA device")
+    if not simulation.LIBRARY.exists():
+        pytest.skip("no CUDA device, and no simulator: run `make build`")
 
 
 @pytest.fixture(params=["xla", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cutlass", "cutlass large"))])
@@ -69,9 +80,14 @@ def poison_memory():
 @pytest.fixture(autouse=True)
 def _device(request):
     """Tests marked `gpu` start with poisoned memory. The others run on the CPU, so they do the same on any machine."""
-    if request.node.get_closest_marker("gpu"):
-        _poison_memory()
-        yield
-    else:
+    capability = request.config.getoption("capability")
+    if not request.node.get_closest_marker("gpu"):
         with jax.default_device(jax.devices("cpu")[0]):
+            yield
+    elif cuda_devices():
+        _poison_memory()
+        with forced_capability(capability):
+            yield
+    else:
+        with simulation.simulating(), forced_capability(capability or "8.6"):
             yield

@@ -12,9 +12,10 @@ from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
+from jax_cutlass._cuda.gpu import this_gpu
 from jax_cutlass._cuda.quantized import k_last
 from jax_cutlass._cuda.streamer import streamed_product
-from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan, this_gpu
+from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 PROBLEMS = [
@@ -70,7 +71,7 @@ def test_lowers_for_cuda(problem):
 def test_every_streamer_variant_and_partition(variant, poison_memory):
     formats = {"fp8": ["fp8"], "fp8 both": ["fp8 x8"], "int4": ["int4 g32 zeros scales32", "int4 fp16"]}
     plans = [Plan(variant), *[Plan(variant, stream_blocks=5)] * variant.has_stream_k]
-    plans += [Plan(variant, split=3)] * this_gpu().has_clusters
+    plans += [Plan(variant, split=3)] * this_gpu().is_hopper
     for features in formats[variant.format]:
         sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
         problem = Problem(*sizes, f"{features} gather bias out32")

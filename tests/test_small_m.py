@@ -11,8 +11,9 @@ from product_oracle import assert_close, assert_matches_oracle, oracle
 from product_problems import STYLES, Problem
 
 from jax_cutlass._cuda.activated import FUNCTIONS, GATED
+from jax_cutlass._cuda.gpu import this_gpu
 from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
-from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan, this_gpu
+from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +23,7 @@ EVERYTHING = "gather row_scale bias alpha c beta offset"
 def partitions(variant):
     """Whole tiles; stream-K with runs longer and shorter than a tile; split-K with a few blocks, and with too many."""
     plans = [Plan(variant), Plan(variant, stream_blocks=3), Plan(variant, stream_blocks=50)]
-    return plans + [Plan(variant, split=split) for split in (3, 8) if this_gpu().has_clusters]
+    return plans + [Plan(variant, split=split) for split in (3, 8) if this_gpu().is_hopper]
 
 
 def variant_for(transpose_w, k, n):

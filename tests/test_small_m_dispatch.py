@@ -11,7 +11,8 @@ import pytest
 
 import jax_cutlass as jc
 from jax_cutlass._cuda import streamer_plan
-from jax_cutlass._cuda.streamer_plan import H100, MAX_DENSE_ROWS, MAX_MEAN_ROWS, Gpu, Sizes, choose_plan
+from jax_cutlass._cuda.gpu import H100, Gpu
+from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, Sizes, choose_plan
 
 A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
 FORMATS = sorted({variant.format for variant in streamer_plan.VARIANTS})

@@ -12,7 +12,7 @@ import jaxlib
 _MODULE = "jax_cutlass._native"
 
 
-def _version(text: str) -> tuple[int, ...]:
+def version(text: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", text)[:3])
 
 
@@ -27,7 +27,7 @@ def register() -> str | None:
         return f"the CUDA extension does not load ({error}): reinstall jax_cutlass"
     # An older jaxlib refuses newer handlers, and its refusal takes down the whole backend.
     headers = native.build_info()["jaxlib"]
-    if _version(jaxlib.__version__) < _version(headers):
+    if version(jaxlib.__version__) < version(headers):
         return f"the CUDA extension needs jaxlib {headers} or later, not {jaxlib.__version__}: upgrade JAX"
     for target, handler in native.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform="CUDA")
@@ -48,9 +48,9 @@ def cuda_devices() -> list[jax.Device]:
 
 
 def _driver_problem() -> str | None:
-    version = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    supported, needed = version.value // 1000, _version(build_info()["cuda"])[0]
+    driver = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    supported, needed = driver.value // 1000, version(build_info()["cuda"])[0]
     if supported >= needed:
         return None
     return (

@@ -10,11 +10,11 @@ from jax_cutlass._core.rows import group_edges, sizes_or_equal
 from jax_cutlass._cuda import activated, grouped
 from jax_cutlass._cuda.activated import FUNCTIONS, GATED
 from jax_cutlass._cuda.factors import format_of
-from jax_cutlass._cuda.family import forced_family
+from jax_cutlass._cuda.gpu import forced_family, this_gpu
 from jax_cutlass._cuda.operands import count_work_rows
 from jax_cutlass._cuda.quantized import as_fp8, in_stored_order, k_last
 from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
-from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, Plan, Sizes, choose_plan, this_gpu
+from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, Plan, Sizes, choose_plan
 from jax_cutlass._formats import Fp8Array, Int4Array, halves, is_float
 
 

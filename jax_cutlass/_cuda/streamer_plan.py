@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax import ShapeDtypeStruct
 
-from jax_cutlass._core import extension
+from jax_cutlass._cuda.gpu import Gpu
 from jax_cutlass._cuda.operands import ALIGNMENT
 from jax_cutlass._formats.base import ceil_div
 
@@ -113,32 +113,6 @@ class Plan:
         return ", ".join(filter(None, notes))
 
 
-class Gpu(NamedTuple):
-    multiprocessors: int
-    compute_capability: str
-
-    @property
-    def has_clusters(self) -> bool:
-        """Later GPUs have them too, but run code that was compiled for Ampere."""
-        return self.compute_capability == "9.0"
-
-    @property
-    def shared_bytes(self) -> int:
-        """Of one multiprocessor."""
-        return {"8.0": 164, "9.0": 228}.get(self.compute_capability, 100) * 1024
-
-
-H100 = Gpu(132, "9.0")
-
-
-def this_gpu() -> Gpu:
-    """The GPU to plan for. Lowering needs none, and then assumes an H100."""
-    devices = extension.cuda_devices()
-    return (
-        Gpu(getattr(devices[0], "core_count", H100.multiprocessors), devices[0].compute_capability) if devices else H100
-    )
-
-
 class Sizes(NamedTuple):
     """What a plan depends on."""
 
@@ -182,7 +156,7 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan]:
     kind = sizes.format, ALIGNMENT if sizes.is_aligned else 1
     plans = []
     for variant in (variant for variant in VARIANTS if (variant.format, variant.vector) == kind):
-        plans += [Plan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.has_clusters else (1,))]
+        plans += [Plan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.is_hopper else (1,))]
         per_multiprocessor = sorted({1, _resident_blocks(sizes, variant, gpu)}) if variant.has_stream_k else []
         plans += [Plan(variant, stream_blocks=blocks * gpu.multiprocessors) for blocks in per_multiprocessor]
     return plans
@@ -195,7 +169,7 @@ def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan:
     heights = sorted({plan.variant.tokens for plan in plans})
     tokens = next((height for height in heights if height >= rows), heights[-1])
     # A layer keeps to four launches wherever clusters can do stream-K's job.
-    one_launch = sizes.is_ragged and gpu.has_clusters
+    one_launch = sizes.is_ragged and gpu.is_hopper
     plans = [plan for plan in plans if plan.variant.tokens == tokens and not (one_launch and plan.launches > 1)]
     return min(plans, key=lambda plan: estimate(plan, sizes, gpu))
 
@@ -260,6 +234,6 @@ def _resident_blocks(sizes: Sizes, variant: Variant, gpu: Gpu) -> int:
     weight_bytes, token_bytes = _BYTES[variant.format]
     weight_bytes += 5 / 32 * (variant.format == "int4")  # Room for the scales of the shortest groups
     shared_bytes = stages * variant.depth * (weight_bytes * variant.channels + token_bytes * variant.tokens) + 2048
-    quantized_warps = 8 if not gpu.has_clusters else 12 if variant.has_stream_k else 16
+    quantized_warps = 8 if not gpu.is_hopper else 12 if variant.has_stream_k else 16
     by_registers = (quantized_warps if variant.is_quantized else 16) // variant.warps
     return min(int(gpu.shared_bytes // shared_bytes), by_registers)

@@ -1,0 +1,37 @@
+"""Runs the kernels' PTX on the CPU, with the interpreter in `simulator/`."""
+
+import contextlib
+import ctypes
+import functools
+from pathlib import Path
+
+import jax
+from jax.interpreters import mlir
+
+from jax_cutlass._core import primitive
+from jax_cutlass._cuda import TARGETS
+
+LIBRARY = Path(__file__).parent.parent / "build/cmake/tests/simulator/libsimulator.so"
+
+_simulating = jax.make_user_context(default_value=False)
+
+
+@functools.cache
+def _register():
+    find = ctypes.CDLL(LIBRARY).simulated_handler
+    find.restype = ctypes.CFUNCTYPE(None)
+    for target in TARGETS:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(find(target.encode())), platform="cpu")
+
+    def lower(*args, **params):
+        return primitive._lower(*args, **params, on_cuda=_simulating.value)
+
+    mlir.register_lowering(primitive.kernel_p, lower, platform="cpu")
+
+
+@contextlib.contextmanager
+def simulating():
+    """Lowers for the CPU as if it were a CUDA device."""
+    _register()
+    with _simulating(True):
+        yield
