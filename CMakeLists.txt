@@ -23,10 +23,12 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTI
 include(cmake/Toolchain.cmake)
 include(cmake/Kernels.cmake)
 
-# Hopper-only instructions (wgmma, setmaxnreg) need the "a" target, which has no forward-compatible PTX.
-file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS cpp/kernels/sm90/*.cu cpp/kernels/sm90/*.cc)
 file(GLOB_RECURSE generic_sources CONFIGURE_DEPENDS cpp/kernels/*.cu cpp/kernels/*.cc)
-list(REMOVE_ITEM generic_sources ${hopper_sources})
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS cpp/kernels/sm90/*.cu cpp/kernels/sm90/*.cc)
+file(GLOB_RECURSE ampere_sources CONFIGURE_DEPENDS cpp/kernels/tiled/*.cu cpp/kernels/sm80/*.cu)
+set(ada_sources "${PROJECT_SOURCE_DIR}/cpp/kernels/tiled/instances/ada.cu")
+list(REMOVE_ITEM generic_sources ${hopper_sources} ${ampere_sources})
+list(REMOVE_ITEM ampere_sources ${ada_sources})
 file(GLOB ffi_sources CONFIGURE_DEPENDS cpp/ffi/*.cc)
 
 add_library(handlers OBJECT ${ffi_sources})
@@ -39,14 +41,19 @@ link_objects(_native handlers)
 # Keep the static CUDA runtime private: JAX and PyTorch load their own into the same process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
-add_kernels(_native hopper_kernels ARCHITECTURES 90a-real SOURCES ${hopper_sources})
+# Hopper-only instructions (wgmma, setmaxnreg) need the "a" target, which has no forward-compatible PTX.
+add_kernels(_native hopper_kernels TARGETS "compute_90a,code=sm_90a" SOURCES ${hopper_sources})
 # Every multiple of 16 is a tile height.
 target_compile_definitions(hopper_kernels PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
-add_kernels(_native generic_kernels ARCHITECTURES 80 90-real SOURCES ${generic_sources})
+# Newer cards compile the PTX. Hopper's code for the tiled kernels comes from that same PTX, so testing it tests theirs.
+add_kernels(_native ampere_kernels TARGETS "compute_80,code=[compute_80,sm_80,sm_90]" SOURCES ${ampere_sources})
+add_kernels(_native ada_kernels TARGETS "compute_89,code=[compute_89,sm_89]" SOURCES ${ada_sources})
+add_kernels(_native generic_kernels TARGETS "compute_80,code=[compute_80,sm_80]" "compute_90,code=sm_90"
+            SOURCES ${generic_sources})
 set_property(SOURCE cpp/module.cc PROPERTY COMPILE_DEFINITIONS
   JAX_CUTLASS_JAXLIB_VERSION="${JAXLIB_VERSION}"
   JAX_CUTLASS_CUTLASS_VERSION="${CUTLASS_VERSION}"
-  JAX_CUTLASS_ARCHITECTURES="sm_80 sm_90 sm_90a compute_80")
+  JAX_CUTLASS_ARCHITECTURES="sm_80 sm_89 sm_90 sm_90a compute_80 compute_89")
 
 install(TARGETS _native LIBRARY DESTINATION jax_cutlass)
 

@@ -24,8 +24,9 @@ from benchmarks.case import COLD_BYTES, MAX_COPIES
 from benchmarks.checks import row_error
 from jax_cutlass._core.extension import unavailable_reason
 from jax_cutlass._cuda.gpu import this_gpu
+from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._cuda.streamer import streamed_product
-from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan, Sizes, all_plans, choose_plan
+from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan, all_plans, choose_plan
 
 REPEATS = 4
 TOLERANCE = 0.01

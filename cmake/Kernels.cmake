@@ -4,9 +4,10 @@ function(link_objects module library)
   set_property(TARGET ${module} APPEND PROPERTY OBJECT_LIBRARIES ${library})
 endfunction()
 
-# add_kernels(<module> <name> ARCHITECTURES ... SOURCES ...) compiles kernels against CUTLASS and links them into <module>.
+# add_kernels(<module> <name> TARGETS ... SOURCES ...) compiles kernels against CUTLASS and links them into <module>.
+# A target is what follows nvcc's `-gencode=arch=`.
 function(add_kernels module name)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "ARCHITECTURES;SOURCES")
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "TARGETS;SOURCES")
   if(NOT arg_SOURCES)
     return()
   endif()
@@ -21,13 +22,14 @@ function(add_kernels module name)
   list(APPEND launcher -- ${CMAKE_CUDA_COMPILER_LAUNCHER})
 
   add_library(${name} OBJECT ${arg_SOURCES})
-  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${arg_ARCHITECTURES}" CUDA_COMPILER_LAUNCHER "${launcher}")
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_COMPILER_LAUNCHER "${launcher}")
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/cpp")
   target_include_directories(${name} SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # In every build type: a device-side assert is a function call, around which ptxas serialises wgmma.
   target_compile_definitions(${name} PRIVATE NDEBUG)
+  list(TRANSFORM arg_TARGETS PREPEND -gencode=arch=)
   target_compile_options(${name} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--verbose>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--verbose;${arg_TARGETS}>"
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
   link_objects(${module} ${name})
 endfunction()

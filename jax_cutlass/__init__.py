@@ -11,6 +11,7 @@ from jax_cutlass._ops.dense import dot_general, matmul
 from jax_cutlass._ops.export import export_checks
 from jax_cutlass._ops.grouped import grouped_matmul, ragged_dot
 from jax_cutlass._ops.moe import Routing, moe, route
+from jax_cutlass._ops.multi import multi_matmul
 from jax_cutlass._ops.quantize import quantize_fp8
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "load_checkpoint",
     "matmul",
     "moe",
+    "multi_matmul",
     "products_saveable",
     "quantize_fp8",
     "quantize_int4",

@@ -41,6 +41,7 @@ def reference_fp8(a, sides):
     ("shape", "dtype"), [((2, 264, 392), jnp.bfloat16), ((131, 259), np.float16), ((136, 128), np.float32)], ids=str
 )
 @pytest.mark.parametrize("block", [(128, 128), (1, 128)], ids=str)
+@pytest.mark.simulated
 def test_quantizing_gives_numpys_bits(quantizer, shape, dtype, block, poison_memory):
     rng = np.random.default_rng(0)
     powers = rng.uniform(-3, 3, (shape[-2], 1)) * (1 if dtype == np.float16 else 10)
@@ -65,6 +66,15 @@ def test_the_largest_value_never_rounds_to_nan(quantizer):
     a = np.abs(np.random.default_rng(0).standard_normal((4096, 1), np.float32)).repeat(8, 1) + np.float32(1e-3)
     a[0] = np.finfo(np.float32).max
     assert_close(jc.quantize_fp8(a, block=(1, 128), implementation=quantizer).to_parts()[0], 448)
+
+
+@pytest.mark.simulated
+def test_every_float16_up_to_448_rounds_as_in_numpy(quantizer):
+    magnitudes = np.arange(0x5F01, dtype=np.uint16).view(np.float16)
+    a = np.resize(np.concatenate([magnitudes, -magnitudes]), (384, 127))
+    a = np.pad(a, ((0, 0), (0, 1)), constant_values=448)  # So that every scale is 1.
+    values, _ = jc.quantize_fp8(a, block=(1, 128), implementation=quantizer).to_parts()
+    np.testing.assert_array_equal(np.asarray(values).view(np.uint8), np.float32(a).astype(E4M3).view(np.uint8))
 
 
 def test_the_reciprocal_is_correctly_rounded():

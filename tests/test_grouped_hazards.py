@@ -96,6 +96,7 @@ def test_lora_ranks(implementation):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_simulated
 @pytest.mark.parametrize("rows", [8, 256])
 def test_offsets_beyond_32_bits(rows):
     g, size = 129, 4096

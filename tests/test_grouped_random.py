@@ -73,6 +73,7 @@ def test_lowers_to_the_kernels(problem):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.not_simulated
 def test_float32_on_the_portable_path(where):
     problem = Problem(300, 40, 24, 6, f"{EVERYTHING} scatter fp32")
     arrays, dy = problem.draw("wild")

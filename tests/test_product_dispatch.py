@@ -86,12 +86,12 @@ def test_forcing_the_kernels_raises_with_the_reason():
         forced(X, W, SIZES)
 
 
-def test_another_card_falls_back(monkeypatch):
-    card = type("Device", (), {"compute_capability": "8.0", "device_kind": "NVIDIA A100"})
+def test_an_older_card_falls_back(monkeypatch):
+    card = type("Device", (), {"compute_capability": "7.5", "device_kind": "Tesla T4"})
     monkeypatch.setattr(extension, "cuda_devices", lambda: [card])
-    with pytest.warns(jc.FallbackWarning, match="NVIDIA A100 has 8.0"):
+    with pytest.warns(jc.FallbackWarning, match="Tesla T4 has 7.5: use an Ampere card"):
         assert custom_calls(lambda *args: jc.grouped_matmul(*args), X, W, SIZES) == []
-    with pytest.raises(RuntimeError, match=r"compute capability 9\.0"):
+    with pytest.raises(RuntimeError, match=r"compute capability 8\.0 or later"):
         custom_calls(lambda *args: forced(*args), X, W, SIZES)
 
 
@@ -110,6 +110,7 @@ def test_explain_lists_nested_calls_as_a_table():
 
 
 @pytest.mark.gpu
+@pytest.mark.not_simulated
 def test_the_default_on_a_gpu():
     (call,) = jc.explain(jc.grouped_matmul, X, W, SIZES)
     assert call.implementation == "cutlass", call

@@ -80,6 +80,7 @@ def test_replay_reads_new_sizes_and_buffers(implementation, rows):
         del placed, got
 
 
+@pytest.mark.not_simulated
 def test_export_round_trip(implementation):
     problem = Problem(48, 16, 24, 3, "gather")
     arrays, dy = problem.draw("wild")

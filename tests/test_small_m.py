@@ -127,6 +127,7 @@ def test_activations(activation, n, pair, features, poison_memory):
 
 
 @pytest.mark.parametrize("transposed", ["", "transposed"])
+@pytest.mark.simulated
 def test_for_racecheck(transposed):
     """Small enough for `compute-sanitizer --tool racecheck`, and it takes every path through shared memory."""
     variant = variant_for(bool(transposed), 8, 8)

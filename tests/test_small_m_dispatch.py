@@ -8,31 +8,17 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from product_lowering import bf16, int32, launches
 
 import jax_cutlass as jc
 from jax_cutlass._cuda import streamer_plan
 from jax_cutlass._cuda.gpu import H100, Gpu
-from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, Sizes, choose_plan
+from jax_cutlass._cuda.sizes import Sizes
+from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, choose_plan
 
 A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
 FORMATS = sorted({variant.format for variant in streamer_plan.VARIANTS})
 TABLE = Path(__file__).parent.parent / "cpp/kernels/streamer/variants.h"
-
-
-def bf16(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-
-
-def int32(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-
-def launches(function, *args):
-    """The operations of the CUDA program, but for reshapes, which are free."""
-    program = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir("hlo").as_hlo_text()
-    pattern = r'= .*? ([a-z-]+)\((?:.*custom_call_target="jax_cutlass_(\w+)_v)?'
-    free = {"parameter", "reshape", "tuple", "get-tuple-element", "call"}
-    return [target or name for name, target in re.findall(pattern, program) if name not in free]
 
 
 @pytest.mark.skipif(not TABLE.exists(), reason="needs the C++ sources")

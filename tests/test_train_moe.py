@@ -23,6 +23,7 @@ def test_learns_a_text_file(tmp_path, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_simulated
 def test_the_kernels_loss_curve_matches_the_portable_paths():
     def create(implementation):
         options = example.parse_options([*SMALL, f"--implementation={implementation}"])

@@ -71,6 +71,14 @@ Tensor Call::optional(std::string_view name) const {
   return {};
 }
 
+std::vector<Tensor> Call::starting_with(std::string_view prefix) const {
+  std::vector<Tensor> found;
+  for (const auto& [name, tensor] : tensors_) {
+    if (name.starts_with(prefix)) found.push_back(tensor);
+  }
+  return found;
+}
+
 Tensor Call::tensor(std::string_view name) const {
   const Tensor found = optional(name);
   if (!found) throw std::invalid_argument("the call lacks the buffer " + std::string(name));

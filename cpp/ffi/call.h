@@ -22,6 +22,7 @@ class Call {
   // The operand or result of that name.
   Tensor tensor(std::string_view name) const;
   Tensor optional(std::string_view name) const;
+  std::vector<Tensor> starting_with(std::string_view prefix) const;
 
   int64_t integer(std::string_view name) const;
   int64_t integer_or(std::string_view name, int64_t otherwise) const;

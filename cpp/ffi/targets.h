@@ -9,6 +9,7 @@ void grouped_product(const Call& call);
 void activated_product(const Call& call);
 void activation_gradient(const Call& call);
 void weight_gradient(const Call& call);
+void multi_product(const Call& call);
 void streamed_product(const Call& call);
 void quantize(const Call& call);
 void route(const Call& call);
@@ -26,6 +27,7 @@ inline const Target kTargets[] = {
     {"jax_cutlass_activated_product_v1", handler<activated_product>},
     {"jax_cutlass_activation_gradient_v1", handler<activation_gradient>},
     {"jax_cutlass_weight_gradient_v1", handler<weight_gradient>},
+    {"jax_cutlass_multi_product_v1", handler<multi_product>},
     {"jax_cutlass_streamed_product_v1", handler<streamed_product>},
     {"jax_cutlass_quantize_v1", handler<quantize>},
     {"jax_cutlass_route_v1", handler<route>},

@@ -1,4 +1,4 @@
-// The grouped products, for any number of rows. Every matrix's row length is a multiple of 8, or 16 in FP8.
+// The grouped products, for any number of rows.
 #pragma once
 
 #include "kernels/common/quantized.h"
@@ -74,6 +74,7 @@ struct WeightGradient {
   Tensor out;
 };
 
+// On Hopper. Every matrix's row length is a multiple of 8, or 16 in FP8.
 namespace sm90 {
 
 void launch(Stream stream, const GroupedProduct& problem);

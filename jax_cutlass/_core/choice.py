@@ -28,7 +28,7 @@ def choose(kernel: Kernel, operands: Any, *, on_cuda: bool, auto_sharded: bool) 
         return Choice("cutlass" if forced else "xla", "the call is not on a CUDA device", obstacle=forced)
 
     # With no device here, the program is being lowered for another machine, which is assumed to run the kernels.
-    unavailable = extension.unavailable_reason(kernel.compute_capabilities) if extension.cuda_devices() else None
+    unavailable = extension.unavailable_reason() if extension.cuda_devices() else None
     unsupported = kernel.unsupported(operands)
     if any(jax.export.is_symbolic_dim(size) for leaf in jax.tree.leaves(operands) for size in leaf.shape):
         reason = "the kernels are chosen from static shapes, and these are symbolic: export each size on its own"

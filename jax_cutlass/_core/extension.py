@@ -59,15 +59,15 @@ def _driver_problem() -> str | None:
     )
 
 
-def unavailable_reason(compute_capabilities: tuple[str, ...] = ("9.0",)) -> str | None:
-    """Why kernels written for these compute capabilities cannot run in this process, or None if they can."""
+def unavailable_reason() -> str | None:
+    """Why the kernels cannot run in this process, or None if they can."""
     devices = cuda_devices()
     if not devices:
         return "JAX sees no CUDA device"
     for device in devices:
-        if device.compute_capability not in compute_capabilities:
+        if version(device.compute_capability) < (8, 0):
             return (
-                f"the kernels need compute capability {' or '.join(compute_capabilities)}, "
-                f"and {device.device_kind} has {device.compute_capability}"
+                "the kernels need compute capability 8.0 or later, "
+                f"and {device.device_kind} has {device.compute_capability}: use an Ampere card or a newer one"
             )
     return register() or _driver_problem()

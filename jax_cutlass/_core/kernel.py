@@ -22,7 +22,6 @@ class Kernel(abc.ABC, Generic[Operands]):
     """
 
     name: ClassVar[str]
-    compute_capabilities: ClassVar[tuple[str, ...]] = ("9.0",)
 
     implementation: Implementation
 

@@ -105,8 +105,11 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, kernel: Kernel, tree: Py
         for leaf in leaves
     )
     results = jax.tree.unflatten(jax.tree.structure(kernel.results(operands)), map(ad.instantiate_zeros, cotangents))
-    fields = zip(kernel.transpose(operands, results), operands, strict=True)
-    return [cotangent for cotangent, operand in fields for _ in jax.tree.leaves(operand)]
+    return [
+        cotangent
+        for field, operand in zip(kernel.transpose(operands, results), operands, strict=True)
+        for cotangent in (field if isinstance(field, tuple) else [field] * len(jax.tree.leaves(operand)))
+    ]
 
 
 kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))

@@ -11,8 +11,9 @@ from jax_cutlass._cuda.dispatch import (
     beats_xla,
     fuses_activation,
     grouped_product,
+    weight_gradient,
 )
-from jax_cutlass._cuda.grouped import weight_gradient
+from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.quantized import quantize
 from jax_cutlass._cuda.routing import combine, route
 
@@ -24,6 +25,7 @@ __all__ = [
     "combine",
     "fuses_activation",
     "grouped_product",
+    "multi_product",
     "quantize",
     "route",
     "weight_gradient",

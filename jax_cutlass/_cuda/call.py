@@ -12,6 +12,7 @@ _VERSIONS = {
     "activated_product": 1,
     "activation_gradient": 1,
     "weight_gradient": 1,
+    "multi_product": 1,
     "streamed_product": 1,
     "quantize": 1,
     "route": 1,

@@ -1,20 +1,21 @@
-"""Sends a product to the streamer if its groups are small, and otherwise to the large kernels."""
+"""Sends a product to a family of kernels: the streamer, Hopper's large kernels, or the tiled ones."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, sizes_or_equal
-from jax_cutlass._cuda import activated, grouped
+from jax_cutlass._cuda import activated, grouped, hopper_plan, streamer_plan, tiled_plan
 from jax_cutlass._cuda.activated import FUNCTIONS, GATED
-from jax_cutlass._cuda.factors import format_of
+from jax_cutlass._cuda.factors import element_of, format_of
 from jax_cutlass._cuda.gpu import forced_family, this_gpu
-from jax_cutlass._cuda.operands import count_work_rows
+from jax_cutlass._cuda.operands import ALIGNMENT, count_work_rows
 from jax_cutlass._cuda.quantized import as_fp8, in_stored_order, k_last
+from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
-from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, Plan, Sizes, choose_plan
 from jax_cutlass._formats import Fp8Array, Int4Array, halves, is_float
 
 
@@ -26,22 +27,44 @@ def grouped_product(
     With `quantize`, float factors are multiplied in FP8.
     """
     groups, m = halves(w)[0].shape[0], count_work_rows(x, options.get("gather"))
-    sizes = sizes_or_equal(group_sizes, groups, m)
+    num_sizes = None if group_sizes is None else len(group_sizes)
+    all_sizes = sizes_or_equal(group_sizes, groups, m)
+    if format_of(x, w) == "plain fp8" and not this_gpu().is_hopper:
+        note("on copies widened to 16 bits")
+        x, w = (factor.astype(element_of(x, options["out_dtype"])) for factor in (x, w))
     if quantize or not is_float(halves(w)[0]):
         dtype = x.dtype if is_float(x) else None
         w, transpose_w = k_last(w, transpose_w, dtype, parts_along_k=True), True
+    if isinstance(w, tuple) and isinstance(w[0], Fp8Array) and not this_gpu().is_hopper:
+        w = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *w)  # Both were just made, from whole blocks.
     if isinstance(w, Int4Array) and w.order_v1 is not None and 0 not in (groups, *x.shape):
-        edges = group_edges(sizes, options.get("group_offset"), groups, m)
+        edges = group_edges(all_sizes, options.get("group_offset"), groups, m)
         x, options["gather"] = in_stored_order(x, w, edges, options.get("gather"))
     if isinstance(halves(w)[0], Fp8Array) and is_float(x) and x.dtype.itemsize > 2:
         x = as_fp8(x)
 
     _note_fusions(**options)
-    if not isinstance(w, tuple) and options.get("num_rows") != 0:  # A pair along k comes only from a backward pass.
-        n, num_sizes = w.shape[1 if transpose_w else 2], None if group_sizes is None else len(group_sizes)
-        if plan := _plan(Sizes(m, x.shape[1], n, groups, num_sizes, _format(x, w, transpose_w))):
-            return streamed_product(plan, x, w, group_sizes, **options)
-    return grouped.grouped_product(_for_large_kernels(x, w), w, sizes, transpose_w=transpose_w, **options)
+    k, n = halves(w)[0].shape[:0:-1] if transpose_w else halves(w)[0].shape[1:]
+    sizes = Sizes(m, k, n, groups, num_sizes, _format(x, w, transpose_w))
+    # A pair along k comes only from a backward pass.
+    if not isinstance(w, tuple) and options.get("num_rows") != 0 and (small := _streamer_plan(sizes)):
+        return streamed_product(small, x, w, group_sizes, **options)
+    plan = _large_plan(sizes, wide=options.get("gather") is not None)
+    return grouped.grouped_product(plan, _for_large_kernels(x, w), w, all_sizes, transpose_w=transpose_w, **options)
+
+
+def weight_gradient(a: Array, b: Array, group_sizes: Array, *, num_groups: int, **options: Any) -> Array:
+    """`grouped.weight_gradient`, which names the options."""
+    start, stop = options["b_columns"] or (0, b.shape[1])
+    sizes = Sizes(count_work_rows(a, options["a_index"]), a.shape[1], stop - start, num_groups, len(group_sizes))
+    if (start | b.shape[1]) % ALIGNMENT and sizes.is_aligned:  # Aligned columns out of rows that are not
+        b, options["b_columns"] = b[:, start:stop], None
+    plan: grouped.Plan
+    if _is_for_hopper(sizes):
+        plan = hopper_plan.plan_weight_gradient(sizes, gathers_a=options["a_index"] is not None)
+    else:
+        plan = tiled_plan.plan_weight_gradient(sizes, this_gpu())
+    return grouped.weight_gradient(plan, a, b, group_sizes, num_groups=num_groups, **options)
 
 
 def activated_product(
@@ -55,11 +78,11 @@ def activated_product(
         w_in = k_last(w_in, False, x.dtype)
     _note_fusions(**options)
     note(f"fused {activation}")
-    if plan := _plan(sizes):
+    if plan := _streamer_plan(sizes):
         return streamed_activation(plan, x, w_in, group_sizes, function=FUNCTIONS[activation], gated=gated, **options)
-    return activated.activated_product(
-        _for_large_kernels(x, w_in), w_in, group_sizes, activation=activation, dtype=x.dtype, **options
-    )
+    options |= {"activation": activation, "dtype": x.dtype}
+    large = _large_plan(sizes, wide=True)
+    return activated.activated_product(large, _for_large_kernels(x, w_in), w_in, group_sizes, **options)
 
 
 def fuses_activation(w_in: Any, activation: str) -> bool:
@@ -75,19 +98,23 @@ def fuses_activation(w_in: Any, activation: str) -> bool:
     return activation not in GATED or first.shape[2] % (32 if isinstance(first, Int4Array) else 128) == 0
 
 
-def activation_gradient(dy: Array, w_out: Any, *arrays: Array, **options: Any) -> tuple[Array, Array, Array]:
+def activation_gradient(
+    dy: Array, w_out: Any, group_sizes: Array, pre: Array, **options: Any
+) -> tuple[Array, Array, Array]:
     """`activated.activation_gradient`, for a weight of any format."""
     if not is_float(w_out):
         w_out = k_last(w_out, True, dy.dtype)
     _note_fusions(**options)
     note(f"fused {options['activation']} derivative")
-    return activated.activation_gradient(_for_large_kernels(dy, w_out), w_out, *arrays, **options)
+    groups, n, k = w_out.shape
+    plan = _large_plan(Sizes(len(pre), k, n, groups, len(group_sizes), _format(dy, w_out, True)), wide=True)
+    return activated.activation_gradient(plan, _for_large_kernels(dy, w_out), w_out, group_sizes, pre, **options)
 
 
 def beats_xla(m: int, k: int, n: int, *, transpose_w: bool) -> bool:
     """Whether a plain dense product is faster here than in XLA."""
     sizes = Sizes(m, k, n, format="nk" if transpose_w else "kn")
-    return sizes.is_small and sizes.is_aligned and m <= MAX_DENSE_ROWS
+    return streamer_plan.suits(sizes) and sizes.is_aligned and m <= streamer_plan.MAX_DENSE_ROWS
 
 
 def _note_fusions(gather: Any = None, scatter: Any = None, **options: Any) -> None:
@@ -96,8 +123,21 @@ def _note_fusions(gather: Any = None, scatter: Any = None, **options: Any) -> No
     note("fused scatter" if options.get("unique_indices") else ordered, when=scatter is not None)
 
 
-def _plan(sizes: Sizes) -> Plan | None:
-    return choose_plan(sizes, this_gpu()) if sizes.is_small and forced_family.value != "large" else None
+def _streamer_plan(sizes: Sizes) -> streamer_plan.Plan | None:
+    gpu = this_gpu()
+    tiles_are_few = sizes.is_quantized and not gpu.is_hopper and not tiled_plan.fills(sizes, gpu)
+    wanted = streamer_plan.takes(sizes) if tiles_are_few else streamer_plan.suits(sizes)
+    return streamer_plan.choose_plan(sizes, gpu) if wanted and forced_family.value != "large" else None
+
+
+def _is_for_hopper(sizes: Sizes) -> bool:
+    return this_gpu().is_hopper and (forced_family.value == "large" or not tiled_plan.suits_on_hopper(sizes))
+
+
+def _large_plan(sizes: Sizes, *, wide: bool) -> grouped.Plan:
+    if _is_for_hopper(sizes):
+        return hopper_plan.plan_product(sizes, wide=wide)
+    return tiled_plan.plan_product(sizes, this_gpu())
 
 
 def _format(x: Any, w: Any, transpose_w: bool) -> str:

@@ -1,4 +1,4 @@
-"""The GPU to plan for, and the switches with which tests and benchmarks choose kernels. Both are in JAX's cache keys."""
+"""The GPU to plan for, and the switches with which tests and benchmarks choose kernels. JAX's caches heed both."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import jax
 from jax_cutlass._core import extension
 
 forced_family = jax.make_user_context(default_value=None)
-"""`with forced_family("large"):` keeps small products from the streamer."""
+"""`with forced_family("large"):` gives every product to the card's large kernels: Hopper's, or else the tiled ones."""
 
 forced_capability = jax.make_user_context(default_value=None)
 """`with forced_capability("8.6"):` runs what a card of that compute capability would, within its shared memory."""

@@ -1,4 +1,4 @@
-"""The grouped product and its weight gradient."""
+"""The grouped product and its weight gradient, on Hopper's large kernels or the tiled ones."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
+from jax_cutlass._cuda import hopper_plan, tiled_plan
 from jax_cutlass._cuda.call import call
 from jax_cutlass._cuda.factors import element_of, format_of, quantized_factors
 from jax_cutlass._cuda.operands import (
-    ALIGNMENT,
     aligned,
     as_kernel_dtype,
     count_work_rows,
@@ -19,12 +19,14 @@ from jax_cutlass._cuda.operands import (
     pad_halves,
     scaled_addend,
 )
-from jax_cutlass._cuda.plan import count_splits, plan_product, plan_weight_gradient
 from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._formats import halves
 
+Plan = hopper_plan.Plan | tiled_plan.Plan
+
 
 def grouped_product(
+    plan: Plan,
     x: Any,
     w: Any,
     group_sizes: Array,
@@ -47,38 +49,39 @@ def grouped_product(
 
     FP8 and INT4 weights have `k` last, and FP8 ones need an FP8 `x`.
     """
-    first, format, element = halves(w)[0], format_of(x, w), element_of(x, out_dtype)
+    first, element = halves(w)[0], element_of(x, out_dtype)
     m, n = count_work_rows(x, gather), first.shape[1 if transpose_w else 2]
-    note(plan := plan_product(m, n, first.shape[0], wide=gather is not None, format=format))
-    if format:
+    multiple = plan.multiple
+    note(plan)
+    if format_of(x, w):
         factors, attributes = quantized_factors(x, w)
     else:
-        second = pad(w[1], axes=2) if isinstance(w, tuple) else None
-        factors = {"x": pad(x) if second is None else pad_halves(x), "w": pad(first, axes=2), "second_w": second}
-        attributes = {}
+        second = pad(w[1], multiple, axes=2) if isinstance(w, tuple) else None
+        x = pad(x, multiple) if second is None else pad_halves(x, multiple)
+        factors, attributes = {"x": x, "w": pad(first, multiple, axes=2), "second_w": second}, {}
     operands = factors | {
         "group_sizes": group_sizes,
         "group_offset": group_offset,
         "gather": gather,
         "row_scale": row_scale,
-        "bias": pad(as_kernel_dtype(bias, element)),
+        "bias": pad(as_kernel_dtype(bias, element), multiple),
         "alpha": alpha,
     }
-    c = pad(as_kernel_dtype(c, element))
-    out = ShapeDtypeStruct((m if scatter is None else num_rows, aligned(n)), kernel_dtype(out_dtype, element))
+    c = pad(as_kernel_dtype(c, element), multiple)
+    out = ShapeDtypeStruct((m if scatter is None else num_rows, aligned(n, multiple)), kernel_dtype(out_dtype, element))
 
     def multiply(out: ShapeDtypeStruct, written: ShapeDtypeStruct | None = None, **more: Array | None) -> Array:
         addend = more.get("c")
         return call(
             "grouped_product",
             operands | more,
-            {"out": out, "counter": plan.counter, "written": written},
+            {"out": out, **plan.scratch, "written": written},
             in_place={"c": "out"} if addend is not None and addend.dtype == out.dtype else None,
             transpose_w=transpose_w,
             **plan.attributes | attributes,
         )["out"]
 
-    splits = count_splits(m, x.shape[1], n, first.shape[0], format) if scatter is None and first is w else 1
+    splits = plan.splits if scatter is None and first is w else 1
     if splits > 1:
         note(f"k split {splits} ways")
         result = multiply(ShapeDtypeStruct((splits, *out.shape), jnp.float32)).sum(0)
@@ -88,13 +91,14 @@ def grouped_product(
     elif unique_indices:
         result = multiply(out, ShapeDtypeStruct((num_rows,), jnp.uint8), scatter=scatter, c=c, beta=beta)
     elif deterministic:
-        result = scatter_in_order(multiply(ShapeDtypeStruct((m, aligned(n)), out.dtype)), scatter, c, beta, out)
+        result = scatter_in_order(multiply(ShapeDtypeStruct((m, out.shape[1]), out.dtype)), scatter, c, beta, out)
     else:
         result = multiply(ShapeDtypeStruct(out.shape, jnp.float32), scatter=scatter, c=c, beta=beta)
     return result[:, :n].astype(out_dtype)
 
 
 def weight_gradient(
+    plan: Plan,
     a: Array,
     b: Array,
     group_sizes: Array,
@@ -109,22 +113,22 @@ def weight_gradient(
 ) -> Array:
     """`out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad index."""
     start, stop = b_columns or (0, b.shape[1])
-    k, n = a.shape[1], stop - start
-    if start % ALIGNMENT:
+    k, n, multiple = a.shape[1], stop - start, plan.multiple
+    if start % multiple:
         b, start = b[:, start:stop], 0
-    note(plan := plan_weight_gradient(k, n, num_groups, gathers_a=a_index is not None))
+    note(plan)
     note("ragged k, in 16 bits")
     note("fused gather", when=a_index is not None or b_index is not None)
     operands = {
-        "a": pad(a),
-        "b": pad(b),
+        "a": pad(a, multiple),
+        "b": pad(b, multiple),
         "group_sizes": group_sizes,
         "group_offset": group_offset,
         "a_index": a_index,
         "b_index": b_index,
         "alpha": alpha,
     }
-    out = ShapeDtypeStruct((num_groups, k, aligned(n)), kernel_dtype(out_dtype, a.dtype))
-    results = {"out": out, "counter": plan.counter}
+    out = ShapeDtypeStruct((num_groups, k, aligned(n, multiple)), kernel_dtype(out_dtype, a.dtype))
+    results = {"out": out, **plan.scratch}
     gradient = call("weight_gradient", operands, results, in_place=None, first_b_column=start, **plan.attributes)["out"]
     return gradient[:, :, :n].astype(out_dtype)

@@ -20,25 +20,25 @@ def count_work_rows(x: Any, gather: Array | None) -> int:
     return (x if gather is None else gather).shape[0]
 
 
-def aligned(length: int) -> int:
-    return ceil_div(length, ALIGNMENT) * ALIGNMENT
+def aligned(length: int, multiple: int = ALIGNMENT) -> int:
+    return ceil_div(length, multiple) * multiple
 
 
-def pad(array: MaybeArray, axes: int = 1, multiple: int = ALIGNMENT) -> MaybeArray:
-    """Pads the last `axes` axes with zeros to aligned lengths."""
-    if array is None:
-        return None
+def pad(array: MaybeArray, multiple: int = ALIGNMENT, *, axes: int = 1) -> MaybeArray:
+    """Pads the last `axes` axes with zeros to multiples of `multiple` and of 16 bytes, unless `multiple` is 1."""
+    if array is None or multiple == 1:
+        return array
     multiple = max(multiple, 16 // array.dtype.itemsize)
     padded = pad_to(array, *[multiple] * axes)
     note(f"on copies padded to multiples of {multiple}", when=padded is not array)
     return padded
 
 
-def pad_halves(array: Array) -> Array:
-    """Pads each half of the last axis to an aligned length."""
-    if array.shape[-1] % (2 * ALIGNMENT) == 0:
+def pad_halves(array: Array, multiple: int) -> Array:
+    """Pads each half of the last axis."""
+    if array.shape[-1] % (2 * multiple) == 0:
         return array
-    return jnp.concatenate([pad(half) for half in jnp.split(array, 2, -1)], -1)
+    return jnp.concatenate([pad(half, multiple) for half in jnp.split(array, 2, -1)], -1)
 
 
 def unpad_halves(array: Array, half: int) -> Array:

@@ -60,8 +60,9 @@ def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTy
 
 
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:
-    """`zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, on arrays that fit the kernel."""
-    order, edges = sort_rows(scatter, out.shape[0])
-    operands = {"rows": rows, "position": order, "segments": edges, "c": c, "beta": beta}
-    in_place = {"c": "out"} if c is not None and c.dtype == out.dtype else None
-    return call("combine", operands, {"out": out}, in_place=in_place)["out"]
+    """`zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, in the kernels' dtypes."""
+    (num_rows, n), in_place = out.shape, {"c": "out"} if c is not None and c.dtype == out.dtype else None
+    order, edges = sort_rows(scatter, num_rows)
+    operands = {"rows": pad(rows), "position": order, "segments": edges, "c": pad(c), "beta": beta}
+    padded = ShapeDtypeStruct((num_rows, aligned(n)), out.dtype)
+    return call("combine", operands, {"out": padded}, in_place=in_place)["out"][:, :n]

@@ -11,11 +11,9 @@ from jax_cutlass._cuda.call import call
 from jax_cutlass._cuda.factors import element_of, format_of, quantized_factors
 from jax_cutlass._cuda.operands import (
     Halves,
-    aligned,
     as_kernel_dtype,
     count_work_rows,
     kernel_dtype,
-    pad,
     scaled_addend,
 )
 from jax_cutlass._cuda.routing import scatter_in_order
@@ -65,8 +63,7 @@ def streamed_product(
         result = _launch(plan, x, w, operands | {"scatter": scatter, "c": c, "beta": beta}, out, reused=reused)["out"]
     elif deterministic and not unique_indices:
         rows = _launch(plan, x, w, operands, ShapeDtypeStruct((m, n), out.dtype))["out"]
-        padded = ShapeDtypeStruct((num_rows, aligned(n)), out.dtype)
-        result = scatter_in_order(pad(rows), scatter, pad(c), beta, padded)[:, :n]
+        result = scatter_in_order(rows, scatter, c, beta, out)
     else:
         total = jnp.zeros(out.shape, jnp.float32) if c is None else scaled_addend(c, beta)
         out = ShapeDtypeStruct(total.shape, total.dtype)

@@ -8,6 +8,7 @@ from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.gpu import Gpu
 from jax_cutlass._cuda.operands import ALIGNMENT
+from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._formats.base import ceil_div
 
 MAX_MEAN_ROWS = 32
@@ -113,42 +114,16 @@ class Plan:
         return ", ".join(filter(None, notes))
 
 
-class Sizes(NamedTuple):
-    """What a plan depends on."""
+def takes(sizes: Sizes) -> bool:
+    """Whether the streamer can run this product."""
+    is_empty = 0 in (sizes.m, sizes.k, sizes.n, sizes.groups, sizes.num_sizes)
+    return not is_empty and sizes.format in _BYTES and (sizes.num_sizes or 0) <= MAX_SCANNED_GROUPS
 
-    m: int
-    k: int
-    n: int
-    """The columns of the weights: of both halves, if they are gated."""
-    groups: int = 1
-    num_sizes: int | None = None
-    """The length of `group_sizes`, which covers other devices' groups too. None if the groups are equal."""
-    format: str = "kn"
-    gated: bool = False
 
-    @property
-    def is_ragged(self) -> bool:
-        return self.num_sizes is not None
-
-    @property
-    def mean_rows(self) -> float:
-        return self.m / (self.num_sizes or self.groups)
-
-    @property
-    def is_aligned(self) -> bool:
-        if self.format not in ("kn", "nk"):  # Quantized operands are padded.
-            return True
-        row_lengths = [self.k] if self.format == "nk" else [self.k, self.n // 2 if self.gated else self.n]
-        return not any(length % ALIGNMENT for length in row_lengths)
-
-    @property
-    def is_small(self) -> bool:
-        if 0 in (self.m, self.k, self.n, self.groups, self.num_sizes):
-            return False
-        if self.format not in _BYTES or (self.num_sizes or 0) > MAX_SCANNED_GROUPS:
-            return False
-        grouped_int4 = self.format == "int4" and self.groups > 1
-        return self.mean_rows <= (MAX_INT4_ROWS if grouped_int4 else MAX_MEAN_ROWS)
+def suits(sizes: Sizes) -> bool:
+    """Whether it can, and the groups are small."""
+    grouped_int4 = sizes.format == "int4" and sizes.groups > 1
+    return takes(sizes) and sizes.mean_rows <= (MAX_INT4_ROWS if grouped_int4 else MAX_MEAN_ROWS)
 
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan]:

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Kernel, launch, unless_16_bit
+from jax_cutlass._core import launch, unless_16_bit
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._formats import Fp8Array, Int4Array, Quantized, halves, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
 from jax_cutlass._kernels import merging, portable
+from jax_cutlass._kernels.dot import DotKernel
 from jax_cutlass._kernels.operands import ProductOperands, WeightGradientOperands
 from jax_cutlass._kernels.portable import accumulator, addend
 
@@ -26,20 +27,15 @@ _DENSE = "a plain dense product, which XLA hands to cuBLAS"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _GroupedKernel(Kernel[Operands]):
+class _GroupedKernel(DotKernel[Operands]):
     """What the two kernels share. A derivative inherits the options declared here."""
 
-    out_dtype: jnp.dtype
     deterministic: bool = True
     quantize: bool = False
     """Whether float factors are rounded to FP8. Derivatives pass straight through the rounding."""
-    # Read while tracing, as jnp.dot does: a `jax.default_matmul_precision` block has ended by the time of lowering.
-    precision: Any = dataclasses.field(default_factory=lambda: jax.default_matmul_precision.value)
 
     def unsupported(self, operands: Any) -> str | None:
-        if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-            return f"the kernels do not follow precision={self.precision}: leave it out"
-        return None if self._is_fp8(operands) else unless_16_bit(operands[0].dtype)
+        return super().unsupported(operands) or (None if self._is_fp8(operands) else unless_16_bit(operands[0].dtype))
 
     def is_dense(self, operands: Any) -> bool:
         return operands.group_sizes is None and not self.quantize and is_float(halves(operands[1])[0])
@@ -51,12 +47,6 @@ class _GroupedKernel(Kernel[Operands]):
     def _derive(self, kind: type["_GroupedKernel"], **options: Any) -> Any:
         inherited = {field.name: getattr(self, field.name) for field in dataclasses.fields(_GroupedKernel)}
         return kind(**inherited | options)
-
-    def _dot(self, subscripts: str, a: Array, b: Array, *, final: bool = False) -> Array:
-        """A `final` sum is rounded by the dot itself, which spares a GPU the pass over a float32 copy."""
-        dtype = a.dtype if final and a.dtype == self.out_dtype else accumulator(a.dtype)
-        precision = self.precision or lax.Precision.DEFAULT
-        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

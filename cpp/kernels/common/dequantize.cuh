@@ -49,7 +49,15 @@ CUTLASS_DEVICE uint32_t as_word(Two pair) {
 // The two e4m3 numbers in the low or high half of `bytes`, exactly.
 template <class Element>
 CUTLASS_DEVICE uint32_t widen_fp8(uint32_t bytes, int half) {
+#if __CUDA_ARCH__ >= 890
   const uint32_t word = as_word(__nv_cvt_fp8x2_to_halfraw2(bytes >> 16 * half, __NV_E4M3));
+#else
+  // CUDA's own stand-in for that instruction branches and loops. As float16, the same bits are 256 times too small.
+  // Only NaN's carry into the exponent's top bit, which makes them NaN again.
+  const uint32_t spread = __byte_perm(bytes, 0, half ? 0x3424 : 0x1404), magnitudes = spread >> 1 & 0x3f803f80;
+  const uint32_t small = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  const uint32_t word = as_word(__hmul2(as_pair<Float16>(small), as_pair<Float16>(0x5c005c00)));
+#endif
   if constexpr (std::is_same_v<Element, Float16>) return word;
   const float2 values = unpack<Float16>(word);
   return pack<Element>(values.x, values.y);

@@ -11,6 +11,15 @@ struct Groups {
   int num_sizes;
   int num_local;  // How many groups have weights here
   int rows;       // The number of work rows, at which groups are cut off
+
+  // Never negative, and no more than all the rows. The entry after the last takes those that are left.
+  CUTLASS_DEVICE int size_of(int entry) const { return entry < num_sizes ? min(max(sizes[entry], 0), rows) : rows; }
+
+  // An entry's local group, or -1 if its rows are in no group. `first` is the value of `offset`.
+  CUTLASS_DEVICE int group_of(int entry, int first) const {
+    const int64_t group = int64_t(entry) - first;
+    return entry < num_sizes && group >= 0 && group < num_local ? group : -1;
+  }
 };
 
 // The sum of `value` over this lane and those below it, or `limit` if that is less. Both are below 2^31.
@@ -36,18 +45,14 @@ struct GroupScan {
     const int lane = threadIdx.x % 32;
     const unsigned start = __shfl_sync(kAllLanes, end, 31);
     first_entry += 32;
-    const int entry = first_entry + lane;
-    const int size = entry < groups.num_sizes ? min(max(groups.sizes[entry], 0), groups.rows) : groups.rows;
+    const int size = groups.size_of(first_entry + lane);
     end = min(start + saturating_prefix_sum(size, groups.rows), unsigned(groups.rows));
     const int below = __shfl_up_sync(kAllLanes, end, 1);
     begin = lane == 0 ? start : below;
   }
 
-  // This lane's local group, or -1 if its rows are in no group. `offset` is the value of `groups.offset`.
   CUTLASS_DEVICE int local_group(const Groups& groups, int offset) const {
-    const int entry = first_entry + threadIdx.x % 32;
-    const int64_t group = int64_t(entry) - offset;
-    return entry < groups.num_sizes && group >= 0 && group < groups.num_local ? group : -1;
+    return groups.group_of(first_entry + threadIdx.x % 32, offset);
   }
 };
 

@@ -68,6 +68,10 @@ CUTLASS_DEVICE bool sync_any(int barrier, int threads, bool condition) {
 
 CUTLASS_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+CUTLASS_DEVICE void atomic_add(float* global, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global), "f"(value));
+}
+
 // `base + a * b`, computed here and now rather than beside its use.
 CUTLASS_DEVICE const char* offset_now(const char* base, uint32_t a, uint32_t b) {
   asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(a), "r"(b));

@@ -32,12 +32,26 @@ CUTLASS_DEVICE float scale_for(uint32_t largest) {
   return largest < 0x7f800000 ? scale : __uint_as_float(0x7fc00000);
 }
 
+// Rounds to the nearest e4m3 number, saturating. `low` goes to the low byte.
+CUTLASS_DEVICE uint32_t to_fp8(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+#else
+  // CUDA's own stand-in goes through float64. Here an addition rounds: `unit`'s last bit is worth one of the result's.
+  auto byte = [](float value) -> uint32_t {
+    const float size = fminf(fabsf(value), 448.f);
+    const uint32_t exponent = max(__float_as_uint(size) >> 23, 127u - 6), unit = (exponent + 20) << 23;
+    const uint32_t code = __float_as_uint(__fadd_rn(size, __uint_as_float(unit))) - unit + 8 * (exponent - (127 - 6));
+    return value == value ? code | (__float_as_uint(value) >> 24 & 0x80) : 0x7f;
+  };
+  return byte(low) | byte(high) << 8;
+#endif
+}
+
 template <class Value>
 CUTLASS_DEVICE uint2 quantize_eight(float scale, Value value) {
   const float inverse = __frcp_rn(scale);
-  auto two = [&](int i) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({value(i) * inverse, value(i + 1) * inverse}, __NV_SATFINITE, __NV_E4M3);
-  };
+  auto two = [&](int i) { return to_fp8(value(i) * inverse, value(i + 1) * inverse); };
   return {two(0) | two(2) << 16, two(4) | two(6) << 16};
 }
 

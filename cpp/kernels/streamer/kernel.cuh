@@ -13,13 +13,15 @@ struct Shape {
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
   static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();
-  static constexpr bool kHasStreamK = V.has_stream_k();
+  static constexpr bool kHasStreamK = V.has_stream_k(), kReadsWeightsOnce = true;
+  static constexpr int kTokenWarps = 1, kTokenBlockStep = 1;
   // A warp's share of a stage, in MMAs along the channels and the tokens
   static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;
   static constexpr int kWarpDepth = kDepth / kDepthWarps;
 
   // Where this warp's share starts
   static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 % kChannelWarps * kChannelBlocks * 16; }
+  static CUTLASS_DEVICE int warp_token() { return 0; }
   static CUTLASS_DEVICE int depth_warp() { return threadIdx.x / 32 / kChannelWarps; }
   static CUTLASS_DEVICE int warp_k() { return depth_warp() * kWarpDepth; }
 

@@ -3,27 +3,14 @@
 
 #include <utility>
 
+#include "kernels/sm80/scaled_operands.cuh"
 #include "kernels/streamer/kernel.cuh"
-#include "kernels/streamer/scaled_operands.cuh"
 
 namespace jax_cutlass::streamer {
 
-template <class Element, class Shape>
-auto operands_type() {
-  if constexpr (Shape::kFormat == Format::kInt4) {
-    return std::type_identity<ScaledOperands<Element, Shape, WeightsInt4<Element, Shape>, Tokens16<Shape, false>>>{};
-  } else if constexpr (Shape::kFormat == Format::kFp8) {
-    return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
-  } else if constexpr (Shape::kFormat == Format::kFp8Both) {
-    return std::type_identity<ScaledOperands<Float16, Shape, WeightsFp8<Float16, Shape>, TokensFp8<Shape>>>{};
-  } else {
-    return std::type_identity<Operands16<Element, Shape>>{};
-  }
-}
-
 template <class Element, Variant V>
 void launch_variant(Stream stream, const Params& params, int blocks) {
-  using Operands = typename decltype(operands_type<Element, Shape<V>>())::type;
+  using Operands = OperandsOf<Element, Shape<V>>;
   using Loop = Mainloop<Shape<V>, Operands>;
   constexpr int kSharedBytes = Loop::shared_bytes(V.stages);
   static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels>) <= kMaxSharedBytes,

@@ -9,17 +9,27 @@
 //   stream-K    |   0    |   1    |   2    |   3    |   even runs, whatever the number of tiles
 #pragma once
 
+#include <cutlass/fast_math.h>
+
 #include <cstdint>
 
-#include "kernels/streamer/params.cuh"
+#include "kernels/sm80/params.cuh"
+#include "kernels/streamer/variants.h"
 
 namespace jax_cutlass::streamer {
 
-struct Tile {
-  int group;
-  int first_row;
-  int rows;
-  int strip;
+struct Params : sm80::Params {
+  int steps;  // Stages along k
+
+  // The host prepares these divisions, since they stand between the start of a block and its first load.
+  cutlass::FastDivmod strips;           // Tiles along n
+  cutlass::FastDivmod equal_row_tiles;  // Tiles along m in each group, if the groups are equal
+  int equal_rows;
+
+  // The grid is `tile_blocks` that multiply, then those that fill the rows which no tile writes.
+  int tile_blocks;
+  cutlass::FastDivmod split;
+  float* partials;
 };
 
 // Finds tiles from the group sizes, which only the device knows. Each warp works this out for itself, with all its

@@ -1,10 +1,11 @@
 // The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/streamer_plan.py` chooses among them.
 #pragma once
 
+#include "kernels/sm80/product.h"
+
 namespace jax_cutlass::streamer {
 
-// A group's weights: 16-bit in either order, FP8 against 16-bit or FP8 tokens, or INT4.
-enum class Format { kKN, kNK, kFp8, kFp8Both, kInt4 };
+using namespace sm80;
 
 struct Variant {
   Format format;
@@ -36,8 +37,7 @@ struct Variant {
 };
 
 constexpr int kMaxTokens = 64, kMaxChannels = 256;
-constexpr int kMaxSplit = 8;                // The largest cluster that every Hopper GPU runs
-constexpr int kMaxSharedBytes = 99 * 1024;  // What a block may have on sm_86 and sm_89
+constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GPU runs
 
 // clang-format off
 inline constexpr Variant kVariants[] = {

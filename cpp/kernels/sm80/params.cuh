@@ -1,33 +1,20 @@
-// What the streamer's kernels are told about a call. `streamer.h` says what the arrays mean.
+// What the kernels are told about a `Product`, and about a tile of it.
 #pragma once
-
-#include <cutlass/fast_math.h>
 
 #include "kernels/common/activation.cuh"
 #include "kernels/common/dequantize.cuh"
 #include "kernels/common/group_scan.cuh"
-#include "kernels/streamer/variants.h"
+#include "kernels/sm80/product.h"
 
-namespace jax_cutlass::streamer {
+namespace jax_cutlass::sm80 {
 
 struct Params {
   int k, n;  // A gated product's `n` is that of one half.
   Groups groups;
-  int steps;  // Stages along k
-
-  // The host prepares these divisions, since they stand between the start of a block and its first load.
-  cutlass::FastDivmod strips;           // Tiles along n
-  cutlass::FastDivmod equal_row_tiles;  // Tiles along m in each group, if the groups are equal
-  int equal_rows;
-
-  // The grid is `tile_blocks` that multiply, then those that fill the rows which no tile writes.
-  int tile_blocks;
-  cutlass::FastDivmod split;
-  float* partials;
 
   const void* x;
   const int* gather;
-  int x_rows;
+  int x_rows, x_pitch;
 
   // Pitches and strides count 16-bit words. The up half shares the gate half's.
   const void *w, *w_up;
@@ -49,6 +36,22 @@ struct Params {
   ActivationFunction activation;
   FloatArray c, pre, out;
   int out_rows;
+};
+
+Format format_of(const Product& product);
+Params params_of(const Product& product);
+
+// Whether both factors' rows start on 16-byte boundaries.
+bool has_aligned_rows(const Product& product, const Params& params);
+
+// The most tiles along m that any sizes of so many groups can make.
+int64_t most_row_tiles(int groups, int rows, int tokens);
+
+struct Tile {
+  int group;
+  int first_row;
+  int rows;
+  int strip;
 };
 
 // The columns of the output that a tile of `channels` makes.
@@ -73,4 +76,4 @@ CUTLASS_DEVICE int source_row(const Params& p, int row) {
   return in_range(source, p.x_rows) ? source : -1;
 }
 
-}  // namespace jax_cutlass::streamer
+}  // namespace jax_cutlass::sm80

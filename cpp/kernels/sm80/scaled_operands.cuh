@@ -1,15 +1,15 @@
-// Quantized operands. Their values become 16-bit fragments exactly, and the scales are applied to float32 sums over
-// short runs of k. So nothing is rounded, and Ampere can run it.
+// Quantized operands. Their values become 16-bit fragments exactly, unless `Element` is FP8 itself, and the scales are
+// applied to float32 sums over short runs of k. So nothing is rounded, and Ampere can run it.
 //
-// In `fragments`, channels and k count from the start of the warp's share.
+// In `fragments`, tokens, channels and k count from the start of the warp's share.
 #pragma once
 
-#include "kernels/streamer/operands.cuh"
-#include "kernels/streamer/scaled_stage.cuh"
+#include "kernels/sm80/operands.cuh"
+#include "kernels/sm80/scaled_stage.cuh"
 
-namespace jax_cutlass::streamer {
+namespace jax_cutlass::sm80 {
 
-// The fragments of a run: a word for every 8 of a token's k, or for every 4 of a pair of channels'.
+// The fragments of a run: a word for every 16 bytes of a token's k, or for every 8 of a pair of channels'.
 template <int kWords>
 struct Scaled {
   uint32_t words[kWords];
@@ -49,14 +49,19 @@ class WeightsFp8 {
   }
 
   template <int kRun>
-  CUTLASS_DEVICE Scaled<kRun / 4> fragments(const char* stage, int channel, int k) const {
-    Scaled<kRun / 4> a;
+  CUTLASS_DEVICE auto fragments(const char* stage, int channel, int k) const {
+    Scaled<kRun * sizeof(Element) / 8> a;
     CUTLASS_PRAGMA_UNROLL
     for (int offset = 0; offset < kRun; offset += 32) {
-      uint32_t bytes[4];
-      read_matrices(stage + Layout::moved(own_values_, channel, k + offset), bytes);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 8; ++i) a.words[offset / 4 + i] = widen_fp8<Element>(bytes[i / 4 * 2 + i % 2], i / 2 % 2);
+      const char* source = stage + Layout::moved(own_values_, channel, k + offset);
+      if constexpr (sizeof(Element) == 1) {
+        read_matrices(source, a.words + offset / 8);
+      } else {
+        uint32_t bytes[4];
+        read_matrices(source, bytes);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 8; ++i) a.words[offset / 4 + i] = widen_fp8<Element>(bytes[i / 4 * 2 + i % 2], i / 2 % 2);
+      }
     }
     a.scales.x = a.scales.y = read<float>(stage + own_scales_ + Scales::offset(channel / 16, k));
     return a;
@@ -154,7 +159,7 @@ class Tokens16 {
 
   CUTLASS_DEVICE Tokens16(const Params& p, const Tile& tile, int first_step) : values_(p, tile, first_step) {
     const int lane = threadIdx.x % 32;
-    own_ = ptx::opaque(Layout::offset(kInFours ? lane / 4 : lane % 8,
+    own_ = ptx::opaque(Layout::offset(Shape::warp_token() + (kInFours ? lane / 4 : lane % 8),
                                       2 * Shape::warp_k() + (kInFours ? lane % 4 * 8 : lane / 8 * 16)));
   }
 
@@ -181,7 +186,7 @@ class Tokens16 {
   uint32_t own_;
 };
 
-template <class Shape>
+template <class Element, class Shape>
 class TokensFp8 {
   using Layout = SwizzledRows<Shape::kDepth, 16>;
   using Values = TokenStream<Shape, 1, Layout>;
@@ -194,8 +199,8 @@ class TokensFp8 {
   CUTLASS_DEVICE TokensFp8(const Params& p, const Tile& tile, int first_step)
       : values_(p, tile, first_step), scales_(p, first_step, first_scale(p, tile), p.x_scales.depth_stride) {
     const int lane = threadIdx.x % 32;
-    own_values_ = ptx::opaque(Layout::offset(lane % 8, Shape::warp_k() + lane / 8 * 16));
-    own_scales_ = ptx::opaque(Values::kBytes + Scales::offset(lane % 4 * 2, Shape::warp_k()));
+    own_values_ = ptx::opaque(Layout::offset(Shape::warp_token() + lane % 8, Shape::warp_k() + lane / 8 * 16));
+    own_scales_ = ptx::opaque(Values::kBytes + Scales::offset(Shape::warp_token() + lane % 4 * 2, Shape::warp_k()));
   }
 
   CUTLASS_DEVICE void load(char* stage, int) {
@@ -204,13 +209,14 @@ class TokensFp8 {
   }
 
   template <int kRun>
-  CUTLASS_DEVICE Scaled<kRun / 8> fragments(const char* stage, int token, int k) const {
+  CUTLASS_DEVICE auto fragments(const char* stage, int token, int k) const {
     static_assert(kRun == 64);
-    uint32_t bytes[4];
-    read_matrices(stage + Layout::moved(own_values_, token, k), bytes);
-    Scaled<kRun / 8> b;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 8; ++i) b.words[i] = widen_fp8<Float16>(bytes[i / 2], i % 2);
+    Scaled<kRun * sizeof(Element) / 16> b;
+    read_matrices(stage + Layout::moved(own_values_, token, k), b.words);
+    if constexpr (sizeof(Element) == 2) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 7; i >= 0; --i) b.words[i] = widen_fp8<Element>(b.words[i / 2], i % 2);
+    }
     b.scales = read<float2>(stage + own_scales_ + Scales::offset(token, k));
     return b;
   }
@@ -237,8 +243,8 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
   // Each count of token blocks has its own code, since a branch between MMAs would expose their latency.
   template <int kBlocks = Shape::kTokenBlocks>
   CUTLASS_DEVICE void multiply(const char* stage, int rows, Sums<Shape>& sums) const {
-    if constexpr (kBlocks > 1) {
-      if (rows <= 8 * (kBlocks - 1)) return multiply<kBlocks - 1>(stage, rows, sums);
+    if constexpr (constexpr int kFewer = kBlocks - Shape::kTokenBlockStep; kFewer > 0) {
+      if (rows <= 8 * kFewer) return multiply<kFewer>(stage, rows, sums);
     }
     if constexpr (requires { this->weights.has_short_runs(); }) {
       if (this->weights.has_short_runs()) return multiply_runs<32, kBlocks>(stage, sums);
@@ -253,7 +259,7 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
 #pragma unroll(kBlocks > 2 || kRun == 32 ? 1 : 2)
     for (int k = 0; k < Shape::kWarpDepth; k += kRun) {
       __syncwarp();
-      Scaled<kRun / 4> a[Shape::kChannelBlocks];
+      Scaled<kRun * sizeof(Element) / 8> a[Shape::kChannelBlocks];
       CUTLASS_PRAGMA_UNROLL
       for (int c = 0; c < Shape::kChannelBlocks; ++c) a[c] = this->weights.template fragments<kRun>(stage, 16 * c, k);
       CUTLASS_PRAGMA_UNROLL
@@ -263,7 +269,7 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
         for (int c = 0; c < Shape::kChannelBlocks; ++c) {
           float run[4] = {};
           CUTLASS_PRAGMA_UNROLL
-          for (int i = 0; i < kRun / 16; ++i) mma<Element>(run, a[c].words + 4 * i, b.words + 2 * i);
+          for (int i = 0; i < kRun * sizeof(Element) / 32; ++i) mma<Element>(run, a[c].words + 4 * i, b.words + 2 * i);
           CUTLASS_PRAGMA_UNROLL
           for (int i = 0; i < 4; ++i) {
             if constexpr (TokenRows::kIsScaled) run[i] *= i % 2 ? b.scales.y : b.scales.x;
@@ -275,4 +281,21 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
   }
 };
 
-}  // namespace jax_cutlass::streamer
+template <class Element, class Shape>
+auto operands_type() {
+  if constexpr (Shape::kFormat == Format::kInt4) {
+    return std::type_identity<ScaledOperands<Element, Shape, WeightsInt4<Element, Shape>, Tokens16<Shape, false>>>{};
+  } else if constexpr (Shape::kFormat == Format::kFp8) {
+    return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
+  } else if constexpr (Shape::kFormat == Format::kFp8Both || Shape::kFormat == Format::kFp8Native) {
+    using Both = std::conditional_t<Shape::kFormat == Format::kFp8Both, Float16, cutlass::float_e4m3_t>;
+    return std::type_identity<ScaledOperands<Both, Shape, WeightsFp8<Both, Shape>, TokensFp8<Both, Shape>>>{};
+  } else {
+    return std::type_identity<Operands16<Element, Shape>>{};
+  }
+}
+
+template <class Element, class Shape>
+using OperandsOf = typename decltype(operands_type<Element, Shape>())::type;
+
+}  // namespace jax_cutlass::sm80

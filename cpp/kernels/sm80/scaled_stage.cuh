@@ -4,9 +4,9 @@
 // Those are `opaque`, or the compiler would work them out again at each use.
 #pragma once
 
-#include "kernels/streamer/schedule.cuh"
+#include "kernels/sm80/params.cuh"
 
-namespace jax_cutlass::streamer {
+namespace jax_cutlass::sm80 {
 
 // Rows of `kRowBytes` whose runs of `kRunBytes` are spread over the banks: 16 suits ldmatrix, and 128 moves nothing.
 // Padding would do that too, but copies to rows that are not 128-byte aligned fetch half as much again from L2.
@@ -72,7 +72,7 @@ class RowStream {
 
 // A tile's weights, which have a row for every `kChannelsPerRow` channels. Channels past the last repeat the first.
 template <class Shape, int kChannelsPerRow, class Layout>
-struct WeightStream : RowStream<Shape, Shape::kChannels / kChannelsPerRow, Layout, /*kReadOnce=*/true> {
+struct WeightStream : RowStream<Shape, Shape::kChannels / kChannelsPerRow, Layout, Shape::kReadsWeightsOnce> {
   CUTLASS_DEVICE WeightStream(const Params& p, const Tile& tile, int first_step)
       : WeightStream::RowStream(first_step, Shape::kChannels / kChannelsPerRow, 2 * p.w_pitch, [&](int row) {
           const Channel channel(p, Shape::kChannels, tile.strip, row * kChannelsPerRow);
@@ -124,4 +124,4 @@ class ScaleStream {
   int stride_, k_left_;
 };
 
-}  // namespace jax_cutlass::streamer
+}  // namespace jax_cutlass::sm80

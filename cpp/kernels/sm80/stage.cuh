@@ -7,7 +7,7 @@
 
 #include "kernels/common/ptx.cuh"
 
-namespace jax_cutlass::streamer {
+namespace jax_cutlass::sm80 {
 
 // Loads only move bits, so they need not know bfloat16 from float16.
 using Bits16 = uint16_t;
@@ -86,4 +86,4 @@ struct StageMatrix {
   using Swizzle = cute::Swizzle<cute::min(kChunkBits, 3), 3, cute::max(kChunkBits, 3)>;
 };
 
-}  // namespace jax_cutlass::streamer
+}  // namespace jax_cutlass::sm80

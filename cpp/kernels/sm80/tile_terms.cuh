@@ -1,0 +1,68 @@
+// What an epilogue needs beside a tile's sums.
+#pragma once
+
+#include "kernels/sm80/params.cuh"
+
+namespace jax_cutlass::sm80 {
+
+template <class Element>
+CUTLASS_DEVICE void store(const FloatArray& array, int64_t index, float value) {
+  if (array.is_float32) {
+    static_cast<float*>(array.data)[index] = value;
+  } else {
+    static_cast<Element*>(array.data)[index] = Element(value);
+  }
+}
+
+// With a beta of 0, `c` is never read: it may hold NaN.
+CUTLASS_DEVICE float beta_of(const Params& p) { return p.c ? value_or(p.beta, 1.f) : 0.f; }
+
+struct TileRow {
+  int target;  // -1 for nowhere
+  float scale;
+  bool dropped;  // Its sums are rubbish, and count as 0.
+};
+
+// Lives in shared memory.
+template <class Element, int MaxTokens, int MaxChannels>
+struct TileTerms {
+  // Fetches the tile's small operands ahead of time, off the path from the last MMA to the end of the kernel.
+  // A barrier must come before they are read.
+  CUTLASS_DEVICE void prepare(const Params& p, const Tile& tile, int channels, bool has_group = true) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = threadIdx.x; i < tile.rows; i += blockDim.x) {
+      const int row = tile.first_row + i, target = p.scatter ? p.scatter[row] : row;
+      const bool dropped = !has_group || source_row(p, row) < 0;
+      rows[i] = {.target = in_range(target, p.out_rows) && !(dropped && p.scatter) ? target : -1,
+                 .scale = value_or(p.alpha, 1.f) * (p.row_scale ? p.row_scale[row] : 1.f),
+                 .dropped = dropped};
+    }
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = threadIdx.x; i < channels; i += blockDim.x) {
+      const Channel channel(p, channels, tile.strip, i);
+      const FloatArray half = channel.is_up ? p.bias_up : p.bias;
+      const int64_t index = int64_t{tile.group} * p.bias_pitch + channel.column;
+      bias[i] = half && has_group && channel.column < p.n ? half.template load<Element>(index) : 0.f;
+    }
+    if (threadIdx.x == 0) beta = beta_of(p);
+  }
+
+  alignas(16) float bias[MaxChannels];
+  TileRow rows[MaxTokens];
+  float beta;
+};
+
+// Gives `beta * c`, or 0, to a row that no tile writes. Needs a whole warp.
+template <class Element>
+CUTLASS_DEVICE void fill_row(const Params& p, int64_t row, float beta) {
+  const int lane = threadIdx.x % 32;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int64_t i = row * p.n + lane; i < (row + 1) * p.n; i += 32) {
+    store<Element>(p.out, i, beta == 0 ? 0.f : beta * p.c.template load<Element>(i));
+  }
+  const int64_t pre_width = p.pre ? int64_t{p.n} * (1 + p.gated) : 0;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int64_t i = row * pre_width + lane; i < (row + 1) * pre_width; i += 32) store<Element>(p.pre, i, 0.f);
+}
+
+}  // namespace jax_cutlass::sm80

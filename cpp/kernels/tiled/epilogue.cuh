@@ -1,0 +1,124 @@
+// From a tile's float32 sums to the output. They pass through shared memory, so that a thread gets whole pieces of
+// rows, and the gates beside their up halves.
+#pragma once
+
+#include "kernels/sm80/ring.cuh"
+#include "kernels/tiled/columns.cuh"
+#include "kernels/tiled/params.cuh"
+
+namespace jax_cutlass::tiled {
+
+template <class Element, class Shape>
+class Epilogue {
+  static constexpr int kPitch = sum_pitch(Shape::kChannels), kRowBytes = kPitch * sizeof(float);
+  static constexpr int kChunkRows = Shape::kTokens * kRowBytes < kMaxSharedBytes ? Shape::kTokens : Shape::kWarpTokens;
+
+ public:
+  using Terms = TileTerms<Element, Shape::kTokens, Shape::kChannels>;
+  static constexpr int kSharedBytes = kChunkRows * kRowBytes;
+
+  CUTLASS_DEVICE Epilogue(const ProductParams& p, const Tile& tile, const Terms& terms, char* shared)
+      : p_(p), tile_(tile), terms_(terms), chunk_(reinterpret_cast<float*>(shared)) {}
+
+  // Afterwards the shared memory is free, `terms` included.
+  CUTLASS_DEVICE void write(const Sums<Shape>& sums) const {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int first = 0; first < tile_.rows; first += kChunkRows) {
+      if (const int own = Shape::warp_token() - first; in_range(own, kChunkRows)) {
+        store_sums<Shape>(sums, tile_.rows - Shape::warp_token(), chunk_ + own * kPitch);
+      }
+      __syncthreads();
+      const int rows = min(kChunkRows, tile_.rows - first);
+      if (Shape::kVector == 8 && p_.n % 8 == 0 && !p_.atomic) {
+        write_chunk<true>(first, rows);
+      } else {
+        write_chunk<false>(first, rows);
+      }
+      __syncthreads();
+    }
+  }
+
+ private:
+  // Only these formats meet these epilogues.
+  static constexpr bool kMayActivate = Shape::kFormat != Format::kNK;
+  static constexpr bool kMayDerive = Shape::kFormat != Format::kKN && Shape::kFormat != Format::kInt4;
+
+  template <bool kAdjacent>
+  CUTLASS_DEVICE void write_chunk(int first, int rows) const {
+    const int width = kMayActivate ? strip_width(p_, Shape::kChannels) : Shape::kChannels;
+    const Columns<Element, Shape::kChannels, kAdjacent> columns(p_.n, tile_.strip, width);
+    if (kMayDerive && p_.derivative.d_pre) return write_derivative(columns, first, rows);
+    if (!columns.has(0)) return;
+
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int token = columns.own_row(); token < rows; token += columns.rows_at_once(Shape::kThreads)) {
+      const TileRow row = terms_.rows[first + token];
+      if (row.target < 0) continue;
+      const auto term = [&](int channel) {
+        const auto sums = columns.read(chunk_ + token * kPitch + channel), bias = columns.read(terms_.bias + channel);
+        return columns.each([&](int i) { return row.dropped ? 0.f : row.scale * (sums[i] + bias[i]); });
+      };
+      const int64_t index = int64_t{row.target} * p_.n;
+      auto values = term(0);
+      if (kMayActivate && p_.activated) {
+        if (p_.pre) columns.store(p_.pre, index * (1 + p_.gated), values);
+        values = columns.each([&](int i) { return p_.activation(values[i]); });
+        if (p_.gated) {
+          const auto up = term(width);
+          if (p_.pre) columns.store(p_.pre, 2 * index + p_.n, up);
+          values = columns.each([&](int i) { return values[i] * up[i]; });
+        }
+      } else if (!kAdjacent && p_.atomic) {
+        columns.add_atomically(p_.out, index, values);
+        continue;
+      } else if (p_.c && terms_.beta != 0) {
+        const auto c = columns.load(p_.c, index);
+        values = columns.each([&](int i) { return fmaf(terms_.beta, c[i], values[i]); });
+      }
+      columns.store(p_.out, index, values);
+      if (p_.written && tile_.strip == 0 && columns.is_first()) p_.written[row.target] = 1;
+    }
+  }
+
+  template <class ThreadColumns>
+  CUTLASS_DEVICE void write_derivative(const ThreadColumns& columns, int first, int rows) const {
+    const auto& [d_pre, row_dots, gated] = p_.derivative;
+    // Every lane goes round equally often, for the sake of the shuffles.
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int lowest = 0; lowest < rows; lowest += columns.rows_at_once(Shape::kThreads)) {
+      const int token = lowest + columns.own_row();
+      const int64_t work_row = int64_t{tile_.first_row} + first + token;
+      float dot = 0;
+      if (token < rows && columns.has(0)) {
+        const TileRow row = terms_.rows[first + token];
+        const int64_t index = work_row * p_.n, gate_index = index * (1 + gated);
+        typename ThreadColumns::Values d_gate = {}, d_up = {}, scaled = {};
+        if (tile_.group >= 0) {
+          const auto sums = columns.read(chunk_ + token * kPitch), gate = columns.load(p_.pre, gate_index);
+          const auto up = gated ? columns.load(p_.pre, gate_index + p_.n) : columns.each([](int) { return 1.f; });
+          columns.for_each([&](int i) {
+            const float2 function = p_.activation.with_derivative(gate[i]);
+            const float sum = row.dropped ? 0.f : sums[i], gradient = row.scale * sum, activation = function.x * up[i];
+            d_gate[i] = gradient * up[i] * function.y;
+            d_up[i] = gradient * function.x;
+            scaled[i] = row.scale * activation;
+            dot += sum * activation;
+          });
+        }
+        columns.store(d_pre, gate_index, d_gate);
+        if (gated) columns.store(d_pre, gate_index + p_.n, d_up);
+        columns.store(p_.out, index, scaled);
+      }
+      for (int distance = 1; distance < columns.lanes(); distance *= 2)
+        dot += __shfl_xor_sync(kAllLanes, dot, distance);
+      if (token < rows && columns.is_first()) row_dots[int64_t{tile_.strip} * p_.groups.rows + work_row] = dot;
+    }
+  }
+
+  const ProductParams& p_;
+  const Tile& tile_;
+  const Terms& terms_;
+  float* chunk_;
+};
+
+}  // namespace jax_cutlass::tiled

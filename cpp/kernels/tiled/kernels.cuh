@@ -1,0 +1,75 @@
+// The kernels of the grouped product and of its weight gradient.
+#pragma once
+
+#include <utility>
+
+#include "kernels/tiled/tile.cuh"
+
+namespace jax_cutlass::tiled {
+
+template <class Element, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
+    product_kernel(const __grid_constant__ ProductParams p) {
+  using Work = TileWork<Element, Shape>;
+  extern __shared__ __align__(128) char ring[];
+  __shared__ typename Work::Terms terms;
+  for (unsigned id = blockIdx.x; id < p.edges.count_tiles(p.strips); id += gridDim.x) {
+    Work{terms, ring}.product(p, p.edges.find_tile(id, p.strips, Shape::kTokens));
+    if (!is_tiny(Shape::kTokens)) return;
+  }
+}
+
+template <class Element, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
+    gradient_kernel(const __grid_constant__ GradientParams p) {
+  using Work = TileWork<Element, Shape>;
+  extern __shared__ __align__(128) char ring[];
+  __shared__ typename Work::Terms terms;
+  const unsigned per_group = p.row_tiles * p.strips;
+  for (unsigned id = blockIdx.x; id < per_group * p.edges.groups.num_local; id += gridDim.x) {
+    const int group = id / per_group;
+    OuterProduct own = p.product;
+    const int64_t first = int64_t{group} * own.a.columns * own.b.columns;
+    own.out.data = static_cast<char*>(own.out.data) + first * (own.out.is_float32 ? 4 : 2);
+    Work{terms, ring}.outer_product(own, dense_tile<Shape>(id % per_group, own.a.columns, p.strips),
+                                    p.edges.rows_of(group));
+    if (!is_tiny(Shape::kTokens)) return;
+  }
+}
+
+// Calls `function` with the `Shape` that `plan` names.
+template <Format F, class Function>
+void with_shape(const Plan& plan, Function function) {
+  auto attempt = [&]<class Shape>(Shape shape) {
+    const bool named =
+        Shape::kTokens == plan.tokens && Shape::kChannels == plan.channels && Shape::kVector == plan.vector;
+    return named && (function(shape), true);
+  };
+  bool found;
+  if constexpr (!Shape<F, kQuantizedVariant>::kIs16Bit) {
+    found = attempt(Shape<F, kQuantizedVariant>{});
+  } else {
+    found = [&]<size_t... Index>(std::index_sequence<Index...>) {
+      return (attempt(Shape<F, kVariants[Index]>{}) || ...);
+    }(std::make_index_sequence<std::size(kVariants)>());
+  }
+  require(found, "the tiled kernels have no variant with this tile for these operands");
+}
+
+template <class Element, Format F>
+void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
+  with_shape<F>(plan, [&]<class Shape>(Shape) {
+    launch_blocks(stream, product_kernel<Element, Shape>, blocks, Shape::kThreads,
+                  TileWork<Element, Shape>::kSharedBytes, params);
+  });
+}
+
+template <class Element>
+void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks) {
+  with_shape<Format::kOuter>(plan, [&]<class Shape>(Shape) {
+    launch_blocks(stream, gradient_kernel<Element, Shape>, blocks, Shape::kThreads,
+                  TileWork<Element, Shape>::kSharedBytes, params);
+  });
+}
+
+}  // namespace jax_cutlass::tiled

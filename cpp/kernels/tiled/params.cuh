@@ -1,0 +1,50 @@
+// What the tiled kernels are told about a call.
+#pragma once
+
+#include "kernels/tiled/schedule.cuh"
+#include "kernels/tiled/tiled.h"
+
+namespace jax_cutlass::tiled {
+
+// With these, the sums are the gradient of the activation of `pre`, and `out` takes that activation, scaled.
+struct Derivative {
+  FloatArray d_pre;
+  float* row_dots;  // [strips, rows]
+  bool gated;
+};
+
+struct ProductParams : Params {
+  Edges edges;
+  int strips;
+  const void* second_w;  // The weights of a second `k` columns of x, or null
+  uint8_t* written;      // Marks the rows that a unique scatter reaches.
+  Derivative derivative;
+};
+
+// A factor of a sum of outer products. Work row `i` is its row `index[i]`, or `i`.
+struct OuterFactor {
+  const void* data;
+  const int* index;
+  int rows, columns, pitch;
+};
+
+// `out = alpha * a.T @ b`
+struct OuterProduct {
+  OuterFactor a, b;
+  const float* alpha;
+  FloatArray out;
+};
+
+struct GradientParams {
+  OuterProduct product;  // Its `out` has a matrix for each group.
+  Edges edges;
+  int row_tiles, strips;
+};
+
+// Finds the variant's kernel and launches it. Files in instances/ instantiate these.
+template <class Element, Format F>
+void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks);
+template <class Element>
+void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks);
+
+}  // namespace jax_cutlass::tiled

@@ -1,0 +1,53 @@
+// Which rows and channels each block works on. A first launch sums up the groups' rows and tiles, so that finding a
+// tile takes a few loads, however many groups there are.
+#pragma once
+
+#include "kernels/common/rasterize.cuh"
+#include "kernels/tiled/variants.cuh"
+
+namespace jax_cutlass::tiled {
+
+// There is an entry for each of `groups.sizes`, and one for the rows after them. Each array has the start of every
+// entry, then the end of the last.
+struct Edges {
+  Groups groups;
+  int* rows;
+  int* row_tiles;
+
+  CUTLASS_HOST_DEVICE int entries() const { return groups.num_sizes + 1; }
+
+  CUTLASS_DEVICE int group_of(int entry) const { return groups.group_of(entry, value_or(groups.offset, 0)); }
+
+  // The rows of a local group, as `[x, y)`.
+  CUTLASS_DEVICE int2 rows_of(int group) const {
+    const int64_t entry = int64_t{group} + value_or(groups.offset, 0);
+    return entry >= 0 && entry < groups.num_sizes ? int2{__ldg(rows + entry), __ldg(rows + entry + 1)} : int2{};
+  }
+
+  CUTLASS_DEVICE unsigned count_tiles(int strips) const { return __ldg(row_tiles + entries()) * strips; }
+
+  // A whole warp searches, 32 ways at a time.
+  CUTLASS_DEVICE Tile find_tile(unsigned id, unsigned strips, int tokens) const {
+    const int row_tile = id / strips;
+    unsigned entry = 0;
+    for (unsigned length = entries(); length > 1;) {
+      const unsigned step = ceil_div(length, 32u), probe = threadIdx.x % 32 * step;
+      const bool has_begun = probe < length && __ldg(row_tiles + entry + probe) <= row_tile;
+      const unsigned skipped = (__popc(__ballot_sync(kAllLanes, has_begun)) - 1) * step;
+      entry += skipped;
+      length = min(step, length - skipped);
+    }
+    const int begin = __ldg(rows + entry), size = __ldg(rows + entry + 1) - begin;
+    const TileIndex index = rasterize(id - __ldg(row_tiles + entry) * strips, ceil_div(size, tokens), strips);
+    return {group_of(entry), begin + index.row * tokens, min(tokens, size - index.row * tokens), index.column};
+  }
+};
+
+// Fills `scratch`. Tiles are `tokens` tall, and are left out for 0. The rows in no group have some if
+// `covers_all_rows`.
+Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int tokens, bool covers_all_rows);
+
+// The grid for up to `tiles` tiles that are `tokens` tall.
+int count_blocks(Stream stream, int64_t tiles, int tokens);
+
+}  // namespace jax_cutlass::tiled

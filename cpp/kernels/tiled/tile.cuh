@@ -1,0 +1,74 @@
+// A block's work on one tile, from the first load to the last store.
+#pragma once
+
+#include "kernels/sm80/scaled_operands.cuh"
+#include "kernels/tiled/epilogue.cuh"
+#include "kernels/tiled/outer_operands.cuh"
+
+namespace jax_cutlass::tiled {
+
+template <class Element, class Shape>
+struct TileWork {
+  using Operands =
+      std::conditional_t<Shape::kFormat == Format::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
+  using Terms = typename Epilogue<Element, Shape>::Terms;
+
+  // The sums take the ring's place once it has drained.
+  static constexpr int kSharedBytes =
+      cute::max(Shape::kStages * Operands::kStageBytes, Epilogue<Element, Shape>::kSharedBytes);
+  static_assert(kSharedBytes + sizeof(Terms) + 128 <= kMaxSharedBytes,
+                "the ring does not fit in the shared memory of every supported GPU: take fewer or smaller stages");
+
+  Terms& terms;
+  char* shared;
+
+  CUTLASS_DEVICE void product(const ProductParams& p, const Tile& tile) const {
+    terms.prepare(p, tile, Shape::kChannels, tile.group >= 0);
+    Sums<Shape> sums = {};
+    const int steps = ceil_div(p.k, Shape::kDepth);
+    if constexpr (Shape::kIs16Bit) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int part = 0; tile.group >= 0 && part < 1 + bool(p.second_w); ++part) {
+        Params own = p;
+        own.x = static_cast<const Element*>(p.x) + part * p.k;
+        own.w = part ? p.second_w : p.w;
+        Ring<Shape, Operands>(shared, 0, steps, own, tile).multiply_slices(tile.rows, sums);
+      }
+    } else if (tile.group >= 0) {
+      Ring<Shape, Operands>(shared, 0, steps, p, tile).multiply_stages(tile.rows - Shape::warp_token(), sums);
+    }
+    Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
+  }
+
+  // Over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
+  CUTLASS_DEVICE void outer_product(const OuterProduct& product, const Tile& tile, int2 rows) const {
+    ProductParams p{};  // What stays 0 here leaves no code.
+    p.n = product.b.columns;
+    p.x_rows = p.out_rows = product.a.columns;
+    p.alpha = product.alpha;
+    p.out = product.out;
+    terms.prepare(p, tile, Shape::kChannels, rows.x < rows.y);
+    Sums<Shape> sums = {};
+    Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
+        .multiply_slices(tile.rows, sums);
+    Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
+  }
+};
+
+// Tile `id` of an output that has `rows` rows.
+template <class Shape>
+CUTLASS_DEVICE Tile dense_tile(unsigned id, int rows, int strips) {
+  const TileIndex index = rasterize(id, ceil_div(rows, Shape::kTokens), strips);
+  return {0, index.row * Shape::kTokens, min(Shape::kTokens, rows - index.row * Shape::kTokens), index.column};
+}
+
+template <class Kernel, class Arguments>
+void launch_blocks(Stream stream, Kernel kernel, int blocks, int threads, int shared_bytes,
+                   const Arguments& arguments) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+             "reserving shared memory");
+  kernel<<<blocks, threads, shared_bytes, stream.handle>>>(arguments);
+  check_cuda(cudaGetLastError(), "launching a tiled kernel");
+}
+
+}  // namespace jax_cutlass::tiled

@@ -1,0 +1,31 @@
+// The grouped products on `mma.sync` and `cp.async`: all of them on Ampere and Ada, and on Hopper those with tiny
+// groups or with rows that TMA cannot address. 16-bit rows may have any length.
+#pragma once
+
+#include <span>
+
+#include "kernels/grouped.h"
+#include "kernels/sm80/product.h"
+
+namespace jax_cutlass::tiled {
+
+struct Plan {
+  int tokens, channels, vector;  // With the operands' format, these name a row of `kVariants`.
+  bool native_fp8;
+  Tensor edges;  // int32 scratch, `[2, len(group_sizes) + 2]`
+};
+
+void launch(Stream stream, const Plan& plan, const GroupedProduct& problem);
+void launch(Stream stream, const Plan& plan, const ActivatedProduct& problem);
+void launch(Stream stream, const Plan& plan, const ActivationGradient& problem);
+void launch(Stream stream, const Plan& plan, const WeightGradient& problem);
+
+// `out[i] = x[i] @ w[i]`, each with its own sizes. At most one factor is stored transposed.
+struct MultiProduct {
+  std::span<const Tensor> x, w, out;
+  bool transpose_x, transpose_w;
+};
+
+void launch(Stream stream, const MultiProduct& problems);
+
+}  // namespace jax_cutlass::tiled

@@ -1,0 +1,76 @@
+"""Dense products of mixed sizes. Their derivatives are such products too, with one factor transposed."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jax_cutlass import _cuda
+from jax_cutlass._core import launch, unless_16_bit
+from jax_cutlass._kernels.dot import DotKernel
+
+
+class MultiOperands(NamedTuple):
+    """Equally long tuples of matrices, which all share a dtype."""
+
+    xs: Any
+    ws: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MultiProduct(DotKernel[MultiOperands]):
+    """`x @ w` for each pair. At most one of the two is stored transposed."""
+
+    name = "multi_product"
+
+    transpose_x: bool = False
+    transpose_w: bool = False
+
+    def results(self, operands: MultiOperands) -> tuple[ShapeDtypeStruct, ...]:
+        return tuple(
+            ShapeDtypeStruct((x.shape[self.transpose_x], w.shape[not self.transpose_w]), self.out_dtype)
+            for x, w in zip(*operands, strict=True)
+        )
+
+    def unsupported(self, operands: MultiOperands) -> str | None:
+        return super().unsupported(operands) or unless_16_bit(operands.xs[0].dtype)
+
+    def is_dense(self, operands: MultiOperands) -> bool:
+        return True
+
+    def cuda(self, operands: MultiOperands) -> tuple[Array, ...]:
+        transposes = {"transpose_x": self.transpose_x, "transpose_w": self.transpose_w}
+        return _cuda.multi_product(operands.xs, operands.ws, self.results(operands), **transposes)
+
+    def portable(self, operands: MultiOperands) -> tuple[Array, ...]:
+        subscripts = f"{'km' if self.transpose_x else 'mk'},{'nk' if self.transpose_w else 'kn'}->mn"
+        return tuple(
+            self._dot(subscripts, x, w, final=True).astype(self.out_dtype) for x, w in zip(*operands, strict=True)
+        )
+
+    def jvp(self, operands: MultiOperands, tangents: MultiOperands) -> tuple[Array, ...]:
+        """One launch for the perturbed `xs`, and one for the perturbed `ws`."""
+        sums: dict[int, Array] = {}
+        for xs, ws in ((tangents.xs, operands.ws), (operands.xs, tangents.ws)):
+            pairs = {i: pair for i, pair in enumerate(zip(xs, ws, strict=True)) if all(a is not None for a in pair)}
+            terms = launch(self, MultiOperands(*zip(*pairs.values(), strict=True))) if pairs else ()
+            sums |= {i: sums[i] + term if i in sums else term for i, term in zip(pairs, terms, strict=True)}
+        return tuple(
+            sums[i] if i in sums else jnp.zeros_like(x, result.dtype, result.shape)
+            for i, (x, result) in enumerate(zip(operands.xs, self.results(operands), strict=True))
+        )
+
+    def transpose(self, operands: MultiOperands, cotangents: tuple[Array, ...]) -> MultiOperands:
+        xs, ws = operands
+        dys = tuple(cotangent.astype(xs[0].dtype) for cotangent in cotangents)
+
+        def product(left: Any, right: Any, *, transpose_x: bool = False, transpose_w: bool = False) -> Any:
+            kernel = dataclasses.replace(self, out_dtype=xs[0].dtype, transpose_x=transpose_x, transpose_w=transpose_w)
+            return launch(kernel, MultiOperands(left, right))
+
+        if isinstance(xs[0], ShapeDtypeStruct):
+            factors = (ws, dys) if self.transpose_x else (dys, ws)
+            return MultiOperands(product(*factors, transpose_w=not self.transpose_w), None)
+        factors = (dys, xs) if self.transpose_w else (xs, dys)
+        return MultiOperands(None, product(*factors, transpose_x=not self.transpose_x))
