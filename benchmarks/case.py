@@ -1,10 +1,12 @@
 """What a suite is made of. Nothing here, or in a suite, imports JAX or PyTorch: only the workers pay for that."""
 
+import contextlib
 import importlib
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -88,19 +90,37 @@ class Comparison:
     mean_goal: float | None = None
     lowest_goal: float | None = None
     quantity: Literal["time", "saved_bytes"] = "time"
+    repeats: int = 1  # how many of the peer's calls one of ours stands for
+
+
+class _Trait:
+    """Something that a contender's function says about itself, as a decorator."""
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        setattr(function, type(self).__name__, self)
+        return function
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Self:
+        return getattr(function, cls.__name__, cls())
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(_Trait):
     """Untimed conversions between a case's arrays and those that a contender prefers."""
 
     before: Callable[..., Operands] = dict  # (**operands) -> the function's keyword arguments
     after: Callable[[Any, Operands], Any] = lambda output, arguments: output
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        function.layout = self  # type: ignore[attr-defined]
-        return function
 
-    @staticmethod
-    def of(function: Callable[..., Any]) -> "Layout":
-        return getattr(function, "layout", Layout())
+@dataclass(frozen=True)
+class Compilation(_Trait):
+    """What a JAX contender is lowered within, and XLA's options for it."""
+
+    context: Callable[[], AbstractContextManager] = contextlib.nullcontext
+    options: dict[str, Any] | None = None
+
+
+def pairs(operands: Operands) -> list[tuple[Array, Array]]:
+    """The operands `x0`, `w0`, `x1`, `w1` and so on."""
+    return [(operands[f"x{i}"], operands[f"w{i}"]) for i in range(len(operands) // 2)]

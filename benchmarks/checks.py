@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from benchmarks import models
-from benchmarks.case import Array, Operands
+from benchmarks.case import Array, Operands, pairs
 
 
 class Arrays(Protocol):
@@ -38,6 +38,18 @@ def row_error(arrays: Arrays, actual: Array, expected: Array) -> Array:
 
 def matmul(arrays: Arrays, output: Array, operands: Operands) -> Array:
     return row_error(arrays, output, arrays.float32(operands["x"]) @ arrays.float32(operands["w"]))
+
+
+def multi(arrays: Arrays, outputs: list[Array], operands: Operands) -> Array:
+    errors = [matmul(arrays, y, {"x": x, "w": w}) for y, (x, w) in zip(outputs, pairs(operands), strict=True)]
+    return arrays.xp.stack(errors).max()
+
+
+def scattered(arrays: Arrays, output: Array, operands: Operands) -> Array:
+    """Equal groups, gathered, scaled and added into rows. This one takes only JAX's arrays."""
+    x, w, scale = (arrays.float32(operands[name]) for name in ("x", "w", "row_scale"))
+    rows = (x[operands["gather"]].reshape(len(w), -1, x.shape[1]) @ w).reshape(len(scale), -1) * scale[:, None]
+    return row_error(arrays, output, arrays.xp.zeros(output.shape).at[operands["scatter"]].add(rows))
 
 
 def copy(arrays: Arrays, output: Array, operands: Operands) -> Array:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks import suites
@@ -77,7 +77,8 @@ def _table(comparison: Comparison, run: Record) -> Table:
             failures += [result for result in (ours, *peers) if "wall_us" not in result]
             timed_peers = [peer for peer in peers if "wall_us" in peer]
             if "wall_us" in ours and timed_peers:
-                rows.append(_row(comparison, ours, timed_peers))
+                row = _row(comparison, ours, timed_peers)
+                rows.append(replace(row, peers={peer: cost * comparison.repeats for peer, cost in row.peers.items()}))
     return Table(comparison, run, rows, failures)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.case import Array, Case, Layout, Normal, Operands
+from benchmarks.case import Array, Case, Compilation, Layout, Normal, Operands
 from benchmarks.timing import Launches
 
 _compilers = ThreadPoolExecutor(4)
@@ -73,7 +73,7 @@ def _saved_bytes(case: Case, function: Callable[..., Any], arguments: Operands) 
 
 class Trial:
     def __init__(self, case: Case, function: Callable[..., Any]):
-        layout = Layout.of(function)
+        layout, compilation = Layout.of(function), Compilation.of(function)
 
         def call(arguments: Operands, updated: Array | None) -> Any:
             if case.cotangent:
@@ -90,10 +90,12 @@ class Trial:
         shapes = {name: jax.ShapeDtypeStruct(operand.shape, operand.dtype) for name, operand in case.inputs.items()}
         arguments = jax.eval_shape(arrange, shapes)
         calls = jax.jit(lambda sets, updated: list(map(call, sets, updated)), donate_argnums=1)
-        traced = calls.trace(*_split(case, [arguments] * case.copies))
+        with compilation.context():
+            traced = calls.trace(*_split(case, [arguments] * case.copies))
+            lowered = traced.lower()
 
         self._case = case
-        self._calls = _compilers.submit(traced.lower().compile)
+        self._calls = _compilers.submit(lowered.compile, compilation.options)
         self._check = _compile_untimed(check, traced.out_info[0], shapes, arguments)
         self._arrange = None if layout.before is dict else _compile_untimed(arrange, shapes)
         self._generators = {name: _generator(spec) for name, spec in case.inputs.items() if isinstance(spec, Normal)}

@@ -3,6 +3,8 @@
 import jax
 
 import jax_cutlass as jc
+from benchmarks.case import Compilation
+from jax_cutlass._cuda.gpu import forced_capability
 
 # Forced, so that a missing extension is an error and not a slow figure.
 IMPLEMENTATION = "cutlass" if jax.default_backend() == "gpu" else "xla"
@@ -10,6 +12,11 @@ IMPLEMENTATION = "cutlass" if jax.default_backend() == "gpu" else "xla"
 
 def product(x, w, sizes, gather=None, c=None):
     return jc.grouped_matmul(x, w, sizes, gather=gather, c=c, implementation=IMPLEMENTATION)
+
+
+@Compilation(context=lambda: forced_capability("8.6"))
+def product_as_on_ampere(**operands):
+    return product(**operands)
 
 
 # XLA drops the forward product, which these two do not return.

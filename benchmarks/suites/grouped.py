@@ -1,6 +1,7 @@
 """The grouped products of an expert layer, their gradients, and a shallow product that is bound by memory."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,8 @@ from benchmarks.contenders import CUBLAS, DEEP_GEMM, LAX, OURS, PYTORCH, TOKAMAX
 
 # lax.ragged_dot does the work of every group for every row, so it runs only where the groups are few.
 MAX_LAX_GROUPS = 8
+
+AS_ON_AMPERE = "up, as on Ampere"
 
 
 def _projection(name: str, model: models.Model, part: str, k: int, n: int) -> Iterator[Case]:
@@ -31,6 +34,7 @@ def _projection(name: str, model: models.Model, part: str, k: int, n: int) -> It
     if part == "up":
         tokens = models.sorted_slots(model) // model.top_k
         yield case("up with gather", "product", [], x=Normal((model.tokens, k)), gather=tokens)
+        yield replace(case(AS_ON_AMPERE, "product", []), op="product_as_on_ampere")
 
 
 def _accumulate(groups: int, m: int, n: int, k: int) -> Iterator[Case]:
@@ -75,6 +79,13 @@ COMPARISONS = [
         {"up with gather": "up"},
         (OURS.name,),
         lowest_goal=0.9,
+    ),
+    Comparison(
+        "Up products on the tiled kernels, against ours for Hopper",
+        "grouped",
+        {AS_ON_AMPERE: "up"},
+        (OURS.name,),
+        lowest_goal=0.5,
     ),
     Comparison("Shallow product, against cuBLAS", "accumulate", {"beta=0": "beta=0"}, (CUBLAS.name,), lowest_goal=1.0),
     Comparison(
