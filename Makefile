@@ -16,13 +16,17 @@ TOOLCHAIN := $(CURDIR)/build/toolchain
 CPP_SOURCES = $(shell find cpp -type f) $(wildcard tests/simulator/*.cc tests/simulator/*.h)
 comma := ,
 
-.PHONY: demo test benchmark lint format build clean
+.PHONY: demo test trust benchmark lint format build clean
 
 demo: build .venv/.has-base
 	$(BIN)/python -m jax_cutlass
 
 test: build .venv/.has-test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Needs a GPU and compute-sanitizer. See docs/testing.md.
+trust: build .venv/.has-test
+	PYTHON=$(BIN)/python tests/trust.sh
 
 benchmark: build .venv/.has-peers
 	$(BIN)/python -m benchmarks

@@ -26,6 +26,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def pytest_addoption(parser):
     parser.addoption("--capability", choices=["8.0", "8.6", "8.9"], help="run the gpu tests as that card would")
     parser.addoption("--simulate", action="store_true", help="with no CUDA device, simulate all the gpu tests")
+    parser.addoption("--soak", action="store_true", help="run test_soak.py at full length")
 
 
 def pytest_configure(config):

@@ -19,7 +19,7 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["api.md", "sharding.md", "quantized.md"])
+@pytest.mark.parametrize("page", ["api.md", "sharding.md", "quantized.md", "irregular.md"])
 def test_the_examples_pass_their_own_assertions(page):
     assert jnp.isfinite(run_examples(page)["y"]).all()
 

@@ -1,12 +1,14 @@
-"""A few small problems that reach every kernel, for runs under compute-sanitizer."""
+"""A few small problems that reach every kind of kernel. `make trust` runs them under compute-sanitizer."""
 
 import jax
+import numpy as np
 import pytest
 from moe_oracle import assert_matches_oracle as assert_layer_matches
 from moe_oracle import make_problem, routings, with_gradients
 from product_oracle import assert_matches_oracle, differentiated
 from product_problems import Problem
 from quantized_problems import QuantizedProblem
+from random_problems import check_mixed_sizes
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 
@@ -18,6 +20,8 @@ EVERYTHING = "gather row_scale bias alpha c beta offset"
         Problem(330, 72, 136, 5, f"{EVERYTHING} unique transposed"),
         Problem(330, 72, 136, 5, "gather atomic"),
         Problem(30, 75, 43, 5, f"{EVERYTHING} unique"),
+        Problem(330, 75, 43, 5, f"{EVERYTHING} unique"),
+        Problem(1200, 8, 16, 1100, "gather row_scale atomic"),
     ],
     ids=str,
 )
@@ -43,3 +47,8 @@ def test_layer(tokens):
     problem = routings(make_problem(tokens=(tokens,), h=72, i=40))["sentinel ids"]
     step = jax.jit(with_gradients(problem.layer(implementation="cutlass")))
     assert_layer_matches(problem, step(*problem.arguments))
+
+
+@pytest.mark.gpu
+def test_mixed_sizes():
+    check_mixed_sizes(np.random.default_rng(0), "cutlass", lambda: None)
