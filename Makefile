@@ -62,7 +62,7 @@ build/cmake/build.ninja: build/toolchain/.ready
 build/toolchain/.ready: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m venv build/toolchain
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]["build"]["requires"], sep="\n")' > build/toolchain/requirements.txt
-	build/toolchain/bin/pip install --no-compile -r build/toolchain/requirements.txt 'cmake>=3.26' ninja 'nvidia-cuda-cuobjdump==13.2.*'
+	build/toolchain/bin/pip install --no-compile -r build/toolchain/requirements.txt 'cmake>=3.26' ninja
 	touch $@
 
 # Installs the Python package with an extra. The extension is left to `make build`, which is incremental.

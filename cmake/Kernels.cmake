@@ -1,3 +1,6 @@
+# Where nvcc leaves its intermediate files, if the simulator needs the PTX among them.
+set(PTX_FOLDER "${PROJECT_BINARY_DIR}/ptx")
+
 # Links an object library into <module>, whose property OBJECT_LIBRARIES lists them all.
 function(link_objects module library)
   target_link_libraries(${module} PRIVATE ${library})
@@ -27,9 +30,13 @@ function(add_kernels module name)
   target_include_directories(${name} SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # In every build type: a device-side assert is a function call, around which ptxas serialises wgmma.
   target_compile_definitions(${name} PRIVATE NDEBUG)
-  list(TRANSFORM arg_TARGETS PREPEND -gencode=arch=)
+  list(TRANSFORM arg_TARGETS PREPEND -gencode=arch= OUTPUT_VARIABLE options)
+  if(JAX_CUTLASS_SIMULATOR)
+    file(MAKE_DIRECTORY "${PTX_FOLDER}/${name}")
+    list(APPEND options --keep "--keep-dir=${PTX_FOLDER}/${name}")
+  endif()
   target_compile_options(${name} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--verbose;${arg_TARGETS}>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--verbose;${options}>"
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
   link_objects(${module} ${name})
 endfunction()

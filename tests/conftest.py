@@ -81,7 +81,8 @@ def poison_memory():
 @pytest.fixture(autouse=True)
 def _device(request):
     """Tests marked `gpu` start with poisoned memory. The others run on the CPU, so they do the same on any machine."""
-    capability = request.config.getoption("capability")
+    marker = request.node.get_closest_marker("capability")
+    capability = marker.args[0] if marker else request.config.getoption("capability")
     if not request.node.get_closest_marker("gpu"):
         with jax.default_device(jax.devices("cpu")[0]):
             yield
@@ -90,5 +91,5 @@ def _device(request):
         with forced_capability(capability):
             yield
     else:
-        with simulation.simulating(), forced_capability(capability or "8.6"):
+        with simulation.simulating(hopper=capability is None), forced_capability(capability):
             yield

@@ -11,14 +11,16 @@ from jax.interpreters import mlir
 from jax_cutlass._core import primitive
 from jax_cutlass._cuda import TARGETS
 
-LIBRARY = Path(__file__).parent.parent / "build/cmake/tests/simulator/libsimulator.so"
+BUILD = Path(__file__).parent.parent / "build/cmake"
+LIBRARY, PTX = BUILD / "tests/simulator/libsimulator.so", BUILD / "ptx"
 
 _simulating = jax.make_user_context(default_value=False)
 
 
 @functools.cache
-def _register():
-    find = ctypes.CDLL(LIBRARY).simulated_handler
+def _load():
+    library = ctypes.CDLL(LIBRARY)
+    find = library.simulated_handler
     find.restype = ctypes.CFUNCTYPE(None)
     for target in TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(find(target.encode())), platform="cpu")
@@ -27,11 +29,12 @@ def _register():
         return primitive._lower(*args, **params, on_cuda=_simulating.value)
 
     mlir.register_lowering(primitive.kernel_p, lower, platform="cpu")
+    return library
 
 
 @contextlib.contextmanager
-def simulating():
-    """Lowers for the CPU as if it were a CUDA device."""
-    _register()
+def simulating(*, hopper):
+    """Lowers for the CPU as if it were a Hopper card, or else an Ada one."""
+    _load().simulate_hopper(hopper)
     with _simulating(True):
         yield

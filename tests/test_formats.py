@@ -21,7 +21,12 @@ SAVED = Path(__file__).parent / "data/layouts_v1.npz"
 
 
 @pytest.fixture(
-    params=["xla", pytest.param("cutlass", marks=pytest.mark.gpu), pytest.param("gpu xla", marks=pytest.mark.gpu)]
+    params=[
+        "xla",
+        pytest.param("cutlass", marks=pytest.mark.gpu),
+        pytest.param("ampere cutlass", marks=[pytest.mark.gpu, pytest.mark.capability("8.6")]),
+        pytest.param("gpu xla", marks=pytest.mark.gpu),
+    ]
 )
 def quantizer(request):
     return request.param.split()[-1]

@@ -10,13 +10,15 @@ from product_problems import Problem
 from quantized_problems import QuantizedProblem
 from random_problems import check_mixed_sizes
 
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
+
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 
 
 @pytest.mark.parametrize(
     "problem",
     [
-        Problem(330, 72, 136, 5, "c beta"),
+        Problem(330, 392, 136, 5, "c beta"),
         Problem(330, 72, 136, 5, f"{EVERYTHING} unique transposed"),
         Problem(330, 72, 136, 5, "gather atomic"),
         Problem(30, 75, 43, 5, f"{EVERYTHING} unique"),
@@ -25,7 +27,6 @@ EVERYTHING = "gather row_scale bias alpha c beta offset"
     ],
     ids=str,
 )
-@pytest.mark.gpu
 def test_product(problem):
     arrays, dy = problem.draw("wild")
     got = differentiated(**problem.options, implementation="cutlass")(arrays, dy)
@@ -34,7 +35,6 @@ def test_product(problem):
 
 @pytest.mark.parametrize("m", [30, 1400])
 @pytest.mark.parametrize("features", ["train gather", "int4 g32 zeros gather"])
-@pytest.mark.gpu
 def test_quantized_product(m, features):
     problem = QuantizedProblem(m, 144, 72, 5, features)
     arguments, numbers, dy = problem.draw_quantized("wild")
@@ -42,13 +42,11 @@ def test_quantized_product(m, features):
 
 
 @pytest.mark.parametrize("tokens", [5, 600])
-@pytest.mark.gpu
 def test_layer(tokens):
     problem = routings(make_problem(tokens=(tokens,), h=72, i=40))["sentinel ids"]
     step = jax.jit(with_gradients(problem.layer(implementation="cutlass")))
     assert_layer_matches(problem, step(*problem.arguments))
 
 
-@pytest.mark.gpu
 def test_mixed_sizes():
     check_mixed_sizes(np.random.default_rng(0), "cutlass", lambda: None)

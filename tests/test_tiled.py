@@ -14,14 +14,14 @@ from jax_cutlass._core.extension import cuda_devices
 from jax_cutlass._cuda import tiled_plan
 from jax_cutlass._cuda.gpu import forced_capability, forced_family, this_gpu
 
-pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated, pytest.mark.capability("8.6")]
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 
 
 @pytest.fixture(autouse=True)
-def _on_the_tiled_kernels(_device):
-    with forced_family("large"), forced_capability("8.6"):
+def _not_on_the_streamer():
+    with forced_family("large"):
         yield
 
 

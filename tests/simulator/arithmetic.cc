@@ -134,6 +134,13 @@ Action narrow(const Instruction& in) {
 
 Action conversion(const Instruction& in) {
   const std::string_view to = in.words.end()[-2], from = in.words.back();
+  if (to == "e4m3x2" && from == "f32") {
+    auto bits = [](float high, float low) { return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3); };
+    return lanewise<float, float>(in, bits);
+  }
+  if (to == "f16x2" && from == "e4m3x2") {
+    return lanewise<uint16_t>(in, [](uint16_t pair) { return __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3); });
+  }
   if (from == "f32" && in.words.size() == 4 && in.has("rn")) {
     if (to.starts_with("f16")) return narrow<__half>(in);
     if (to.starts_with("bf16")) return narrow<__nv_bfloat16>(in);
@@ -174,6 +181,10 @@ Action decode_arithmetic(const Instruction& in) {
   }
   if (type == "pred") return integer<u32>(in);  // Only the lowest bit counts.
   if (type == "f32") return float32(in);
+  if (type == "u16x2" && name == "max") {
+    return lanewise<u32, u32>(in,
+                              [](u32 a, u32 b) { return std::max(a >> 16, b >> 16) << 16 | std::max<uint16_t>(a, b); });
+  }
   if (type == "f16x2") return narrow<__half>(in);
   if (type == "bf16x2") return narrow<__nv_bfloat16>(in);
   if (type[0] == 'f' || in.has("sat") || in.has("cc")) return {};

@@ -1,21 +1,19 @@
 #include "decode.h"
 
-#include <stdexcept>
-
 namespace simulator {
 
-void decode(Instruction& instruction) {
-  const std::string_view name = instruction.words[0];
+void decode(Instruction& in) {
+  const std::string_view name = in.words[0];
   if (name == "bra" || name == "ret" || name == "exit") {
-    instruction.flow = name == "bra" ? Instruction::kBranch : Instruction::kExit;
-  } else if (instruction.text == "bar.sync 0") {
-    instruction.flow = Instruction::kBarrier;
+    in.flow = name == "bra" ? Instruction::kBranch : Instruction::kExit;
   } else if (name == "trap") {
-    instruction.action = [](Warp&, Lanes) { throw std::runtime_error("a trap"); };
-  } else if (!(instruction.action = decode_collective(instruction)) &&
-             !(instruction.action = decode_memory(instruction)) &&
-             !(instruction.action = decode_arithmetic(instruction))) {
-    throw std::runtime_error("the simulator lacks `" + std::string(instruction.text) + "`");
+    in.action = [](Warp&, Lanes) { expect(false, "a trap"); };
+  } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg") {
+    in.action = [](Warp&, Lanes) {};
+  } else if (!(in.action = decode_barrier(in)) && !(in.action = decode_exchange(in)) &&
+             !(in.action = decode_matrices(in)) && !(in.action = decode_tma(in)) && !(in.action = decode_memory(in)) &&
+             !(in.action = decode_arithmetic(in))) {
+    throw std::runtime_error("the simulator lacks `" + std::string(in.text) + "`");
   }
 }
 

@@ -11,7 +11,26 @@ namespace simulator {
 
 Action decode_arithmetic(const Instruction& instruction);
 Action decode_memory(const Instruction& instruction);
-Action decode_collective(Instruction& instruction);
+Action decode_tma(const Instruction& instruction);
+Action decode_barrier(Instruction& instruction);
+Action decode_exchange(Instruction& instruction);
+Action decode_matrices(Instruction& instruction);
+
+template <class Function>
+Action each_lane(Function function) {
+  return [=](Warp& warp, Lanes lanes) { for_each_lane(lanes, [&](int lane) { function(warp, lane); }); };
+}
+
+// `commit_group`, `wait_group` or `wait_all`, on each lane's `groups`.
+inline Action commit_or_wait(const Instruction& in, std::array<Groups, kLanes> Warp::* groups) {
+  return each_lane([=, slots = in.operands, commits = in.has("commit_group")](Warp& warp, int lane) {
+    Groups& own = (warp.*groups)[lane];
+    commits ? own.commit() : own.wait(slots.empty() ? -1 : warp.get<int>(slots[0], lane));
+  });
+}
+
+// A shared address under the swizzle of 128 bytes.
+constexpr uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
 // Calls `make` with a value of the integer type that PTX names so.
 template <class Make>

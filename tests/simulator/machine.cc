@@ -2,22 +2,27 @@
 
 #include <algorithm>
 #include <climits>
-#include <stdexcept>
 
 namespace simulator {
 
-char* Warp::memory(Space space, uint64_t address, int bytes, int lane, bool writes) {
+char* Warp::memory(Space space, uint64_t address, int bytes, int lane, bool writes, int alignment) {
   if (space == Space::kGeneric) {
     space = Space(address >> kSpaceShift);
     address -= uint64_t(space) << kSpaceShift;
   }
-  if (address & (bytes - 1)) throw std::runtime_error("a misaligned address");
+  expect((address & ((alignment ? alignment : bytes) - 1)) == 0, "a misaligned address");
   auto within = [&](std::span<char> memory, uint64_t offset) {
-    if (offset >= memory.size() || offset + bytes > memory.size()) throw std::runtime_error("an address out of bounds");
+    expect(offset < memory.size() && offset + bytes <= memory.size(), "an address out of bounds");
     return &memory[offset];
   };
+  if (space == Space::kShared) {
+    const uint32_t named = uint32_t(address) >> kRankShift;
+    expect(named <= cluster.blocks.size(), "an address out of bounds");
+    Block& owner = named ? cluster.blocks[named - 1] : block;
+    expect(owner.live_threads > 0, "the shared memory of a block that has exited");
+    return within(owner.shared, address % (1 << kRankShift));
+  }
   const size_t local_bytes = launch.program.local_bytes;
-  if (space == Space::kShared) return within(shared, uint32_t(address));
   if (space == Space::kLocal) return within({local.data() + lane * local_bytes, local_bytes}, address);
   if (space == Space::kParameter) return within(launch.parameters, address);
   char* first = reinterpret_cast<char*>(address);
@@ -28,11 +33,11 @@ char* Warp::memory(Space space, uint64_t address, int bytes, int lane, bool writ
 }
 
 // Lanes that have diverged run in the order of their next instructions, so that they meet again as soon as they can.
-void Warp::run() {
-  for (Lanes waiting = 0; alive;) {
+bool Warp::run() {
+  bool got_further = false;
+  for (Lanes waiting = 0; alive & ~waiting;) {
     int at = INT_MAX, meeting = INT_MAX;
     for_each_lane(alive & ~waiting, [&](int lane) { at = std::min(at, next[lane]); });
-    if (at == INT_MAX) throw std::runtime_error("lanes wait for each other at different instructions");
     Lanes lanes = 0;
     for_each_lane(alive, [&](int lane) {
       lanes |= Lanes(next[lane] == at) << lane;
@@ -48,49 +53,54 @@ void Warp::run() {
           active ^= Lanes((registers[instruction.guard][lane] & 1) == instruction.guard_is_negated) << lane;
         });
       }
-      Lanes needed = instruction.flow == Instruction::kBarrier || instruction.flow == Instruction::kWholeWarp;
-      needed *= kAllLanes;
+      Lanes needed = instruction.flow == Instruction::kWholeWarp ? kAllLanes : 0;
       if (instruction.flow == Instruction::kNamedLanes) {
         for_each_lane(active, [&](int lane) { needed |= get<Lanes>(instruction.operands.back(), lane); });
       }
-      if (active && needed & alive & ~active) {
+      if (active && (needed & alive & ~active || (instruction.is_ready && !instruction.is_ready(*this, active)))) {
         waiting |= lanes;
         break;
       }
       waiting = 0;
+      got_further = true;
       ++at;
       if (!active) continue;
-      if (instruction.flow == Instruction::kBarrier) return send(lanes, at);
       if (instruction.flow == Instruction::kBranch && active == alive) {
         at = instruction.target;
-      } else if (instruction.flow == Instruction::kBranch || instruction.flow == Instruction::kExit) {
+      } else if (instruction.flow == Instruction::kBranch) {
         send(active, instruction.target);
         lanes &= ~active;
-        if (instruction.flow == Instruction::kExit) alive &= ~active;
+        break;
+      } else if (instruction.flow == Instruction::kExit) {
+        for_each_lane(active, [&](int lane) { expect(bulk_stores[lane].is_empty(), "an exit before a TMA store"); });
+        block.live_threads -= std::popcount(active);
+        alive &= ~active;
         break;
       } else {
         try {
           instruction.action(*this, active);
         } catch (const std::runtime_error& error) {
-          throw std::runtime_error(error.what() + std::string(" in `") + std::string(instruction.text) + "`");
+          throw std::runtime_error(error.what() + (" in `" + std::string(instruction.text.substr(0, 200)) + "`"));
         }
       }
     }
     send(lanes, at);
   }
+  return got_further;
 }
 
 namespace {
 
-void start(Warp& warp, unsigned first_thread, unsigned block) {
+void start(Warp& warp, unsigned block) {
   const Launch& launch = warp.launch;
-  const auto [columns, rows, layers] = launch.grid;
+  const auto [columns, rows] = launch.grid;
   const struct {
-    std::string_view name;
+    const char* name;
     unsigned first, step;
-  } specials[] = {{"%tid.x", first_thread, 1},     {"%laneid", 0, 1},      {"%ntid.x", launch.threads, 0},
-                  {"%nctaid.x", columns, 0},       {"%nctaid.y", rows, 0}, {"%ctaid.x", block % columns, 0},
-                  {"%ctaid.y", block / columns, 0}};
+  } specials[] = {{"%tid.x", warp.first_thread, 1}, {"%laneid", 0, 1},
+                  {"%ntid.x", launch.threads, 0},   {"%cluster_ctarank", warp.rank, 0},
+                  {"%nctaid.x", columns, 0},        {"%nctaid.y", rows, 0},
+                  {"%ctaid.x", block % columns, 0}, {"%ctaid.y", block / columns, 0}};
   for (const auto& [name, first, step] : specials) {
     const auto found = launch.program.registers.find(name);
     if (found == launch.program.registers.end()) continue;
@@ -98,29 +108,50 @@ void start(Warp& warp, unsigned first_thread, unsigned block) {
   }
   warp.alive = kAllLanes;
   warp.next.fill(0);
-  for (auto& copies : warp.copies) copies.clear();
+  for (Groups& copies : warp.copies) {
+    if (!copies.is_empty()) copies = {};
+  }
+}
+
+void run(Cluster& cluster, std::deque<Warp>& warps, bool backwards) {
+  while (std::ranges::any_of(warps, &Warp::alive)) {
+    bool got_further = false;
+    for (size_t i = 0; i < warps.size(); ++i) got_further |= warps[backwards ? warps.size() - 1 - i : i].run();
+    if (got_further) continue;
+    expect(!cluster.in_flight.empty(), "a deadlock");
+    for (size_t count = (cluster.in_flight.size() + 3) / 4; count-- > 0; cluster.in_flight.pop_front()) {
+      cluster.in_flight.front()();
+    }
+  }
+  expect(cluster.in_flight.empty(), "an exit before a copy has landed");
 }
 
 }  // namespace
 
 void run(Launch& launch) {
   const Program& program = launch.program;
-  std::vector<char> shared(launch.dynamic_shared_bytes ? program.dynamic_shared_offset + launch.dynamic_shared_bytes
-                                                       : program.shared_bytes);
-  Warp blank{launch, shared, std::vector<char>(kLanes * program.local_bytes),
-             std::vector<Warp::Register>(program.registers.size())};
-  for (const auto& [slot, value] : program.constants) blank.registers[slot].fill(value);
-  std::vector<Warp> warps(launch.threads / kLanes, blank);
+  const size_t dynamic_end = launch.dynamic_shared_bytes + program.dynamic_shared_offset;
+  const Block fresh{
+      .shared = std::vector<char>(launch.dynamic_shared_bytes ? dynamic_end : program.shared_bytes, kPoison),
+      .live_threads = launch.threads};
+  Cluster cluster{std::vector(launch.cluster_size, fresh)};
+  std::deque<Warp> warps;
+  for (unsigned rank = 0; rank < launch.cluster_size; ++rank) {
+    for (unsigned thread = 0; thread < launch.threads; thread += kLanes) {
+      warps.push_back({launch, cluster, cluster.blocks[rank], thread, rank,
+                       std::vector<char>(kLanes * program.local_bytes),
+                       std::make_unique_for_overwrite<Warp::Register[]>(program.registers.size())});
+      for (const auto& [slot, value] : program.constants) warps.back().registers[slot].fill(value);
+    }
+  }
 
-  for (unsigned block = launch.grid[0] * launch.grid[1]; block-- > 0;) {
-    std::ranges::fill(shared, kPoison);
-    for (size_t i = 0; i < warps.size(); ++i) start(warps[i], i * kLanes, block);
+  for (unsigned index = launch.grid[0] * launch.grid[1] / launch.cluster_size; index-- > 0;) {
+    std::ranges::fill(cluster.blocks, fresh);
+    for (Warp& warp : warps) start(warp, index * launch.cluster_size + warp.rank);
     try {
-      while (std::ranges::any_of(warps, &Warp::alive)) {
-        for (size_t i = 0; i < warps.size(); ++i) warps[block % 2 ? warps.size() - 1 - i : i].run();
-      }
+      run(cluster, warps, index % 2);
     } catch (const std::runtime_error& error) {
-      throw std::runtime_error(error.what() + std::string(", in block ") + std::to_string(block));
+      throw std::runtime_error(error.what() + (", in block " + std::to_string(index * launch.cluster_size)));
     }
   }
 }

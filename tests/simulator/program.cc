@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 namespace simulator {
 namespace {
@@ -51,15 +52,23 @@ class Parser {
  public:
   explicit Parser(Program& program) : program_(program) {}
 
-  int slot(Text name) { return program_.registers.emplace(name, program_.registers.size()).first->second; }
+  // Inline assembly may use a label again in each of its scopes.
+  int slot(Text name) {
+    const bool is_scoped_label = name.size() > 2 && std::isupper(name[0]) && std::isupper(name[1]);
+    const std::string key = std::string(name) + (is_scoped_label ? std::to_string(scopes_) : "");
+    return program_.registers.emplace(key, program_.registers.size()).first->second;
+  }
+
   void define(Text name, uint64_t value) { program_.constants[slot(name)] = value; }
 
   void statement(Text text) {
-    while (true) {
-      text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\n{}")));
-      if (!text.starts_with('$')) break;
-      define(text.substr(0, text.find(':')), program_.instructions.size());
-      text.remove_prefix(text.find(':') + 1);
+    while (!text.empty()) {
+      const Text word = text.substr(0, text.find_first_of(" \t\n."));
+      const bool is_label = text[0] != '{' && text[0] != '}' && word.ends_with(':');
+      if (!is_label && !std::strchr(" \t\n{}", text[0])) break;
+      if (is_label) define(word.substr(0, word.size() - 1), program_.instructions.size());
+      scopes_ += text[0] == '{';
+      text.remove_prefix(is_label ? word.size() : 1);
     }
     if (text.starts_with(".shared") || text.starts_with(".local")) {
       const Variable variable(text);
@@ -87,7 +96,7 @@ class Parser {
       parsed.first_list = split(text.substr(first, text.find('}') - first), ",").size();
     }
     int addresses = 0;
-    for (Text operand : split(text, " \t\n,{}|")) {
+    for (Text operand : split(text, " \t\n,{}|]")) {
       if (operand[0] == '[') {
         const std::vector<Text> parts = split(operand, "[+]");
         operand = parts[0];
@@ -101,13 +110,17 @@ class Parser {
   }
 
   Program& program_;
+  int scopes_ = 0;
 };
 
 }  // namespace
 
 bool Instruction::has(Text word) const { return std::ranges::find(words, word) != words.end(); }
 
-Program::Program(Text entry, Text module) {
+Program::Program(Text module, size_t begin) {
+  size_t end = module.find('{', begin);
+  for (int depth = 1; depth > 0;) depth += module[end = module.find_first_of("{}", end + 1)] == '{' ? 1 : -1;
+  const Text entry = module.substr(begin, end - begin);
   Parser parser(*this);
   const size_t open = entry.find('('), close = entry.find(')'), body = entry.find('{');
   for (Text declaration : split(entry.substr(open + 1, close - open - 1), ",")) {
@@ -116,6 +129,8 @@ Program::Program(Text entry, Text module) {
     parser.define(variable.name, parameters.back().offset);
   }
   if (const size_t bound = entry.find(".maxntid "); bound < body) max_threads = number(entry.substr(bound + 9, 5));
+  if (const size_t size = entry.find(".reqnctapercluster "); size < body)
+    cluster_size = number(entry.substr(size + 19, 2));
   for (Text statement : split(entry.substr(body), ";")) parser.statement(statement);
 
   dynamic_shared_offset = round_up(shared_bytes, 128);

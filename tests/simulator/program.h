@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 namespace simulator {
@@ -15,7 +16,7 @@ using Lanes = uint32_t;
 using Action = std::function<void(Warp&, Lanes)>;
 
 struct Instruction {
-  enum Flow { kPlain, kBranch, kExit, kBarrier, kWholeWarp, kNamedLanes };
+  enum Flow { kPlain, kBranch, kExit, kWholeWarp, kNamedLanes };
 
   std::string_view text;
   std::vector<std::string_view> words;  // The opcode, split at its dots
@@ -28,25 +29,26 @@ struct Instruction {
 
   Flow flow = kPlain;  // A `kNamedLanes` instruction waits for the lanes in its last operand.
   int target = 0;
+  std::function<bool(Warp&, Lanes)> is_ready;  // If it is set, the lanes wait until it agrees.
   Action action;
 
   bool has(std::string_view word) const;
 };
 
 struct Program {
-  // `entry` runs from a kernel's `.entry` to its end. `module` is where its dynamic shared memory is declared.
-  Program(std::string_view entry, std::string_view module);
+  // `module` is a file's text, without comments, and the kernel's `.entry` starts at `begin`.
+  Program(std::string_view module, size_t begin);
 
   struct Parameter {
     size_t offset, bytes;
   };
 
   std::vector<Instruction> instructions;
-  std::map<std::string_view, int> registers;
+  std::unordered_map<std::string, int> registers;
   std::map<int, uint64_t> constants;
   std::vector<Parameter> parameters;
   size_t parameter_bytes = 0, local_bytes = 0, shared_bytes = 0, dynamic_shared_offset = 0;
-  unsigned max_threads = 1024;
+  unsigned max_threads = 1024, cluster_size = 1;
 };
 
 // Sets `flow` and `action`, or throws if the instruction is not simulated.

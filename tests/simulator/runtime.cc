@@ -1,12 +1,15 @@
-// Stands in for the CUDA runtime, as a small Ada card, and offers the extension's handlers to XLA's CPU backend.
+// Stands in for the CUDA runtime, as a small Ada or Hopper card, and offers the extension's handlers to XLA's CPU
+// backend.
 
 #include <algorithm>
+#include <atomic>
+#include <filesystem>
 #include <fstream>
 #include <mutex>
-#include <sstream>
 
 #include "ffi/targets.h"
 #include "machine.h"
+#include "tma.h"
 
 namespace simulator {
 namespace {
@@ -15,13 +18,21 @@ using jax_cutlass::require;
 using jax_cutlass::ffi::kTargets;
 
 constexpr int kMultiprocessors = 4;
-constexpr size_t kDefaultSharedBytes = 48 * 1024, kMaxSharedBytes = 99 * 1024, kMaxParameterBytes = 32764;
+constexpr size_t kDefaultSharedBytes = 48 * 1024, kMaxParameterBytes = 32764;
+
+// By device ordinal
+constexpr struct Card {
+  int capability;
+  size_t shared_bytes;
+  unsigned cluster_size;
+} kCards[] = {{89, 99 * 1024, 1}, {90, 227 * 1024, 8}};
+
+std::atomic<int> ordinal;
 
 struct Kernel {
   std::string name;
-  size_t reserved_shared_bytes = 0;
-  std::once_flag parsed;
-  std::unique_ptr<Program> program;
+  std::atomic<size_t> reserved_shared_bytes;
+  std::array<std::unique_ptr<Program>, std::size(kCards)> programs;
 };
 
 // By the address of their host stubs. Only static initializers add to it.
@@ -30,16 +41,34 @@ std::map<const void*, Kernel>& kernels() {
   return kernels;
 }
 
+// The text of every PTX file, without comments, by the compute capability that it is for.
+const std::multimap<int, std::string, std::greater<>>& modules() {
+  static const auto modules = [] {
+    std::multimap<int, std::string, std::greater<>> modules;
+    const char* folder = std::getenv("SIMULATED_PTX");
+    for (const auto& file : std::filesystem::recursive_directory_iterator(folder ? folder : PTX_FOLDER)) {
+      if (file.path().extension() != ".ptx") continue;
+      std::string text, line;
+      for (std::ifstream lines(file.path()); std::getline(lines, line);) text += line.substr(0, line.find("//")) + '\n';
+      const int capability = std::atoi(&text.at(text.find(".target sm_") + 11));
+      modules.emplace(capability, std::move(text));
+    }
+    return modules;
+  }();
+  return modules;
+}
+
+// From the newest PTX that the card can run.
 const Program& program_of(Kernel& kernel) {
-  static const std::string ptx = (std::ostringstream() << std::ifstream(PTX_PATH).rdbuf()).str();
-  std::call_once(kernel.parsed, [&] {
-    const std::string_view text = ptx;
-    const size_t begin = text.find(".entry " + kernel.name + "(");
-    require(begin != text.npos, "this kernel has no PTX");
-    const size_t last = text.rfind("ret;", text.find(".entry ", begin + 1));
-    kernel.program = std::make_unique<Program>(text.substr(begin, text.find("\n}", last) - begin), text);
-  });
-  return *kernel.program;
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  std::unique_ptr<Program>& program = kernel.programs[ordinal];
+  for (auto module = modules().lower_bound(kCards[ordinal].capability); !program; ++module) {
+    require(module != modules().end(), "this card has no code for the kernel");
+    const size_t begin = module->second.find(".entry " + kernel.name + "(");
+    if (begin != std::string::npos) program = std::make_unique<Program>(module->second, begin);
+  }
+  return *program;
 }
 
 thread_local std::vector<Buffer> buffers;  // Those of the call that is running
@@ -52,12 +81,14 @@ void launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments
   const size_t shared_bytes = program.dynamic_shared_offset + config.dynamicSmemBytes;
   require(grid.x > 0 && grid.x <= INT_MAX && grid.y > 0 && grid.y < 65536 && grid.z == 1, "a bad grid");
   require(block.x % kLanes == 0 && block.x <= program.max_threads && block.y * block.z == 1, "a bad block");
-  require(config.numAttrs == 0, "this card has no clusters");
+  const unsigned cluster_size = config.numAttrs ? config.attrs[0].val.clusterDim.x : program.cluster_size;
+  require(cluster_size <= kCards[ordinal].cluster_size && grid.x % cluster_size == 0, "a bad cluster");
   require(shared_bytes <= kDefaultSharedBytes || config.dynamicSmemBytes <= kernel.reserved_shared_bytes,
           "the shared memory was not reserved");
-  require(shared_bytes <= kMaxSharedBytes && program.parameter_bytes <= kMaxParameterBytes, "the kernel is too large");
+  require(shared_bytes <= kCards[ordinal].shared_bytes && program.parameter_bytes <= kMaxParameterBytes,
+          "the kernel is too large");
 
-  Launch launch{program, {grid.x, grid.y}, block.x, config.dynamicSmemBytes, {}, buffers};
+  Launch launch{program, {grid.x, grid.y}, block.x, cluster_size, config.dynamicSmemBytes, {}, buffers};
   launch.parameters.resize(program.parameter_bytes);
   for (const auto& [offset, bytes] : program.parameters) std::memcpy(&launch.parameters[offset], *arguments++, bytes);
   try {
@@ -88,6 +119,9 @@ XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* frame) {
   }
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* { return args->stream = 0, nullptr; };
+  api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* args) -> XLA_FFI_Error* {
+    return args->device_ordinal = ordinal, nullptr;
+  };
   XLA_FFI_CallFrame copy = *frame;
   copy.api = &api;
   return kTargets[kTarget].handler(&copy);
@@ -108,11 +142,13 @@ extern "C" {
   }(std::make_index_sequence<std::size(kTargets)>());
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = std::map<cudaDeviceAttr, int>{{cudaDevAttrComputeCapabilityMajor, 8},
-                                         {cudaDevAttrComputeCapabilityMinor, 9},
+[[gnu::visibility("default")]] void simulate_hopper(bool is_hopper) { ordinal = is_hopper; }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  *value = std::map<cudaDeviceAttr, int>{{cudaDevAttrComputeCapabilityMajor, kCards[device].capability / 10},
+                                         {cudaDevAttrComputeCapabilityMinor, kCards[device].capability % 10},
                                          {cudaDevAttrMultiProcessorCount, kMultiprocessors},
-                                         {cudaDevAttrMaxSharedMemoryPerBlockOptin, kMaxSharedBytes}}
+                                         {cudaDevAttrMaxSharedMemoryPerBlockOptin, kCards[device].shared_bytes}}
                .at(attribute);
   return cudaSuccess;
 }
@@ -120,7 +156,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute, int bytes) {
   Kernel& kernel = kernels().at(stub);
   kernel.reserved_shared_bytes = bytes;
-  return program_of(kernel).dynamic_shared_offset + bytes <= kMaxSharedBytes ? cudaSuccess : cudaErrorInvalidValue;
+  return program_of(kernel).dynamic_shared_offset + bytes <= kCards[ordinal].shared_bytes ? cudaSuccess
+                                                                                          : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
@@ -139,9 +176,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return "the simulator refused"; }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, unsigned long long,
+cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult*) {
-  return cudaErrorNotSupported;
+  return *function = reinterpret_cast<void*>(encode_tensor_map), cudaSuccess;
 }
 
 // The rest is what nvcc's own stubs call.
