@@ -1,13 +1,15 @@
 """Which implementation runs, and how a caller finds out."""
 
+import ctypes
 import functools
+import types
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from product_lowering import custom_calls
+from product_lowering import bf16, custom_calls
 from product_oracle import assert_close, differentiated
 from product_problems import Problem
 
@@ -93,6 +95,27 @@ def test_an_older_card_falls_back(monkeypatch):
         assert custom_calls(lambda *args: jc.grouped_matmul(*args), X, W, SIZES) == []
     with pytest.raises(RuntimeError, match=r"compute capability 8\.0 or later"):
         custom_calls(lambda *args: forced(*args), X, W, SIZES)
+
+
+def test_an_old_driver_falls_back(monkeypatch):
+    def report_cuda_12(version):
+        version._obj.value = 12080
+
+    monkeypatch.setattr(extension, "cuda_devices", lambda: [types.SimpleNamespace(compute_capability="9.0")])
+    monkeypatch.setattr(extension, "register", lambda: None)
+    monkeypatch.setattr(extension, "build_info", lambda: {"cuda": "13.0"})
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: types.SimpleNamespace(cuDriverGetVersion=report_cuda_12))
+    with pytest.warns(jc.FallbackWarning, match="supports CUDA 12: upgrade the driver"):
+        assert custom_calls(lambda *args: jc.grouped_matmul(*args), X, W, SIZES) == []
+
+
+def test_too_long_an_axis_is_refused_while_tracing():
+    assert jax.eval_shape(forced, bf16(2**27, 64), W, SIZES).shape == (2**27, 64)
+    with pytest.raises(ValueError, match=r"up to 2\*\*27 long, and x has shape \(134217729, 64\): split it"):
+        jax.eval_shape(forced, bf16(2**27 + 1, 64), W, SIZES)
+    with pytest.warns(jc.FallbackWarning, match="the result has shape"):
+        scattered = functools.partial(jc.grouped_matmul, scatter=np.arange(len(X)), num_rows=2**28)
+        assert custom_calls(scattered, X, W, SIZES) == []
 
 
 def test_explain_lists_nested_calls_as_a_table():

@@ -1,15 +1,19 @@
-"""Random problems, replays and threads. These are brief unless pytest is given `--soak`, as `make trust` does."""
+"""Random problems, replays, threads and huge arrays. They are small unless pytest is given `--soak`."""
 
+import functools
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import moe_oracle
 import numpy as np
 import pytest
+from product_oracle import assert_close
 from product_problems import STYLES
 from random_problems import CHECKS
 
+import jax_cutlass as jc
 from jax_cutlass._core.extension import cuda_devices
 from jax_cutlass._cuda.gpu import forced_capability, forced_family, this_gpu
 
@@ -77,3 +81,23 @@ def test_calls_from_several_threads(layer, request):
     count = 250 if request.config.getoption("soak") else 2
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda seed: replay(layer, count, seed), range(4)))
+
+
+@pytest.mark.parametrize(("rows", "k"), [(8, 1024), (256, 1024), (256, 1023)])
+def test_rows_beyond_32_bits(rows, k, request):
+    length = 2**21 + 4096 if request.config.getoption("soak") else 300
+
+    @jax.jit
+    def run(last):
+        x = jnp.broadcast_to((jnp.arange(length) >= length - rows).astype(jnp.bfloat16)[:, None], (length, k))
+        product = functools.partial(
+            jc.grouped_matmul, w=np.ones((1, k, 8), jnp.bfloat16), group_sizes=[rows], implementation="cutlass"
+        )
+        y, pull = jax.vjp(lambda x: product(x, gather=last), x)
+        (dx,) = pull(jnp.ones_like(y))
+        return y, dx[-rows:], abs(dx[:-rows]).max()
+
+    y, dx, others = run(np.arange(length - rows, length, dtype=np.int32))
+    assert_close(y, 1024, name="y")  # 1023 rounds to it.
+    assert_close(dx, 8, name="dx")
+    assert_close(others, 0, name="the other rows of dx")

@@ -29,7 +29,7 @@ def choose(kernel: Kernel, operands: Any, *, on_cuda: bool, auto_sharded: bool) 
 
     # With no device here, the program is being lowered for another machine, which is assumed to run the kernels.
     unavailable = extension.unavailable_reason() if extension.cuda_devices() else None
-    unsupported = kernel.unsupported(operands)
+    unsupported = kernel.refusal(operands)
     if any(jax.export.is_symbolic_dim(size) for leaf in jax.tree.leaves(operands) for size in leaf.shape):
         reason = "the kernels are chosen from static shapes, and these are symbolic: export each size on its own"
         return Choice("cutlass" if forced else "xla", reason, obstacle=forced or not kernel.is_dense(operands))

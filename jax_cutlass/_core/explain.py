@@ -89,5 +89,5 @@ def _record(equation: JaxprEqn, on_cuda: bool, meshes: list[AbstractMesh]) -> Ca
     )
     launched = "portable"
     if choice.implementation == "cutlass":
-        launched = "none" if choice.obstacle and kernel.unsupported(operands) else describe(kernel.cuda, operands)
+        launched = "none" if choice.obstacle and kernel.refusal(operands) else describe(kernel.cuda, operands)
     return Call(kernel.name, shapes, choice.implementation, launched, reason)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, final
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from jax.typing import DTypeLike
 
 Implementation = Literal["cutlass", "xla"] | None
 Operands = TypeVar("Operands")
+
+MAX_AXIS = 2**27
+"""The kernels count a row's bytes in 32 bits, with room to spare. Offsets between rows have 64."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,19 @@ class Kernel(abc.ABC, Generic[Operands]):
     def unsupported(self, operands: Operands) -> str | None:
         """Why the CUDA kernels cannot take these operands, and the remedy. Falling back for this reason warns."""
         return None
+
+    @final
+    def refusal(self, operands: Operands) -> str | None:
+        """The limit that all the kernels share, or else `unsupported`."""
+        arrays = [
+            *jax.tree.leaves_with_path(operands),
+            *(((), result) for result in jax.tree.leaves(self.results(operands))),
+        ]
+        for path, array in arrays:
+            if any(isinstance(length, int) and length > MAX_AXIS for length in array.shape):
+                name = jax.tree_util.keystr(path, simple=True, separator=".") or "the result"
+                return f"the kernels take axes up to 2**27 long, and {name} has shape {array.shape}: split it"
+        return self.unsupported(operands)
 
     def prefers_xla(self, operands: Operands) -> str | None:
         """Why `implementation=None` should leave these operands to XLA, which it then does silently."""

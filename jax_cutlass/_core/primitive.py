@@ -26,7 +26,7 @@ def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
     """Runs `kernel` under any JAX transformation. No operand may be sharded over an explicit mesh axis."""
     leaves, tree = jax.tree.flatten(vary_together(operands))
     shapes = abstract_operands(tree, leaves)
-    if kernel.implementation == "cutlass" and (reason := kernel.unsupported(shapes)):
+    if kernel.implementation == "cutlass" and (reason := kernel.refusal(shapes)):
         raise ValueError(f'implementation="cutlass" cannot run {kernel.name}: {reason}.')
     return jax.tree.unflatten(
         jax.tree.structure(kernel.results(shapes)), kernel_p.bind(*leaves, kernel=kernel, tree=tree)
