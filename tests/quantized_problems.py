@@ -113,5 +113,7 @@ class QuantizedProblem(Problem):
     def assert_right(self, got, numbers, dy, **context):
         # The large INT4 kernel rounds each weight to 16 bits, and so does any sum of rows.
         rounds = self.has("int4", "scatter") or len(got) > 1
-        epsilon = max(FP8_EPSILON, float(jnp.finfo(self.dtype).eps) if rounds else 0)
+        # With an FP8 x the result's dtype decides that of the cotangents, and float32 makes them bfloat16.
+        element = jnp.bfloat16 if self.has("x8", "x128", "plain") and self.has("out32") else self.dtype
+        epsilon = max(FP8_EPSILON, float(jnp.finfo(element).eps) if rounds else 0)
         assert_matches_oracle(got, numbers, dy, **self.options, epsilon=epsilon, **context)
