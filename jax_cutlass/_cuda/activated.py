@@ -10,8 +10,8 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._cuda.call import call
 from jax_cutlass._cuda.factors import format_of, quantized_factors
 from jax_cutlass._cuda.grouped import Plan
-from jax_cutlass._cuda.operands import Halves, aligned, as_kernel_dtype, count_work_rows, pad, pad_halves, unpad_halves
-from jax_cutlass._formats import halves
+from jax_cutlass._cuda.operands import aligned, as_kernel_dtype, count_work_rows, pad, pad_halves, unpad_halves
+from jax_cutlass._formats import Halves, halves
 
 # The values of `Activation` in cpp/kernels/common/types.h.
 FUNCTIONS = {"silu": 0, "swiglu": 0, "gelu": 1, "geglu": 1, "relu": 2}

@@ -10,7 +10,6 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._formats.base import ceil_div, pad_to
 
 MaybeArray = TypeVar("MaybeArray", Array, Array | None)
-Halves = Array | tuple[Array, Array]
 
 ALIGNMENT = 8
 """Rows start on 16-byte boundaries, for TMA and for vector loads."""

@@ -10,7 +10,6 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._cuda.call import call
 from jax_cutlass._cuda.factors import element_of, format_of, quantized_factors
 from jax_cutlass._cuda.operands import (
-    Halves,
     as_kernel_dtype,
     count_work_rows,
     kernel_dtype,
@@ -18,7 +17,7 @@ from jax_cutlass._cuda.operands import (
 )
 from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._cuda.streamer_plan import Plan
-from jax_cutlass._formats import halves
+from jax_cutlass._formats import Halves, halves
 
 MAX_SEARCHED_ROWS = 2048
 """The most work rows that the kernel searches for each row of a scatter's result, to find those that it misses."""

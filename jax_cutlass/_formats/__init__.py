@@ -9,10 +9,13 @@ from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
 
 Matrix = Array | Fp8Array | Int4Array
+Halves = Array | tuple[Array, Array]
+"""An array, or a (gate, up) pair that stands for its concatenation along the last axis."""
 
 __all__ = [
     "FP8_DTYPES",
     "Fp8Array",
+    "Halves",
     "Int4Array",
     "Matrix",
     "Quantized",

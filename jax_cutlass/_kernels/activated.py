@@ -13,14 +13,11 @@ from jax_cutlass import _cuda
 from jax_cutlass._core import Kernel, launch, unless_16_bit
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.rows import iota
-from jax_cutlass._formats import halves
+from jax_cutlass._formats import Halves, halves
 from jax_cutlass._kernels.activations import GATED, activate
 from jax_cutlass._kernels.derivative import jvp_through
 from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands
 from jax_cutlass._kernels.portable import accumulator
-
-Halves = Array | tuple[Array, Array]
-"""An array, or a (gate, up) pair that stands for its concatenation along the last axis."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, float_array, index_array, with_shape
-from jax_cutlass._formats import Quantized, halves
-from jax_cutlass._kernels.activated import Halves
+from jax_cutlass._formats import Halves, Quantized, halves
 from jax_cutlass._kernels.activations import ELEMENTWISE, GATED, Activation, check_activation
 from jax_cutlass._kernels.route import Route, RouteOperands
 from jax_cutlass._ops.experts import Experts, Options, Tokens, run_experts
