@@ -12,6 +12,7 @@ class Model(NamedTuple):
     intermediate: int
     experts: int
     top_k: int
+    skewed: bool = False  # Whether half the tokens choose expert 0, and the others do not
 
     @property
     def rows(self) -> int:
@@ -34,6 +35,8 @@ def expert_ids(model: Model) -> np.ndarray:
     rng = np.random.default_rng(0)
     noise = rng.gumbel(size=(model.tokens, model.experts))
     log_popularity = rng.normal(scale=0.5, size=model.experts)
+    if model.skewed:
+        noise[:, 0] = np.where(np.arange(model.tokens) % 2, np.inf, -np.inf)
     return np.argsort(-(noise + log_popularity))[:, : model.top_k].astype(np.int32)
 
 

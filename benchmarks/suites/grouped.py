@@ -13,6 +13,7 @@ from benchmarks.contenders import CUBLAS, DEEP_GEMM, LAX, OURS, PYTORCH, TOKAMAX
 # lax.ragged_dot does the work of every group for every row, so it runs only where the groups are few.
 MAX_LAX_GROUPS = 8
 
+AGAINST_PEERS = "up", "down", "up weight gradient", "down weight gradient"
 AS_ON_AMPERE = "up, as on Ampere"
 
 
@@ -37,6 +38,11 @@ def _projection(name: str, model: models.Model, part: str, k: int, n: int) -> It
         yield replace(case(AS_ON_AMPERE, "product", []), op="product_as_on_ampere")
 
 
+def projections(name: str, model: models.Model) -> Iterator[Case]:
+    yield from _projection(name, model, "up", model.hidden, 2 * model.intermediate)
+    yield from _projection(name, model, "down", model.intermediate, model.hidden)
+
+
 def _accumulate(groups: int, m: int, n: int, k: int) -> Iterator[Case]:
     sizes = np.full(groups, m, np.int32)
     x, w, c = Normal((groups * m, k)), Normal((groups, k, n), k**-0.5), Normal((groups * m, n))
@@ -50,8 +56,7 @@ def _accumulate(groups: int, m: int, n: int, k: int) -> Iterator[Case]:
 
 def cases(tiny: bool) -> Iterator[Case]:
     for name, model in (models.TINY_MODELS if tiny else models.MODELS).items():
-        yield from _projection(name, model, "up", model.hidden, 2 * model.intermediate)
-        yield from _projection(name, model, "down", model.intermediate, model.hidden)
+        yield from projections(name, model)
     yield from _accumulate(4, 16, 32, 16) if tiny else _accumulate(32, 5120, 1280, 256)
 
 
@@ -59,7 +64,7 @@ COMPARISONS = [
     Comparison(
         "Products and weight gradients, against the faster of PyTorch and DeepGEMM",
         "grouped",
-        {variant: variant for variant in ("up", "down", "up weight gradient", "down weight gradient")},
+        {variant: variant for variant in AGAINST_PEERS},
         (PYTORCH.name, DEEP_GEMM.name),
         mean_goal=1.0,
         lowest_goal=0.95,

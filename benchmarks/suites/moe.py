@@ -12,7 +12,7 @@ FORWARD, TRAINING = "forward", "forward and backward"
 
 
 def forward_case(suite: str, name: str, model: models.Model) -> Case:
-    tokens, hidden, intermediate, experts, top_k = model
+    tokens, hidden, intermediate, experts, top_k, _ = model
     operands = {
         "x": Normal((tokens, hidden)),
         "w_in": Normal((experts, hidden, 2 * intermediate), hidden**-0.5),
@@ -34,13 +34,15 @@ def forward_case(suite: str, name: str, model: models.Model) -> Case:
     )
 
 
+def layers(name: str, model: models.Model) -> Iterator[Case]:
+    forward = forward_case("moe", name, model)
+    yield forward
+    yield replace(forward, variant=TRAINING, flops=3 * forward.flops, cotangent=Normal((model.tokens, model.hidden)))
+
+
 def cases(tiny: bool) -> Iterator[Case]:
     for name, model in (models.TINY_MODELS if tiny else models.MODELS).items():
-        forward = forward_case("moe", name, model)
-        yield forward
-        yield replace(
-            forward, variant=TRAINING, flops=3 * forward.flops, cotangent=Normal((model.tokens, model.hidden))
-        )
+        yield from layers(name, model)
 
 
 COMPARISONS = [

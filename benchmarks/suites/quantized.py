@@ -45,12 +45,25 @@ def _dense(suite: str, variant: str, shape: tuple[int, int, int], bits: int, *pe
     )
 
 
+def dense_fp8(shape: tuple[int, int, int]) -> Case:
+    return _dense("fp8", "dense", shape, 8, DEEP_GEMM, CUBLAS_FP8)
+
+
+def dense_int4(shape: tuple[int, int, int]) -> Case:
+    return _dense("int4", SMALL if shape[0] <= 64 else LARGE, shape, 4, HUMMING)
+
+
 def _grouped(name: str, model: models.Model, part: str, k: int, n: int) -> Case:
     sizes = models.group_sizes(model)
     operands = {"x": Normal((model.rows, k)), "w": Normal((model.experts, k, n), k**-0.5), "sizes": sizes}
     check, flops = partial(checks.product, sizes), 2 * model.rows * k * n
     contenders = OURS_QUANTIZED, DEEP_GEMM
     return Case("fp8", name, part, "product_fp8", operands, check, contenders, flops, tolerance=FP8_TOLERANCE)
+
+
+def projections(name: str, model: models.Model) -> Iterator[Case]:
+    yield _grouped(name, model, "up", model.hidden, 2 * model.intermediate)
+    yield _grouped(name, model, "down", model.intermediate, model.hidden)
 
 
 def _memory_bound(tiny: bool) -> Iterator[Case]:
@@ -85,16 +98,15 @@ def _layers(suite: str, name: str, model: models.Model, training: bool) -> Itera
 
 def cases(tiny: bool) -> Iterator[Case]:
     for shape in TINY_SHAPES[:1] if tiny else FP8:
-        yield _dense("fp8", "dense", shape, 8, DEEP_GEMM, CUBLAS_FP8)
+        yield dense_fp8(shape)
     for name, model in (models.TINY_MODELS if tiny else models.MODELS).items():
-        yield _grouped(name, model, "up", model.hidden, 2 * model.intermediate)
-        yield _grouped(name, model, "down", model.intermediate, model.hidden)
+        yield from projections(name, model)
     yield from _memory_bound(tiny)
     name = "tiny" if tiny else "deepseek-v3/8"
     yield from _layers("fp8", name, (models.TINY_MODELS | models.MODELS)[name], training=True)
 
     for shape in TINY_SHAPES if tiny else INT4:
-        yield _dense("int4", SMALL if shape[0] <= 64 else LARGE, shape, 4, HUMMING)
+        yield dense_int4(shape)
     for name, model in (small_m.TINY_DECODE if tiny else small_m.DECODE).items():
         yield from _layers("int4", name, model, training=False)
 

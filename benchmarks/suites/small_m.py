@@ -43,6 +43,10 @@ def _dense(suite: str, variant: str, op: str, shape: tuple[int, int, int], *peer
     )
 
 
+def flat(shape: tuple[int, int, int]) -> Case:
+    return _dense("flat", KN, "dense", shape, CUBLAS_KN, CUBLAS_NK)
+
+
 def _decode(name: str, model: models.Model) -> Case:
     busy_experts = int((models.group_sizes(model) > 0).sum())
     weight_bytes = busy_experts * 3 * model.hidden * model.intermediate * 2
@@ -51,7 +55,7 @@ def _decode(name: str, model: models.Model) -> Case:
 
 def cases(tiny: bool) -> Iterator[Case]:
     for shape in TINY_SHAPES if tiny else FLAT:
-        yield _dense("flat", KN, "dense", shape, CUBLAS_KN, CUBLAS_NK)
+        yield flat(shape)
         yield _dense("flat", NK, "dense_transposed", shape)
     for shape in TINY_SHAPES if tiny else ROWS:
         yield _dense("rows", DEFAULT, "dense_by_default", shape, JNP_DOT)
