@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import time_granite
+
+import jax_cutlass as jc
 
 FOLDER = Path(__file__).parent / "data/granite"
 TOKENS, LOGITS = (np.load(FOLDER / "expected.npz")[name] for name in ("tokens", "logits"))
@@ -60,3 +63,20 @@ def test_another_architecture_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(ValueError, match="model_type='llama'"):
         granite.load(tmp_path)
+
+
+@pytest.mark.parametrize(("ragged", "count"), [(True, len(TOKENS)), (False, len(TOKENS)), (True, 1)])
+def test_the_timed_plain_model_is_the_same_model(ragged, count):
+    plain = time_granite.in_plain_jax(granite.load(FOLDER), ragged)
+    assert not jc.explain(generate.window_logits, plain, TOKENS[None])
+    logits = generate.window_logits(plain, jnp.array(TOKENS[None, :count]))[0]
+    errors = row_errors(logits)[:count]  # Plain JAX rounds to bfloat16 more often.
+    assert np.median(errors) < 0.015 and errors.max() < 0.05
+
+
+def test_every_version_is_timed(capsys):
+    config = granite.read_config(FOLDER)
+    config.num_hidden_layers = 1
+    time_granite.main(["--prompt=8"], config)
+    times = [line.split()[-2:] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert np.shape(times) == (5, 2) and np.float64(times).min() > 0
