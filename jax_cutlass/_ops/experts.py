@@ -11,14 +11,13 @@ from jax import Array
 from jax_cutlass._core import Implementation, launch, vary_together
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import fuses_activation
-from jax_cutlass._formats import halves, is_float
+from jax_cutlass._formats import Halves, halves, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._kernels.activated import (
     ActivatedOperands,
     ActivatedProduct,
     ActivationGradient,
     ActivationGradientOperands,
-    Halves,
     preactivation,
 )
 from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands, WeightGradient, WeightGradientOperands

@@ -98,6 +98,8 @@ def _expert_ids(expert_ids: ArrayLike) -> Array:
 
 
 def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
+    if isinstance(x, Quantized):
+        raise TypeError(f"x is an {type(x).__name__}, but moe quantizes its tokens itself: pass x in 16 bits.")
     x, ids, gates = float_array("x", x), _expert_ids(expert_ids), float_array("gates", gates)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., h], got a scalar.")
