@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 
-def custom_calls(function, *args):
+def custom_calls(function, *args, **kwargs):
     """The lines of the lowering that call this library's kernels."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    text = jax.jit(function).trace(*args, **kwargs).lower(lowering_platforms=("cuda",)).as_text()
     return [line for line in text.splitlines() if "custom_call @jax_cutlass_" in line]
 
 

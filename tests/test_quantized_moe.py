@@ -11,6 +11,7 @@ from product_lowering import custom_calls
 from quantized_problems import exact_in_fp8, random_weight
 
 import jax_cutlass as jc
+from jax_cutlass._cuda.gpu import forced_family
 
 WEIGHTS = ("w_in", "w_out")
 # These inputs are exact in FP8, but the activation and its gradient are rounded by up to 1 in 16.
@@ -52,9 +53,8 @@ def make_step(problem, features, implementation):
     return jax.jit(step)
 
 
-@pytest.mark.parametrize("features", LAYERS)
-def test_matches_the_oracle_and_repeats(implementation, features, poison_memory):
-    inputs, problem = quantized(features, tokens=(60,), top_k=4, **LAYERS[features])
+def check(implementation, features, options, poison_memory):
+    inputs, problem = quantized(features, tokens=(60,), top_k=4, **options)
     step = make_step(problem, features, implementation)
     for name in ("sentinel ids", "all on one expert"):
         case = routings(problem)[name]
@@ -65,6 +65,26 @@ def test_matches_the_oracle_and_repeats(implementation, features, poison_memory)
         got["gates"], want["gates"] = got["gates"].ravel(), want["gates"].ravel()
         assert_all_close(got, want, jnp.bfloat16, name, EPSILONS[features.split()[0]])
     assert_same_bits(got["y"], step(inputs, case.expert_ids, case.dy)["y"])
+
+
+@pytest.mark.parametrize("features", LAYERS)
+def test_matches_the_oracle_and_repeats(implementation, features, poison_memory):
+    check(implementation, features, LAYERS[features], poison_memory)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("features", "options"),
+    [
+        pytest.param("fp8", LAYERS["fp8 joined"], marks=pytest.mark.simulated),
+        ("train", LAYERS["train pair"]),
+        ("fp8", {"i": 200, "activation": "gelu", "bias": True}),
+    ],
+    ids=["joined", "pair", "ungated"],
+)
+def test_the_unswapped_main_loop(features, options, poison_memory):
+    with forced_family("unswapped"):
+        check("cutlass", features, options, poison_memory)
 
 
 def kernels(function, *arguments):
@@ -90,6 +110,12 @@ def test_training_reads_each_weight_once_to_quantize_it():
     assert len(of_weights) == 2 and all(
         "values scales transposed_values" in c or "transposed_scales values" in c for c in of_weights
     )
+
+
+def test_quantized_tokens_are_refused_with_the_remedy():
+    inputs, problem = quantized("fp8", i=128)
+    with pytest.raises(TypeError, match=r"x is an Fp8Array.*pass x in 16 bits"):
+        problem.layer()(inputs | {"x": jc.quantize_fp8(inputs["x"], block=(1, 128))}, problem.expert_ids)
 
 
 def test_a_pair_must_be_quantized_alike():

@@ -12,7 +12,7 @@ from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.gpu import this_gpu
+from jax_cutlass._cuda.gpu import forced_family, this_gpu
 from jax_cutlass._cuda.quantized import k_last
 from jax_cutlass._cuda.streamer import streamed_product
 from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan
@@ -85,6 +85,37 @@ def test_every_streamer_variant_and_partition(variant, poison_memory):
             poison_memory()
             for plan, y in zip(plans, jax.device_get(products(**arguments)), strict=True):
                 problem.assert_right({"y": y}, numbers, dy, style=style, plan=plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(700, 784, 328, 2, "fp8 x8"),  # Rings wrap around, and tiles are whole, half and partial.
+        Problem(400, 272, 136, 4, "fp8 x128 gather row_scale bias32 alpha offset fp16"),
+        Problem(150, 131, 43, 3, "train bias"),
+        Problem(20, 0, 16, 2, "fp8 bias"),
+    ],
+    ids=str,
+)
+def test_the_unswapped_main_loop(problem, poison_memory):
+    function = problem.differentiated(implementation="cutlass")
+    for style in ("wild", "one group"):
+        arguments, numbers, dy = problem.draw_quantized(style)
+        poison_memory()
+        with forced_family("unswapped"):
+            problem.assert_right(jax.device_get(function(arguments, dy)), numbers, dy, style=style)
+
+
+@pytest.mark.parametrize(("features", "unswapped"), [("gather bias", 1), ("out32", 0), ("c", 0), ("unique", 0)])
+def test_the_unswapped_main_loop_takes_only_plain_results(features, unswapped):
+    problem = Problem(300, 256, 128, 2, f"fp8 x8 {features}")
+    with forced_family("unswapped"):
+        (call,) = custom_calls(
+            functools.partial(jc.grouped_matmul, **problem.options), **problem.draw_quantized("full")[0]
+        )
+    assert f"unswapped = {unswapped}" in call
 
 
 def row_errors(got, want):

@@ -10,6 +10,8 @@ from product_problems import Problem
 from quantized_problems import QuantizedProblem
 from random_problems import check_mixed_sizes
 
+from jax_cutlass._cuda.gpu import forced_family
+
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
@@ -33,12 +35,19 @@ def test_product(problem):
     assert_matches_oracle(got, arrays, dy, **problem.options)
 
 
-@pytest.mark.parametrize("m", [30, 1400])
-@pytest.mark.parametrize("features", ["train gather", "int4 g32 zeros gather"])
-def test_quantized_product(m, features):
+@pytest.mark.parametrize(
+    ("m", "features", "family"),
+    [
+        *((m, features, None) for m in (30, 1400) for features in ("train gather", "int4 g32 zeros gather")),
+        (400, "int4 g32 gather", "large"),
+        (400, "train gather", "unswapped"),
+    ],
+)
+def test_quantized_product(m, features, family):
     problem = QuantizedProblem(m, 144, 72, 5, features)
     arguments, numbers, dy = problem.draw_quantized("wild")
-    problem.assert_right(problem.differentiated(implementation="cutlass")(arguments, dy), numbers, dy)
+    with forced_family(family):
+        problem.assert_right(problem.differentiated(implementation="cutlass")(arguments, dy), numbers, dy)
 
 
 @pytest.mark.parametrize("tokens", [5, 600])

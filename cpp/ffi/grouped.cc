@@ -10,7 +10,8 @@ Schedule schedule_of(const Call& call) {
   return {.group_sizes = call.tensor("group_sizes"),
           .group_offset = call.optional("group_offset"),
           .counter = call.optional("counter"),
-          .layout = call.integer_or("wide", 0) ? TileLayout::kWide : TileLayout::kTall};
+          .layout = call.integer_or("wide", 0) ? TileLayout::kWide : TileLayout::kTall,
+          .unswapped = call.integer_or("unswapped", 0) != 0};
 }
 
 Factors factors_of(const Call& call) {

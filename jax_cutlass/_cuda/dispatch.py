@@ -49,7 +49,9 @@ def grouped_product(
     # A pair along k comes only from a backward pass.
     if not isinstance(w, tuple) and options.get("num_rows") != 0 and (small := _streamer_plan(sizes)):
         return streamed_product(small, x, w, group_sizes, **options)
-    plan = _large_plan(sizes, wide=options.get("gather") is not None)
+    is_plain = options.get("c") is None and options.get("scatter") is None
+    may_unswap = is_plain and options["out_dtype"] == element_of(x, options["out_dtype"])
+    plan = _large_plan(sizes, wide=options.get("gather") is not None, may_unswap=may_unswap)
     return grouped.grouped_product(plan, _for_large_kernels(x, w), w, all_sizes, transpose_w=transpose_w, **options)
 
 
@@ -81,7 +83,7 @@ def activated_product(
     if plan := _streamer_plan(sizes):
         return streamed_activation(plan, x, w_in, group_sizes, function=FUNCTIONS[activation], gated=gated, **options)
     options |= {"activation": activation, "dtype": x.dtype}
-    large = _large_plan(sizes, wide=True)
+    large = _large_plan(sizes, wide=True, may_unswap=True)
     return activated.activated_product(large, _for_large_kernels(x, w_in), w_in, group_sizes, **options)
 
 
@@ -127,16 +129,16 @@ def _streamer_plan(sizes: Sizes) -> streamer_plan.Plan | None:
     gpu = this_gpu()
     tiles_are_few = sizes.is_quantized and not gpu.is_hopper and not tiled_plan.fills(sizes, gpu)
     wanted = streamer_plan.takes(sizes) if tiles_are_few else streamer_plan.suits(sizes)
-    return streamer_plan.choose_plan(sizes, gpu) if wanted and forced_family.value != "large" else None
+    return streamer_plan.choose_plan(sizes, gpu) if wanted and not forced_family.value else None
 
 
 def _is_for_hopper(sizes: Sizes) -> bool:
-    return this_gpu().is_hopper and (forced_family.value == "large" or not tiled_plan.suits_on_hopper(sizes))
+    return this_gpu().is_hopper and (bool(forced_family.value) or not tiled_plan.suits_on_hopper(sizes))
 
 
-def _large_plan(sizes: Sizes, *, wide: bool) -> grouped.Plan:
+def _large_plan(sizes: Sizes, *, wide: bool, may_unswap: bool = False) -> grouped.Plan:
     if _is_for_hopper(sizes):
-        return hopper_plan.plan_product(sizes, wide=wide)
+        return hopper_plan.plan_product(sizes, wide=wide, may_unswap=may_unswap)
     return tiled_plan.plan_product(sizes, this_gpu())
 
 

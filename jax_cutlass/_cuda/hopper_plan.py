@@ -6,6 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
+from jax_cutlass._cuda.gpu import forced_family
 from jax_cutlass._cuda.operands import ALIGNMENT
 from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._formats.base import ceil_div
@@ -30,6 +31,8 @@ class Plan:
     """That of quantized weights, as `format_of` names it."""
     splits: int = 1
     """Among how many tiles a plain product may share k. XLA adds up their sums."""
+    unswapped: bool = False
+    """Whether an FP8 product's rows take the M side of wgmma."""
     multiple: ClassVar[int] = ALIGNMENT
 
     @property
@@ -42,20 +45,22 @@ class Plan:
 
     @property
     def attributes(self) -> dict[str, int]:
-        return {"wide": self.wide}
+        return {"wide": self.wide, "unswapped": self.unswapped}
 
     def __str__(self) -> str:
         if self.format in ("fp8", "fp8 both", "plain fp8"):
-            return "sm90 wgmma fp8 112x256x128"
+            return f"sm90 wgmma fp8 {'unswapped 128' if self.unswapped else 112}x256x128"
         return f"sm90 wgmma {'int4 ' if self.format else ''}{'128x256' if self.wide else '256x128'}x64"
 
 
-def plan_product(sizes: Sizes, *, wide: bool) -> Plan:
+def plan_product(sizes: Sizes, *, wide: bool, may_unswap: bool) -> Plan:
     """A gather and a gated activation need `wide`: gathered rows cannot be multicast, and a thread uses both halves."""
     dynamic = _count_tiles(sizes, TILE) > _FEW_TILES
     if not sizes.is_quantized:  # It is never split, so that it needs no temporary memory.
         return Plan(wide, dynamic)
-    return Plan(wide or "fp8" in sizes.format, dynamic, sizes.format, _count_splits(sizes))
+    unswapped = may_unswap and sizes.format in ("fp8", "fp8 both") and forced_family.value == "unswapped"
+    splits = 1 if unswapped else _count_splits(sizes)
+    return Plan(wide or "fp8" in sizes.format, dynamic, sizes.format, splits, unswapped)
 
 
 def _count_tiles(sizes: Sizes, rows: int) -> int:

@@ -52,20 +52,25 @@ inline MatrixView by_halves(const Tensor& tensor, bool gated) {
   return gated ? view.halves() : view;
 }
 
+// The bias of a consumer's second panel.
+inline Tensor second_bias_of(const ActivatedProduct& problem) {
+  Tensor bias = problem.second_bias ? problem.second_bias : problem.bias;
+  if (problem.gated && !problem.second_bias && bias.data) {
+    bias.data = bias.as<char>() + problem.out.columns() * size_of(bias.dtype);
+  }
+  return bias;
+}
+
 template <class Weights>
 void launch_with(Stream stream, const ActivatedProduct& problem) {
   const MatrixView out = MatrixView::of(problem.out);
   const ProductLoader<Weights> loader(problem.factors, out.columns, problem.gated);
   const auto tiles = loader.tiles(problem.schedule, problem.factors, out.columns, problem.gated);
 
-  Tensor second_bias = problem.second_bias ? problem.second_bias : problem.bias;
-  if (problem.gated && !problem.second_bias && second_bias.data) {
-    second_bias.data = second_bias.as<char>() + int64_t(out.columns) * size_of(second_bias.dtype);
-  }
   const ActivationEpilogue epilogue{.output = Output(out),
                                     .pre = Output(by_halves(problem.pre, problem.gated)),
                                     .function = problem.activation,
-                                    .bias = {problem.bias, second_bias},
+                                    .bias = {problem.bias, second_bias_of(problem)},
                                     .bias_pitch = int(problem.bias.columns()),
                                     .columns = out.columns,
                                     .gated = problem.gated,

@@ -59,10 +59,14 @@ class Barrier {
 struct SharedStorage {
   alignas(1024) uint8_t stages[kStages][kStageBytes];
   uint8_t pieces[kConsumers][kPieceSlots][kPieceBytes];
-  float row_factors[kConsumers][kTileSide];
+  union {
+    float row_factors[kConsumers][kTileSide];
+    float4 row_scales[kStages][32];  // With `panel_scales`, for `UnswappedFp8`
+  };
   Tile tiles[kTileSlots];
   Barrier tile_full[kTileSlots], tile_empty[kTileSlots];  // Only the first block's `tile_empty` is used.
   Barrier stage_full[kStages], stage_empty[kStages];
+  alignas(8) float panel_scales[kStages][4];
 
   // `loader_copies`: whether the copying warps take part. If so, all their threads arrive at every stage.
   CUTLASS_DEVICE void init(bool loader_copies) {

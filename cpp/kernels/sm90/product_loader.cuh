@@ -28,7 +28,7 @@ CUTLASS_DEVICE int panel_column(const BlockTile<kLayout>& tile, int panel, bool 
 
 template <class Weights>
 struct ProductLoader {
-  using Tiles = RowGroupTiles;
+  using Tiles = RowGroupTiles<Weights::kRowGrain>;
   static constexpr bool kMayBeTall = Weights::kMayBeTall;
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
@@ -48,7 +48,7 @@ struct ProductLoader {
     }
   }
 
-  Tiles::Params tiles(const Schedule& schedule, const Factors& factors, int columns, bool gated) const {
+  typename Tiles::Params tiles(const Schedule& schedule, const Factors& factors, int columns, bool gated) const {
     require(schedule.layout == TileLayout::kWide || !(factors.gather || gated), "this product needs the wide layout");
     const int slices = ceil_div(part_depth, kSlice) + (depth_parts - 1) * kSlicesPerStep * ceil_div(part_depth, kPanel);
     const int tile_columns = gated ? kTileSide / 2 : kTileSide;
@@ -114,7 +114,7 @@ struct ProductLoader {
                      stage + Block::kRowOperandOffset + line * kLineBytes, barrier, !Block::kWide);
           }
         }
-        feeder.write(in_round, stage);
+        feeder.write(in_round, stages.shared, stages.count % kStages);
         if (cute::elect_one_sync()) barrier.arrive_expecting(bytes);
         stages.commit();
         if (++step == end) return;

@@ -11,6 +11,8 @@
 namespace jax_cutlass::sm90 {
 
 // The tiles of a product, whose groups are runs of output rows. `find` takes ids in rising order.
+// All but a group's last are multiples of `kGrain` tall.
+template <int kGrain>
 class RowGroupTiles {
  public:
   struct Params {
@@ -46,12 +48,12 @@ class RowGroupTiles {
     const int slices = min(params_.slices - first_step * kSlicesPerStep, params_.split_steps * kSlicesPerStep);
 
     // The group's rows are spread evenly over its tiles: a short tile would wait for its weights.
-    const unsigned units = ceil_div(rows, kRowUnit), each = units / row_tiles;
+    const unsigned units = ceil_div(rows, kGrain), each = units / row_tiles;
     const int taller_tiles = units % row_tiles;
-    const int first_row = kRowUnit * (index.row * each + min(index.row, taller_tiles));
+    const int first_row = kGrain * (index.row * each + min(index.row, taller_tiles));
     return {.group = group,
             .first_row = begin + first_row,
-            .rows = min(int(kRowUnit * (each + (index.row < taller_tiles))), rows - first_row),
+            .rows = min(int(kGrain * (each + (index.row < taller_tiles))), rows - first_row),
             .first_column = index.column % params_.column_tiles * params_.tile_columns,
             .slices = group < 0 ? 0 : max(slices, 0),
             .k_begin = first_step,

@@ -8,7 +8,7 @@ namespace jax_cutlass::sm90 {
 
 struct Weights16 {
   static constexpr bool kMayBeTall = true;
-  static constexpr int kRowUnits = kMaxRowUnits;
+  static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
 
   CUtensorMap boxes[2];
   bool gated;  // Whether the second weight is the up half, which fills the odd panels
@@ -49,7 +49,7 @@ struct Weights16 {
     }
 
     CUTLASS_DEVICE void begin_round(int) const {}
-    CUTLASS_DEVICE void write(int, uint8_t*) const {}
+    CUTLASS_DEVICE void write(int, SharedStorage&, int) const {}
 
    private:
     const Weights16& weights_;

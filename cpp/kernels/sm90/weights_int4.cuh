@@ -10,7 +10,7 @@ namespace jax_cutlass::sm90 {
 
 struct WeightsInt4 {
   static constexpr bool kMayBeTall = true;
-  static constexpr int kRowUnits = kMaxRowUnits;
+  static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
 
   // A panel has a strip of 16 channels for each warp. A strip has two units, and two groups' scales.
   static constexpr int kStrips = kPanel / kInt4Channels, kUnits = kPanel / kInt4Depth;
@@ -69,7 +69,7 @@ struct WeightsInt4 {
     }
 
     CUTLASS_DEVICE void begin_round(int) const {}
-    CUTLASS_DEVICE void write(int, uint8_t*) const {}
+    CUTLASS_DEVICE void write(int, SharedStorage&, int) const {}
 
    private:
     const WeightsInt4& weights_;
