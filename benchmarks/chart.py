@@ -1,9 +1,10 @@
-"""Draws the ratios against other libraries: a panel for each comparison, a bar for each case."""
+"""Draws the ratios against other libraries as bars."""
 
 import textwrap
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import OURS
@@ -14,6 +15,7 @@ TITLE_BARS = 2.5  # the height of a panel's title and axis, in bars
 
 
 def draw(tables: list[Table], path: Path) -> None:
+    """A panel for each comparison, and a bar for each case."""
     shown = [table for table in tables if OURS.name not in table.comparison.peers] or tables
     heights = [len(table.rows) for table in shown]
     figure = Figure(figsize=(8, 0.22 * (sum(heights) + TITLE_BARS * len(shown)) + 0.4), layout="constrained")
@@ -22,15 +24,37 @@ def draw(tables: list[Table], path: Path) -> None:
         values = [row.ratio for row in table.rows]
         several = len({row.result["variant"] for row in table.rows}) > 1
         labels = [row.result["model"] + (f", {row.result['variant']}" if several else "") for row in table.rows]
-        bars = axes.barh(labels, values, color=[AHEAD if value >= 1 else BEHIND for value in values])
-        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xlim=(0, max(2, 1.05 * max(values))), ylim=(len(values) - 0.5, -0.5))
+        _bars(axes, labels, values)
         axes.set_title(textwrap.fill(table.comparison.title, 80), loc="left", fontsize=9)
-        axes.tick_params(labelsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-    devices = ", ".join(dict.fromkeys(table.run["device"] for table in shown))
-    panels[-1].set_xlabel(f"Their cost over ours on {devices}; beyond 1, jax_cutlass is ahead", fontsize=9)
+    panels[-1].set_xlabel(_caption(shown), fontsize=9)
+    save(figure, path)
+
+
+def draw_overview(tables: list[Table], path: Path) -> None:
+    """A bar for each comparison's geometric mean, with a mark at its worst case."""
+    figure = Figure(figsize=(9, 0.24 * len(tables) + 0.9), layout="constrained")
+    axes = figure.subplots()
+    _bars(axes, [table.comparison.title for table in tables], [table.mean for table in tables])
+    axes.plot([table.lowest for table in tables], range(len(tables)), "k|", markersize=9)
+    figure.supxlabel(f"{_caption(tables)}.\nBars are geometric means, and marks the worst cases.", fontsize=9)
+    save(figure, path)
+
+
+def _bars(axes: Axes, labels: list[str], values: list[float]) -> None:
+    bars = axes.barh(labels, values, color=[AHEAD if value >= 1 else BEHIND for value in values])
+    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlim=(0, max(2, 1.05 * max(values))), ylim=(len(values) - 0.5, -0.5))
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _caption(tables: list[Table]) -> str:
+    devices = ", ".join(dict.fromkeys(table.run["device"] for table in tables))
+    return f"Their cost over ours on {devices}; beyond 1, jax_cutlass is ahead"
+
+
+def save(figure: Figure, path: Path) -> None:
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ratios"}):
         figure.savefig(path, metadata={"Date": None})

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.chart import AHEAD, BEHIND
+from benchmarks.chart import AHEAD, BEHIND, save
 from benchmarks.contenders import OURS
 from benchmarks.ratios import Table
 
@@ -30,5 +29,4 @@ def draw(table: Table, path: Path) -> None:
     ratios.minorticks_off()
     for axes in (times, ratios):
         axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "curve"}):
-        figure.savefig(path, metadata={"Date": None})
+    save(figure, path)

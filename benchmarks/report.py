@@ -1,7 +1,8 @@
 """Writes the results of runs into the README and the docs, as tables and a chart.
 
 It fills in what lies between `<!-- results: KIND SUITE... -->` and `<!-- /results -->`. KIND is `summary`, `tables`,
-`chart` (bars) or `curve` (time against m); without a SUITE, all are shown. A page has one picture at most.
+`chart` (bars), `curve` (time against m) or `overview` (the summary's times, as bars); without a SUITE, all are shown.
+A page has one picture at most.
 """
 
 import argparse
@@ -13,7 +14,10 @@ from benchmarks import ratios
 from benchmarks.ratios import Row, Table
 
 ROOT = Path(__file__).resolve().parent.parent
-SECTION = re.compile(r"(<!-- results: (summary|tables|chart|curve)((?: \S+)*) -->\n).*?(<!-- /results -->)", re.DOTALL)
+OVERVIEW = "docs/overview.svg"
+SECTION = re.compile(
+    r"(<!-- results: (summary|tables|chart|curve|overview)((?: \S+)*) -->\n).*?(<!-- /results -->)", re.DOTALL
+)
 
 
 def _markdown(header: list[str], rows: list[list[str]], text_columns: int) -> str:
@@ -54,18 +58,20 @@ def _details(table: Table) -> str:
     return "\n\n".join(parts)
 
 
-def _summary(tables: list[Table]) -> str:
-    """A line for each comparison with another library that has a goal, whether it is met or not."""
-    tables = [
+def _headlines(tables: list[Table]) -> list[Table]:
+    """The comparisons with other libraries that have a goal, whether it is met or not."""
+    return [
         table for table in tables if table.comparison.lowest_goal and ratios.OURS.name not in table.comparison.peers
     ]
 
+
+def _summary(tables: list[Table]) -> str:
     def cells(table: Table) -> list[str]:
         cases = f"{len(table.rows)}" + (f" ({len(table.failures)} failed)" if table.failures else "")
         return [table.comparison.title, cases, f"{table.mean:.2f}", f"{table.lowest:.2f}"]
 
     return _markdown(
-        ["Their cost over ours", "Cases", "Geometric mean", "Lowest"], [*map(cells, tables)], text_columns=1
+        ["Their cost over ours", "Cases", "Geometric mean", "Lowest"], [*map(cells, _headlines(tables))], text_columns=1
     )
 
 
@@ -83,6 +89,12 @@ def fill_in(page: Path, tables: list[Table]) -> str:
 
             chart.draw(shown, picture)
             body = f"![The ratios of the tables below, as bars]({picture.name})"
+        elif kind == "overview":
+            from benchmarks import chart
+
+            timed = [table for table in _headlines(shown) if table.comparison.quantity == "time"]
+            chart.draw_overview(timed, page.parent / OVERVIEW)
+            body = f"![Each comparison's mean and worst ratio, as bars]({OVERVIEW})\n\n{_provenance(timed)}"
         elif kind == "curve":
             from benchmarks import curve
 
