@@ -68,8 +68,9 @@ def test_odd_row_lengths_cost_no_copy(k, n, transpose_w):
     assert sorted(found) == ["grouped_product", "grouped_product", "weight_gradient"]
 
 
-def test_a_product_that_dwarfs_a_copy_is_padded():
-    arguments = bf16(32768, 4096), bf16(8, 4096, 1001), int32(8)
+@pytest.mark.parametrize(("m", "n"), [(32768, 1001), (2048, 4)], ids=["large", "low rank"])
+def test_a_product_that_dwarfs_its_copies_is_padded(m, n):
+    arguments = bf16(m, 4096), bf16(8, 4096, n), int32(8)
     assert "pad" in launches(jc.grouped_matmul, *arguments)
     assert not any(map(is_tiled, custom_calls(step, *arguments)))
     with forced_capability("8.0"):

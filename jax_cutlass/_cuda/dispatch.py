@@ -58,7 +58,8 @@ def grouped_product(
 def weight_gradient(a: Array, b: Array, group_sizes: Array, *, num_groups: int, **options: Any) -> Array:
     """`grouped.weight_gradient`, which names the options."""
     start, stop = options["b_columns"] or (0, b.shape[1])
-    sizes = Sizes(count_work_rows(a, options["a_index"]), a.shape[1], stop - start, num_groups, len(group_sizes))
+    m = count_work_rows(a, options["a_index"])
+    sizes = Sizes(m, a.shape[1], stop - start, num_groups, len(group_sizes), is_gradient=True)
     if (start | b.shape[1]) % ALIGNMENT and sizes.is_aligned:  # Aligned columns out of rows that are not
         b, options["b_columns"] = b[:, start:stop], None
     plan: grouped.Plan

@@ -16,6 +16,8 @@ class Sizes(NamedTuple):
     format: str = "kn"
     """That of 16-bit weights, "kn" or "nk", or one that `format_of` names."""
     gated: bool = False
+    is_gradient: bool = False
+    """Whether the weights are the result, summed over the rows."""
 
     @property
     def is_quantized(self) -> bool:

@@ -18,6 +18,7 @@ MAX_TINY_ROWS = 64
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
 MAX_NARROW_ROWS, MAX_NARROW_SIDE = 512, 256
+NEGLIGIBLE_COPY = 1 / 8  # Of what the product reads and writes
 
 _LOAD_COST = 64  # What loading one row of a stage costs, in multiplications of one of its elements
 
@@ -71,7 +72,7 @@ class Plan:
 
 
 def suits_on_hopper(sizes: Sizes) -> bool:
-    """Whether the groups are tiny, or TMA could only address a padded copy of the weights."""
+    """Whether the groups are tiny, or TMA would need padded copies that are not worth making."""
     if sizes.is_quantized:
         return False
     is_tiny = (sizes.num_sizes or sizes.groups) > MAX_SCANNED_GROUPS and sizes.mean_rows <= MAX_TINY_ROWS
@@ -110,7 +111,11 @@ def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int
 
 
 def _is_worth_padding(sizes: Sizes) -> bool:
-    return sizes.mean_rows > MAX_NARROW_ROWS and min(sizes.k, sizes.n) > MAX_NARROW_SIDE
+    """Narrow loads slow down both factors, and a block takes a weight gradient's rows one stage after another."""
+    x, w, out = sizes.m * sizes.k, sizes.groups * sizes.k * sizes.n, sizes.m * sizes.n
+    copied = w + x * bool(sizes.k % ALIGNMENT) + out * bool(sizes.n // (1 + sizes.gated) % ALIGNMENT)
+    is_large = sizes.mean_rows > MAX_NARROW_ROWS and (sizes.is_gradient or min(sizes.k, sizes.n) > MAX_NARROW_SIDE)
+    return is_large or copied < NEGLIGIBLE_COPY * (x + w + out)
 
 
 def _num_sizes(sizes: Sizes) -> int:
