@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
     wanted = item.config.getoption("simulate") or item.get_closest_marker("simulated")
     if not wanted or item.get_closest_marker("not_simulated"):
         pytest.skip("no CUDA device")
-    if not simulation.LIBRARY.exists():
+    if not simulation.SHARED_OBJECT.exists():
         pytest.skip("no CUDA device, and no simulator: run `make build`")
 
 

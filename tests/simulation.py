@@ -12,14 +12,14 @@ from jax_cutlass._core import primitive
 from jax_cutlass._cuda import TARGETS
 
 BUILD = Path(__file__).parent.parent / "build/cmake"
-LIBRARY, PTX = BUILD / "tests/simulator/libsimulator.so", BUILD / "ptx"
+SHARED_OBJECT, PTX = BUILD / "tests/simulator/libsimulator.so", BUILD / "ptx"
 
 _simulating = jax.make_user_context(default_value=False)
 
 
 @functools.cache
 def _load():
-    library = ctypes.CDLL(LIBRARY)
+    library = ctypes.CDLL(SHARED_OBJECT)
     find = library.simulated_handler
     find.restype = ctypes.CFUNCTYPE(None)
     for target in TARGETS:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import simulation
 
-pytestmark = pytest.mark.skipif(not simulation.LIBRARY.exists(), reason="no simulator: run `make build`")
+pytestmark = pytest.mark.skipif(not simulation.SHARED_OBJECT.exists(), reason="no simulator: run `make build`")
 
 WRONG_RESULT = r"AssertionError: d?\w+\[.*wrong"
 
