@@ -133,9 +133,10 @@ Program::Program(Text module, size_t begin) {
     cluster_size = number(entry.substr(size + 19, 2));
   for (Text statement : split(entry.substr(body), ";")) parser.statement(statement);
 
-  dynamic_shared_offset = round_up(shared_bytes, 128);
   for (size_t at = 0; (at = module.find(".extern .shared", at + 1)) != module.npos;) {
-    parser.define(Variable(module.substr(at, module.find(';', at) - at)).name, dynamic_shared_offset);
+    const Variable variable(module.substr(at, module.find(';', at) - at));
+    dynamic_shared_offset = round_up(shared_bytes, variable.alignment);
+    parser.define(variable.name, dynamic_shared_offset);
   }
   for (Instruction& instruction : instructions) {
     decode(instruction);

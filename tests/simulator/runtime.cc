@@ -160,6 +160,11 @@ cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute, int bytes)
                                                                                           : cudaErrorInvalidValue;
 }
 
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
+  *blocks = 2;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
   auto holds = [&](const Buffer& buffer) {
     return buffer.is_writable && buffer.holds(static_cast<char*>(data), bytes);

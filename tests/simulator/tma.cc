@@ -101,12 +101,13 @@ CUresult encode_tensor_map(CUtensorMap* encoded, CUtensorMapDataType type, cuuin
                            const cuuint64_t* lengths, const cuuint64_t* pitches, const cuuint32_t* box,
                            const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                            CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  const bool is_wide = type == CU_TENSOR_MAP_DATA_TYPE_UINT64;
   TensorMap map{.data = reinterpret_cast<uint64_t>(data),
                 .rank = uint16_t(rank),
-                .element_bytes = uint16_t(1 << type),
+                .element_bytes = uint16_t(is_wide ? 8 : 1 << type),
                 .is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
-  bool is_valid =
-      type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 && rank <= kMaxRank && map.data % 16 == 0 && !interleave && !fill;
+  bool is_valid = (type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 || is_wide) && rank <= kMaxRank && map.data % 16 == 0 &&
+                  !interleave && !fill;
   for (unsigned axis = 0; is_valid && axis < rank; ++axis) {
     const int unit = axis == 0 ? map.element_bytes : 1;
     map.lengths[axis] = lengths[axis] * unit;
