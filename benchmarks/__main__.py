@@ -65,7 +65,7 @@ def main() -> int:
         parser.error("no measurement matches; --list alone names them all")
     if args.list:
         for case, contender in trials.values():
-            print(f"{case.suite:12}{case.model:24}{case.variant:24}{contender.name}")
+            print(f"{case.suite:16}{case.model:24}{case.variant:24}{contender.name}")
         return 0
 
     job = Job([], str(args.lock.resolve()), args.tiny, not args.no_profile)

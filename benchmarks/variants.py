@@ -23,10 +23,10 @@ from benchmarks.backends.jax import JaxArrays, Stream
 from benchmarks.case import COLD_BYTES, MAX_COPIES
 from benchmarks.checks import row_error
 from jax_cutlass._core.extension import unavailable_reason
+from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import this_gpu
 from jax_cutlass._cuda.sizes import Sizes
-from jax_cutlass._cuda.streamer import streamed_product
-from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan, all_plans, choose_plan
+from jax_cutlass._cuda.streamer import Plan, streamed_product
 
 REPEATS = 4
 TOLERANCE = 0.01
@@ -104,7 +104,7 @@ def time_plans(sizes: Sizes, plans: list[Plan]) -> dict[Plan, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
-    formats = sorted({variant.format for variant in VARIANTS})
+    formats = sorted({variant.format for variant in streamer_plan.VARIANTS})
     parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
     args = parser.parse_args()
@@ -114,8 +114,12 @@ def main() -> None:
     gpu = this_gpu()
     for sizes in args.shapes:
         sizes = sizes._replace(format=args.format)
-        chosen = choose_plan(sizes, gpu)
-        times = time_plans(sizes, list(dict.fromkeys([chosen, *all_plans(sizes, gpu)])))
+        plans: list[Plan] = [*streamer_plan.all_plans(sizes, gpu)]
+        chosen: Plan = streamer_plan.choose_plan(sizes, gpu)
+        if wgmma_streamer_plan.takes(sizes, gpu):
+            plans += wgmma_streamer_plan.all_plans(sizes)
+            chosen = wgmma_streamer_plan.choose_plan(sizes, gpu)
+        times = time_plans(sizes, plans)
         ranked = sorted(times, key=times.__getitem__)
         print(f"m={sizes.m} n={sizes.n} k={sizes.k} groups={sizes.groups} on {jax.devices()[0].device_kind}")
         for plan in ranked:

@@ -83,7 +83,7 @@ def test_matches_the_oracle_and_repeats(implementation, features, poison_memory)
     ids=["joined", "pair", "ungated"],
 )
 def test_the_unswapped_main_loop(features, options, poison_memory):
-    with forced_family("unswapped"):
+    with forced_family("large"):
         check("cutlass", features, options, poison_memory)
 
 

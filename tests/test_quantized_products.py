@@ -12,6 +12,7 @@ from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
+from jax_cutlass._cuda import wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import forced_family, this_gpu
 from jax_cutlass._cuda.quantized import k_last
 from jax_cutlass._cuda.streamer import streamed_product
@@ -66,6 +67,22 @@ def test_lowers_for_cuda(problem):
     assert custom_calls(problem.differentiated(implementation="cutlass"), arguments, dy) or problem in EMPTY
 
 
+def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
+    options = {name: value for name, value in problem.options.items() if name not in ("transpose_w", "quantize")}
+
+    @jax.jit
+    def products(x, w, group_sizes, **rest):
+        sizes = None if problem.g == 1 else group_sizes
+        rest |= {"row_scale": rest["row_scale"].astype(jnp.float32)} if "row_scale" in rest else {}
+        return [streamed_product(plan, x, k_last(w, False, None), sizes, **rest, **options) for plan in plans]
+
+    for style in styles:
+        arguments, numbers, dy = problem.draw_quantized(style)
+        poison_memory()
+        for plan, y in zip(plans, jax.device_get(products(**arguments)), strict=True):
+            problem.assert_right({"y": y}, numbers, dy, style=style, plan=plan)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", [v for v in VARIANTS if v.is_quantized], ids=lambda v: f"{v.format} {v}")
 def test_every_streamer_variant_and_partition(variant, poison_memory):
@@ -74,28 +91,59 @@ def test_every_streamer_variant_and_partition(variant, poison_memory):
     plans += [Plan(variant, split=3)] * this_gpu().is_hopper
     for features in formats[variant.format]:
         sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
-        problem = Problem(*sizes, f"{features} gather bias out32")
+        check_streamer(Problem(*sizes, f"{features} gather bias out32"), plans, poison_memory)
 
-        @jax.jit
-        def products(x, w, **rest):
-            return [streamed_product(plan, x, k_last(w, False, None), **rest, out_dtype=jnp.float32) for plan in plans]
 
-        for style in ("wild", "one group"):
-            arguments, numbers, dy = problem.draw_quantized(style)
-            poison_memory()
-            for plan, y in zip(plans, jax.device_get(products(**arguments)), strict=True):
-                problem.assert_right({"y": y}, numbers, dy, style=style, plan=plan)
+def wgmma_plans(variant):
+    if not this_gpu().is_hopper:
+        pytest.skip("wgmma is Hopper's")
+    return [wgmma_streamer_plan.Plan(variant, split) for split in (1, 3)]
 
 
 @pytest.mark.gpu
-@pytest.mark.simulated
+@pytest.mark.parametrize("variant", wgmma_streamer_plan.VARIANTS, ids=str)
+def test_every_wgmma_streamer_variant(variant, poison_memory):
+    """Rings wrap around, tiles are partial along every dimension, and each of INT4's loops runs."""
+    plans = wgmma_plans(variant)
+    grouped, dense = {
+        "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 x8"]),
+        "int4": (["int4 g96 zeros scales32", "int4 g32"], ["int4 g384", "int4 zeros fp16 scales16"]),
+    }[variant.format]
+    k, n = 14 * 128 - 48, variant.channels + 24
+    for features in grouped:
+        check_streamer(Problem(variant.tokens + 13, k, n, 3, f"{features} gather bias out32"), plans, poison_memory)
+    for features, m in zip(dense, (variant.tokens + 3, 5), strict=True):
+        check_streamer(Problem(m, k, n - 3, 1, features), plans, poison_memory, ["full"])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "problem",
     [
-        Problem(700, 784, 328, 2, "fp8 x8"),  # Rings wrap around, and tiles are whole, half and partial.
+        Problem(900, 272, 200, 300, "fp8 x8 gather row_scale"),  # Each block takes several tiles.
+        Problem(900, 272, 200, 300, "int4 g32 offset"),
+        Problem(40, 400, 136, 6, f"int4 {EVERYTHING} unique"),
+        Problem(40, 400, 75, 6, f"fp8 x8 {EVERYTHING} atomic"),
+        Problem(40, 400, 136, 6, f"int4 g64 {EVERYTHING} scatter fp16"),
+    ],
+    ids=str,
+)
+def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
+    variant = next(v for v in wgmma_streamer_plan.VARIANTS if problem.has(v.format.split()[0]))
+    check_streamer(problem, wgmma_plans(variant), poison_memory, ("ragged", "wild"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "problem",
+    [
+        # Rings wrap around, and tiles are whole, half and partial.
+        pytest.param(Problem(700, 784, 328, 2, "fp8 x8"), marks=pytest.mark.simulated),
         Problem(400, 272, 136, 4, "fp8 x128 gather row_scale bias32 alpha offset fp16"),
         Problem(150, 131, 43, 3, "train bias"),
         Problem(20, 0, 16, 2, "fp8 bias"),
+        # Clusters take several tiles, and get to the end of the next while they hold a stage of the last.
+        *(Problem(9000, k, 520, 5, "fp8 x8") for k in (64, 256, 528)),
     ],
     ids=str,
 )
@@ -104,14 +152,14 @@ def test_the_unswapped_main_loop(problem, poison_memory):
     for style in ("wild", "one group"):
         arguments, numbers, dy = problem.draw_quantized(style)
         poison_memory()
-        with forced_family("unswapped"):
+        with forced_family("large"):
             problem.assert_right(jax.device_get(function(arguments, dy)), numbers, dy, style=style)
 
 
 @pytest.mark.parametrize(("features", "unswapped"), [("gather bias", 1), ("out32", 0), ("c", 0), ("unique", 0)])
 def test_the_unswapped_main_loop_takes_only_plain_results(features, unswapped):
     problem = Problem(300, 256, 128, 2, f"fp8 x8 {features}")
-    with forced_family("unswapped"):
+    with forced_family("large"):
         (call,) = custom_calls(
             functools.partial(jc.grouped_matmul, **problem.options), **problem.draw_quantized("full")[0]
         )
@@ -226,10 +274,13 @@ def test_no_forward_call_dequantizes_int4(m):
 @pytest.mark.parametrize(
     ("problem", "notes"),
     [
-        (Problem(2000, 256, 128, 2, "train"), ["w quantized first, x quantized first, sm90 wgmma fp8", "in 16 bits"]),
+        (Problem(9000, 256, 128, 2, "train"), ["w quantized first, x quantized first, sm90 wgmma fp8", "in 16 bits"]),
         (Problem(2000, 264, 128, 2, "fp8"), ["padded to multiples of 16", "on a transposed copy of w"]),
-        (Problem(8, 256, 128, 2, "int4 order"), ["x permuted first", "streamer int4", "on a dequantized copy of w"]),
-        (Problem(300, 4096, 128, 2, "int4"), ["k split 8 ways"]),
+        (
+            Problem(8, 256, 128, 2, "int4 order"),
+            ["x permuted first", "streamer wgmma int4", "on a dequantized copy of w"],
+        ),
+        (Problem(300, 8192, 128, 2, "plain transposed"), ["k split 8 ways"]),
     ],
     ids=["train", "fp8", "act-order", "split"],
 )

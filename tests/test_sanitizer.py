@@ -40,7 +40,8 @@ def test_product(problem):
     [
         *((m, features, None) for m in (30, 1400) for features in ("train gather", "int4 g32 zeros gather")),
         (400, "int4 g32 gather", "large"),
-        (400, "train gather", "unswapped"),
+        (400, "train gather", "large"),
+        (400, "train gather out32", "large"),
     ],
 )
 def test_quantized_product(m, features, family):

@@ -113,7 +113,10 @@ def test_activations(activation, n, pair, features, poison_memory):
         product = functools.partial(
             streamed_activation, gather=gather, bias=bias, function=FUNCTIONS[activation], gated=gated
         )
-        return [product(plan, x, w, group_sizes, keep_preactivation=i % 2 == 0) for i, plan in enumerate(plans)]
+        return [
+            product(plan, x, w, group_sizes, keep_preactivation=i % 2 == 0, dtype=x.dtype)
+            for i, plan in enumerate(plans)
+        ]
 
     for style in ("ragged", "wild"):
         arrays, dy = problem.draw(style)

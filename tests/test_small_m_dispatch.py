@@ -11,7 +11,7 @@ import pytest
 from product_lowering import bf16, int32, launches
 
 import jax_cutlass as jc
-from jax_cutlass._cuda import streamer_plan
+from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import H100, Gpu
 from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, choose_plan
@@ -25,8 +25,8 @@ TABLE = Path(__file__).parent.parent / "cpp/kernels/streamer/variants.h"
 def test_python_has_the_compiled_table():
     rows = re.findall(r"\{Format::k(\w+),([\d, ]+)\}", TABLE.read_text())
     compiled = [(name.lower().replace("both", " both"), *map(int, numbers.split(","))) for name, numbers in rows]
-    assert compiled == list(streamer_plan.VARIANTS)
-    assert len({variant[:4] for variant in compiled}) == len(compiled), "a call names a variant by layout and tile"
+    assert compiled == [*streamer_plan.VARIANTS, *wgmma_streamer_plan.VARIANTS]
+    assert len({(len(row), row[:4]) for row in compiled}) == len(compiled), "a call names a variant by layout and tile"
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])
@@ -89,3 +89,20 @@ def test_plans_fit_their_gpu_and_fill_it(gpu):
         assert plan.split == 1 or gpu == H100
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels)
         assert blocks >= 0.45 * gpu.multiprocessors, (m, n, k, plan)
+
+
+@pytest.mark.parametrize("quantize", [jc.quantize_fp8, jc.quantize_int4])
+@pytest.mark.parametrize(
+    ("m", "n", "kernel"),
+    [(128, 32768, "streamed"), (129, 32768, "grouped"), (2048, 1024, "streamed"), (4096, 1024, "grouped")],
+)
+def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize, m, n, kernel):
+    *_, last = launches(jc.matmul, bf16(m, 4096), jax.eval_shape(quantize, bf16(4096, n)))
+    assert last == f"{kernel}_product"
+
+
+def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
+    for m, n, format in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "int4"]):
+        plan = wgmma_streamer_plan.choose_plan(Sizes(m, 16384, n, format=format), H100)
+        blocks = plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
+        assert 0.6 * H100.multiprocessors <= blocks <= plan.variant.resident_blocks * H100.multiprocessors, (m, n, plan)

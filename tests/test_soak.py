@@ -36,7 +36,7 @@ def test_a_random_problem(seed, poison_memory):
     with forced_capability(None):
         has_fp8 = this_gpu().has_fp8
     capability = [own, own, "8.6", "8.9" if has_fp8 else "8.0"][rng.integers(4)]
-    with forced_capability(capability), forced_family([None, None, None, "large", "unswapped"][rng.integers(5)]):
+    with forced_capability(capability), forced_family([None, None, None, "large", "large"][rng.integers(5)]):
         CHECKS[seed % len(CHECKS)](rng, "cutlass", poison_memory)
 
 

@@ -57,7 +57,8 @@ def _mixed(count: int, longest: int) -> Case:
 
 def cases(tiny: bool) -> Iterator[Case]:
     yield from _tiny_groups(8, 4, 16, 8) if tiny else _tiny_groups(16384, 32, 64, 8)
-    for shape in [(2, 4, 21, 11)] if tiny else [(64, 128, 1001, 43), (64, 128, 1001, 1001), (16, 512, 1001, 1001)]:
+    odd = [(64, 128, 1001, 43), (64, 48, 1001, 1001), (64, 128, 1001, 1001), (16, 512, 1001, 1001)]
+    for shape in [(2, 4, 21, 11)] if tiny else odd:
         yield from _odd_rows(*shape)
     yield _mixed(2, 24) if tiny else _mixed(64, 512)
 

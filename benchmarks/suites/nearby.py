@@ -22,7 +22,6 @@ TINY_MODELS = {"tiny skewed": models.TINY_MODELS["tiny"]._replace(skewed=True)}
 LLAMA_3_8B = [(6144, 4096), (28672, 4096), (4096, 14336)]  # n and k
 
 _PEERS = {
-    quantized.UNSWAPPED.name,
     OURS.name,
     PYTORCH.name,
     DEEP_GEMM.name,

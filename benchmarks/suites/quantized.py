@@ -13,7 +13,6 @@ from benchmarks.suites import small_m
 from benchmarks.suites.moe import FORWARD, TRAINING, forward_case
 
 OURS_QUANTIZED = replace(OURS, module="ours_quantized")
-UNSWAPPED = Contender("Unswapped", "jax", "ours_unswapped", "jax_cutlass")
 CUBLAS_FP8 = Contender("cuBLAS blockwise", "torch", "cublas_fp8", "torch")
 HUMMING = Contender("Humming", "torch", "humming", "humming")
 MEMORY = Contender("XLA", "jax", "memory", "jax")
@@ -47,7 +46,7 @@ def _dense(suite: str, variant: str, shape: tuple[int, int, int], bits: int, *pe
 
 
 def dense_fp8(shape: tuple[int, int, int]) -> Case:
-    return _dense("fp8", "dense", shape, 8, DEEP_GEMM, CUBLAS_FP8, *[UNSWAPPED] * (shape[0] > 64))
+    return _dense("fp8", "dense", shape, 8, DEEP_GEMM, CUBLAS_FP8)
 
 
 def dense_int4(shape: tuple[int, int, int]) -> Case:
@@ -58,7 +57,7 @@ def _grouped(name: str, model: models.Model, part: str, k: int, n: int) -> Case:
     sizes = models.group_sizes(model)
     operands = {"x": Normal((model.rows, k)), "w": Normal((model.experts, k, n), k**-0.5), "sizes": sizes}
     check, flops = partial(checks.product, sizes), 2 * model.rows * k * n
-    contenders = OURS_QUANTIZED, DEEP_GEMM, UNSWAPPED
+    contenders = OURS_QUANTIZED, DEEP_GEMM
     return Case("fp8", name, part, "product_fp8", operands, check, contenders, flops, tolerance=FP8_TOLERANCE)
 
 
@@ -88,7 +87,7 @@ def _memory_bound(tiny: bool) -> Iterator[Case]:
 def _layers(suite: str, name: str, model: models.Model, training: bool) -> Iterator[Case]:
     plain = replace(forward_case(suite, name, model), contenders=(OURS,), batch=f"{suite} layers")
     tolerance = 4 * FP8_TOLERANCE if suite == "fp8" else 3 * INT4_TOLERANCE
-    quantized = replace(plain, contenders=(OURS_QUANTIZED, *[UNSWAPPED] * (suite == "fp8")), tolerance=tolerance)
+    quantized = replace(plain, contenders=(OURS_QUANTIZED,), tolerance=tolerance)
     yield replace(plain, variant=f"bf16 {FORWARD}")
     yield replace(quantized, op=f"moe_{suite}")
     if training:
@@ -120,12 +119,6 @@ COMPARISONS = [
     Comparison("FP8, dense, against DeepGEMM", "fp8", {"dense": "dense"}, (DEEP_GEMM.name,), 0.95, 0.88),
     Comparison("FP8, dense, against cuBLAS", "fp8", {"dense": "dense"}, (CUBLAS_FP8.name,), 1.1, 0.9),
     Comparison("FP8, grouped, against DeepGEMM", "fp8", {"up": "up", "down": "down"}, (DEEP_GEMM.name,), 1.0, 0.92),
-    Comparison(
-        "FP8, against our unswapped main loop",
-        "fp8",
-        {variant: variant for variant in ("dense", "up", "down", FORWARD, TRAINING)},
-        (UNSWAPPED.name,),
-    ),
     Comparison("Plain FP8 added to c, against reading as much", "fp8", {"beta=1": "read"}, (MEMORY.name,), None, 0.82),
     Comparison("Quantizing to FP8, against moving as much", "fp8", {"quantize": "copy"}, (MEMORY.name,), None, 0.85),
     _against_bf16("FP8 layer, forward", "fp8", FORWARD, 1.5),

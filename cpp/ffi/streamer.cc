@@ -9,6 +9,7 @@ void streamed_product(const Call& call) {
   const streamer::Plan plan{.tokens = int(call.integer("tokens")),
                             .channels = int(call.integer("channels")),
                             .depth = int(call.integer("depth")),
+                            .wgmma = call.flag("wgmma"),
                             .split = int(call.integer("split")),
                             .partials = call.optional("partials")};
   streamer::launch(call.stream(), plan,

@@ -16,7 +16,7 @@ struct Schedule {
   Tensor group_offset;  // Optional
   Tensor counter;       // Optional int32 scratch. With it, clusters claim tiles as they go instead of taking turns.
   TileLayout layout;
-  bool unswapped;  // For FP8 products with few options: whether rows take the M side of wgmma
+  bool unswapped;  // For an FP8 `GroupedProduct` with few options: whether rows take the M side of wgmma
 };
 
 // The factors of `x[gather] @ w[group]`.

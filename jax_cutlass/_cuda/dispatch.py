@@ -8,14 +8,13 @@ from jax import Array
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, sizes_or_equal
-from jax_cutlass._cuda import activated, grouped, hopper_plan, streamer_plan, tiled_plan
+from jax_cutlass._cuda import activated, grouped, hopper_plan, streamer, streamer_plan, tiled_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.activated import FUNCTIONS, GATED
 from jax_cutlass._cuda.factors import element_of, format_of
 from jax_cutlass._cuda.gpu import forced_family, this_gpu
 from jax_cutlass._cuda.operands import ALIGNMENT, count_work_rows
 from jax_cutlass._cuda.quantized import as_fp8, in_stored_order, k_last
 from jax_cutlass._cuda.sizes import Sizes
-from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
 from jax_cutlass._formats import Fp8Array, Int4Array, halves, is_float
 
 
@@ -48,10 +47,11 @@ def grouped_product(
     sizes = Sizes(m, k, n, groups, num_sizes, _format(x, w, transpose_w))
     # A pair along k comes only from a backward pass.
     if not isinstance(w, tuple) and options.get("num_rows") != 0 and (small := _streamer_plan(sizes)):
-        return streamed_product(small, x, w, group_sizes, **options)
+        return streamer.streamed_product(small, _for_streamer(small, x), w, group_sizes, **options)
     is_plain = options.get("c") is None and options.get("scatter") is None
     may_unswap = is_plain and options["out_dtype"] == element_of(x, options["out_dtype"])
-    plan = _large_plan(sizes, wide=options.get("gather") is not None, may_unswap=may_unswap)
+    may_split = options.get("scatter") is None and not isinstance(w, tuple)
+    plan = _large_plan(sizes, wide=options.get("gather") is not None, may_unswap=may_unswap, may_split=may_split)
     return grouped.grouped_product(plan, _for_large_kernels(x, w), w, all_sizes, transpose_w=transpose_w, **options)
 
 
@@ -60,13 +60,14 @@ def weight_gradient(a: Array, b: Array, group_sizes: Array, *, num_groups: int, 
     start, stop = options["b_columns"] or (0, b.shape[1])
     m = count_work_rows(a, options["a_index"])
     sizes = Sizes(m, a.shape[1], stop - start, num_groups, len(group_sizes), is_gradient=True)
-    if (start | b.shape[1]) % ALIGNMENT and sizes.is_aligned:  # Aligned columns out of rows that are not
-        b, options["b_columns"] = b[:, start:stop], None
     plan: grouped.Plan
     if _is_for_hopper(sizes):
         plan = hopper_plan.plan_weight_gradient(sizes, gathers_a=options["a_index"] is not None)
     else:
         plan = tiled_plan.plan_weight_gradient(sizes, this_gpu())
+    # Wide loads need the columns to start on a 16-byte boundary in every row.
+    if start % plan.multiple or (sizes.is_aligned and (start | b.shape[1]) % ALIGNMENT):
+        b, options["b_columns"] = b[:, start:stop], None
     return grouped.weight_gradient(plan, a, b, group_sizes, num_groups=num_groups, **options)
 
 
@@ -81,9 +82,11 @@ def activated_product(
         w_in = k_last(w_in, False, x.dtype)
     _note_fusions(**options)
     note(f"fused {activation}")
+    options["dtype"] = x.dtype
     if plan := _streamer_plan(sizes):
-        return streamed_activation(plan, x, w_in, group_sizes, function=FUNCTIONS[activation], gated=gated, **options)
-    options |= {"activation": activation, "dtype": x.dtype}
+        options |= {"function": FUNCTIONS[activation], "gated": gated}
+        return streamer.streamed_activation(plan, _for_streamer(plan, x), w_in, group_sizes, **options)
+    options["activation"] = activation
     large = _large_plan(sizes, wide=True, may_unswap=True)
     return activated.activated_product(large, _for_large_kernels(x, w_in), w_in, group_sizes, **options)
 
@@ -126,25 +129,35 @@ def _note_fusions(gather: Any = None, scatter: Any = None, **options: Any) -> No
     note("fused scatter" if options.get("unique_indices") else ordered, when=scatter is not None)
 
 
-def _streamer_plan(sizes: Sizes) -> streamer_plan.Plan | None:
+def _streamer_plan(sizes: Sizes) -> streamer.Plan | None:
+    if forced_family.value:
+        return None
     gpu = this_gpu()
+    if sizes.format == "fp8" and gpu.is_hopper and not streamer_plan.suits(sizes):
+        sizes = sizes._replace(format="fp8 both")  # With so many rows, x is worth quantizing.
+    if wgmma_streamer_plan.takes(sizes, gpu):
+        return wgmma_streamer_plan.choose_plan(sizes, gpu) if wgmma_streamer_plan.suits(sizes) else None
     tiles_are_few = sizes.is_quantized and not gpu.is_hopper and not tiled_plan.fills(sizes, gpu)
     wanted = streamer_plan.takes(sizes) if tiles_are_few else streamer_plan.suits(sizes)
-    return streamer_plan.choose_plan(sizes, gpu) if wanted and not forced_family.value else None
+    return streamer_plan.choose_plan(sizes, gpu) if wanted else None
 
 
 def _is_for_hopper(sizes: Sizes) -> bool:
     return this_gpu().is_hopper and (bool(forced_family.value) or not tiled_plan.suits_on_hopper(sizes))
 
 
-def _large_plan(sizes: Sizes, *, wide: bool, may_unswap: bool = False) -> grouped.Plan:
+def _large_plan(sizes: Sizes, *, wide: bool, may_unswap: bool = False, may_split: bool = False) -> grouped.Plan:
     if _is_for_hopper(sizes):
-        return hopper_plan.plan_product(sizes, wide=wide, may_unswap=may_unswap)
+        return hopper_plan.plan_product(sizes, wide=wide, may_unswap=may_unswap, may_split=may_split)
     return tiled_plan.plan_product(sizes, this_gpu())
 
 
 def _format(x: Any, w: Any, transpose_w: bool) -> str:
     return format_of(x, w) or ("nk" if transpose_w else "kn")
+
+
+def _for_streamer(plan: streamer.Plan, x: Any) -> Any:
+    return as_fp8(x) if plan.variant.format == "fp8 both" else x
 
 
 def _for_large_kernels(x: Any, w: Any) -> Any:

@@ -7,10 +7,7 @@ import jax
 from jax_cutlass._core import extension
 
 forced_family = jax.make_user_context(default_value=None)
-"""`with forced_family("large"):` gives every product to the card's large kernels: Hopper's, or else the tiled ones.
-
-"unswapped" does too, and has Hopper use its second FP8 main loop wherever that can run.
-"""
+"""`with forced_family("large"):` gives every product to the card's large kernels: Hopper's, or else the tiled ones."""
 
 forced_capability = jax.make_user_context(default_value=None)
 """`with forced_capability("8.6"):` runs what a card of that compute capability would, within its shared memory."""

@@ -81,10 +81,9 @@ def grouped_product(
             **plan.attributes | attributes,
         )["out"]
 
-    splits = plan.splits if scatter is None and first is w else 1
-    if splits > 1:
-        note(f"k split {splits} ways")
-        result = multiply(ShapeDtypeStruct((splits, *out.shape), jnp.float32)).sum(0)
+    if plan.splits > 1:
+        note(f"k split {plan.splits} ways")
+        result = multiply(ShapeDtypeStruct((plan.splits, *out.shape), jnp.float32)).sum(0)
         result += 0 if c is None else scaled_addend(c, beta)
     elif scatter is None:
         result = multiply(out, c=c, beta=beta)
@@ -114,8 +113,6 @@ def weight_gradient(
     """`out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad index."""
     start, stop = b_columns or (0, b.shape[1])
     k, n, multiple = a.shape[1], stop - start, plan.multiple
-    if start % multiple:
-        b, start = b[:, start:stop], 0
     note(plan)
     note("ragged k, in 16 bits")
     note("fused gather", when=a_index is not None or b_index is not None)

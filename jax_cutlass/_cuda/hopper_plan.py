@@ -6,7 +6,6 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from jax_cutlass._cuda.gpu import forced_family
 from jax_cutlass._cuda.operands import ALIGNMENT
 from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._formats.base import ceil_div
@@ -49,18 +48,23 @@ class Plan:
 
     def __str__(self) -> str:
         if self.format in ("fp8", "fp8 both", "plain fp8"):
-            return f"sm90 wgmma fp8 {'unswapped 128' if self.unswapped else 112}x256x128"
+            return f"sm90 wgmma fp8 {128 if self.unswapped else 112}x256x128"
         return f"sm90 wgmma {'int4 ' if self.format else ''}{'128x256' if self.wide else '256x128'}x64"
 
 
-def plan_product(sizes: Sizes, *, wide: bool, may_unswap: bool) -> Plan:
+def plan_product(sizes: Sizes, *, wide: bool, may_unswap: bool, may_split: bool) -> Plan:
     """A gather and a gated activation need `wide`: gathered rows cannot be multicast, and a thread uses both halves."""
     dynamic = _count_tiles(sizes, TILE) > _FEW_TILES
     if not sizes.is_quantized:  # It is never split, so that it needs no temporary memory.
         return Plan(wide, dynamic)
-    unswapped = may_unswap and sizes.format in ("fp8", "fp8 both") and forced_family.value == "unswapped"
-    splits = 1 if unswapped else _count_splits(sizes)
+    splits = _count_splits(sizes) if may_split else 1
+    unswapped = may_unswap and splits == 1 and sizes.format in ("fp8", "fp8 both")
     return Plan(wide or "fp8" in sizes.format, dynamic, sizes.format, splits, unswapped)
+
+
+def has_few_tiles(sizes: Sizes) -> bool:
+    """Whether half the clusters would have none."""
+    return 2 * _count_tiles(sizes, TILE) <= _FEW_TILES
 
 
 def _count_tiles(sizes: Sizes, rows: int) -> int:

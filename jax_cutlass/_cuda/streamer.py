@@ -7,6 +7,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
+from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.call import call
 from jax_cutlass._cuda.factors import element_of, format_of, quantized_factors
 from jax_cutlass._cuda.operands import (
@@ -16,8 +17,9 @@ from jax_cutlass._cuda.operands import (
     scaled_addend,
 )
 from jax_cutlass._cuda.routing import scatter_in_order
-from jax_cutlass._cuda.streamer_plan import Plan
 from jax_cutlass._formats import Halves, halves
+
+Plan = streamer_plan.Plan | wgmma_streamer_plan.Plan
 
 MAX_SEARCHED_ROWS = 2048
 """The most work rows that the kernel searches for each row of a scatter's result, to find those that it misses."""
@@ -72,7 +74,7 @@ def streamed_product(
 
 def streamed_activation(
     plan: Plan,
-    x: Array,
+    x: Any,
     w_in: Any,
     group_sizes: Array,
     *,
@@ -81,13 +83,14 @@ def streamed_activation(
     function: int,
     gated: bool,
     keep_preactivation: bool,
+    dtype: DTypeLike,
 ) -> tuple[Array, Array | None]:
     """`activated_product`, for the `Activation` whose value is `function`."""
-    biases = [as_kernel_dtype(half, x.dtype) for half in halves(bias)]
+    biases = [as_kernel_dtype(half, dtype) for half in halves(bias)]
     operands = {"group_sizes": group_sizes, "gather": gather} | dict(zip(("bias", "second_bias"), biases, strict=False))
     m, width = count_work_rows(x, gather), _columns(plan, halves(w_in)[0]) * len(halves(w_in))
-    out = ShapeDtypeStruct((m, width // 2 if gated else width), x.dtype)
-    pre = ShapeDtypeStruct((m, width), x.dtype) if keep_preactivation else None
+    out = ShapeDtypeStruct((m, width // 2 if gated else width), dtype)
+    pre = ShapeDtypeStruct((m, width), dtype) if keep_preactivation else None
     results = _launch(plan, x, w_in, operands, out, pre, activation=function, gated=gated)
     return results["out"], results.get("pre")
 

@@ -14,9 +14,6 @@ from jax_cutlass._formats.base import ceil_div
 MAX_MEAN_ROWS = 32
 """Up to this many rows in the average group, the streamer beats the large kernels."""
 
-MAX_INT4_ROWS = 64
-"""The same for several groups of INT4 weights, whose large tiles may cost as much as if they were full."""
-
 MAX_DENSE_ROWS = 16
 """Up to this many rows, it beats XLA at a plain dense product."""
 
@@ -72,12 +69,8 @@ VARIANTS = (
     Variant("fp8", 16, 64, 256, 4, 4, 2, 8),
     Variant("fp8", 32, 64, 128, 4, 2, 2, 8),
     Variant("fp8 both", 16, 64, 128, 5, 2, 2, 8),
-    Variant("fp8 both", 16, 64, 256, 4, 2, 4, 8),
-    Variant("fp8 both", 16, 128, 128, 4, 4, 2, 8),
     Variant("fp8 both", 32, 64, 128, 4, 2, 2, 8),
     Variant("int4", 16, 64, 256, 3, 2, 2, 8),
-    Variant("int4", 16, 128, 256, 3, 4, 2, 8),
-    Variant("int4", 32, 64, 128, 4, 2, 2, 8),
     Variant("int4", 32, 128, 128, 3, 4, 1, 8),
 )
 
@@ -98,7 +91,7 @@ class Plan:
     @property
     def attributes(self) -> dict[str, int]:
         tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "depth")}
-        return tile | {"transpose_w": self.variant.format != "kn", "split": self.split}
+        return tile | {"transpose_w": self.variant.format != "kn", "split": self.split, "wgmma": False}
 
     @property
     def launches(self) -> int:
@@ -122,8 +115,7 @@ def takes(sizes: Sizes) -> bool:
 
 def suits(sizes: Sizes) -> bool:
     """Whether it can, and the groups are small."""
-    grouped_int4 = sizes.format == "int4" and sizes.groups > 1
-    return takes(sizes) and sizes.mean_rows <= (MAX_INT4_ROWS if grouped_int4 else MAX_MEAN_ROWS)
+    return takes(sizes) and sizes.mean_rows <= MAX_MEAN_ROWS
 
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan]:

@@ -113,18 +113,21 @@ class Int4Group {
   }
 
   // Register `i` of the A fragment in `word`, less its zero point. That is exact, and is not yet scaled.
-  CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i) const {
+  CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i) const { return centred(word, i, offsets_[i % 2]); }
+
+  static CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i, uint32_t offset) {
     uint32_t biased;  // `word & mask | base`, which the compiler would make two instructions.
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(biased) : "r"(word >> 4 * i), "n"(kBase));
-    return __hsub2(as_pair<Element>(biased), as_pair<Element>(offsets_[i % 2]));
+    return __hsub2(as_pair<Element>(biased), as_pair<Element>(offset));
   }
+
+  // Twice the power of two whose last bit is worth 1.
+  static constexpr uint32_t kBase = std::is_same_v<Element, BFloat16> ? 0x43004300 : 0x64006400;
+  static constexpr uint32_t kSymmetric = kBase | 0x00080008;  // The offset without zero points
 
   float2 scales;
 
  private:
-  // Twice the power of two whose last bit is worth 1.
-  static constexpr uint32_t kBase = std::is_same_v<Element, BFloat16> ? 0x43004300 : 0x64006400;
-
   uint32_t offsets_[2];
 };
 

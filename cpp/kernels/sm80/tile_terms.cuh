@@ -17,28 +17,30 @@ CUTLASS_DEVICE void store(const FloatArray& array, int64_t index, float value) {
 // With a beta of 0, `c` is never read: it may hold NaN.
 CUTLASS_DEVICE float beta_of(const Params& p) { return p.c ? value_or(p.beta, 1.f) : 0.f; }
 
-struct TileRow {
+struct alignas(8) TileRow {
   int target;  // -1 for nowhere
   float scale;
-  bool dropped;  // Its sums are rubbish, and count as 0.
+
+  // Then its sums are rubbish, and count as 0.
+  CUTLASS_DEVICE bool dropped() const { return __float_as_uint(scale) == kDroppedScale; }
 };
 
 // Lives in shared memory.
 template <class Element, int MaxTokens, int MaxChannels>
 struct TileTerms {
   // Fetches the tile's small operands ahead of time, off the path from the last MMA to the end of the kernel.
-  // A barrier must come before they are read.
-  CUTLASS_DEVICE void prepare(const Params& p, const Tile& tile, int channels, bool has_group = true) {
+  // The block's first `threads` call this, and a barrier must come before they read them.
+  CUTLASS_DEVICE void prepare(const Params& p, const Tile& tile, int channels, int threads, bool has_group = true) {
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = threadIdx.x; i < tile.rows; i += blockDim.x) {
-      const int row = tile.first_row + i, target = p.scatter ? p.scatter[row] : row;
+    for (int i = threadIdx.x; i < tile.rows; i += threads) {
+      const int row = tile.first_row + i, target = p.scatter ? __ldg(p.scatter + row) : row;
+      const float scale = p.row_scale ? __ldg(p.row_scale + row) : 1.f;
       const bool dropped = !has_group || source_row(p, row) < 0;
       rows[i] = {.target = in_range(target, p.out_rows) && !(dropped && p.scatter) ? target : -1,
-                 .scale = value_or(p.alpha, 1.f) * (p.row_scale ? p.row_scale[row] : 1.f),
-                 .dropped = dropped};
+                 .scale = dropped ? __uint_as_float(kDroppedScale) : __fmul_rn(value_or(p.alpha, 1.f), scale)};
     }
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = threadIdx.x; i < channels; i += blockDim.x) {
+    for (int i = threadIdx.x; i < channels; i += threads) {
       const Channel channel(p, channels, tile.strip, i);
       const FloatArray half = channel.is_up ? p.bias_up : p.bias;
       const int64_t index = int64_t{tile.group} * p.bias_pitch + channel.column;

@@ -15,7 +15,8 @@ struct GradientLoader {
   RaggedLoad<kPanel> a_boxes, b_boxes;
   IndexedRows a, b;
 
-  CUTLASS_DEVICE bool copies() const { return a.index || b.index; }
+  CUTLASS_DEVICE bool gathers() const { return a.index || b.index; }
+  CUTLASS_DEVICE bool copies() const { return gathers(); }
 
   template <class Element, TileLayout kLayout>
   CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,

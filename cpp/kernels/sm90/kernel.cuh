@@ -58,7 +58,7 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
 template <class Element, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
   TileReader<kLayout> tiles{shared};
-  ConsumerContext context{shared, consumer, {shared, params.loader.copies()}, {shared, consumer}, {}};
+  ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
   const auto has_input = input_test(params.epilogue);
   Accumulators sums = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {

@@ -27,6 +27,12 @@ struct OperandDescriptor {
     descriptor.reg32_[0] += address % (1 << 18) / 16 + slice * kSlice * (kKMajor ? 2 : kLineBytes) / 16;
     return descriptor;
   }
+
+  static CUTLASS_DEVICE uint64_t moved(uint64_t from, int bytes) {
+    cute::GmmaDescriptor descriptor(from);
+    descriptor.reg32_[0] += bytes / 16;
+    return descriptor;
+  }
 };
 
 // Calls `function.template operator()<kHeight>()` with the block's height of `tile`, or that of `kFewestUnits`.

@@ -6,6 +6,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "kernels/common/ptx.cuh"
 #include "kernels/sm90/tile.cuh"
 
@@ -38,6 +40,10 @@ class Barrier {
     ptx::compiler_fence();
   }
 
+  CUTLASS_DEVICE void arrive() {
+    ptx::compiler_fence();
+    Raw::arrive(&word_);
+  }
   CUTLASS_DEVICE void arrive_in_block(int rank, bool arrives) {
     ptx::compiler_fence();
     Raw::arrive(&word_, rank, arrives);
@@ -121,11 +127,12 @@ struct StageWriter {
   }
 };
 
-// A consumer warp's place in the stage ring. It releases every stage, in order, after waiting for it.
+// A consumer warp's place in the stage ring. It releases every stage after waiting for it.
 struct StageReader {
   SharedStorage& shared;
-  bool copied;         // Whether `cp.async` writes to the stages
+  bool copied;         // Whether `cp.async` writes what wgmma reads
   uint32_t count = 0;  // Stages waited for
+  int held = -1;
 
   CUTLASS_DEVICE uint8_t* wait() {
     const int slot = count % kStages;
@@ -139,7 +146,19 @@ struct StageReader {
     shared.stage_empty[(count - 1 - age) % kStages].arrive_in_block(lane(), releases && lane() < kClusterSize);
   }
 
+  // Keeps the latest stage instead, for TMA to store from. It must be released before the ring comes round to it.
+  CUTLASS_DEVICE void hold() { held = (count - 1) % kStages; }
+
+  CUTLASS_DEVICE void release_held() {
+    if (held < 0) return;
+    cute::tma_store_wait<0>();
+    __syncwarp();
+    shared.stage_empty[held].arrive_in_block(lane(), lane() < kClusterSize);
+    held = -1;
+  }
+
   CUTLASS_DEVICE void skip(int steps) {
+    release_held();
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
       wait();

@@ -10,14 +10,6 @@
 
 namespace jax_cutlass::sm90 {
 
-// The two halves of a gated product's array, which has a row for every `columns_per_row` columns of the product.
-inline std::pair<MatrixView, MatrixView> row_halves(const MatrixView& first, const MatrixView& second, bool joined,
-                                                    int columns, int columns_per_row = 1) {
-  if (!joined) return {first, second};
-  const int rows = columns / columns_per_row;
-  return {first.row_range(0, rows), first.row_range(rows, rows)};
-}
-
 // Which of two weights a panel comes from, and its first column there.
 CUTLASS_DEVICE int panel_source(int panel, int part, bool gated) { return gated ? panel % 2 : part; }
 
@@ -25,6 +17,10 @@ template <TileLayout kLayout>
 CUTLASS_DEVICE int panel_column(const BlockTile<kLayout>& tile, int panel, bool gated) {
   return gated ? tile.gated_column(panel) : tile.column(panel);
 }
+
+// Such a format has the copying warps bring its scales.
+template <class Weights>
+concept CopiesScales = requires { typename Weights::ScaleCopy; };
 
 template <class Weights>
 struct ProductLoader {
@@ -66,7 +62,8 @@ struct ProductLoader {
             .covers_all_rows = true};
   }
 
-  CUTLASS_DEVICE bool copies() const { return x.index != nullptr; }
+  CUTLASS_DEVICE bool gathers() const { return x.index != nullptr; }
+  CUTLASS_DEVICE bool copies() const { return CopiesScales<Weights> || gathers(); }
 
   template <TileLayout kLayout>
   CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, StageWriter& stages) const {
@@ -75,7 +72,7 @@ struct ProductLoader {
     for (int part = 0; part < depth_parts; ++part) {
       if constexpr (kLayout == TileLayout::kWide) {
         if (stages.copies) {
-          gather_rows(tile, part, stages);
+          copy(tile, part, stages);
           continue;
         }
       }
@@ -122,8 +119,24 @@ struct ProductLoader {
     }
   }
 
+  CUTLASS_DEVICE void copy(const WideTile& tile, int part, StageWriter& stages) const {
+    if constexpr (CopiesScales<Weights>) {
+      typename Weights::ScaleCopy scales(weights, tile, x, part, part * steps_per_part(tile));
+      const auto commit = [&] {
+        scales.copy_next(stages.shared, stages.count % kStages);
+        stages.commit();
+      };
+      if (gathers()) return gather_rows(tile, part, stages, commit);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int steps = steps_per_part(tile); steps > 0; --steps) stages.acquire(), commit();
+    } else {
+      gather_rows(tile, part, stages, [&] { stages.commit(); });
+    }
+  }
+
   // A row that is dropped, or is past the tile's end, reads row 0. Its products reach no other row.
-  CUTLASS_DEVICE void gather_rows(const WideTile& tile, int part, StageWriter& stages) const {
+  template <class Commit>
+  CUTLASS_DEVICE void gather_rows(const WideTile& tile, int part, StageWriter& stages, Commit commit) const {
     const int* index = x.index + tile.own_first_row() + line_of_pass(0);
     const int lines_left = tile.own_rows() - line_of_pass(0);
     RowCopy<Weights::kRowUnits * WideTile::kHeightPerUnit / kLinesPerPass> rows(
@@ -137,7 +150,7 @@ struct ProductLoader {
       CUTLASS_PRAGMA_UNROLL
       for (int step = 0; step < kStepsPerRound; ++step) {
         rows.copy(stages.acquire() + WideTile::kRowOperandOffset, step * kLineBytes, tile.height());
-        stages.commit();
+        commit();
         if (--steps == 0) return;
       }
     }

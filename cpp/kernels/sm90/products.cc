@@ -29,10 +29,9 @@ void launch(Stream stream, const GroupedProduct& problem) {
 }
 
 void launch(Stream stream, const ActivatedProduct& problem) {
-  if (problem.schedule.unswapped) return launch_unswapped(stream, problem);
   const DType dtype = problem.factors.w.dtype;
   if (dtype == DType::kInt32) return launch_with<WeightsInt4>(stream, problem);
-  is_fp8(dtype) ? launch_with<WeightsFp8<false>>(stream, problem) : launch_with<Weights16>(stream, problem);
+  is_fp8(dtype) ? launch_unswapped(stream, problem) : launch_with<Weights16>(stream, problem);
 }
 
 void launch(Stream stream, const ActivationGradient& problem) {

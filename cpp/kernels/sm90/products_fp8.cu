@@ -4,7 +4,6 @@
 namespace jax_cutlass::sm90 {
 
 template void launch_with<WeightsFp8<true>>(Stream, const GroupedProduct&);
-template void launch_with<WeightsFp8<false>>(Stream, const ActivatedProduct&);
 template void launch_with<WeightsFp8<false>>(Stream, const ActivationGradient&);
 
 }  // namespace jax_cutlass::sm90

@@ -11,7 +11,8 @@ void launch_unswapped(Stream stream, const Problem& problem, Epilogue epilogue) 
   const MatrixView out = MatrixView::of(problem.out);
   require(out.element_bytes == 2 && out.matrices == 1, "the unswapped kernel writes one 16-bit matrix");
   const ProductLoader<UnswappedFp8> loader(problem.factors, out.columns, epilogue.gated);
-  const auto tiles = loader.tiles(problem.schedule, problem.factors, out.columns, epilogue.gated);
+  auto tiles = loader.tiles(problem.schedule, problem.factors, out.columns, epilogue.gated);
+  tiles.last_column_is_quick = (out.columns - 1) % tiles.tile_columns < tiles.tile_columns / 2;
   epilogue.output = typename Epilogue::Store(out);
   epilogue.x = loader.x;
   epilogue.bias_pitch = problem.bias.columns();

@@ -19,8 +19,9 @@ class RowGroupTiles {
     Groups groups;
     int column_tiles, tile_columns, tile_rows;
     int slices;
-    int splits, split_steps;  // Along k. Each split has a matrix of the output, and counts as more column tiles.
-    bool covers_all_rows;     // Whether the rows in no group get tiles, which multiply nothing
+    int splits, split_steps;    // Along k. Each split has a matrix of the output, and counts as more column tiles.
+    bool covers_all_rows;       // Whether the rows in no group get tiles, which multiply nothing
+    bool last_column_is_quick;  // If so, its tiles are the last of their group's, to even out the end.
 
     // Each entry of the sizes, and the rows after the last, may end in a partial tile.
     int64_t max_tiles() const {
@@ -43,7 +44,10 @@ class RowGroupTiles {
     const int begin = from_holder(scan_.begin), rows = from_holder(scan_.end) - begin;
     const unsigned row_tiles = ceil_div(rows, params_.tile_rows);
     const unsigned first_id = (from_holder(row_tiles_end_) - row_tiles) * across;
-    const TileIndex index = rasterize(id - first_id, row_tiles, across);
+    const unsigned slow_columns = across - params_.last_column_is_quick;
+    const int quick = id - first_id - row_tiles * slow_columns;
+    const TileIndex index =
+        quick < 0 ? rasterize(id - first_id, row_tiles, slow_columns) : TileIndex{quick, int(slow_columns)};
     const int split = index.column / params_.column_tiles, first_step = split * params_.split_steps;
     const int slices = min(params_.slices - first_step * kSlicesPerStep, params_.split_steps * kSlicesPerStep);
 

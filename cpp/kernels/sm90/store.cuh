@@ -60,22 +60,6 @@ class PieceWriter {
     next_ += kCount;
   }
 
-  // In place of all that, each warp may keep to one slot, and take turns between its halves. `store(data)` sends one.
-  template <class Write, class Store>
-  CUTLASS_DEVICE void publish_from_warp(Write write, Store store) {
-    uint8_t* data = shared_.pieces[consumer_][Patch::warp()] + next_++ % 2 * (kPieceBytes / 2);
-    cute::tma_store_wait<1>();
-    __syncwarp();
-    write(data);
-    ptx::fence_async_proxy();
-    __syncwarp();
-    if (cute::elect_one_sync()) {
-      store(data);
-      cute::tma_store_arrive();
-    }
-    __syncwarp();
-  }
-
   CUTLASS_DEVICE void sync() const { ptx::sync(1 + consumer_, kWarpgroup); }
 
   // Waits until TMA has read everything, in the warp that issued the stores.

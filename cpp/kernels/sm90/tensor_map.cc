@@ -36,7 +36,8 @@ CUtensorMap encode(const MatrixView& view, int box_rows, int64_t offset, std::in
   const cuuint32_t box[] = {cuuint32_t(box_columns ? box_columns : 128 / view.element_bytes), cuuint32_t(box_rows), 1,
                             1},
                    steps[] = {1, 1, 1, 1};
-  const auto type = view.element_bytes == 4   ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+  const auto type = view.element_bytes == 8   ? CU_TENSOR_MAP_DATA_TYPE_UINT64
+                    : view.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                     : view.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                               : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) + offset);

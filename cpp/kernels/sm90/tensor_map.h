@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <utility>
+
 #include "kernels/common/types.h"
 
 namespace jax_cutlass::sm90 {
@@ -22,6 +24,14 @@ struct MatrixView {
   // One matrix's left and right halves, as a stack of two.
   MatrixView halves() const;
 };
+
+// The two halves of a gated product's array, which has a row for every `columns_per_row` columns of the product.
+inline std::pair<MatrixView, MatrixView> row_halves(const MatrixView& first, const MatrixView& second, bool joined,
+                                                    int columns, int columns_per_row = 1) {
+  if (!joined) return {first, second};
+  const int rows = columns / columns_per_row;
+  return {first.row_range(0, rows), first.row_range(rows, rows)};
+}
 
 // A descriptor for boxes of `box_rows` swizzled 128-byte lines. An empty view's descriptor must not be used.
 CUtensorMap make_tensor_map(const MatrixView& view, int box_rows);

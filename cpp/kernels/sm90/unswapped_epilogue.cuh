@@ -1,5 +1,4 @@
 // The epilogue of `UnswappedFp8`: `alpha * row_scale * (sums + bias)` in 16 bits, or with `kActivates` its activation.
-// A warp has 16 whole rows of each panel, so it stores them on its own, with no barrier.
 #pragma once
 
 #include "kernels/common/activation.cuh"
@@ -8,10 +7,56 @@
 
 namespace jax_cutlass::sm90 {
 
+// Sends panels of 64 rows through a consumer's pieces, which hold two, and through its weights in the stage that the
+// main loop has held. So a whole tile leaves with no wait for TMA. All of a consumer's threads make every call.
+class PanelWriter {
+ public:
+  using Store = RaggedStore<UnswappedFp8::kHalf>;
+
+  CUTLASS_DEVICE explicit PanelWriter(ConsumerContext& context) : context_(context) {}
+
+  // Returns the memory for the panel that goes to `corner`.
+  CUTLASS_DEVICE uint8_t* add(const Store& store, Corner corner, int rows) {
+    if (count_ == (context_.stages.held < 0 ? 2 : 4)) flush();
+    if (count_ == 0) {
+      PieceWriter::drain();
+      context_.pieces.sync();
+    }
+    if (count_ == warp_) store_ = &store, corner_ = corner, rows_ = rows;
+    return slot(count_++);
+  }
+
+  // Each warp sends one, since a thread waits until TMA takes its store.
+  CUTLASS_DEVICE void flush() {
+    ptx::fence_async_proxy();
+    context_.pieces.sync();
+    if (warp_ < count_ && cute::elect_one_sync()) {
+      (*store_)(corner_, rows_, slot(warp_));
+      cute::tma_store_arrive();
+    }
+    __syncwarp();
+    count_ = 0;
+  }
+
+ private:
+  CUTLASS_DEVICE uint8_t* slot(int index) const {
+    SharedStorage& shared = context_.shared;
+    uint8_t* first = index < 2 ? shared.pieces[context_.consumer][0]
+                               : shared.stages[context_.stages.held] + 2 * context_.consumer * kPanelBytes;
+    return first + index % 2 * kPanelBytes;
+  }
+
+  ConsumerContext& context_;
+  const int warp_ = uniform(Patch::warp());
+  int count_ = 0, rows_ = 0;
+  const Store* store_ = nullptr;
+  Corner corner_{};
+};
+
 template <bool kActivates>
 struct UnswappedEpilogue {
   static constexpr int kWarpRows = 16;
-  using Store = RaggedStore<kWarpRows>;
+  using Store = PanelWriter::Store;
 
   Store output, pre;  // `pre` has a matrix for each half.
   const float *alpha, *row_scale;
@@ -21,10 +66,15 @@ struct UnswappedEpilogue {
   ActivationFunction function;
   bool gated, keeps_pre;
 
-  CUTLASS_DEVICE int column(const WideTile& tile, int consumer, int panel) const {
-    return panel_column(tile, 2 * consumer + panel, kActivates && gated);
+  CUTLASS_DEVICE UnswappedFp8::Share share(const WideTile& tile, int consumer) const {
+    return {tile, consumer, columns, kActivates && gated};
   }
-  CUTLASS_DEVICE bool is_idle(const WideTile& tile, int consumer) const { return column(tile, consumer, 0) >= columns; }
+  CUTLASS_DEVICE int column(const WideTile& tile, int panel) const {
+    return panel_column(tile, panel, kActivates && gated);
+  }
+  CUTLASS_DEVICE bool is_idle(const WideTile& tile, int consumer) const {
+    return column(tile, share(tile, consumer).first_panel) >= columns;
+  }
 
   template <class Element, TileLayout kLayout>
   class ForTile {
@@ -41,22 +91,24 @@ struct UnswappedEpilogue {
     }
 
     CUTLASS_DEVICE void finish(const WideTile& tile, const Accumulators& sums, bool, ConsumerContext& context) const {
+      const UnswappedFp8::Share share = params_.share(tile, context.consumer);
+      const int warp_row = Patch::warp() * kWarpRows;
+      PanelWriter writer(context);
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const int line = half * UnswappedFp8::kHalf + uniform(Patch::warp()) * kWarpRows;
-        const int first_row = tile.own_first_row() + line, rows = min(tile.own_rows() - line, kWarpRows);
-        if (rows <= 0) return;
+        const int line = (share.first_half + half) * UnswappedFp8::kHalf;
+        const int first_row = tile.own_first_row() + line, rows = min(tile.own_rows() - line, UnswappedFp8::kHalf);
+        if (half == share.halves || rows <= 0) break;
         Panel panels[2];
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < 2 * kCount; ++i) panels[i / kCount][i % kCount] = sums[half * 2 * kCount + i];
         auto send = [&](const Store& store, int panel, int matrix) {
-          const Corner corner{params_.column(tile, context.consumer, panel), first_row, matrix};
-          context.pieces.publish_from_warp([&](uint8_t* data) { write(panels[panel], data); },
-                                           [&](uint8_t* data) { store(corner, rows, data); });
+          const Corner corner{params_.column(tile, share.first_panel + panel), first_row, matrix};
+          write(panels[panel], writer.add(store, corner, rows) + warp_row * kLineBytes);
         };
 
         if (params_.bias[0] && tile.group >= 0) {
-          for (int panel : {0, 1}) add_bias(tile, context.consumer, panel, panels[panel]);
+          for (int panel : {0, 1}) add_bias(tile, share.first_panel, panel, panels[panel]);
         }
         scale(tile, first_row, rows, panels);
         if constexpr (kActivates) {
@@ -68,11 +120,12 @@ struct UnswappedEpilogue {
         send(params_.output, 0, 0);
         if (!kActivates || !params_.gated) send(params_.output, 1, 0);
       }
+      writer.flush();
     }
 
    private:
-    CUTLASS_DEVICE void add_bias(const WideTile& tile, int consumer, int panel, Panel& values) const {
-      const int first = params_.column(tile, consumer, panel) + lane() % 4 * 2;
+    CUTLASS_DEVICE void add_bias(const WideTile& tile, int first_panel, int panel, Panel& values) const {
+      const int first = params_.column(tile, first_panel + panel) + lane() % 4 * 2;
       const int64_t start = int64_t(tile.group) * params_.bias_pitch + first;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kCount; i += 4) {
@@ -85,10 +138,11 @@ struct UnswappedEpilogue {
     }
 
     CUTLASS_DEVICE void scale(const WideTile& tile, int first_row, int rows, Panel (&panels)[2]) const {
+      if (!params_.alpha && !params_.row_scale && !params_.x.index && tile.group >= 0) return;
       float factors[2];
       bool dropped[2];
       for (int own : {0, 1}) {
-        const int row = first_row + min(own * 8 + lane() / 4, rows - 1);
+        const int row = first_row + min(Patch::warp() * kWarpRows + own * 8 + lane() / 4, rows - 1);
         factors[own] = value_or(params_.alpha, 1.f) * (params_.row_scale ? params_.row_scale[row] : 1.f);
         dropped[own] = tile.group < 0 || !params_.x.holds(params_.x.source(row));
       }

@@ -39,8 +39,10 @@ struct Weights16 {
     }
 
     template <TileLayout kLayout>
-    CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, int step, uint8_t* stage, Barrier& barrier) const {
+    CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, int step, uint8_t* stage, Barrier& barrier,
+                             int panels = INT_MAX) const {
       for_own_panels<BlockTile<kLayout>::kColumnPanels>(tile.rank, [&](int panel, bool multicast) {
+        if (panel >= panels) return;
         const int column = panel_column(tile, panel, weights_.gated), depth = step * kPanel;
         const Corner corner = weights_.k_major ? Corner{depth, column, tile.group} : Corner{column, depth, tile.group};
         tma_load(weights_.boxes[panel_source(panel, part_, weights_.gated)], corner, stage + panel * kPanelBytes,

@@ -1,13 +1,65 @@
-// The main loop for FP8 factors.
+// The FP8 main loop for the epilogues that the faster one in unswapped_fp8.cuh lacks.
 //
 // The tensor cores sum FP8 products with few bits. So each stage is summed apart, then scaled and added in float32:
 // one consumer does that while the other multiplies. Those extra sums limit a block's tile to 112 rows. The 16 lines
-// that this frees in a stage hold, for each panel and row, the product of the two scales.
+// that this frees in a stage hold, for each consumer and row, the product of the two scales.
 #pragma once
 
 #include "kernels/sm90/fp8_factors.cuh"
 
 namespace jax_cutlass::sm90 {
+
+// Fetches scales ahead of their stages. A lane has those of four rows, which make one of `scales_in`'s vectors.
+class Fp8Feeder : public Weights16::Feeder {
+ public:
+  static constexpr int kRound = 3;  // Scales are fetched a round ahead, which must outlast a miss in L2.
+
+  CUTLASS_DEVICE Fp8Feeder(const Fp8Factors& weights, const WideTile& tile, const IndexedRows& x, int part,
+                           int end_step)
+      : Weights16::Feeder(weights.values, tile, x, part, end_step),
+        weights_(weights),
+        end_(end_step),
+        first_block_(part * end_step) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int line = lane() / 4 * 16 + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+      const int row = line < tile.own_rows() ? x.source(tile.own_first_row() + line) : 0;
+      x_[i] = weights.x_scales.offset(x.holds(row) ? row : 0);
+    }
+    w_ = weights.panel_scales(tile, lane() % 4, part);
+    fetch(tile.k_begin);
+  }
+
+  CUTLASS_DEVICE void begin_round(int step) {
+    current_ = next_;
+    fetch(step + kRound);
+  }
+
+ protected:
+  // A round's scales: this lane's rows' at every step, and panel `lane % 4`'s at step `lane / 4`.
+  struct Round {
+    float x[kRound][4], w;
+  };
+
+  CUTLASS_DEVICE void fetch(int first_step) {
+    if (first_step >= end_) return;
+    const BlockScales& x_scales = weights_.x_scales;
+    CUTLASS_PRAGMA_UNROLL
+    for (int in_round = 0; in_round < kRound; ++in_round) {
+      const int block = first_block_ + min(first_step + in_round, end_ - 1);
+      const float* of_block = x_scales.data + int64_t(block) * x_scales.depth_stride;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4; ++i) next_.x[in_round][i] = x_scales.data ? __ldg(of_block + x_[i]) : 1.f;
+    }
+    next_.w = weights_.w_scales[0].data ? __ldg(w_ + min(first_step + lane() / 4, end_ - 1)) : 1.f;
+  }
+
+  const Fp8Factors& weights_;
+  const int end_, first_block_;
+  uint32_t x_[4];
+  const float* w_;
+  Round current_, next_;
+};
 
 // `kAnyTypes`: whether an operand may be e5m2.
 template <bool kAnyTypes>
@@ -18,28 +70,25 @@ struct WeightsFp8 : Fp8Factors {
 
   WeightsFp8(const Factors& factors, int columns, bool gated) : Fp8Factors(factors, columns, gated) {
     require(kAnyTypes || !(w_is_e5m2 || x_is_e5m2), "this product takes no e5m2");
+    require(!gated, "a gated FP8 product needs the unswapped kernel");
   }
 
-  // A panel's scales. Vector `4 * i + j` has those of the four rows from `16 * i` on whose sums lane `j` holds.
-  static CUTLASS_DEVICE float4* scales_in(uint8_t* stage, int panel) {
-    return reinterpret_cast<float4*>(stage + WideTile::kRowOperandOffset + kMaxHeight * kLineBytes) + 32 * panel;
+  // A consumer's scales: its panels lie in one block.
+  // Vector `4 * i + j` has those of the four rows from `16 * i` on whose sums lane `j` holds.
+  static CUTLASS_DEVICE float4* scales_in(uint8_t* stage, int consumer) {
+    return reinterpret_cast<float4*>(stage + WideTile::kRowOperandOffset + kMaxHeight * kLineBytes) + 32 * consumer;
   }
 
-  static CUTLASS_DEVICE int line(int vector, int i) { return vector / 4 * 16 + i / 2 * 8 + vector % 4 * 2 + i % 2; }
-
-  struct Feeder : Fp8Feeder<WeightsFp8> {
-    using Feeder::Fp8Feeder::Fp8Feeder;
+  struct Feeder : Fp8Feeder {
+    using Fp8Feeder::Fp8Feeder;
 
     CUTLASS_DEVICE void write(int in_round, SharedStorage& shared, int slot) const {
       uint8_t* stage = shared.stages[slot];
-      const float* x = this->current_.x[in_round];
-      float w[WideTile::kColumnPanels];
+      const float* x = current_.x[in_round];
       CUTLASS_PRAGMA_UNROLL
-      for (int panel = 0; panel < 4; ++panel) w[panel] = __shfl_sync(kAllLanes, this->current_.w, 4 * in_round + panel);
-      CUTLASS_PRAGMA_UNROLL
-      for (int panel = 0; panel < 4; ++panel) {
-        if (panel % 2 && !this->weights_.values.gated) continue;
-        scales_in(stage, panel)[lane()] = {x[0] * w[panel], x[1] * w[panel], x[2] * w[panel], x[3] * w[panel]};
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        const float w = __shfl_sync(kAllLanes, current_.w, 4 * in_round + 2 * consumer);
+        scales_in(stage, consumer)[lane()] = {x[0] * w, x[1] * w, x[2] * w, x[3] * w};
       }
       __syncwarp();
       ptx::compiler_fence();
@@ -89,10 +138,9 @@ struct WeightsFp8 : Fp8Factors {
                               Operand::at(address + WideTile::kRowOperandOffset, slice));
         }
         cute::warpgroup_commit_batch();
-        // Shared memory's bandwidth limits this loop, and an ungated consumer's panels lie in one block.
-        if (own == 0 || values.gated) {
+        if (own == 0) {
           CUTLASS_PRAGMA_UNROLL
-          for (int i = 0; i < kHeight / 16; ++i) scales[i] = scales_in(stage, panel)[4 * i + lane() % 4];
+          for (int i = 0; i < kHeight / 16; ++i) scales[i] = scales_in(stage, consumer)[4 * i + lane() % 4];
         }
         if (own == 1 && more) next_stage = stages.wait();  // Here it costs nothing.
         cute::warpgroup_wait<0>();

@@ -18,7 +18,7 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels> {
       const int token = i >> width_bits, channel = i & (width - 1), column = tile.strip * width + channel;
       const TileRow row = this->rows[token];
       if (row.target < 0 || column >= p.n) continue;
-      const auto term = [&](int at) { return row.dropped ? 0.f : row.scale * (sum(token, at) + this->bias[at]); };
+      const auto term = [&](int at) { return row.dropped() ? 0.f : row.scale * (sum(token, at) + this->bias[at]); };
 
       float value = term(channel);
       if (p.activated) {
@@ -55,8 +55,7 @@ CUTLASS_DEVICE bool is_written(const Params& p, const TileMap& tiles, int row) {
 
 // Gives `beta * c`, or 0, to the rows that no tile writes. A warp takes a row at a time.
 template <class Element>
-CUTLASS_DEVICE void fill_other_rows(const Params& p, const TileMap& tiles, int block, int blocks) {
-  const int warps = blockDim.x / 32;
+CUTLASS_DEVICE void fill_other_rows(const Params& p, const TileMap& tiles, int block, int blocks, int warps) {
   const float beta = beta_of(p);
   for (int64_t row = block * warps + threadIdx.x / 32; row < p.out_rows; row += blocks * warps) {
     if (!is_written(p, tiles, row)) fill_row<Element>(p, row, beta);

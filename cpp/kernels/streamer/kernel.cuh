@@ -71,15 +71,15 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   const int block = blockIdx.x;
   const TileMap tiles(p, Shape::kTokens);
   if (block >= p.tile_blocks)
-    return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks);
+    return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
 
   const int count = tiles.count();
-  Piece piece = first_piece(p, count, block);
+  Piece piece = p.partials ? StreamRuns(p, count).first_piece(block) : split_piece(p, block);
   if (piece.tile >= count) return;
   // Stream-K makes the map again for each further piece, so that it holds no registers in the main loop.
   for (Tile tile = tiles[piece.tile];; tile = TileMap(p, Shape::kTokens)[piece.tile]) {
     Loop loop(p, tile, piece, ring);
-    epilogue.prepare(p, tile, Shape::kChannels);
+    epilogue.prepare(p, tile, Shape::kChannels, Shape::kThreads);
     const float* sums = loop.run();
     if (p.split.divisor > 1) return write_from_cluster<Loop::kSumPitch>(p, tile, Shape::kChannels, epilogue, sums);
 
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kFinishThreads)
   if (runs.first_block(index) != first || last == first) return;
 
   const Tile tile = tiles[index];
-  epilogue.prepare(p, tile, channels);
+  epilogue.prepare(p, tile, channels, kFinishThreads);
   __syncthreads();
   epilogue.write(p, tile, channels, blockIdx.y, gridDim.y, [&](int token, int channel) {
     float sum = 0;

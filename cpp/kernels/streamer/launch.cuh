@@ -5,6 +5,7 @@
 
 #include "kernels/sm80/scaled_operands.cuh"
 #include "kernels/streamer/kernel.cuh"
+#include "kernels/streamer/launch_clusters.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -16,18 +17,8 @@ void launch_variant(Stream stream, const Params& params, int blocks) {
   static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels>) <= kMaxSharedBytes,
                 "the ring does not fit in the shared memory of every supported GPU: take fewer or smaller stages");
 
-  const auto kernel = stream_weights<Element, Shape<V>, Operands>;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-             "reserving the streamer's shared memory");
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(params.split.divisor), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                                  .blockDim = dim3(V.threads()),
-                                  .dynamicSmemBytes = size_t(Loop::shared_bytes(params.steps)),
-                                  .stream = stream.handle,
-                                  .attrs = &cluster,
-                                  .numAttrs = params.split.divisor > 1};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, params), "launching the streamer");
+  launch_clusters(stream, stream_weights<Element, Shape<V>, Operands>,
+                  {blocks, params.split.divisor, V.threads(), Loop::shared_bytes(params.steps), kSharedBytes}, params);
 }
 
 template <class Element>

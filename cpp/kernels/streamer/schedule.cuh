@@ -28,6 +28,7 @@ struct Params : sm80::Params {
 
   // The grid is `tile_blocks` that multiply, then those that fill the rows which no tile writes.
   int tile_blocks;
+  bool may_miss_rows;
   cutlass::FastDivmod split;
   float* partials;
 };
@@ -158,8 +159,7 @@ class StreamRuns {
   int steps_, tiles_, length_;
 };
 
-CUTLASS_DEVICE Piece first_piece(const Params& p, int tiles, int block) {
-  if (p.partials) return StreamRuns(p, tiles).first_piece(block);
+CUTLASS_DEVICE Piece split_piece(const Params& p, int block) {
   int rank;
   const int tile = p.split.divmod(rank, block);
   return {tile, p.split.div(rank * p.steps), p.split.div((rank + 1) * p.steps)};

@@ -14,6 +14,9 @@ namespace jax_cutlass::streamer {
 template <class Element>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks);
 
+// In sm90/streamer/launch.cu.
+void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params);
+
 namespace {
 
 constexpr int kHopper = 90;
@@ -47,24 +50,28 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   const DeviceFacts& device = device_facts(stream.device);
   const int split = plan.split;
   require(split >= 1 && split <= (params.partials ? 1 : kMaxSplit), "the split of k is out of range");
-  require(split == 1 || device.compute_capability == kHopper,
+  require((split == 1 && !plan.wgmma) || device.compute_capability == kHopper,
           "this program was lowered for a Hopper GPU: lower it again on the GPU that runs it");
 
-  const Variant& variant = find_variant(plan, product, params);
-  require(variant.has_stream_k() || !params.partials, "this variant has no stream-K");
   params.split = split;
-  params.strips = ceil_div(params.n, strip_width(params, variant.channels));
+  params.strips = ceil_div(params.n, strip_width(params, plan.channels));
   params.equal_rows = params.groups.rows / params.groups.num_local;
-  params.equal_row_tiles = std::max(1, ceil_div(params.equal_rows, variant.tokens));
-  params.steps = ceil_div(params.k, variant.depth);
-  const int64_t most_tiles = most_row_tiles(params.groups, variant.tokens) * params.strips.divisor;
+  params.equal_row_tiles = std::max(1, ceil_div(params.equal_rows, plan.tokens));
+  params.steps = ceil_div(params.k, plan.depth);
+  const int64_t most_tiles = most_row_tiles(params.groups, plan.tokens) * params.strips.divisor;
   require(most_tiles <= std::numeric_limits<int>::max() / kMaxSplit / (params.steps + 1),
           "the product has too many tiles for the streamer");
   params.tile_blocks = params.partials ? plan.partials.matrices() : most_tiles * split;
+  params.may_miss_rows = (product.group_sizes || product.scatter) && !product.atomic;
+  if (plan.wgmma) {
+    require(!params.partials, "the wgmma variants have no stream-K");
+    return launch_with_wgmma(stream, plan, product, params);
+  }
 
-  const bool may_miss_rows = (product.group_sizes || product.scatter) && !product.atomic;
+  const Variant& variant = find_variant(plan, product, params);
+  require(variant.has_stream_k() || !params.partials, "this variant has no stream-K");
   const int fill_blocks = std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device.multiprocessors);
-  const int blocks = params.tile_blocks + (may_miss_rows ? ceil_div(fill_blocks, split) * split : 0);
+  const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, split) * split : 0);
   with_element(product.element,
                [&]<class Element>(Element) { launch_kernels<Element>(stream, params, variant, blocks); });
 }

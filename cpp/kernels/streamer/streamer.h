@@ -7,7 +7,8 @@ namespace jax_cutlass::streamer {
 
 // How the work is dealt out. `schedule.cuh` draws the partitions.
 struct Plan {
-  int tokens, channels, depth;  // These name a row of `kVariants`.
+  int tokens, channels, depth;  // These name a row of `kVariants`,
+  bool wgmma;                   // or with this of `kWgmmaVariants`.
   int split;                    // Split-K: the blocks of a cluster that share each tile. Above 1 it needs Hopper.
   Tensor partials;              // Stream-K, if present: float32 scratch, [blocks, 2, tokens * channels].
 };

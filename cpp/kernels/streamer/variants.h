@@ -1,4 +1,4 @@
-// The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/streamer_plan.py` chooses among them.
+// The tile shapes that the streamer is compiled for. `streamer_plan.py` and `wgmma_streamer_plan.py` choose among them.
 #pragma once
 
 #include "kernels/sm80/product.h"
@@ -59,13 +59,32 @@ inline constexpr Variant kVariants[] = {
     {Format::kFp8,     16,    64,      256,  4,     4,            2,          8},
     {Format::kFp8,     32,    64,      128,  4,     2,            2,          8},
     {Format::kFp8Both, 16,    64,      128,  5,     2,            2,          8},
-    {Format::kFp8Both, 16,    64,      256,  4,     2,            4,          8},
-    {Format::kFp8Both, 16,    128,     128,  4,     4,            2,          8},
     {Format::kFp8Both, 32,    64,      128,  4,     2,            2,          8},
     {Format::kInt4,    16,    64,      256,  3,     2,            2,          8},
-    {Format::kInt4,    16,    128,     256,  3,     4,            2,          8},
-    {Format::kInt4,    32,    64,      128,  4,     2,            2,          8},
     {Format::kInt4,    32,    128,     128,  3,     4,            1,          8},
+};
+// clang-format on
+
+// Hopper's variants for quantized weights. See sm90/streamer.
+struct WgmmaVariant {
+  Format format;
+  int tokens, channels, depth;
+  int resident_blocks;  // At most so many share a multiprocessor.
+};
+
+// clang-format off
+inline constexpr WgmmaVariant kWgmmaVariants[] = {
+    // format          tokens channels depth resident_blocks
+    {Format::kFp8Both, 16,    64,      128,  3},
+    {Format::kFp8Both, 32,    64,      128,  3},
+    {Format::kFp8Both, 64,    64,      128,  2},
+    {Format::kFp8Both, 128,   64,      128,  2},
+    {Format::kFp8Both, 128,   128,     128,  1},
+    {Format::kInt4,    16,    64,      128,  4},
+    {Format::kInt4,    16,    128,     256,  2},
+    {Format::kInt4,    32,    64,      128,  4},
+    {Format::kInt4,    64,    128,     128,  2},
+    {Format::kInt4,    128,   128,     128,  1},
 };
 // clang-format on
 

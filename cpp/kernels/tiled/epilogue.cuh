@@ -2,8 +2,7 @@
 // rows, and the gates beside their up halves.
 #pragma once
 
-#include "kernels/sm80/ring.cuh"
-#include "kernels/tiled/columns.cuh"
+#include "kernels/sm80/write_rows.cuh"
 #include "kernels/tiled/params.cuh"
 
 namespace jax_cutlass::tiled {
@@ -48,36 +47,8 @@ class Epilogue {
     const int width = kMayActivate ? strip_width(p_, Shape::kChannels) : Shape::kChannels;
     const Columns<Element, Shape::kChannels, kAdjacent> columns(p_.n, tile_.strip, width);
     if (kMayDerive && p_.derivative.d_pre) return write_derivative(columns, first, rows);
-    if (!columns.has(0)) return;
-
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int token = columns.own_row(); token < rows; token += columns.rows_at_once(Shape::kThreads)) {
-      const TileRow row = terms_.rows[first + token];
-      if (row.target < 0) continue;
-      const auto term = [&](int channel) {
-        const auto sums = columns.read(chunk_ + token * kPitch + channel), bias = columns.read(terms_.bias + channel);
-        return columns.each([&](int i) { return row.dropped ? 0.f : row.scale * (sums[i] + bias[i]); });
-      };
-      const int64_t index = int64_t{row.target} * p_.n;
-      auto values = term(0);
-      if (kMayActivate && p_.activated) {
-        if (p_.pre) columns.store(p_.pre, index * (1 + p_.gated), values);
-        values = columns.each([&](int i) { return p_.activation(values[i]); });
-        if (p_.gated) {
-          const auto up = term(width);
-          if (p_.pre) columns.store(p_.pre, 2 * index + p_.n, up);
-          values = columns.each([&](int i) { return values[i] * up[i]; });
-        }
-      } else if (!kAdjacent && p_.atomic) {
-        columns.add_atomically(p_.out, index, values);
-        continue;
-      } else if (p_.c && terms_.beta != 0) {
-        const auto c = columns.load(p_.c, index);
-        values = columns.each([&](int i) { return fmaf(terms_.beta, c[i], values[i]); });
-      }
-      columns.store(p_.out, index, values);
-      if (p_.written && tile_.strip == 0 && columns.is_first()) p_.written[row.target] = 1;
-    }
+    write_rows<Shape, kMayActivate>(p_, columns, terms_.rows + first, rows, terms_, chunk_,
+                                    tile_.strip ? nullptr : p_.written);
   }
 
   template <class ThreadColumns>
@@ -91,6 +62,7 @@ class Epilogue {
       float dot = 0;
       if (token < rows && columns.has(0)) {
         const TileRow row = terms_.rows[first + token];
+        const float scale = row.dropped() ? 0.f : row.scale;
         const int64_t index = work_row * p_.n, gate_index = index * (1 + gated);
         typename ThreadColumns::Values d_gate = {}, d_up = {}, scaled = {};
         if (tile_.group >= 0) {
@@ -98,10 +70,10 @@ class Epilogue {
           const auto up = gated ? columns.load(p_.pre, gate_index + p_.n) : columns.each([](int) { return 1.f; });
           columns.for_each([&](int i) {
             const float2 function = p_.activation.with_derivative(gate[i]);
-            const float sum = row.dropped ? 0.f : sums[i], gradient = row.scale * sum, activation = function.x * up[i];
+            const float sum = row.dropped() ? 0.f : sums[i], gradient = scale * sum, activation = function.x * up[i];
             d_gate[i] = gradient * up[i] * function.y;
             d_up[i] = gradient * function.x;
-            scaled[i] = row.scale * activation;
+            scaled[i] = scale * activation;
             dot += sum * activation;
           });
         }

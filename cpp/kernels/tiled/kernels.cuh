@@ -3,9 +3,22 @@
 
 #include <utility>
 
+#include "kernels/common/device.h"
 #include "kernels/tiled/tile.cuh"
 
 namespace jax_cutlass::tiled {
+
+// Brings to L2 the start of what the tile after `tile` is likely to read.
+CUTLASS_DEVICE void prefetch_next(const Params& p, const Tile& tile) {
+  const int word = 64 * threadIdx.x, row = tile.first_row + tile.rows + threadIdx.x;
+  if (word < p.w_stride && tile.group + 1 < p.groups.num_local) {
+    ptx::prefetch(static_cast<const uint16_t*>(p.w) + (tile.group + 1) * p.w_stride + word);
+  }
+  if (threadIdx.x >= 32 || row >= p.groups.rows) return;
+  if (p.gather) ptx::prefetch(p.gather + row);
+  if (p.scatter) ptx::prefetch(p.scatter + row);
+  if (p.row_scale) ptx::prefetch(p.row_scale + row);
+}
 
 template <class Element, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
@@ -13,8 +26,13 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   using Work = TileWork<Element, Shape>;
   extern __shared__ __align__(128) char ring[];
   __shared__ typename Work::Terms terms;
-  for (unsigned id = blockIdx.x; id < p.edges.count_tiles(p.strips); id += gridDim.x) {
-    Work{terms, ring}.product(p, p.edges.find_tile(id, p.strips, Shape::kTokens));
+  // A block's tiles are neighbours, so that each is quick to find from the last.
+  int entry = -1;
+  const unsigned count = p.edges.count_tiles(p.strips), run = is_tiny(Shape::kTokens) ? ceil_div(count, gridDim.x) : 1;
+  for (unsigned id = blockIdx.x * run; id < min(count, (blockIdx.x + 1) * run); ++id) {
+    const Tile tile = p.edges.find_tile(id, p.strips, Shape::kTokens, entry);
+    if (is_tiny(Shape::kTokens)) prefetch_next(p, tile);
+    Work{terms, ring}.product(p, tile);
     if (!is_tiny(Shape::kTokens)) return;
   }
 }
@@ -59,8 +77,15 @@ void with_shape(const Plan& plan, Function function) {
 template <class Element, Format F>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
   with_shape<F>(plan, [&]<class Shape>(Shape) {
-    launch_blocks(stream, product_kernel<Element, Shape>, blocks, Shape::kThreads,
-                  TileWork<Element, Shape>::kSharedBytes, params);
+    const auto kernel = product_kernel<Element, Shape>;
+    constexpr int kSharedBytes = TileWork<Element, Shape>::kSharedBytes;
+    if (is_tiny(Shape::kTokens)) {  // These tiles are all as deep, so one wave of blocks shares them evenly.
+      int resident;
+      check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, Shape::kThreads, kSharedBytes),
+                 "counting resident blocks");
+      blocks = std::min(blocks, resident * device_facts(stream.device).multiprocessors);
+    }
+    launch_blocks(stream, kernel, blocks, Shape::kThreads, kSharedBytes, params);
   });
 }
 

@@ -10,6 +10,7 @@ namespace jax_cutlass::tiled {
 namespace {
 
 constexpr int kMaxParameterBytes = 32764;
+constexpr int kResidentBlocks = 2;  // With more, the two variants together spill on Ampere.
 constexpr Variant kAligned = kVariants[2], kNarrow = kVariants[6];
 static_assert(kAligned.vector == 8 && kNarrow.vector == 1 && kAligned.tokens == kNarrow.tokens &&
                   kAligned.channels == kNarrow.channels && kAligned.token_warps == kNarrow.token_warps &&
@@ -54,7 +55,7 @@ CUTLASS_DEVICE void multiply(const Problem& problem, bool out_is_float32, TileWo
 }
 
 template <class Element, Format F>
-__global__ void __launch_bounds__(Shape<F, kNarrow>::kThreads, kNarrow.resident_blocks)
+__global__ void __launch_bounds__(Shape<F, kNarrow>::kThreads, kResidentBlocks)
     multi_kernel(const __grid_constant__ Problems problems) {
   extern __shared__ __align__(128) char ring[];
   __shared__ typename TileWork<Element, Shape<F, kNarrow>>::Terms terms;

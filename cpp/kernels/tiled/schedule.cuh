@@ -26,16 +26,22 @@ struct Edges {
 
   CUTLASS_DEVICE unsigned count_tiles(int strips) const { return __ldg(row_tiles + entries()) * strips; }
 
-  // A whole warp searches, 32 ways at a time.
-  CUTLASS_DEVICE Tile find_tile(unsigned id, unsigned strips, int tokens) const {
+  // A whole warp searches, 32 ways at a time. `entry` is the last tile's, or -1, and becomes this one's.
+  CUTLASS_DEVICE Tile find_tile(unsigned id, unsigned strips, int tokens, int& entry) const {
     const int row_tile = id / strips;
-    unsigned entry = 0;
-    for (unsigned length = entries(); length > 1;) {
-      const unsigned step = ceil_div(length, 32u), probe = threadIdx.x % 32 * step;
-      const bool has_begun = probe < length && __ldg(row_tiles + entry + probe) <= row_tile;
-      const unsigned skipped = (__popc(__ballot_sync(kAllLanes, has_begun)) - 1) * step;
-      entry += skipped;
-      length = min(step, length - skipped);
+    const auto count_begun = [&](unsigned length, unsigned step) {
+      const unsigned probe = threadIdx.x % 32 * step;
+      return __popc(__ballot_sync(kAllLanes, probe < length && __ldg(row_tiles + entry + probe) <= row_tile));
+    };
+    if (const int begun = entry < 0 ? 32 : count_begun(entries() - entry, 1); begun < 32) {
+      entry += begun - 1;
+    } else {
+      entry = 0;
+      for (unsigned length = entries(); length > 1;) {
+        const unsigned step = ceil_div(length, 32u), skipped = (count_begun(length, step) - 1) * step;
+        entry += skipped;
+        length = min(step, length - skipped);
+      }
     }
     const int begin = __ldg(rows + entry), size = __ldg(rows + entry + 1) - begin;
     const TileIndex index = rasterize(id - __ldg(row_tiles + entry) * strips, ceil_div(size, tokens), strips);
@@ -44,8 +50,9 @@ struct Edges {
 };
 
 // Fills `scratch`. Tiles are `tokens` tall, and are left out for 0. The rows in no group have some if
-// `covers_all_rows`.
-Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int tokens, bool covers_all_rows);
+// `covers_all_rows`. That leaves most of the card idle, so the same launch zeroes the float32 array `cleared`.
+Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int tokens, bool covers_all_rows,
+                 const Tensor& cleared = {});
 
 // The grid for up to `tiles` tiles that are `tokens` tall.
 int count_blocks(Stream stream, int64_t tiles, int tokens);

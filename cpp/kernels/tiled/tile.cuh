@@ -23,7 +23,7 @@ struct TileWork {
   char* shared;
 
   CUTLASS_DEVICE void product(const ProductParams& p, const Tile& tile) const {
-    terms.prepare(p, tile, Shape::kChannels, tile.group >= 0);
+    terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, tile.group >= 0);
     Sums<Shape> sums = {};
     const int steps = ceil_div(p.k, Shape::kDepth);
     if constexpr (Shape::kIs16Bit) {
@@ -47,7 +47,7 @@ struct TileWork {
     p.x_rows = p.out_rows = product.a.columns;
     p.alpha = product.alpha;
     p.out = product.out;
-    terms.prepare(p, tile, Shape::kChannels, rows.x < rows.y);
+    terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
     Sums<Shape> sums = {};
     Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
         .multiply_slices(tile.rows, sums);

@@ -56,8 +56,9 @@ void multiply(Stream stream, const Plan& plan, const Product& product, ProductPa
   params.strips = ceil_div(params.n, strip_width(params, plan.channels));
   const int blocks =
       count_blocks(stream, most_row_tiles(groups.num_sizes + 1, groups.rows, plan.tokens) * params.strips, plan.tokens);
+  params.edges = find_edges(stream, groups, plan.edges, plan.tokens, /*covers_all_rows=*/!product.scatter,
+                            product.atomic && !product.c ? product.out : Tensor{});
   if (blocks == 0) return;
-  params.edges = find_edges(stream, groups, plan.edges, plan.tokens, /*covers_all_rows=*/!product.scatter);
   with_element(product.element, [&]<class Element>(Element) {
     const auto launcher = format == Format::kKN     ? launch_product<Element, Format::kKN>
                           : format == Format::kNK   ? launch_product<Element, Format::kNK>
@@ -94,7 +95,7 @@ void launch(Stream stream, const Plan& plan, const GroupedProduct& problem) {
   if (params.second_w) params.k /= 2;
 
   // Atomic adds start from `beta * c`. After a unique scatter, only the rows that it missed still need that.
-  if (product.atomic) problem.c ? fill(stream, product.element, params) : clear(stream, problem.out);
+  if (product.atomic && problem.c) fill(stream, product.element, params);
   if (problem.written) clear(stream, problem.written);
   multiply(stream, plan, product, params);
   if (problem.written) fill(stream, product.element, params);

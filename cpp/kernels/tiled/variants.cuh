@@ -23,7 +23,7 @@ constexpr bool is_tiny(int tokens) { return tokens <= 32; }
 inline constexpr Variant kVariants[] = {
     // tokens channels depth stages token_warps channel_warps vector resident_blocks
     {16,      64,      16,   4,     1,          2,            8,     12},
-    {32,      64,      16,   4,     1,          2,            8,     8},
+    {32,      64,      16,   4,     1,          2,            8,     10},
     {64,      64,      32,   4,     2,          2,            8,     4},
     {128,     128,     32,   4,     2,          2,            8,     2},
     {128,     256,     32,   4,     2,          4,            8,     1},

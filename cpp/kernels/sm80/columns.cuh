@@ -1,12 +1,10 @@
-// How the epilogue shares out a row of a tile, and moves a thread's part of it.
+// How an epilogue shares out a row of a tile, and moves a thread's part of it.
 #pragma once
 
 #include "kernels/common/ptx.cuh"
 #include "kernels/sm80/tile_terms.cuh"
 
-namespace jax_cutlass::tiled {
-
-using namespace sm80;
+namespace jax_cutlass::sm80 {
 
 // With `kAdjacent` a thread has 8 adjacent columns, which needs rows that are multiples of 8 long. Otherwise a warp
 // takes a row, 32 columns at a time, which suits any length and atomic adds.
@@ -100,4 +98,4 @@ class Columns {
   int lane_bits_, channel_, column_, left_;
 };
 
-}  // namespace jax_cutlass::tiled
+}  // namespace jax_cutlass::sm80
