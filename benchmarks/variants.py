@@ -26,7 +26,8 @@ from jax_cutlass._core.extension import unavailable_reason
 from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import this_gpu
 from jax_cutlass._cuda.sizes import Sizes
-from jax_cutlass._cuda.streamer import Plan, streamed_product
+from jax_cutlass._cuda.streamer import streamed_product
+from jax_cutlass._cuda.streamer_variants import VARIANTS, Plan
 
 REPEATS = 4
 TOLERANCE = 0.01
@@ -104,7 +105,7 @@ def time_plans(sizes: Sizes, plans: list[Plan]) -> dict[Plan, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
-    formats = sorted({variant.format for variant in streamer_plan.VARIANTS})
+    formats = sorted({variant.format for variant in VARIANTS})
     parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
     args = parser.parse_args()
@@ -117,7 +118,7 @@ def main() -> None:
         plans: list[Plan] = [*streamer_plan.all_plans(sizes, gpu)]
         chosen: Plan = streamer_plan.choose_plan(sizes, gpu)
         if wgmma_streamer_plan.takes(sizes, gpu):
-            plans += wgmma_streamer_plan.all_plans(sizes)
+            plans += wgmma_streamer_plan.all_plans(sizes, gpu)
             chosen = wgmma_streamer_plan.choose_plan(sizes, gpu)
         times = time_plans(sizes, plans)
         ranked = sorted(times, key=times.__getitem__)

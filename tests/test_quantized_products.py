@@ -12,11 +12,10 @@ from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
-from jax_cutlass._cuda import wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import forced_family, this_gpu
 from jax_cutlass._cuda.quantized import k_last
 from jax_cutlass._cuda.streamer import streamed_product
-from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan
+from jax_cutlass._cuda.streamer_variants import VARIANTS, WGMMA_VARIANTS, Plan
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 PROBLEMS = [
@@ -67,6 +66,13 @@ def test_lowers_for_cuda(problem):
     assert custom_calls(problem.differentiated(implementation="cutlass"), arguments, dy) or problem in EMPTY
 
 
+def partitions(variant):
+    if variant in WGMMA_VARIANTS and not this_gpu().is_hopper:
+        pytest.skip("wgmma is Hopper's")
+    plans = [Plan(variant), *[Plan(variant, stream_blocks=5)] * variant.has_stream_k]
+    return plans + [Plan(variant, split=3)] * this_gpu().is_hopper
+
+
 def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
     options = {name: value for name, value in problem.options.items() if name not in ("transpose_w", "quantize")}
 
@@ -87,24 +93,17 @@ def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
 @pytest.mark.parametrize("variant", [v for v in VARIANTS if v.is_quantized], ids=lambda v: f"{v.format} {v}")
 def test_every_streamer_variant_and_partition(variant, poison_memory):
     formats = {"fp8": ["fp8"], "fp8 both": ["fp8 x8"], "int4": ["int4 g32 zeros scales32", "int4 fp16"]}
-    plans = [Plan(variant), *[Plan(variant, stream_blocks=5)] * variant.has_stream_k]
-    plans += [Plan(variant, split=3)] * this_gpu().is_hopper
+    plans = partitions(variant)
     for features in formats[variant.format]:
         sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
         check_streamer(Problem(*sizes, f"{features} gather bias out32"), plans, poison_memory)
 
 
-def wgmma_plans(variant):
-    if not this_gpu().is_hopper:
-        pytest.skip("wgmma is Hopper's")
-    return [wgmma_streamer_plan.Plan(variant, split) for split in (1, 3)]
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", wgmma_streamer_plan.VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", WGMMA_VARIANTS, ids=str)
 def test_every_wgmma_streamer_variant(variant, poison_memory):
     """Rings wrap around, tiles are partial along every dimension, and each of INT4's loops runs."""
-    plans = wgmma_plans(variant)
+    plans = partitions(variant)
     grouped, dense = {
         "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 x8"]),
         "int4": (["int4 g96 zeros scales32", "int4 g32"], ["int4 g384", "int4 zeros fp16 scales16"]),
@@ -129,8 +128,8 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
     ids=str,
 )
 def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
-    variant = next(v for v in wgmma_streamer_plan.VARIANTS if problem.has(v.format.split()[0]))
-    check_streamer(problem, wgmma_plans(variant), poison_memory, ("ragged", "wild"))
+    variant = next(v for v in WGMMA_VARIANTS if problem.has(v.format.split()[0]))
+    check_streamer(problem, partitions(variant), poison_memory, ("ragged", "wild"))
 
 
 @pytest.mark.gpu

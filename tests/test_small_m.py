@@ -13,7 +13,7 @@ from product_problems import STYLES, Problem
 from jax_cutlass._cuda.activated import FUNCTIONS, GATED
 from jax_cutlass._cuda.gpu import this_gpu
 from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
-from jax_cutlass._cuda.streamer_plan import VARIANTS, Plan
+from jax_cutlass._cuda.streamer_variants import VARIANTS, Plan
 
 pytestmark = pytest.mark.gpu
 

@@ -11,13 +11,14 @@ import pytest
 from product_lowering import bf16, int32, launches
 
 import jax_cutlass as jc
-from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
+from jax_cutlass._cuda import wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import H100, Gpu
 from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, choose_plan
+from jax_cutlass._cuda.streamer_variants import VARIANTS, WGMMA_VARIANTS
 
 A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
-FORMATS = sorted({variant.format for variant in streamer_plan.VARIANTS})
+FORMATS = sorted({variant.format for variant in VARIANTS})
 TABLE = Path(__file__).parent.parent / "cpp/kernels/streamer/variants.h"
 
 
@@ -25,7 +26,7 @@ TABLE = Path(__file__).parent.parent / "cpp/kernels/streamer/variants.h"
 def test_python_has_the_compiled_table():
     rows = re.findall(r"\{Format::k(\w+),([\d, ]+)\}", TABLE.read_text())
     compiled = [(name.lower().replace("both", " both"), *map(int, numbers.split(","))) for name, numbers in rows]
-    assert compiled == [*streamer_plan.VARIANTS, *wgmma_streamer_plan.VARIANTS]
+    assert compiled == [*VARIANTS, *WGMMA_VARIANTS]
     assert len({(len(row), row[:4]) for row in compiled}) == len(compiled), "a call names a variant by layout and tile"
 
 
@@ -104,5 +105,5 @@ def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize,
 def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
     for m, n, format in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "int4"]):
         plan = wgmma_streamer_plan.choose_plan(Sizes(m, 16384, n, format=format), H100)
-        blocks = plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
+        blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
         assert 0.6 * H100.multiprocessors <= blocks <= plan.variant.resident_blocks * H100.multiprocessors, (m, n, plan)

@@ -8,13 +8,15 @@ from jax import Array
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, sizes_or_equal
-from jax_cutlass._cuda import activated, grouped, hopper_plan, streamer, streamer_plan, tiled_plan, wgmma_streamer_plan
+from jax_cutlass._cuda import activated, grouped, hopper_plan, streamer_plan, tiled_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.activated import FUNCTIONS, GATED
 from jax_cutlass._cuda.factors import element_of, format_of
 from jax_cutlass._cuda.gpu import forced_family, this_gpu
 from jax_cutlass._cuda.operands import ALIGNMENT, count_work_rows
 from jax_cutlass._cuda.quantized import as_fp8, in_stored_order, k_last
 from jax_cutlass._cuda.sizes import Sizes
+from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
+from jax_cutlass._cuda.streamer_variants import Plan
 from jax_cutlass._formats import Fp8Array, Int4Array, halves, is_float
 
 
@@ -47,7 +49,7 @@ def grouped_product(
     sizes = Sizes(m, k, n, groups, num_sizes, _format(x, w, transpose_w))
     # A pair along k comes only from a backward pass.
     if not isinstance(w, tuple) and options.get("num_rows") != 0 and (small := _streamer_plan(sizes)):
-        return streamer.streamed_product(small, _for_streamer(small, x), w, group_sizes, **options)
+        return streamed_product(small, _for_streamer(small, x), w, group_sizes, **options)
     is_plain = options.get("c") is None and options.get("scatter") is None
     may_unswap = is_plain and options["out_dtype"] == element_of(x, options["out_dtype"])
     may_split = options.get("scatter") is None and not isinstance(w, tuple)
@@ -85,7 +87,7 @@ def activated_product(
     options["dtype"] = x.dtype
     if plan := _streamer_plan(sizes):
         options |= {"function": FUNCTIONS[activation], "gated": gated}
-        return streamer.streamed_activation(plan, _for_streamer(plan, x), w_in, group_sizes, **options)
+        return streamed_activation(plan, _for_streamer(plan, x), w_in, group_sizes, **options)
     options["activation"] = activation
     large = _large_plan(sizes, wide=True, may_unswap=True)
     return activated.activated_product(large, _for_large_kernels(x, w_in), w_in, group_sizes, **options)
@@ -129,7 +131,7 @@ def _note_fusions(gather: Any = None, scatter: Any = None, **options: Any) -> No
     note("fused scatter" if options.get("unique_indices") else ordered, when=scatter is not None)
 
 
-def _streamer_plan(sizes: Sizes) -> streamer.Plan | None:
+def _streamer_plan(sizes: Sizes) -> Plan | None:
     if forced_family.value:
         return None
     gpu = this_gpu()
@@ -156,7 +158,7 @@ def _format(x: Any, w: Any, transpose_w: bool) -> str:
     return format_of(x, w) or ("nk" if transpose_w else "kn")
 
 
-def _for_streamer(plan: streamer.Plan, x: Any) -> Any:
+def _for_streamer(plan: Plan, x: Any) -> Any:
     return as_fp8(x) if plan.variant.format == "fp8 both" else x
 
 

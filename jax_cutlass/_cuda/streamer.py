@@ -7,7 +7,6 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
-from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
 from jax_cutlass._cuda.call import call
 from jax_cutlass._cuda.factors import element_of, format_of, quantized_factors
 from jax_cutlass._cuda.operands import (
@@ -17,9 +16,8 @@ from jax_cutlass._cuda.operands import (
     scaled_addend,
 )
 from jax_cutlass._cuda.routing import scatter_in_order
+from jax_cutlass._cuda.streamer_variants import Plan
 from jax_cutlass._formats import Halves, halves
-
-Plan = streamer_plan.Plan | wgmma_streamer_plan.Plan
 
 MAX_SEARCHED_ROWS = 2048
 """The most work rows that the kernel searches for each row of a scatter's result, to find those that it misses."""

@@ -1,14 +1,11 @@
 """Decides whether a product is small enough for the streamer, and how it runs there, from static shapes alone."""
 
-import dataclasses
 import math
-from typing import NamedTuple
-
-from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.gpu import Gpu
 from jax_cutlass._cuda.operands import ALIGNMENT
 from jax_cutlass._cuda.sizes import Sizes
+from jax_cutlass._cuda.streamer_variants import VARIANTS, Plan, Variant
 from jax_cutlass._formats.base import ceil_div
 
 MAX_MEAN_ROWS = 32
@@ -23,90 +20,6 @@ MAX_SCANNED_GROUPS = 1024
 _BYTES = {"kn": (2, 2), "nk": (2, 2), "fp8": (1, 2), "fp8 both": (1, 1), "int4": (0.5, 2)}  # Of a weight, and of x
 
 
-class Variant(NamedTuple):
-    """A row of the table in cpp/kernels/streamer/variants.h, which explains the fields."""
-
-    format: str
-    tokens: int
-    channels: int
-    depth: int
-    stages: int
-    channel_warps: int
-    depth_warps: int
-    vector: int
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.format not in ("kn", "nk")
-
-    @property
-    def warps(self) -> int:
-        return self.channel_warps * self.depth_warps
-
-    @property
-    def has_stream_k(self) -> bool:
-        return not self.is_quantized or self.warps <= 4
-
-    def __str__(self) -> str:
-        return f"{self.format.split()[0] + ' ' if self.is_quantized else ''}{self.tokens}x{self.channels}x{self.depth}"
-
-
-VARIANTS = (
-    Variant("kn", 16, 32, 256, 4, 2, 4, 8),
-    Variant("kn", 16, 64, 128, 4, 2, 4, 8),
-    Variant("kn", 16, 128, 64, 4, 4, 1, 8),
-    Variant("kn", 32, 64, 128, 4, 2, 4, 8),
-    Variant("kn", 32, 128, 64, 4, 4, 2, 8),
-    Variant("kn", 64, 128, 64, 4, 4, 2, 8),
-    Variant("kn", 32, 64, 64, 2, 4, 2, 1),
-    Variant("nk", 16, 32, 128, 6, 1, 4, 8),
-    Variant("nk", 16, 128, 64, 4, 4, 1, 8),
-    Variant("nk", 32, 64, 128, 4, 2, 4, 8),
-    Variant("nk", 32, 128, 64, 4, 4, 2, 8),
-    Variant("nk", 64, 128, 64, 4, 4, 2, 8),
-    Variant("nk", 32, 64, 64, 2, 4, 2, 1),
-    Variant("fp8", 16, 64, 128, 4, 2, 2, 8),
-    Variant("fp8", 16, 64, 256, 4, 4, 2, 8),
-    Variant("fp8", 32, 64, 128, 4, 2, 2, 8),
-    Variant("fp8 both", 16, 64, 128, 5, 2, 2, 8),
-    Variant("fp8 both", 32, 64, 128, 4, 2, 2, 8),
-    Variant("int4", 16, 64, 256, 3, 2, 2, 8),
-    Variant("int4", 32, 128, 128, 3, 4, 1, 8),
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    variant: Variant
-    split: int = 1
-    """Split-K: how many blocks of a cluster share each tile."""
-    stream_blocks: int = 0
-    """Stream-K, unless 0: how many blocks share all the tiles' steps evenly. A second launch adds up their parts."""
-
-    @property
-    def partials(self) -> ShapeDtypeStruct | None:
-        shape = (self.stream_blocks, 2, self.variant.tokens * self.variant.channels)
-        return ShapeDtypeStruct(shape, "float32") if self.stream_blocks else None
-
-    @property
-    def attributes(self) -> dict[str, int]:
-        tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "depth")}
-        return tile | {"transpose_w": self.variant.format != "kn", "split": self.split, "wgmma": False}
-
-    @property
-    def launches(self) -> int:
-        return 2 if self.stream_blocks else 1
-
-    def __str__(self) -> str:
-        notes = [
-            f"small-m streamer {self.variant}",
-            f"narrow loads for sizes that are not multiples of {ALIGNMENT}" if self.variant.vector == 1 else "",
-            f"split-K over {self.split} blocks" if self.split > 1 else "",
-            f"stream-K over {self.stream_blocks} blocks" if self.stream_blocks else "",
-        ]
-        return ", ".join(filter(None, notes))
-
-
 def takes(sizes: Sizes) -> bool:
     """Whether the streamer can run this product."""
     is_empty = 0 in (sizes.m, sizes.k, sizes.n, sizes.groups, sizes.num_sizes)
@@ -118,7 +31,7 @@ def suits(sizes: Sizes) -> bool:
     return takes(sizes) and sizes.mean_rows <= MAX_MEAN_ROWS
 
 
-def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan]:
+def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan[Variant]]:
     """Every variant that takes these sizes, under each partition that is worth a try."""
     kind = sizes.format, ALIGNMENT if sizes.is_aligned else 1
     plans = []
@@ -129,7 +42,7 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan]:
     return plans
 
 
-def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan:
+def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan[Variant]:
     plans = all_plans(sizes, gpu)
     # A group that overflows its tile reads its weights again, and a router's busiest expert gets about thrice the mean.
     rows = sizes.mean_rows * (3 if sizes.is_ragged else 1)
@@ -157,7 +70,7 @@ _LARGE_CLUSTER = 1.0  # What quantized tiles lose besides, in clusters of more t
 _INSTRUCTIONS = {"fp8": (20, 4), "fp8 both": (10, 10), "int4": (16, 4)}
 
 
-def estimate(plan: Plan, sizes: Sizes, gpu: Gpu) -> float:
+def estimate(plan: Plan[Variant], sizes: Sizes, gpu: Gpu) -> float:
     """About how long `plan` takes. Blocks run in waves, each as slow as memory, L2, issuing or latency makes it."""
     variant = plan.variant
     busy_groups = sizes.groups * (-math.expm1(-sizes.mean_rows) if sizes.is_ragged else 1)

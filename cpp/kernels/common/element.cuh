@@ -16,9 +16,6 @@ using Float16 = cutlass::half_t;
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// The scale of a row that must be zero even if its sums are NaN. No product of floats has these bits.
-constexpr uint32_t kDroppedScale = 0xffffffff;
-
 // Calls `function` with a value of the element type that `dtype` names.
 template <class Function>
 void with_element(DType dtype, Function function) {

@@ -40,6 +40,7 @@ Format format_of(const Product& product) {
 Params params_of(const Product& product) {
   const Tensor &w = product.w, &bias = product.bias;
   require(!product.gated || format_of(product) != Format::kNK, "a gated product's 16-bit weights must be [k, n]");
+  require(product.out.rows() < 1 << 30, "the result has 2**30 rows or more: split it");
   Params params{.k = int(product.x.columns()),
                 .n = int(product.out.columns()),
                 .groups = {.sizes = product.group_sizes.as<int>(),

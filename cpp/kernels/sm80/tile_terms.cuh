@@ -17,12 +17,11 @@ CUTLASS_DEVICE void store(const FloatArray& array, int64_t index, float value) {
 // With a beta of 0, `c` is never read: it may hold NaN.
 CUTLASS_DEVICE float beta_of(const Params& p) { return p.c ? value_or(p.beta, 1.f) : 0.f; }
 
+// One load. A NaN scale cannot stand for `dropped`: ptxas 13.0 folds a choice between it and a constant to the NaN.
 struct alignas(8) TileRow {
-  int target;  // -1 for nowhere
+  int target : 31;       // -1 for nowhere
+  unsigned dropped : 1;  // Its sums are rubbish, and count as 0.
   float scale;
-
-  // Then its sums are rubbish, and count as 0.
-  CUTLASS_DEVICE bool dropped() const { return __float_as_uint(scale) == kDroppedScale; }
 };
 
 // Lives in shared memory.
@@ -37,7 +36,8 @@ struct TileTerms {
       const float scale = p.row_scale ? __ldg(p.row_scale + row) : 1.f;
       const bool dropped = !has_group || source_row(p, row) < 0;
       rows[i] = {.target = in_range(target, p.out_rows) && !(dropped && p.scatter) ? target : -1,
-                 .scale = dropped ? __uint_as_float(kDroppedScale) : __fmul_rn(value_or(p.alpha, 1.f), scale)};
+                 .dropped = dropped,
+                 .scale = value_or(p.alpha, 1.f) * scale};
     }
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = threadIdx.x; i < channels; i += threads) {

@@ -18,7 +18,7 @@ CUTLASS_DEVICE void write_rows(const Params& p, const Columns<Element, Shape::kC
   const float beta = p.c ? terms.beta : 0;
   const auto term = [&](int token, const TileRow& row, int channel, const Values& bias) {
     const Values sums = columns.read(from + token * sum_pitch(Shape::kChannels) + channel);
-    return columns.each([&](int i) { return row.dropped() ? 0.f : row.scale * (sums[i] + bias[i]); });
+    return columns.each([&](int i) { return row.dropped ? 0.f : row.scale * (sums[i] + bias[i]); });
   };
 
   // Shared memory's latency is most of what a row costs, so the simple cases read the next while they write one.

@@ -29,6 +29,8 @@ struct LinearEpilogue {
   class ForTile {
     using Block = BlockTile<kLayout>;
     static constexpr int kPanels = Block::kPanelsPerConsumer;
+    // The factor of a row that must be zero even if its sums are NaN. No product of floats has these bits.
+    static constexpr uint32_t kDropped = 0xffffffff;
 
    public:
     // Starts the loads whose results `finish` needs.
@@ -144,7 +146,7 @@ struct LinearEpilogue {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < factors_.kPerThread; ++i) {
         const bool dropped = empty || (params_.x.index && !params_.x.holds(sources_[i]));
-        factors_.fetched[i] = dropped ? __uint_as_float(kDroppedScale) : __fmul_rn(alpha_, factors_.fetched[i]);
+        factors_.fetched[i] = dropped ? __uint_as_float(kDropped) : __fmul_rn(alpha_, factors_.fetched[i]);
         needs |= dropped;
       }
       return factors_.share(context.shared, context.consumer, needs);
@@ -158,7 +160,7 @@ struct LinearEpilogue {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Patch::kSize; ++i) {
         const float factor = factors[Patch::own_row(i)];
-        patch[i] = __float_as_uint(factor) == kDroppedScale ? 0.f : patch[i] * factor;
+        patch[i] = __float_as_uint(factor) == kDropped ? 0.f : patch[i] * factor;
       }
     }
 

@@ -18,7 +18,7 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels> {
       const int token = i >> width_bits, channel = i & (width - 1), column = tile.strip * width + channel;
       const TileRow row = this->rows[token];
       if (row.target < 0 || column >= p.n) continue;
-      const auto term = [&](int at) { return row.dropped() ? 0.f : row.scale * (sum(token, at) + this->bias[at]); };
+      const auto term = [&](int at) { return row.dropped ? 0.f : row.scale * (sum(token, at) + this->bias[at]); };
 
       float value = term(channel);
       if (p.activated) {

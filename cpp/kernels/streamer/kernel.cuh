@@ -3,6 +3,7 @@
 
 #include "kernels/streamer/epilogue.cuh"
 #include "kernels/streamer/mainloop.cuh"
+#include "kernels/streamer/stream_k.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -88,46 +89,13 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     if (!Shape::kHasStreamK || piece.end - piece.begin == p.steps) {
       epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
     } else {
-      const int slot = StreamRuns(p, count).slot(block, piece.tile);
-      float* partial = p.partials + int64_t{slot} * Shape::kTokens * Shape::kChannels;
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = threadIdx.x; i < tile.rows * Shape::kChannels; i += Shape::kThreads) {
-        partial[i] = sum(i / Shape::kChannels, i % Shape::kChannels);
-      }
+      store_partial<Shape>(p, StreamRuns(p, count).slot(block, piece.tile), tile.rows, sums);
     }
     if (!Shape::kHasStreamK || !p.partials) return;
     piece = StreamRuns(p, count).next_piece(block, piece);
     if (piece.tile >= count) return;
     __syncthreads();
   }
-}
-
-constexpr int kFinishThreads = 256;
-
-// Stream-K's second launch. Blocks (b, *) finish the tile that block b of the first launch began but did not end.
-// A lock would save this launch, but would have to be cleared before every call.
-template <class Element>
-__global__ void __launch_bounds__(kFinishThreads)
-    finish_shared_tiles(const __grid_constant__ Params p, int tokens, int channels) {
-  __shared__ Epilogue<Element, kMaxTokens, kMaxChannels> epilogue;
-  const TileMap tiles(p, tokens);
-  const StreamRuns runs(p, tiles.count());
-  const int first = blockIdx.x;
-  if (runs.begin(first) == runs.end(first)) return;
-  const int index = (runs.end(first) - 1) / p.steps, last = runs.last_block(index);
-  if (runs.first_block(index) != first || last == first) return;
-
-  const Tile tile = tiles[index];
-  epilogue.prepare(p, tile, channels, kFinishThreads);
-  __syncthreads();
-  epilogue.write(p, tile, channels, blockIdx.y, gridDim.y, [&](int token, int channel) {
-    float sum = 0;
-#pragma unroll 8
-    for (int block = first; block <= last; ++block) {
-      sum += p.partials[(int64_t{runs.slot(block, index)} * tokens + token) * channels + channel];
-    }
-    return sum;
-  });
 }
 
 }  // namespace jax_cutlass::streamer

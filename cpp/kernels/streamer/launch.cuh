@@ -26,15 +26,6 @@ void launch_kernels(Stream stream, const Params& params, const Variant& variant,
   [&]<size_t... Index>(std::index_sequence<Index...>) {
     ((variant == kVariants[Index] ? launch_variant<Element, kVariants[Index]>(stream, params, blocks) : void()), ...);
   }(std::make_index_sequence<std::size(kVariants)>());
-  if (!params.partials) return;
-
-  const int rows = std::min(variant.tokens, params.groups.rows);
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(params.tile_blocks, ceil_div(rows * variant.channels, kFinishThreads)),
-      .blockDim = dim3(kFinishThreads),
-      .stream = stream.handle};
-  check_cuda(cudaLaunchKernelEx(&config, finish_shared_tiles<Element>, params, variant.tokens, variant.channels),
-             "launching the streamer's second pass");
 }
 
 }  // namespace jax_cutlass::streamer

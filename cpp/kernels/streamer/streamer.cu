@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "kernels/common/device.h"
-#include "kernels/streamer/schedule.cuh"
+#include "kernels/streamer/stream_k.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -37,6 +37,16 @@ int64_t most_row_tiles(const Groups& groups, int tokens) {
   return int64_t{groups.num_local} * ceil_div(groups.rows / groups.num_local, tokens);
 }
 
+void launch_with_mma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
+  const Variant& variant = find_variant(plan, product, params);
+  require(variant.has_stream_k() || !params.partials, "this variant has no stream-K");
+  const int fill_blocks =
+      std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
+  const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, plan.split) * plan.split : 0);
+  with_element(product.element,
+               [&]<class Element>(Element) { launch_kernels<Element>(stream, params, variant, blocks); });
+}
+
 }  // namespace
 
 void launch(Stream stream, const Plan& plan, const Product& product) {
@@ -63,17 +73,8 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
           "the product has too many tiles for the streamer");
   params.tile_blocks = params.partials ? plan.partials.matrices() : most_tiles * split;
   params.may_miss_rows = (product.group_sizes || product.scatter) && !product.atomic;
-  if (plan.wgmma) {
-    require(!params.partials, "the wgmma variants have no stream-K");
-    return launch_with_wgmma(stream, plan, product, params);
-  }
-
-  const Variant& variant = find_variant(plan, product, params);
-  require(variant.has_stream_k() || !params.partials, "this variant has no stream-K");
-  const int fill_blocks = std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device.multiprocessors);
-  const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, split) * split : 0);
-  with_element(product.element,
-               [&]<class Element>(Element) { launch_kernels<Element>(stream, params, variant, blocks); });
+  plan.wgmma ? launch_with_wgmma(stream, plan, product, params) : launch_with_mma(stream, plan, product, params);
+  if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }
 
 }  // namespace jax_cutlass::streamer

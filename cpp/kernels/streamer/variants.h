@@ -1,4 +1,4 @@
-// The tile shapes that the streamer is compiled for. `streamer_plan.py` and `wgmma_streamer_plan.py` choose among them.
+// The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/streamer_variants.py` has a copy.
 #pragma once
 
 #include "kernels/sm80/product.h"

@@ -62,7 +62,6 @@ class Epilogue {
       float dot = 0;
       if (token < rows && columns.has(0)) {
         const TileRow row = terms_.rows[first + token];
-        const float scale = row.dropped() ? 0.f : row.scale;
         const int64_t index = work_row * p_.n, gate_index = index * (1 + gated);
         typename ThreadColumns::Values d_gate = {}, d_up = {}, scaled = {};
         if (tile_.group >= 0) {
@@ -70,10 +69,10 @@ class Epilogue {
           const auto up = gated ? columns.load(p_.pre, gate_index + p_.n) : columns.each([](int) { return 1.f; });
           columns.for_each([&](int i) {
             const float2 function = p_.activation.with_derivative(gate[i]);
-            const float sum = row.dropped() ? 0.f : sums[i], gradient = scale * sum, activation = function.x * up[i];
+            const float sum = row.dropped ? 0.f : sums[i], gradient = row.scale * sum, activation = function.x * up[i];
             d_gate[i] = gradient * up[i] * function.y;
             d_up[i] = gradient * function.x;
-            scaled[i] = scale * activation;
+            scaled[i] = row.scale * activation;
             dot += sum * activation;
           });
         }

@@ -9,6 +9,7 @@
 #include "kernels/sm90/streamer/fp8.cuh"
 #include "kernels/sm90/streamer/int4.cuh"
 #include "kernels/streamer/epilogue.cuh"
+#include "kernels/streamer/stream_k.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -26,6 +27,8 @@ struct WgmmaShape {
   static constexpr int kSumBytes = kTokens * sum_pitch(kChannels) * sizeof(float);
   // Small sums have room beside the ring, so a block can load its next tile while it writes one.
   static constexpr bool kIsPersistent = kTokens * kChannels <= 4096;
+  // It pays where dequantizing sets the pace, so that an idle multiprocessor is a loss, and where the parts are small.
+  static constexpr bool kHasStreamK = kFormat == Format::kInt4 && kTokens <= 16;
 
   static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 * 16; }
 
@@ -48,13 +51,17 @@ struct WgmmaParams {
 // Calls `function(tile, piece)` for each of this block's tiles.
 template <class Shape, class Function>
 CUTLASS_DEVICE void for_own_tiles(const Params& p, const TileMap& tiles, Function function) {
-  Piece piece = split_piece(p, blockIdx.x);
+  using sm90::uniform;
+  const int count = uniform(tiles.count());
+  const bool streams = Shape::kHasStreamK && p.partials;
+  Piece piece = streams ? StreamRuns(p, count).first_piece(blockIdx.x) : split_piece(p, blockIdx.x);
   CUTLASS_PRAGMA_NO_UNROLL
-  for (const int count = sm90::uniform(tiles.count()); piece.tile < count; piece.tile += gridDim.x) {
+  while (piece = {uniform(piece.tile), uniform(piece.begin), uniform(piece.end)}, piece.tile < count) {
     const Tile tile = tiles[piece.tile];
-    using sm90::uniform;
     function(Tile{uniform(tile.group), uniform(tile.first_row), uniform(tile.rows), uniform(tile.strip)}, piece);
     if (!Shape::kIsPersistent || p.split.divisor > 1) return;
+    piece =
+        streams ? StreamRuns(p, count).next_piece(blockIdx.x, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
   }
 }
 
@@ -123,9 +130,10 @@ CUTLASS_DEVICE void share_sums(const float (&sums)[Shape::kSums], int rows, floa
   }
 }
 
+// Stream-K's parts of tiles go to their `slot`, which is -1 for the rest.
 template <class Element, class Shape, class Terms>
-CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, const Terms& terms, const float (&sums)[Shape::kSums],
-                               float* shared) {
+CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, int slot, const Terms& terms,
+                               const float (&sums)[Shape::kSums], float* shared) {
   const auto sync = [] { ptx::sync(1, Shape::kThreads); };
   if (!Shape::kIsPersistent) sync();  // The sums take the ring's place.
   share_sums<Shape>(sums, tile.rows, shared);
@@ -136,7 +144,11 @@ CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, const Terms& t
     write_rows<Shape, true>(p, columns, terms.rows + own.x, own.y - own.x, terms,
                             shared + own.x * sum_pitch(Shape::kChannels));
   };
-  p.n % 8 == 0 && !p.atomic ? write.template operator()<true>() : write.template operator()<false>();
+  if (slot >= 0) {
+    store_partial<Shape>(p, slot, tile.rows, shared);
+  } else {
+    p.n % 8 == 0 && !p.atomic ? write.template operator()<true>() : write.template operator()<false>();
+  }
   __syncwarp();
   // A block's shared memory must outlive the others' reads of it.
   if (p.split.divisor > 1) __cluster_barrier_wait();
@@ -173,7 +185,9 @@ __global__ void __launch_bounds__(Shape::kThreads + 32, Shape::kResidentBlocks)
     float sums[Shape::kSums] = {};
     params.weights.template multiply<Element>(p, tile, piece, ring, sums);
     uint8_t* room = memory + (Shape::kIsPersistent ? params.stages * Weights::kStageBytes : 0);
-    write_tile<Element, Shape>(p, tile, terms, sums, reinterpret_cast<float*>(room));
+    const bool is_part = Shape::kHasStreamK && p.partials && piece.end - piece.begin < p.steps;
+    const int slot = is_part ? StreamRuns(p, tiles.count()).slot(blockIdx.x, piece.tile) : -1;
+    write_tile<Element, Shape>(p, tile, slot, terms, sums, reinterpret_cast<float*>(room));
   });
   // Any earlier, and ptxas would take the main loops for divergent.
   if (p.may_miss_rows) fill_other_rows<Element>(p, tiles, blockIdx.x, gridDim.x, kWarps);

@@ -22,7 +22,8 @@ void launch_variant(Stream stream, const Product& product, const Params& p) {
   // Clusters of more than two cannot use every multiprocessor.
   const int usable = p.split.divisor > 2 ? multiprocessors * 4 / 5 : multiprocessors;
   const int resident = std::min(Shape::kResidentBlocks, ceil_div(p.tile_blocks, usable));
-  const bool persists = Shape::kIsPersistent && p.split.divisor == 1;
+  const bool persists = Shape::kIsPersistent && p.split.divisor == 1 && !p.partials;
+  require(Shape::kHasStreamK || !p.partials, "this variant has no stream-K");
   const int multiplying = persists ? std::min(p.tile_blocks, resident * multiprocessors) : p.tile_blocks;
   // A few tiles may leave many rows to fill.
   const int filling = p.may_miss_rows ? std::min(ceil_div(p.out_rows, Shape::kThreads / 32), usable) : 0;

@@ -1,0 +1,23 @@
+// Under stream-K, blocks leave their parts of a shared tile in scratch memory, and a second launch adds them up.
+// A lock would save that launch, but would have to be cleared before every call.
+#pragma once
+
+#include "kernels/sm80/ring.cuh"
+#include "kernels/streamer/schedule.cuh"
+
+namespace jax_cutlass::streamer {
+
+// `sums` is in shared memory.
+template <class Shape>
+CUTLASS_DEVICE void store_partial(const Params& p, int slot, int rows, const float* sums) {
+  float* partial = p.partials + int64_t{slot} * Shape::kTokens * Shape::kChannels;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int i = 4 * threadIdx.x; i < rows * Shape::kChannels; i += 4 * Shape::kThreads) {
+    const float* four = sums + i / Shape::kChannels * sum_pitch(Shape::kChannels) + i % Shape::kChannels;
+    *reinterpret_cast<float4*>(partial + i) = *reinterpret_cast<const float4*>(four);
+  }
+}
+
+void finish_shared_tiles(Stream stream, DType element, const Params& params, int tokens, int channels);
+
+}  // namespace jax_cutlass::streamer
