@@ -115,7 +115,7 @@ def make_problem(
 def oracle(problem, gate_terms=None):
     """`y`, and the gradients of `sum(y * dy)` in the structure of `problem.inputs`.
 
-    A gate's gradient is one dot product. `gate_terms` gets the norm of its terms.
+    A gate's gradient is one dot product with the rounded activation. `gate_terms` gets the norm of its terms.
     """
     given = jax.tree.map(lambda a: np.asarray(a, np.float64), problem.inputs)
     v = {name: np.concatenate(a, -1) if isinstance(a, tuple) else a for name, a in given.items()}
@@ -136,30 +136,30 @@ def oracle(problem, gate_terms=None):
         d_pre = pull(d_out @ v["w_out"][expert].T)
         d["gates"][slots] = (out * dy[tokens]).sum(-1)
         if gate_terms is not None:
-            gate_terms[slots] = np.linalg.norm(out * dy[tokens], axis=-1)
+            gate_terms[slots] = np.linalg.norm(act * (dy[tokens] @ v["w_out"][expert].T), axis=-1)
         d["w_out"][expert], d["bias_out"][expert] = act.T @ d_out, d_out.sum(0)
         d["w_in"][expert], d["bias_in"][expert] = x.T @ d_pre, d_pre.sum(0)
         np.add.at(d["x"], tokens, d_pre @ v["w_in"][expert].T)
     return y, {name: tuple(np.split(d[name], 2, -1)) if isinstance(a, tuple) else d[name] for name, a in given.items()}
 
 
-def mismatch(actual, expected, dtype, epsilons=3, typical_rows=None):
+def mismatch(actual, expected, dtype, epsilons=3, terms=None):
     """Compares row by row, and describes where the rows differ, or returns None.
 
     The layer rounds to `dtype` between its products, so a few epsilons are allowed. A row that is zero in the oracle
     must be exactly zero. Others are measured against their own size, or against the typical row's where that is
-    larger, since a row can be small by cancellation. Too few numbers may all be, and then need `typical_rows`.
+    larger, since a row can be small by cancellation. A row of a few sums also counts as large as their `terms`.
     """
     if actual.shape != expected.shape:
         return f"shape {actual.shape}, expected {expected.shape}"
     actual, expected = np.atleast_2d(np.asarray(actual, np.float64), expected)
     size, error = (np.linalg.norm(a, axis=-1) for a in (expected, actual - expected))
-    sizes = size if typical_rows is None else np.linalg.norm(typical_rows, axis=-1)
-    typical = np.sqrt(np.mean(sizes[sizes > 0] ** 2)) if sizes.any() else 0
+    typical = np.sqrt(np.mean(size[size > 0] ** 2)) if size.any() else 0
+    floor = typical if terms is None else np.maximum(typical, np.linalg.norm(terms, axis=-1))
     # Float32 operands are multiplied as jnp.dot would, which on a GPU is with float16's mantissa.
     float32_epsilon = 1e-5 if jax.default_backend() == "cpu" else 2e-3
     epsilon = float32_epsilon if dtype == np.float32 else float(jnp.finfo(dtype).eps)
-    allowed = epsilons * epsilon * np.where(size > 0, np.maximum(size, typical), 0)
+    allowed = epsilons * epsilon * np.where(size > 0, np.maximum(size, floor), 0)
     bad_rows = ~(error <= allowed)
     if not bad_rows.any():
         return None
@@ -190,8 +190,8 @@ def assert_all_close(actual, expected, dtype, context="", epsilons=3, gate_terms
     for (path, got), want in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
         coarsest = max(jnp.dtype(dtype), got.dtype, key=lambda dtype: float(jnp.finfo(dtype).eps))
         name = jax.tree_util.keystr(path)
-        typical_rows = gate_terms if name == "['gates']" else None
-        reports[name] = mismatch(got, np.asarray(want, np.float64), coarsest, epsilons, typical_rows)
+        terms = gate_terms if name == "['gates']" else None
+        reports[name] = mismatch(got, np.asarray(want, np.float64), coarsest, epsilons, terms)
     if any(reports.values()):
         raise AssertionError("\n".join([context, *(f"{name}: {text or 'right'}" for name, text in reports.items())]))
 
