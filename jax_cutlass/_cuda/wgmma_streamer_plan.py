@@ -45,20 +45,22 @@ def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan[WgmmaVariant]:
 
 # Fitted to sweeps on Hopper, in microseconds. A step takes a block the first time if it has a multiprocessor to itself,
 # and takes the second out of one that it shares.
-_STEP_TIMES = dict(
-    zip(
-        WGMMA_VARIANTS,
-        [
-            *[(0.17, 0.10), (0.18, 0.105), (0.205, 0.17), (0.29, 0.26), (0.42, 0.42)],
-            *[(0.295, 0.20), (0.76, 0.66), (0.335, 0.233), (0.50, 0.47), (0.68, 0.68)],
-        ],
-        strict=True,
-    )
-)
+_STEP_TIMES = {
+    ("fp8 both", 16, 64, 128): (0.17, 0.10),
+    ("fp8 both", 32, 64, 128): (0.18, 0.105),
+    ("fp8 both", 64, 64, 128): (0.205, 0.17),
+    ("fp8 both", 128, 64, 128): (0.29, 0.26),
+    ("fp8 both", 128, 128, 128): (0.42, 0.42),
+    ("int4", 16, 64, 128): (0.295, 0.20),
+    ("int4", 16, 128, 256): (0.76, 0.66),
+    ("int4", 32, 64, 128): (0.335, 0.233),
+    ("int4", 64, 128, 128): (0.50, 0.47),
+    ("int4", 128, 128, 128): (0.68, 0.68),
+}
 _MEMORY_RATE = 28_000  # Bytes for each multiprocessor
 _PER_SUM, _CLUSTER_SUM, _PER_PEER = 1.1e-4, 0.3, 0.05
 _NEXT_TILE, _NEXT_BLOCK = 0.2, 3.5
-_SECOND_LAUNCH = 5.0
+_SECOND_LAUNCH, _PER_FINISHED_ROW = 2.5, 0.27
 _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
 
 
@@ -78,13 +80,13 @@ def estimate(plan: Plan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     waves = ceil_div(sharing, variant.resident_blocks)
     if plan.stream_blocks:
         steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
-    alone, shared = _STEP_TIMES[variant]
+    alone, shared = _STEP_TIMES[variant[:4]]
     weight_bytes = sizes.groups * busy * sizes.k * sizes.n * (0.5 if sizes.format == "int4" else 1)
     multiplying = max(steps * max(waves * alone, sharing * shared), weight_bytes / gpu.multiprocessors / _MEMORY_RATE)
 
-    sums = variant.tokens * variant.channels
-    writing = sums * _PER_SUM * (1.5 if plan.split > 1 else 1) + (_CLUSTER_SUM + _PER_PEER * plan.split) * (
-        plan.split > 1
-    )
+    writing = variant.tokens * variant.channels * _PER_SUM
+    if plan.split > 1:
+        writing = 1.5 * writing + _CLUSTER_SUM + _PER_PEER * plan.split
     between_waves = _NEXT_TILE if variant.is_persistent and plan.split == 1 else _NEXT_BLOCK
-    return multiplying + waves * writing + (waves - 1) * between_waves + _SECOND_LAUNCH * (plan.launches - 1)
+    finishing = _SECOND_LAUNCH + _PER_FINISHED_ROW * min(rows, variant.tokens) if plan.stream_blocks else 0
+    return multiplying + waves * writing + (waves - 1) * between_waves + finishing
