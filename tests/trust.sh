@@ -11,16 +11,35 @@ command -v compute-sanitizer >/dev/null || { echo "Put the CUDA toolkit's comput
 timeout 1800 "$python" -m pytest -n auto --maxprocesses 12 --soak tests/test_soak.py
 
 export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_enable_command_buffer="  # The sanitizer itself can crash on CUDA graphs.
-logs=$(mktemp -d)
-trap 'rm -rf "$logs"' EXIT
+
+# The sanitizer also crashes now and then in a long run on Hopper, and leaves its child waiting. So each run takes only
+# a few tests, and one that ends on a signal rather than with a verdict is repeated.
+sanitize() {
+  local tool=$1 card=$2 log status
+  shift 2
+  log=$(mktemp)
+  for _ in 1 2 3; do
+    timeout 600 compute-sanitizer --tool "$tool" --kernel-name kns=jax_cutlass --report-api-errors no --error-exitcode 1 \
+      "$python" -m pytest -q ${card:+--capability=$card} "$@" > "$log" 2>&1 &
+    status=0
+    wait $! || status=$?
+    kill -KILL -- -$! 2>/dev/null || true
+    [ $status -gt 128 ] || break
+  done
+  echo "$tool ${card:+as $card }$(tail -n 2 "$log" | tr -d '=' | xargs)"
+  [ $status = 0 ] || cat "$log"
+  rm "$log"
+  [ $status = 0 ]
+}
+export -f sanitize
+export python
+
+tests=$("$python" -m pytest --collect-only -q tests/test_sanitizer.py tests/test_small_m.py::test_for_racecheck | grep ::)
+failed=0
 for tool in memcheck synccheck racecheck; do
-  for card in "" --capability=8.6; do
-    log="$logs/$tool$card"
-    timeout 1800 compute-sanitizer --tool $tool --kernel-name kns=jax_cutlass --report-api-errors no --error-exitcode 1 \
-      "$python" -m pytest -q -m gpu $card tests/test_sanitizer.py tests/test_small_m.py::test_for_racecheck \
-      > "$log.log" 2>&1 || touch "$log.failed" &
+  for card in "" 8.6; do
+    xargs -d '\n' -n 3 -P 3 bash -c 'sanitize "$@"' - $tool "$card" <<< "$tests" &
   done
 done
-wait
-tail -n +1 "$logs"/*.log
-if ls "$logs" | grep '\.failed$'; then exit 1; fi
+for job in $(jobs -p); do wait "$job" || failed=1; done
+exit $failed
