@@ -6,6 +6,8 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Compiling takes most of the time. This turns off LLVM's optimisations, in subprocesses too, and leaves XLA's own on.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import functools
 
@@ -17,8 +19,6 @@ import simulation
 from jax_cutlass._core.extension import cuda_devices
 from jax_cutlass._cuda.gpu import forced_capability, forced_family
 
-# Compiling takes most of the time. This turns off LLVM's optimisations, and leaves XLA's own on.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

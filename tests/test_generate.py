@@ -74,7 +74,8 @@ def test_the_timed_plain_model_is_the_same_model(ragged, count):
     assert np.median(errors) < 0.015 and errors.max() < 0.05
 
 
-def test_every_version_is_timed(capsys):
+def test_every_version_is_timed(capsys, monkeypatch):
+    monkeypatch.setattr(time_granite, "CALLS", 1)
     config = granite.read_config(FOLDER)
     config.num_hidden_layers = 1
     time_granite.main(["--prompt=8"], config)
