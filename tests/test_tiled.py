@@ -117,6 +117,12 @@ def test_a_hundred_thousand_groups():
     assert_close(y, np.pad(np.einsum("mk,mkn->mn", x[:-50], w[groups]), ((0, 50), (0, 0))))
 
 
+@pytest.mark.parametrize("features", [f"{EVERYTHING} atomic", "atomic bias32 transposed fp16"])
+@pytest.mark.parametrize("rows", [3, 24])
+def test_tiny_groups_add_up_atomically(rows, features, poison_memory):
+    check(Problem(1030 * rows, 8, 72, 1030, features), poison_memory, ("ragged", "wild"))
+
+
 def test_more_tiny_tiles_than_blocks(poison_memory):
     groups = 64 * this_gpu().multiprocessors + 100 if cuda_devices() else 1100
     check(Problem(3 * groups, 8, 16, groups, "gather atomic offset"), poison_memory, ("ragged",))

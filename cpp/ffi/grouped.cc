@@ -32,6 +32,7 @@ void launch(const Call& call, const Problem& problem) {
                          .channels = int(call.integer("channels")),
                          .vector = int(call.integer("vector")),
                          .native_fp8 = call.flag("native_fp8"),
+                         .on_hopper = call.flag("on_hopper"),
                          .edges = call.tensor("edges")};
   tiled::launch(call.stream(), plan, problem);
 }

@@ -52,6 +52,7 @@ class Plan:
     """Nothing for 16 bits, or else "int4", "fp8" or "widened fp8"."""
     multiple: int = 1
     """What rows are padded to a multiple of."""
+    on_hopper: bool = False
     splits: ClassVar[int] = 1
 
     @property
@@ -64,7 +65,7 @@ class Plan:
     @property
     def attributes(self) -> dict[str, int]:
         tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "vector")}
-        return tile | {"native_fp8": self.format == "fp8"}
+        return tile | {"native_fp8": self.format == "fp8", "on_hopper": self.on_hopper}
 
     def __str__(self) -> str:
         name = " ".join(filter(None, ["tiled mma.sync", self.format, "x".join(map(str, self.variant[:3]))]))
@@ -107,7 +108,7 @@ def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int
     pads = not sizes.is_aligned and _is_worth_padding(sizes)
     vector = ALIGNMENT if sizes.is_aligned or pads else 1
     variant = min((variant for variant in VARIANTS if variant.vector == vector), key=cost)
-    return Plan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1)
+    return Plan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1, on_hopper=gpu.is_hopper)
 
 
 def _is_worth_padding(sizes: Sizes) -> bool:

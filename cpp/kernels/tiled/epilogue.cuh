@@ -28,7 +28,9 @@ class Epilogue {
       }
       __syncthreads();
       const int rows = min(kChunkRows, tile_.rows - first);
-      if (Shape::kVector == 8 && p_.n % 8 == 0 && !p_.atomic) {
+      if constexpr (Shape::kAddsFours) {
+        add_fours(first, rows);
+      } else if (Shape::kVector == 8 && p_.n % 8 == 0 && !p_.atomic) {
         write_chunk<true>(first, rows);
       } else {
         write_chunk<false>(first, rows);
@@ -49,6 +51,23 @@ class Epilogue {
     if (kMayDerive && p_.derivative.d_pre) return write_derivative(columns, first, rows);
     write_rows<Shape, kMayActivate>(p_, columns, terms_.rows + first, rows, terms_, chunk_,
                                     tile_.strip ? nullptr : p_.written);
+  }
+
+  // An atomic scatter of rows that are multiples of 4 long.
+  CUTLASS_DEVICE void add_fours(int first, int rows) const {
+    constexpr int kLanes = Shape::kChannels / 4, kRowsAtOnce = Shape::kThreads / kLanes;
+    const int channel = threadIdx.x % kLanes * 4, column = tile_.strip * Shape::kChannels + channel;
+    const float4 bias = *reinterpret_cast<const float4*>(terms_.bias + channel);
+#pragma unroll 4
+    for (int lowest = 0; lowest < kChunkRows; lowest += kRowsAtOnce) {
+      const int token = min(lowest + int(threadIdx.x / kLanes), rows - 1);
+      const TileRow row = terms_.rows[first + token];
+      const float4 sums = axpy(1, *reinterpret_cast<const float4*>(chunk_ + token * kPitch + channel), bias);
+      if (lowest + threadIdx.x / kLanes < rows && row.target >= 0 && column < p_.n) {
+        ptx::atomic_add(static_cast<float*>(p_.out.data) + int64_t{row.target} * p_.n + column,
+                        axpy(row.scale, sums, {}));
+      }
+    }
   }
 
   template <class ThreadColumns>

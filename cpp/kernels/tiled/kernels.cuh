@@ -74,19 +74,22 @@ void with_shape(const Plan& plan, Function function) {
   require(found, "the tiled kernels have no variant with this tile for these operands");
 }
 
+template <class Element, class Shape>
+void launch_shape(Stream stream, const ProductParams& params, int blocks) {
+  const auto kernel = product_kernel<Element, Shape>;
+  constexpr int kSharedBytes = TileWork<Element, Shape>::kSharedBytes;
+  if (is_tiny(Shape::kTokens)) {  // These tiles are all as deep, so one wave of blocks shares them evenly.
+    int resident;
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, Shape::kThreads, kSharedBytes),
+               "counting resident blocks");
+    blocks = std::min(blocks, resident * device_facts(stream.device).multiprocessors);
+  }
+  launch_blocks(stream, kernel, blocks, Shape::kThreads, kSharedBytes, params);
+}
+
 template <class Element, Format F>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
-  with_shape<F>(plan, [&]<class Shape>(Shape) {
-    const auto kernel = product_kernel<Element, Shape>;
-    constexpr int kSharedBytes = TileWork<Element, Shape>::kSharedBytes;
-    if (is_tiny(Shape::kTokens)) {  // These tiles are all as deep, so one wave of blocks shares them evenly.
-      int resident;
-      check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, Shape::kThreads, kSharedBytes),
-                 "counting resident blocks");
-      blocks = std::min(blocks, resident * device_facts(stream.device).multiprocessors);
-    }
-    launch_blocks(stream, kernel, blocks, Shape::kThreads, kSharedBytes, params);
-  });
+  with_shape<F>(plan, [&]<class Shape>(Shape) { launch_shape<Element, Shape>(stream, params, blocks); });
 }
 
 template <class Element>

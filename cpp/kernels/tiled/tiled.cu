@@ -9,9 +9,14 @@
 #include "kernels/tiled/params.cuh"
 
 namespace jax_cutlass::tiled {
+
+// In sm90/tiny.cu.
+void launch_tiny_scatter(Stream stream, const Plan& plan, const Product& product, const ProductParams& params,
+                         int blocks);
+
 namespace {
 
-constexpr int kAda = 89, kFillWarps = 8;
+constexpr int kAda = 89, kHopper = 90, kFillWarps = 8;
 
 // Gives `beta * c`, or 0, to the rows that are not marked as written.
 template <class Element>
@@ -59,6 +64,10 @@ void multiply(Stream stream, const Plan& plan, const Product& product, ProductPa
   params.edges = find_edges(stream, groups, plan.edges, plan.tokens, /*covers_all_rows=*/!product.scatter,
                             product.atomic && !product.c ? product.out : Tensor{});
   if (blocks == 0) return;
+  const bool adds_fours = product.atomic && is_tiny(plan.tokens) && plan.vector == 8 && params.n % 4 == 0;
+  if (adds_fours && plan.on_hopper && device_facts(stream.device).compute_capability == kHopper) {
+    return launch_tiny_scatter(stream, plan, product, params, blocks);
+  }
   with_element(product.element, [&]<class Element>(Element) {
     const auto launcher = format == Format::kKN     ? launch_product<Element, Format::kKN>
                           : format == Format::kNK   ? launch_product<Element, Format::kNK>

@@ -12,7 +12,8 @@ namespace jax_cutlass::tiled {
 struct Plan {
   int tokens, channels, vector;  // With the operands' format, these name a row of `kVariants`.
   bool native_fp8;
-  Tensor edges;  // int32 scratch, `[2, len(group_sizes) + 2]`
+  bool on_hopper;  // Whether an atomic scatter may use its instructions
+  Tensor edges;    // int32 scratch, `[2, len(group_sizes) + 2]`
 };
 
 void launch(Stream stream, const Plan& plan, const GroupedProduct& problem);

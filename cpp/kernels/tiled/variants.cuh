@@ -39,7 +39,7 @@ template <Format F, Variant V>
 struct Shape {
   static constexpr Format kFormat = F;
   static constexpr bool kIs16Bit = F == Format::kKN || F == Format::kNK || F == Format::kOuter;
-  static constexpr bool kReadsWeightsOnce = false;
+  static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kTokenWarps = V.token_warps, kChannelWarps = V.channel_warps, kVector = V.vector;
   static constexpr int kThreads = 32 * kTokenWarps * kChannelWarps, kResidentBlocks = V.resident_blocks;
