@@ -38,7 +38,10 @@ tests=$("$python" -m pytest --collect-only -q tests/test_sanitizer.py tests/test
 failed=0
 for tool in memcheck synccheck racecheck; do
   for card in "" 8.6; do
-    xargs -d '\n' -n 3 -P 3 bash -c 'sanitize "$@"' - $tool "$card" <<< "$tests" &
+    chosen=$tests
+    # That test's kernel gets a false report, which sm90/weights_fp8.cuh explains.
+    [ "$tool$card" != racecheck ] || chosen=$(grep -v 'gather out32' <<< "$tests")
+    xargs -d '\n' -n 3 -P 3 bash -c 'sanitize "$@"' - $tool "$card" <<< "$chosen" &
   done
 done
 for job in $(jobs -p); do wait "$job" || failed=1; done

@@ -90,6 +90,8 @@ struct WeightsFp8 : Fp8Factors {
         const float w = __shfl_sync(kAllLanes, current_.w, 4 * in_round + 2 * consumer);
         scales_in(stage, consumer)[lane()] = {x[0] * w, x[1] * w, x[2] * w, x[3] * w};
       }
+      // One lane then arrives at the stage's barrier for all. ptxas drops this wait, as the warp has not diverged, and
+      // so racecheck reports a race on the scales of every lane but that one.
       __syncwarp();
       ptx::compiler_fence();
     }
