@@ -11,6 +11,7 @@ from benchmarks.contenders import OURS
 from benchmarks.ratios import Table
 
 AHEAD, BEHIND = "#2b6cb0", "#c05621"
+LONGEST = 3  # A longer bar is cut, or it would dwarf the differences near 1.
 TITLE_BARS = 2.5  # the height of a panel's title and axis, in bars
 
 
@@ -36,15 +37,16 @@ def draw_overview(tables: list[Table], path: Path) -> None:
     axes = figure.subplots()
     _bars(axes, [table.comparison.title for table in tables], [table.mean for table in tables])
     axes.plot([table.lowest for table in tables], range(len(tables)), "k|", markersize=9)
-    figure.supxlabel(f"{_caption(tables)}.\nBars are geometric means, and marks the worst cases.", fontsize=9)
+    figure.supxlabel(f"{_caption(tables)}.\nBars are geometric means, cut at {LONGEST}, and marks the worst cases.", fontsize=9)
     save(figure, path)
 
 
 def _bars(axes: Axes, labels: list[str], values: list[float]) -> None:
-    bars = axes.barh(labels, values, color=[AHEAD if value >= 1 else BEHIND for value in values])
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+    lengths = [min(value, LONGEST) for value in values]
+    bars = axes.barh(labels, lengths, color=[AHEAD if value >= 1 else BEHIND for value in values])
+    axes.bar_label(bars, [f"{value:.2f}" for value in values], label_type="center", color="white", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, max(2, 1.05 * max(values))), ylim=(len(values) - 0.5, -0.5))
+    axes.set(xlim=(0, max(2, *lengths)), ylim=(len(values) - 0.5, -0.5))
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -71,7 +71,7 @@ def _summary(tables: list[Table]) -> str:
         return [table.comparison.title, cases, f"{table.mean:.2f}", f"{table.lowest:.2f}"]
 
     return _markdown(
-        ["Their cost over ours", "Cases", "Geometric mean", "Lowest"], [*map(cells, _headlines(tables))], text_columns=1
+        ["Their cost over ours", "Cases", "Geometric mean", "Lowest"], [*map(cells, tables)], text_columns=1
     )
 
 
@@ -81,6 +81,7 @@ def fill_in(page: Path, tables: list[Table]) -> str:
     def section(match: re.Match[str]) -> str:
         opening, kind, suites, closing = match.groups()
         shown = [table for table in tables if not suites or table.comparison.suite in suites.split()]
+        shown = _headlines(shown) if kind == "summary" and not suites else shown
         if not shown:
             return match.group()
         picture = page.with_suffix(".svg")

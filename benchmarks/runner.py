@@ -18,7 +18,7 @@ from benchmarks.case import Case, Contender
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("jax-cutlass", "jax", "torch", "sgl-deep-gemm", "deep-gemm", "tokamax")
+PACKAGES = ("jax-cutlass", "jax", "torch", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax")
 ATTEMPTS = 2  # A worker that dies is started once more, without the trial that it died in.
 WORKER_ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share the card,
