@@ -24,5 +24,5 @@ def launches(function, *args):
     """The operations of the CUDA program, but for reshapes, which are free."""
     program = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir("hlo").as_hlo_text()
     pattern = r'= .*? ([a-z-]+)\((?:.*custom_call_target="jax_cutlass_(\w+)_v)?'
-    free = {"parameter", "reshape", "tuple", "get-tuple-element", "call"}
+    free = {"parameter", "reshape", "tuple", "get-tuple-element", "call", "opt-barrier"}
     return [target or name for name, target in re.findall(pattern, program) if name not in free]

@@ -71,7 +71,7 @@ def test_the_backward_pass_is_three_calls_and_one_for_each_parameter(pair, bias,
 def test_xla_neither_copies_weights_nor_touches_a_matrix_of_slots(pair, bias):
     operations = list(result_shapes(cuda_program(with_gradients(layer), *arguments(pair=pair, bias=bias))))
     large = {name for name, shapes in operations if any(math.prod(shape) > T * H for shape in shapes)}
-    assert large == {"custom_call"}
+    assert large == {"custom_call", "optimization_barrier"}
 
 
 def test_only_differentiation_stores_the_preactivation():

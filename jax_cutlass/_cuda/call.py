@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
+from jax_cutlass._cuda.fences import fences, own_operand, own_result
+
 _VERSIONS = {
     "grouped_product": 1,
     "activated_product": 1,
@@ -39,10 +41,11 @@ def call(
     inputs = {key: array for key, array in operands.items() if array is not None}
     outputs = {key: shape for key, shape in results.items() if shape is not None}
     aliases = {list(inputs).index(source): list(outputs).index(result) for source, result in (in_place or {}).items()}
+    fenced = fences(name, inputs, outputs) | set(in_place or {})
     arrays = jax.ffi.ffi_call(_target(name), list(outputs.values()), input_output_aliases=aliases)(
-        *inputs.values(),
+        *(own_operand(array) if key in fenced else array for key, array in inputs.items()),
         operands=" ".join(inputs),
         results=" ".join(outputs),
         **{key: np.int64(value) for key, value in attributes.items()},
     )
-    return dict(zip(outputs, arrays, strict=True))
+    return {key: own_result(array) if key in fenced else array for key, array in zip(outputs, arrays, strict=True)}
