@@ -246,3 +246,13 @@ def test_flax_is_imported_on_first_use_and_its_absence_is_explained():
     script = "import sys; sys.modules['flax'] = None; import jax_cutlass; print('imported'); jax_cutlass.flax"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "imported\n" and "jax-cutlass[flax]" in result.stderr
+
+
+def test_a_flax_that_does_not_fit_this_jax_is_explained(tmp_path):
+    (tmp_path / "flax").mkdir()
+    (tmp_path / "flax/__init__.py").touch()
+    (tmp_path / "flax/nnx.py").write_text("from jax.tree_util import _gone")
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jax_cutlass; jax_cutlass.flax"
+    message = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert message.startswith(f"ImportError: Flax cannot be imported beside JAX {jax.__version__}")
+    assert "'_gone'" in message and "jax-cutlass[flax]" in message

@@ -1,8 +1,11 @@
 """Flax models with quantized weights."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from moe_oracle import assert_all_close
@@ -69,14 +72,111 @@ def test_gradients_pass_through_frozen_weights_to_an_adapter():
     assert all(np.abs(gradient[...]).max() > 0 for gradient in gradients.values())
 
 
-def test_orbax_round_trip(tmp_path):
-    ocp = pytest.importorskip("orbax.checkpoint")
-    saved, other = (jc.flax.quantize_model(Model(seed), "int4", symmetric=False) for seed in (0, 1))
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_orbax_round_trip(symmetric, tmp_path):
+    saved = jc.flax.quantize_model(Model(), "int4", symmetric=symmetric)
+    other = jc.flax.quantize_model(Model(seed=1), "int4", symmetric=False)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "model", nnx.state(saved))
         checkpointer.wait_until_finished()
         nnx.update(other, checkpointer.restore(tmp_path / "model", nnx.state(other)))
     np.testing.assert_array_equal(other(X)[0], saved(X)[0])
+
+
+def updated(model, source):
+    nnx.update(model, nnx.state(source))
+    return model
+
+
+def updated_from_arrays(model, source):
+    nnx.update(model, nnx.to_pure_dict(nnx.state(source)))
+    return model
+
+
+def merged(model, source):
+    return nnx.merge(nnx.graphdef(model), nnx.state(source))
+
+
+@functools.cache
+def _converted(format):
+    return jc.flax.quantize_model(Model(), format) if format else Model()
+
+
+def in_format(format):
+    return nnx.clone(_converted(format))
+
+
+def trace(model):
+    return nnx.eval_shape(lambda model: model(X), model)
+
+
+@pytest.mark.parametrize("load", [updated, updated_from_arrays, merged])
+@pytest.mark.parametrize(("source", "found"), [(None, "not quantized"), ("fp8", "an Fp8Array")])
+@pytest.mark.parametrize("path", ["moe/gate", "moe/down", "moe/shared/up", "heads/0", "plain"])
+def test_a_layer_that_loses_its_format_is_named(load, source, found, path):
+    donor = in_format("int4")
+    layers = [{"/".join(map(str, at)): m for at, m in nnx.iter_modules(each)} for each in (donor, in_format(source))]
+    layers[0][path].kernel = layers[1][path].kernel
+    with pytest.raises(TypeError, match=rf"layer '{path}' .* quantized to an Int4Array, .* is {found}"):
+        trace(load(in_format("int4"), donor))
+
+
+def test_a_float_checkpoint_does_not_restore_into_a_quantized_model(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", nnx.state(in_format(None).plain))
+        checkpointer.wait_until_finished()
+        layer = in_format("int4").plain
+        state = nnx.state(layer)
+        with pytest.raises(ValueError, match="kernel"):
+            checkpointer.restore(tmp_path / "model", state)
+        untargeted = checkpointer.restore(tmp_path / "model")
+    nnx.update(layer, {name: variable["value"] for name, variable in untargeted.items()})
+    with pytest.raises(TypeError, match=r"layer 'plain' .* not quantized"):
+        layer(X)
+
+
+@pytest.mark.parametrize("load", [updated, merged])
+def test_a_layer_that_was_given_a_checkpoints_weight_keeps_its_format_too(load):
+    layer, other = (jc.flax.Linear(128, 48, rngs=nnx.Rngs(0)) for _ in range(2))
+    layer.kernel = jc.flax.QuantizedWeight(jc.quantize_fp8(layer.kernel[...]))
+    with pytest.raises(TypeError, match="Linear layer from 128 to 48 features was quantized to an Fp8Array"):
+        load(layer, other)(X)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float_layer_that_is_loaded_with_quantized_weights_warns_until_it_is_converted():
+    model = updated(Model(seed=1), in_format("int4"))
+    for layer in (model.moe, model.heads[0]):
+        with pytest.warns(UserWarning, match=r"Linear layer from .* features .* Int4Array .* cannot be trained"):
+            trace(layer)
+    assert_same_weights(jc.flax.quantize_model(model, "int4"), in_format("int4"))
+
+
+def test_converting_again_quantizes_the_floats_that_were_loaded():
+    model = updated(in_format("int4"), Model())
+    assert_same_weights(jc.flax.quantize_model(model, "int4"), in_format("int4"))
+
+
+def assert_same_weights(model, expected):
+    trace(model)
+    jax.tree.map(np.testing.assert_array_equal, model, expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("variable", [nnx.Param, jc.flax.QuantizedWeight])
+@pytest.mark.parametrize("convert", [jnp.asarray, jc.quantize_fp8])
+def test_assigning_a_kernel_changes_the_format_on_purpose(variable, convert):
+    layer, w = in_format("int4").plain, convert(jnp.eye(128, 48, dtype=jnp.bfloat16))
+    layer.kernel = variable(w)
+    np.testing.assert_array_equal(layer(X), jc.matmul(X, w, bias=jnp.ones(48, jnp.bfloat16)))
+
+
+def test_layers_from_different_paths_stack_and_their_state_holds_only_weights():
+    layers = nnx.List([jc.flax.Linear(128, 48, rngs=nnx.Rngs(seed)) for seed in range(2)])
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *jc.flax.quantize_model(layers, "fp8"))
+    expected = {"bias": nnx.Param(stacked.bias[...]), "kernel": jc.flax.QuantizedWeight(stacked.kernel.get_value())}
+    assert stacked.kernel.shape == (2, 128, 48)
+    assert jax.tree.structure(nnx.state(stacked)) == jax.tree.structure(nnx.State(expected))
 
 
 def test_layers_train_in_fp8():

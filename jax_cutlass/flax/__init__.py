@@ -1,14 +1,23 @@
 """Flax layers on the library's products: NNX here, Linen in `jax_cutlass.flax.linen`."""
 
+import jax as _jax
+
 try:
-    import flax as _flax  # noqa: F401
-except ModuleNotFoundError as _error:
-    if _error.name != "flax":
-        raise
-    raise ModuleNotFoundError("jax_cutlass.flax needs Flax: pip install 'jax-cutlass[flax]'", name="flax") from _error
+    from flax import nnx as _flax_nnx  # noqa: F401
+except ImportError as _error:
+    if isinstance(_error, ModuleNotFoundError) and _error.name == "flax":
+        raise ModuleNotFoundError(
+            "jax_cutlass.flax needs Flax: pip install 'jax-cutlass[flax]'", name="flax"
+        ) from _error
+    raise ImportError(
+        f"Flax cannot be imported beside JAX {_jax.__version__}: {_error}. It uses JAX's internals, so their versions "
+        "must match: pip install 'jax-cutlass[flax]' takes a pair that does. The rest of jax_cutlass needs no Flax.",
+        name="flax",
+    ) from _error
 
 from jax_cutlass.flax import linen
+from jax_cutlass.flax._kernel_format import QuantizedWeight
 from jax_cutlass.flax._nnx import GroupedLinear, Linear, MoE
-from jax_cutlass.flax._quantize import QuantizedWeight, quantize_model
+from jax_cutlass.flax._quantize import quantize_model
 
 __all__ = ["GroupedLinear", "Linear", "MoE", "QuantizedWeight", "linen", "quantize_model"]

@@ -16,6 +16,7 @@ from jax_cutlass._formats import Quantized
 from jax_cutlass._kernels.activations import GATED, Activation, check_activation
 from jax_cutlass._ops.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
+from jax_cutlass.flax._kernel_format import check_format
 
 
 class MoEAux(NamedTuple):
@@ -145,6 +146,8 @@ def _projections(owner: Any) -> tuple[Any, Any]:
 
 
 def _parameters(layer: Any) -> tuple[Any, Any]:
+    if hasattr(layer, "_kernel_format"):
+        check_format(layer)
     kernel, bias = (
         value.get_value() if isinstance(value, nnx.Variable) else value for value in (layer.kernel, layer.bias)
     )

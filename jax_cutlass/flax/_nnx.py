@@ -14,9 +14,12 @@ from jax_cutlass._kernels.activations import Activation
 from jax_cutlass._ops.moe_sharding import AxisName
 from jax_cutlass.flax import _layers
 from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
+from jax_cutlass.flax._kernel_format import KernelFormat, format_of
 
 
 class _Layer(nnx.Module):
+    _kernel_format: KernelFormat | None = None
+
     def __init__(
         self,
         use_bias: bool,
@@ -30,6 +33,11 @@ class _Layer(nnx.Module):
         self.param_dtype = param_dtype
         self.quantize = quantize
         self.implementation = implementation
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "kernel":
+            self._kernel_format = format_of(self.kernel)
 
     def _add_parameters(
         self, shape: tuple[int, ...], kernel_init: Initializer, bias_init: Initializer, rngs: nnx.Rngs

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from flax import nnx
 
 from jax_cutlass import quantize_fp8, quantize_int4
+from jax_cutlass.flax._kernel_format import QuantizedWeight, format_of
 from jax_cutlass.flax._nnx import GroupedLinear, Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -14,16 +15,12 @@ Model = TypeVar("Model", bound=nnx.Module)
 _QUANTIZERS: dict[str, Callable[..., Any]] = {"int4": quantize_int4, "fp8": quantize_fp8}
 
 
-class QuantizedWeight(nnx.Variable):
-    """Holds an `Fp8Array` or an `Int4Array`. It is no `nnx.Param`, so gradients and optimisers leave it out."""
-
-
 def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = None, **options: Any) -> Model:
     """A copy of an NNX model whose linear layers have quantized kernels.
 
     Args:
         model: Its `Linear` and `GroupedLinear` layers are converted, those inside `MoE` too, and so are Flax's own
-            `nnx.Linear` layers, which become this library's.
+            `nnx.Linear` layers, which become this library's. A kernel that is quantized already keeps its format.
         format: "int4" or "fp8".
         where: An NNX filter, which is given each such layer and its path. By default, all but those named `router`.
         **options: For `quantize_int4` or `quantize_fp8`, such as `group_size`.
@@ -39,10 +36,12 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
         # A subclass of Flax's layer may do more than multiply.
         if not (type(node) is nnx.Linear or isinstance(node, Linear | GroupedLinear)) or not chosen(path, node):
             return node
-        if isinstance(node.kernel, QuantizedWeight):
-            return node
         layer: Any = _as_ours(node) if type(node) is nnx.Linear else node
-        layer.kernel = QuantizedWeight(quantize(node.kernel[...]))
+        if format_of(node.kernel) is None:
+            layer.kernel = QuantizedWeight(quantize(node.kernel[...]))
+        elif not isinstance(node.kernel, QuantizedWeight):
+            layer.kernel = QuantizedWeight(node.kernel.get_value())
+        layer._kernel_format = format_of(layer.kernel, path)
         return layer
 
     return nnx.recursive_map(convert, nnx.clone(model))

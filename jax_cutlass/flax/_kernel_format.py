@@ -1,0 +1,52 @@
+"""Notices when a loaded state changes the format of an NNX layer's kernel.
+
+`nnx.update` and `nnx.merge` accept any value for any variable. So a layer remembers what it was assigned in a static
+attribute, which is no part of its state or of a checkpoint, and compares when it is called.
+"""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from flax import nnx
+
+from jax_cutlass._formats import Quantized
+
+
+class QuantizedWeight(nnx.Variable):
+    """Holds an `Fp8Array` or an `Int4Array`. It is no `nnx.Param`, so gradients and optimisers leave it out."""
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelFormat:
+    array_type: type[Quantized]
+    # Layers that differ only in their paths must still stack, and share a compiled function.
+    path: str = dataclasses.field(default="", compare=False)
+
+
+def format_of(kernel: Any, path: tuple[Any, ...] = ()) -> KernelFormat | None:
+    value = kernel.get_raw_value() if isinstance(kernel, nnx.Variable) else kernel
+    return KernelFormat(type(value), "/".join(map(str, path))) if isinstance(value, Quantized) else None
+
+
+def check_format(layer: Any) -> None:
+    assigned, held = layer._kernel_format, format_of(layer.kernel)
+    if assigned == held:
+        return
+    path = f" {assigned.path!r}" if assigned and assigned.path else ""
+    name = f"The {type(layer).__name__} layer{path} from {layer.in_features} to {layer.out_features} features"
+    if assigned:
+        found = f"an {held.array_type.__name__}" if held else "not quantized"
+        raise TypeError(
+            f"{name} was quantized to an {assigned.array_type.__name__}, but the kernel since loaded into it is "
+            f"{found}. Load a state into a model that is quantized in the same way, and a float one before "
+            "quantize_model. To change the format on purpose, assign a new variable to the layer's kernel."
+        )
+    if held and isinstance(layer.kernel, nnx.Param):
+        # Only a warning, because swapping a state's weights is a way to quantize a model for inference.
+        warnings.warn(
+            f"{name} was made with a float kernel, but an {held.array_type.__name__} has since been loaded into that "
+            "nnx.Param: it runs quantized, and cannot be trained. Pass the model through quantize_model to keep it "
+            "so, or load the array's .dequantize() to train it.",
+            stacklevel=2,
+        )
