@@ -6,8 +6,9 @@ python examples/generate.py --weights int4 "Why is the sky blue?"
 import argparse
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,24 @@ def find_model(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
 
 
+def read_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # Before 1.0, which Transformers does not take yet, tokenizers raises nothing narrower.
+        raise ValueError(f"{folder / 'tokenizer.json'}: {error}") from error
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on, only that can encode.
+
+
+def text_pieces(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
+    """What each token adds to the text. An unfinished character waits for its last token."""
+    seen, shown = [], 0
+    for token in tokens:
+        seen.append(token)
+        text = tokenizer.decode(seen).rstrip("\N{REPLACEMENT CHARACTER}")
+        yield text[shown:]
+        shown = len(text)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
@@ -81,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         folder = find_model(options.model)
         config = read_config(folder)
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8")).compile()
+        tokenizer = read_tokenizer(folder)
     except (OSError, ValueError) as error:
         parser.error(f"--model must be a Granite MoE model's folder or hub name: {' '.join(str(error).split())}")
     tokens = tokenizer.encode(text).ids
@@ -92,9 +111,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.perplexity:
         print(f"Perplexity {perplexity(model, tokens):.3f} over {len(tokens) - 1} tokens")
         return
-    stream = tokenizer.decode_stream()  # Holds back the tokens of an unfinished character.
-    for token in generate(model, tokens, options.tokens, config.eos_token_id):
-        print(stream.step(token) or "", end="", flush=True)
+    for piece in text_pieces(tokenizer, generate(model, tokens, options.tokens, config.eos_token_id)):
+        print(piece, end="", flush=True)
     print()
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import time_granite
+from tokenizers import Tokenizer, decoders, models
 
 import jax_cutlass as jc
 
@@ -43,6 +44,20 @@ def test_each_generated_token_is_the_likeliest_and_the_stop_token_ends_them():
     answer = list(generate.generate(model, prompt, 8, stop=-1))
     assert generate.window_logits(model, jnp.array([prompt + answer]))[0, 15:-1].argmax(-1).tolist() == answer
     assert list(generate.generate(model, prompt, 8, stop=answer[-1])) == answer[: answer.index(answer[-1])]
+
+
+def test_a_prompt_is_answered_in_text(capsys):
+    generate.main([f"--model={FOLDER}", "--tokens=3", "1 2"])
+    prompt = generate.read_tokenizer(FOLDER).encode(generate.CHAT.format("1 2")).ids
+    answer = generate.generate(granite.load(FOLDER), prompt, 3, stop=-1)
+    assert capsys.readouterr().out.split() == list(map(str, answer))
+
+
+def test_a_character_of_several_tokens_is_printed_whole(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "Ã": 1, "©": 2}, unk_token="a"))  # The bytes of "aé".
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert list(generate.text_pieces(generate.read_tokenizer(tmp_path), [0, 1, 2, 0])) == ["a", "", "é", "a"]
 
 
 def test_perplexity_of_a_file(tmp_path, capsys):
