@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import pytest
 from moe_oracle import assert_all_close
 
+import jax_cutlass as jc
+
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
@@ -22,6 +24,16 @@ def run_examples(page):
 @pytest.mark.parametrize("page", ["api.md", "sharding.md", "quantized.md", "irregular.md"])
 def test_the_examples_pass_their_own_assertions(page):
     assert jnp.isfinite(run_examples(page)["y"]).all()
+
+
+def test_explicit_axes_is_the_remedy_that_explain_names_and_gathers_nothing():
+    names = run_examples("sharding.md")
+    operands = names["x"], names["w"], names["sizes"]
+    with jax.set_mesh(names["x"].sharding.mesh):
+        assert "jax.sharding.explicit_axes" in jc.explain(jc.grouped_matmul, *operands)[0].reason
+        assert "all-gather" not in jax.jit(names["by_rows"]).lower(*operands).compile().as_text()
+    assert "auto-sharded" not in names["call"].reason
+    assert (names["y"] == 32).all()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from jax_cutlass._core.notes import describe
 from jax_cutlass._core.primitive import abstract_operands, kernel_p
 from jax_cutlass._core.sharding import has_auto_axes
 
-_AUTO_SHARDED = "auto-sharded, so XLA will all-gather the operands: use an explicit mesh or shard_map"
+_AUTO_SHARDED = (
+    "auto-sharded, so XLA will all-gather the operands: use jax.sharding.explicit_axes, an explicit mesh or shard_map"
+)
 
 
 @dataclasses.dataclass(frozen=True)
