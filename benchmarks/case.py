@@ -91,6 +91,7 @@ class Comparison:
     lowest_goal: float | None = None
     quantity: Literal["time", "saved_bytes"] = "time"
     repeats: int = 1  # how many of the peer's calls one of ours stands for
+    headline: str | None = None  # if given, the README shows these cases under this name; see `ratios.headlines`
 
 
 class _Trait:

@@ -38,7 +38,7 @@ def draw_overview(tables: list[Table], path: Path) -> None:
     _bars(axes, [table.comparison.title for table in tables], [table.mean for table in tables])
     axes.plot([table.lowest for table in tables], range(len(tables)), "k|", markersize=9)
     figure.supxlabel(
-        f"{_caption(tables)}.\nBars are geometric means, cut at {LONGEST}, and marks the worst cases.", fontsize=9
+        f"{_caption(tables)}.\nBy the wall clock. Bars are geometric means, and marks the worst cases.", fontsize=9
     )
     save(figure, path)
 

@@ -50,10 +50,10 @@ class Table:
         return f"{self.comparison.title}: {len(self.rows)} cases{failed}, {mean}, {lowest}"
 
 
-def _row(comparison: Comparison, ours: Result, peers: list[Result]) -> Row:
+def _row(comparison: Comparison, ours: Result, peers: list[Result], by_wall: bool) -> Row:
     if comparison.quantity == "saved_bytes":
         return Row(ours, ours["saved_bytes"], {peer["contender"]: peer["saved_bytes"] for peer in peers})
-    if ours["clock"] == "wall" or any("kernel_us" not in result for result in (ours, *peers)):
+    if by_wall or ours["clock"] == "wall" or any("kernel_us" not in result for result in (ours, *peers)):
         return Row(ours | {"clock": "wall"}, ours["wall_us"], {peer["contender"]: peer["wall_us"] for peer in peers})
 
     def peer_time(peer: Result) -> float:
@@ -63,7 +63,7 @@ def _row(comparison: Comparison, ours: Result, peers: list[Result]) -> Row:
     return Row(ours, ours["kernel_us"], {peer["contender"]: peer_time(peer) for peer in peers})
 
 
-def _table(comparison: Comparison, run: Record) -> Table:
+def _table(comparison: Comparison, run: Record, by_wall: bool = False) -> Table:
     results = {
         (result["model"], result["variant"], result["contender"]): result
         for result in run["results"]
@@ -77,7 +77,7 @@ def _table(comparison: Comparison, run: Record) -> Table:
             failures += [result for result in (ours, *peers) if "wall_us" not in result]
             timed_peers = [peer for peer in peers if "wall_us" in peer]
             if "wall_us" in ours and timed_peers:
-                row = _row(comparison, ours, timed_peers)
+                row = _row(comparison, ours, timed_peers, by_wall)
                 rows.append(replace(row, peers={peer: cost * comparison.repeats for peer, cost in row.peers.items()}))
     return Table(comparison, run, rows, failures)
 
@@ -88,3 +88,14 @@ def tables(runs: list[Record]) -> Iterator[Table]:
         table = max((_table(comparison, run) for run in reversed(runs)), key=lambda table: len(table.rows))
         if table.rows:
             yield table
+
+
+def headlines(tables: list[Table]) -> Iterator[Table]:
+    """What a user would see: the wall clock, against the fastest of all the libraries that ran each case."""
+    for table in tables:
+        if table.comparison.headline:
+            others = dict.fromkeys(r["contender"] for r in table.run["results"] if r["contender"] != OURS.name)
+            headline = _table(replace(table.comparison, peers=tuple(others)), table.run, by_wall=True)
+            fastest = {min(row.peers, key=row.peers.get) for row in headline.rows}
+            title = f"{table.comparison.headline}, against {' or '.join(sorted(fastest))}"
+            yield replace(headline, comparison=replace(headline.comparison, title=title))

@@ -1,8 +1,8 @@
 """Writes the results of runs into the README and the docs, as tables and a chart.
 
 It fills in what lies between `<!-- results: KIND SUITE... -->` and `<!-- /results -->`. KIND is `summary`, `tables`,
-`chart` (bars), `curve` (time against m) or `overview` (the summary's times, as bars); without a SUITE, all are shown.
-A page has one picture at most.
+`chart` (bars), `curve` (time against m) or `overview` (the summary, as bars). Without a SUITE, `summary` and `overview`
+show the headlines, and the others everything. A page has one picture at most.
 """
 
 import argparse
@@ -58,13 +58,6 @@ def _details(table: Table) -> str:
     return "\n\n".join(parts)
 
 
-def _headlines(tables: list[Table]) -> list[Table]:
-    """The comparisons with other libraries that have a goal, whether it is met or not."""
-    return [
-        table for table in tables if table.comparison.lowest_goal and ratios.OURS.name not in table.comparison.peers
-    ]
-
-
 def _summary(tables: list[Table]) -> str:
     def cells(table: Table) -> list[str]:
         cases = f"{len(table.rows)}" + (f" ({len(table.failures)} failed)" if table.failures else "")
@@ -81,7 +74,7 @@ def fill_in(page: Path, tables: list[Table]) -> str:
     def section(match: re.Match[str]) -> str:
         opening, kind, suites, closing = match.groups()
         shown = [table for table in tables if not suites or table.comparison.suite in suites.split()]
-        shown = _headlines(shown) if kind == "summary" and not suites else shown
+        shown = list(ratios.headlines(shown)) if kind in ("summary", "overview") and not suites else shown
         if not shown:
             return match.group()
         picture = page.with_suffix(".svg")
@@ -93,9 +86,8 @@ def fill_in(page: Path, tables: list[Table]) -> str:
         elif kind == "overview":
             from benchmarks import chart
 
-            timed = [table for table in _headlines(shown) if table.comparison.quantity == "time"]
-            chart.draw_overview(timed, page.parent / OVERVIEW)
-            body = f"![Each comparison's mean and worst ratio, as bars]({OVERVIEW})\n\n{_provenance(timed)}"
+            chart.draw_overview(shown, page.parent / OVERVIEW)
+            body = f"![Each comparison's mean and worst ratio, as bars]({OVERVIEW})\n\n{_provenance(shown)}"
         elif kind == "curve":
             from benchmarks import curve
 

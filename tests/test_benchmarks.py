@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import jax
 import numpy as np
@@ -118,6 +119,21 @@ def test_the_report_holds_ours_against_the_best_peers_best_clock(tmp_path):
     assert "| a | up | 100.0 | 110.0 | 10 TFLOP/s | 300.0 | 200.0 | 2.00 |" in text
     assert "Not timed: DeepGEMM, b, up" in text
     assert "0.72" in (tmp_path / "page.svg").read_text()
+
+
+def test_a_headline_is_by_the_wall_clock_against_the_fastest_library():
+    run = made_up_run(("a", OURS.name, 10, 100), ("a", "PyTorch", 50, 300), ("a", "Tokamax Triton", 60, 150))
+    (headline,) = ratios.headlines(list(ratios.tables([run])))
+    assert headline.mean == pytest.approx(1.5)
+    assert headline.comparison.title.endswith("against Tokamax Triton")
+
+
+def test_the_readmes_chart_shows_the_stored_runs_headlines():
+    runs = [json.loads(path.read_text()) for path in sorted(report.ROOT.glob("benchmarks/results/*.json"))]
+    headlines = list(ratios.headlines(list(ratios.tables(runs))))
+    texts = [text.text for text in ElementTree.parse(report.ROOT / report.OVERVIEW).iterfind(".//{*}text")]
+    assert [text for text in texts if ", against" in text] == [table.comparison.title for table in headlines]
+    assert {f"{table.mean:.2f}" for table in headlines} <= set(texts)
 
 
 def test_no_ratio_spans_two_runs():

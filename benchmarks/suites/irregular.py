@@ -65,7 +65,10 @@ def cases(tiny: bool) -> Iterator[Case]:
 
 _comparison = partial(Comparison, suite="irregular", peers=(XLA.name,))
 COMPARISONS = [
-    _comparison("Tiny groups, against XLA's batched product", variants={ATOMIC: ATOMIC}, lowest_goal=1.5),
+    _comparison(
+        "Tiny groups, against XLA's batched product", variants={ATOMIC: ATOMIC}, lowest_goal=1.5, headline="Tiny groups"
+    ),
+    # No headline: it measures how slow XLA's deterministic scatter is, which a user would find a way around.
     _comparison("Tiny groups, deterministic, against XLA's", variants={ORDERED: ORDERED}, lowest_goal=1.0),
     _comparison(
         "Ten times the tiny groups, against ten times our time",
@@ -75,5 +78,10 @@ COMPARISONS = [
         repeats=10,
     ),
     _comparison("Odd row lengths, against ours on padded copies", variants={NARROW: PADDED}, peers=(OURS.name,)),
-    _comparison("Problems of mixed sizes, against a loop of jnp.dot", variants={MIXED: MIXED}, lowest_goal=2.0),
+    _comparison(
+        "Problems of mixed sizes, against a loop of jnp.dot",
+        variants={MIXED: MIXED},
+        lowest_goal=2.0,
+        headline="Problems of mixed sizes",
+    ),
 ]

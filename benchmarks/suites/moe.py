@@ -46,9 +46,23 @@ def cases(tiny: bool) -> Iterator[Case]:
 
 
 COMPARISONS = [
-    Comparison("Layer, forward, against PyTorch", "moe", {FORWARD: FORWARD}, (PYTORCH.name,), 1.15, 1.03),
     Comparison(
-        "Layer, forward and backward, against PyTorch", "moe", {TRAINING: TRAINING}, (PYTORCH.name,), 1.15, 1.03
+        "Layer, forward, against PyTorch",
+        "moe",
+        {FORWARD: FORWARD},
+        (PYTORCH.name,),
+        1.15,
+        1.03,
+        headline="Layer, forward",
+    ),
+    Comparison(
+        "Layer, forward and backward, against PyTorch",
+        "moe",
+        {TRAINING: TRAINING},
+        (PYTORCH.name,),
+        1.15,
+        1.03,
+        headline="Layer, forward and backward",
     ),
     Comparison("Layer, forward, against Tokamax", "moe", {FORWARD: FORWARD}, (TOKAMAX.name,)),
     Comparison("Layer, forward and backward, against Tokamax", "moe", {TRAINING: TRAINING}, (TOKAMAX.name,), 1.7, 1.5),

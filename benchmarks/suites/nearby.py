@@ -53,7 +53,12 @@ def cases(tiny: bool) -> Iterator[Case]:
 
 COMPARISONS: list[Comparison] = [
     replace(
-        each, title=f"{each.title}, on nearby shapes", suite=f"nearby-{each.suite}", mean_goal=None, lowest_goal=None
+        each,
+        title=f"{each.title}, on nearby shapes",
+        suite=f"nearby-{each.suite}",
+        mean_goal=None,
+        lowest_goal=None,
+        headline=None,
     )
     for suite in (grouped, moe, small_m, quantized)
     for each in suite.COMPARISONS

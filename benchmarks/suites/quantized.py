@@ -116,14 +116,40 @@ def _against_bf16(title: str, suite: str, variant: str, goal: float) -> Comparis
 
 
 COMPARISONS = [
-    Comparison("FP8, dense, against DeepGEMM", "fp8", {"dense": "dense"}, (DEEP_GEMM.name,), 0.95, 0.88),
+    Comparison(
+        "FP8, dense, against DeepGEMM", "fp8", {"dense": "dense"}, (DEEP_GEMM.name,), 0.95, 0.88, headline="FP8, dense"
+    ),
     Comparison("FP8, dense, against cuBLAS", "fp8", {"dense": "dense"}, (CUBLAS_FP8.name,), 1.1, 0.9),
-    Comparison("FP8, grouped, against DeepGEMM", "fp8", {"up": "up", "down": "down"}, (DEEP_GEMM.name,), 1.0, 0.92),
+    Comparison(
+        "FP8, grouped, against DeepGEMM",
+        "fp8",
+        {"up": "up", "down": "down"},
+        (DEEP_GEMM.name,),
+        1.0,
+        0.92,
+        headline="FP8, grouped",
+    ),
     Comparison("Plain FP8 added to c, against reading as much", "fp8", {"beta=1": "read"}, (MEMORY.name,), None, 0.82),
     Comparison("Quantizing to FP8, against moving as much", "fp8", {"quantize": "copy"}, (MEMORY.name,), None, 0.85),
     _against_bf16("FP8 layer, forward", "fp8", FORWARD, 1.5),
     _against_bf16("FP8 layer, forward and backward", "fp8", TRAINING, 1.1),
-    Comparison("INT4, m up to 64, against Humming", "int4", {SMALL: SMALL}, (HUMMING.name,), 1.0, 0.92),
-    Comparison("INT4, larger m, against Humming", "int4", {LARGE: LARGE}, (HUMMING.name,), 0.92, 0.85),
+    Comparison(
+        "INT4, m up to 64, against Humming",
+        "int4",
+        {SMALL: SMALL},
+        (HUMMING.name,),
+        1.0,
+        0.92,
+        headline="INT4, m up to 64",
+    ),
+    Comparison(
+        "INT4, larger m, against Humming",
+        "int4",
+        {LARGE: LARGE},
+        (HUMMING.name,),
+        0.92,
+        0.85,
+        headline="INT4, larger m",
+    ),
     _against_bf16("INT4 layer at decode sizes, groups of 32", "int4", FORWARD, 2.5),
 ]

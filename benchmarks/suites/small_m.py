@@ -65,7 +65,15 @@ def cases(tiny: bool) -> Iterator[Case]:
 
 _CUBLAS = CUBLAS_KN.name, CUBLAS_NK.name
 COMPARISONS = [
-    Comparison("Small m, against cuBLAS in its better layout", "flat", {KN: KN}, _CUBLAS, 1.0, 0.97),
+    Comparison(
+        "Small m, against cuBLAS in its better layout",
+        "flat",
+        {KN: KN},
+        _CUBLAS,
+        1.0,
+        0.97,
+        headline="Dense, m up to 16",
+    ),
     Comparison("Small m, ours from [n, k] weights, against cuBLAS in its better layout", "flat", {NK: KN}, _CUBLAS),
     Comparison(
         "Layer at decode sizes, against the faster of PyTorch and Tokamax",
@@ -74,6 +82,7 @@ COMPARISONS = [
         (PYTORCH.name, TOKAMAX.name),
         mean_goal=1.1,
         lowest_goal=1.05,
+        headline="Layer at decode sizes",
     ),
     Comparison(
         "Dense products from m = 1 to 4096, against jnp.dot",
@@ -81,5 +90,6 @@ COMPARISONS = [
         {DEFAULT: DEFAULT},
         (JNP_DOT.name,),
         lowest_goal=0.95,
+        headline="Dense, m from 1 to 4096",
     ),
 ]
