@@ -1,0 +1,225 @@
+"""One step of a program: an operation of the library, and the arrays that it takes.
+
+A step maps `x`, `c` and `w` to an array like `x`, so that a program can feed its result back.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cutlass as jc
+from jax_cutlass._cuda.gpu import forced_capability, forced_family
+
+TOP_K = 2
+
+
+class Family(NamedTuple):
+    """What brings a product to a family of kernels. Sizes are `(rows of the mean group, k and n, groups)`.
+
+    At the full sizes, tiles finish at different times, and layers are multiples of 256 bytes, which XLA does not copy.
+    """
+
+    sizes: tuple[int, int, int]
+    toy_sizes: tuple[int, int, int]
+    forced: str | None = None
+    capability: str | None = None
+
+    @contextlib.contextmanager
+    def chosen(self):
+        capability = self.capability or forced_capability.value
+        if capability == "8.9" and getattr(jax.devices()[0], "compute_capability", None) in ("8.0", "8.6"):
+            capability = "8.0"  # This card has no FP8 instructions.
+        with forced_family(self.forced), forced_capability(capability):
+            yield
+
+
+FAMILIES = {
+    "streamer": Family((8, 2048, 4), (4, 32, 2)),
+    "few-tiles": Family((64, 2048, 2), (36, 32, 2)),
+    "large": Family((2048, 2048, 2), (32, 32, 2), forced="large"),
+    "odd-rows": Family((500, 500, 8), (36, 36, 2)),
+    "tiny-groups": Family((32, 32, 1280), (8, 8, 1025)),
+    "ampere": Family((2048, 2048, 2), (32, 32, 2), forced="large", capability="8.6"),
+    "ada": Family((2048, 2048, 2), (32, 32, 2), forced="large", capability="8.9"),
+    "ampere-streamer": Family((8, 2048, 4), (4, 32, 2), capability="8.6"),
+}
+GROUPED = ("grouped_matmul", "gather", "scatter", "unique", "atomic", "route", "quantize_fp8")
+OPERATIONS = ("matmul", *GROUPED, "dot_general", "ragged_dot", "multi_matmul", "moe")
+FORMATS = ("bf16", "f16", "Fp8Array", "quantize", "e4m3", "Int4Array")
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    operation: str
+    format: str
+    family: str
+    derivative: str = ""
+    """With "dx" or "dw", the step is that gradient of the operation at `c`, and `x` is the cotangent."""
+    options: tuple[str, ...] = ()
+    """Any of `possible_options`."""
+
+    @property
+    def possible_options(self):
+        if self.operation == "moe":
+            return ("bias", "swiglu")
+        if self.operation not in ("matmul", *GROUPED):
+            return ()
+        return ("bias", *["row_scale"] * (self.operation in GROUPED), *["transpose_w"] * self.has_float_weights)
+
+    @property
+    def is_16_bit(self):
+        return self.format in ("bf16", "f16")
+
+    @property
+    def has_float_weights(self):
+        return self.is_16_bit or self.format == "quantize"
+
+    @property
+    def is_square(self):
+        """Whether `x` has as many elements as `w`, so that either can stand for the other."""
+        rows, side, _ = FAMILIES[self.family].sizes
+        return rows == side
+
+    @property
+    def reads_c(self):
+        if self.derivative:
+            return self.derivative == "dw" or self.operation == "moe"
+        return self.operation in ("matmul", "multi_matmul", *GROUPED)
+
+    @property
+    def is_differentiable(self):
+        return self.format != "e4m3" and self.operation != "quantize_fp8"
+
+    @property
+    def is_valid(self):
+        operation = self.operation
+        needs_16_bits = operation in ("dot_general", "ragged_dot", "multi_matmul")
+        return not (
+            ((needs_16_bits or self.family in ("odd-rows", "tiny-groups")) and not self.is_16_bit)
+            or (operation in ("matmul", "multi_matmul") and self.family == "tiny-groups")
+            or (operation == "moe" and self.format == "e4m3")
+            or (operation == "quantize_fp8" and self.format != "Fp8Array")
+            or (self.derivative and not self.is_differentiable)
+            or (self.derivative == "dw" and not (self.is_square and self.has_float_weights))
+            or (self.derivative == "dw" and "swiglu" in self.options)
+        )
+
+    @property
+    def dtype(self):
+        return jnp.float16 if self.format == "f16" else jnp.bfloat16
+
+    @property
+    def result_dtype(self):
+        """Atomic adds go straight to the result only if that is float32."""
+        return jnp.float32 if self.operation == "atomic" else self.dtype
+
+    def draw(self, rng, layers, implementation, *, toy=False):
+        """The operands by name, each stacked for `layers` steps. A product's result is about as large as its `x`."""
+        family = FAMILIES[self.family]
+        rows, side, groups = family.toy_sizes if toy else family.sizes
+        is_dense = self.operation in ("matmul", "multi_matmul")
+        m, leading = (rows, ()) if is_dense else (rows * groups, (groups,))
+
+        def floats(*shape, dtype=self.dtype, scale=side**-0.5):
+            return normal(rng, (layers, *shape), dtype, scale)
+
+        def integers(high, *shape):
+            return rng.integers(high, size=(layers, *shape), dtype=np.int32)
+
+        def weights(columns=side, **more):
+            return self._in_format(floats(*leading, side, columns, **more), implementation)
+
+        arrays = {name: floats(m, side, dtype=self.result_dtype) for name in ("x", "c")}
+        if self.operation == "moe":
+            # A gated activation is quadratic, so its argument must be near 1.
+            is_gated = "swiglu" in self.options
+            arrays["w_in"] = weights(2 * side, scale=1) if is_gated else weights()
+            arrays["w"] = weights(scale=1 / side) if is_gated else weights()
+            arrays["gates"] = np.float32(rng.uniform(0.5, 1, (layers, m, TOP_K)))
+        else:
+            arrays["w"] = weights()
+        if self.operation == "multi_matmul":
+            arrays["second_w"] = weights(side // 2)
+        if self.operation in ("moe", "route"):
+            arrays["expert_ids"] = integers(groups, m, TOP_K if self.operation == "moe" else 1)
+        elif self.operation in ("ragged_dot", *GROUPED):
+            arrays["group_sizes"] = np.int32(rng.multinomial(m, rng.dirichlet(np.full(groups, 8)), layers))
+        if self.operation in ("gather", "atomic"):
+            arrays["gather"] = integers(m, m)
+        if self.operation in ("scatter", "atomic"):
+            arrays["scatter"] = integers(m, m)
+        if self.operation == "unique":
+            arrays["scatter"] = np.int32([rng.permutation(m) for _ in range(layers)])
+        if "bias" in self.options:
+            arrays["bias"] = floats(*leading, side, scale=0.25 * side**-0.5)
+        if "row_scale" in self.options:
+            arrays["row_scale"] = np.float32(rng.uniform(0.5, 1, (layers, m)))
+        return jax.device_put(arrays)
+
+    def _in_format(self, w, implementation):
+        if self.format == "Fp8Array":
+            return jax.jit(functools.partial(jc.quantize_fp8, implementation=implementation))(w)
+        if self.format == "Int4Array":
+            return jax.jit(jc.quantize_int4)(w)
+        return w.astype(jnp.float8_e4m3fn) if self.format == "e4m3" else w
+
+    def __call__(self, operands, implementation):
+        """The result, and whatever else the operation gave."""
+        if not self.derivative:
+            return self._forward(implementation, **operands)
+        name = self.derivative[1]
+        point = operands | {"x": operands["c"], "c": jnp.zeros_like(operands["c"])}
+        _, pull = jax.vjp(lambda value: self._forward(implementation, **point | {name: value})[0], point[name])
+        (gradient,) = pull(operands["x"])
+        return gradient.reshape(operands["x"].shape).astype(self.result_dtype), None
+
+    def _forward(self, implementation, x, c, w, **more):
+        x = x.astype(jnp.float8_e4m3fn if self.format == "e4m3" else self.dtype)
+        if self.has_float_weights:
+            w = w.astype(self.dtype)
+        chosen = {"implementation": implementation}
+        options = chosen | {"quantize": "fp8" if self.format == "quantize" else None}
+        match self.operation:
+            case "dot_general":
+                batches = x.reshape(len(w), -1, x.shape[1])
+                return jc.dot_general(batches, w, (((2,), (1,)), ((0,), (0,))), **chosen).reshape(x.shape), None
+            case "ragged_dot":
+                return jc.ragged_dot(x, w, more["group_sizes"], **chosen), None
+            case "multi_matmul":
+                return tuple(jc.multi_matmul([x, c], [w, more["second_w"]], **chosen))
+            case "moe":
+                options |= {
+                    "activation": "swiglu" if "swiglu" in self.options else "relu",
+                    "bias_out": more.get("bias"),
+                }
+                return jc.moe(x, more["w_in"], w, more["expert_ids"], more["gates"], **options), None
+
+        options |= {"c": c, "out_dtype": self.result_dtype, "transpose_w": "transpose_w" in self.options}
+        other = None
+        match self.operation:
+            case "matmul":
+                return jc.matmul(x, w, **more, **options), None
+            case "route":
+                other = jc.route(more.pop("expert_ids"), w.shape[0], **chosen)
+                more |= {"group_sizes": other.group_sizes, "gather": other.tokens, "scatter": other.order}
+            case "quantize_fp8":
+                x = jc.quantize_fp8(x, block=(1, 128), **chosen)
+                other = x.to_parts()
+        options |= {
+            "unique_indices": self.operation in ("unique", "route"),
+            "deterministic": self.operation != "atomic",
+        }
+        return jc.grouped_matmul(x, w, **more, **options), other
+
+
+def normal(rng, shape, dtype, scale=1.0):
+    """Normal numbers, which repeat after a prime count: that is quick, and no two tiles are alike."""
+    count = math.prod(shape)
+    period = (scale * rng.standard_normal(min(count, 262_139), np.float32)).astype(dtype)
+    return np.resize(period.view(f"u{period.itemsize}"), shape).view(dtype)

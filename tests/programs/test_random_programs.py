@@ -1,0 +1,60 @@
+"""Each compiled program must give what its steps give one call at a time. `--soak` runs more of them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from program_steps import FAMILIES
+from random_programs import THEMES, describe_differences, random_program
+
+SOAKED = 500
+
+
+def programs(seeds):
+    return [pytest.param(seed, id=f"{seed}-{random_program(seed)}") for seed in seeds]
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_a_program:
+        metafunc.parametrize("seed", programs(range(SOAKED if metafunc.config.getoption("soak") else len(THEMES))))
+
+
+def check(seed, implementation, prepare, *, toy):
+    program = random_program(seed)
+    with FAMILIES[program.step.family].chosen():
+        state, layers = program.draw(seed, implementation, toy=toy)
+        want = jax.device_get(program.one_call_at_a_time(implementation)(state, layers))
+        result = want["result"].astype(np.float32)
+        assert np.isfinite(result).all() and np.count_nonzero(result) > result.size / 10, "nothing worth comparing"
+        compiled, tolerance = program.compiled(implementation), program.tolerance((state, layers), implementation)
+        for _ in range(2):
+            prepare()
+            differences = describe_differences(compiled(jnp.copy(state), layers), want, tolerance)
+            assert not differences, f"{program}\n{differences}"
+
+
+@pytest.mark.gpu
+@pytest.mark.not_simulated
+def test_a_program(seed, poison_memory):
+    check(seed, "cutlass", poison_memory, toy=False)
+
+
+@pytest.mark.parametrize("seed", programs([9, 14, 23]))
+def test_a_toy_program_on_the_portable_path(seed, poison_memory):
+    check(seed, "xla", poison_memory, toy=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize("seed", programs([10, 12, 39, 40, 45, 47]))
+def test_a_toy_program_on_the_kernels(seed, poison_memory):
+    check(seed, "cutlass", poison_memory, toy=True)
+
+
+@pytest.mark.parametrize(("error", "tolerance"), [(2**-7, 0), (0.5, 0.015), (np.nan, 0.08)])
+def test_one_wrong_element_is_found(error, tolerance):
+    want = np.ones((3, 100, 64), jnp.bfloat16)
+    got = want.copy()
+    assert not describe_differences(got, want, tolerance)
+    got[1, 7, 5] += error
+    assert "1 of 300 rows are wrong, from [1, 7]" in describe_differences(got, want, tolerance)
