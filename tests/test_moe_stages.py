@@ -97,5 +97,7 @@ def test_combine(implementation, h, top_k, gated):
     rows[routes.group_sizes.sum() :] = np.nan
     gates = problem.inputs["gates"] if gated else None
     terms = exact(rows)[routes.position] * (gates[..., None] if gated else 1)
-    actual = run(Combine(implementation=implementation), CombineOperands(rows, routes.position, gates))
+    actual = run(
+        Combine(implementation=implementation, out_dtype=rows.dtype), CombineOperands(rows, routes.position, gates)
+    )
     assert_all_close(actual, np.where(routes.position[..., None] >= 0, terms, 0).sum(1), jnp.bfloat16, epsilons=0.5)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 Shaped = TypeVar("Shaped", bound=Any)
 
-_FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
+FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _FLOAT_NAMES = "bfloat16, float16, float32 or float64"
 _INT32 = np.iinfo(np.int32)
 
@@ -28,7 +28,7 @@ def as_array(name: str, value: Any) -> Array:
 def float_array(name: str, value: Any) -> Array:
     """`value` as an array of floats of 16 bits or more."""
     array = as_array(name, value)
-    if array.dtype not in _FLOATS:
+    if array.dtype not in FLOATS:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {array.dtype}: cast it with .astype().")
     return array
 
@@ -43,6 +43,11 @@ def index_array(name: str, value: Any) -> Array:
         if host.dtype.kind in "iu" or (host.size == 0 and not hasattr(value, "dtype")):
             value = np.clip(host.astype(np.float64), _INT32.min, _INT32.max).astype(np.int32)
     array = as_array(name, value)
+    if array.dtype == jnp.bool_:
+        raise TypeError(
+            f"{name} must have an integer dtype, got bool. If it is a mask, a cast would name only 0 and 1: "
+            "jnp.nonzero(mask, size=..., fill_value=-1) gives the indices that it selects."
+        )
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}: cast it with .astype(jnp.int32).")
     limits = jnp.iinfo(array.dtype)
@@ -104,6 +109,6 @@ def result_dtype(out_dtype: DTypeLike | None, default: DTypeLike) -> jnp.dtype:
         dtype = jnp.dtype(default if out_dtype is None else out_dtype)
     except TypeError as error:
         raise TypeError(f"out_dtype must be {_FLOAT_NAMES}, got {out_dtype!r}.") from error
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise TypeError(f"out_dtype must be {_FLOAT_NAMES}, got {dtype}.")
     return jax.dtypes.canonicalize_dtype(dtype)

@@ -83,6 +83,10 @@ def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel,
     first = mapped.index(True)
 
     def local(*leaves: jax.Array) -> list[jax.Array]:
+        if len(leaves[first]) == 0:  # There is no element to run, nor to take one's operands from.
+            one = (jax.ShapeDtypeStruct(a.shape[axis:], a.dtype) for a, axis in zip(leaves, mapped, strict=True))
+            shapes = jax.tree.leaves(kernel.results(tree.unflatten(one)))
+            return [jnp.zeros_like(leaves[first], each.dtype, (0, *each.shape)) for each in shapes]
         return jax.tree.leaves(kernel.batch(tree.unflatten(leaves), tree.unflatten(mapped), len(leaves[first])))
 
     # vmap hides the sharding of its axis from the operation, so it first shows here.

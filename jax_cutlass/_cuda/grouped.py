@@ -19,7 +19,7 @@ from jax_cutlass._cuda.operands import (
     pad_halves,
     scaled_addend,
 )
-from jax_cutlass._cuda.routing import scatter_in_order
+from jax_cutlass._cuda.routing import scatter_in_order, term_dtype
 from jax_cutlass._formats import halves
 
 Plan = hopper_plan.Plan | tiled_plan.Plan
@@ -90,7 +90,8 @@ def grouped_product(
     elif unique_indices:
         result = multiply(out, ShapeDtypeStruct((num_rows,), jnp.uint8), scatter=scatter, c=c, beta=beta)
     elif deterministic:
-        result = scatter_in_order(multiply(ShapeDtypeStruct((m, out.shape[1]), out.dtype)), scatter, c, beta, out)
+        rows = multiply(ShapeDtypeStruct((m, out.shape[1]), term_dtype(out.dtype)))
+        result = scatter_in_order(rows, scatter, c, beta, out)
     else:
         result = multiply(ShapeDtypeStruct(out.shape, jnp.float32), scatter=scatter, c=c, beta=beta)
     return result[:, :n].astype(out_dtype)

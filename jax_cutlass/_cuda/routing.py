@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._cuda.call import call
-from jax_cutlass._cuda.operands import aligned, kernel_dtype, pad
+from jax_cutlass._cuda.operands import aligned, pad
 from jax_cutlass._formats.base import ceil_div
 
 MAX_COUNTED_EXPERTS = 1408
@@ -54,9 +54,14 @@ def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTy
     """`out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
     note("ordered row sum")
     n = rows.shape[1]
-    out = ShapeDtypeStruct((len(position), aligned(n)), kernel_dtype(out_dtype, rows.dtype))
+    out = ShapeDtypeStruct((len(position), aligned(n)), out_dtype)
     operands = {"rows": pad(rows), "position": position, "gates": gates}
-    return call("combine", operands, {"out": out})["out"][:, :n].astype(out_dtype)
+    return call("combine", operands, {"out": out})["out"][:, :n]
+
+
+def term_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """That in which to store rows whose sum has `dtype`. In float16 a row can overflow or vanish, and the sum not."""
+    return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
 
 
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:

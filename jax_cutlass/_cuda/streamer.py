@@ -15,7 +15,7 @@ from jax_cutlass._cuda.operands import (
     kernel_dtype,
     scaled_addend,
 )
-from jax_cutlass._cuda.routing import scatter_in_order
+from jax_cutlass._cuda.routing import scatter_in_order, term_dtype
 from jax_cutlass._cuda.streamer_variants import Plan
 from jax_cutlass._formats import Halves, halves
 
@@ -61,7 +61,7 @@ def streamed_product(
         reused = "c" if c is not None and c.dtype == out.dtype else None
         result = _launch(plan, x, w, operands | {"scatter": scatter, "c": c, "beta": beta}, out, reused=reused)["out"]
     elif deterministic and not unique_indices:
-        rows = _launch(plan, x, w, operands, ShapeDtypeStruct((m, n), out.dtype))["out"]
+        rows = _launch(plan, x, w, operands, ShapeDtypeStruct((m, n), term_dtype(out.dtype)))["out"]
         result = scatter_in_order(rows, scatter, c, beta, out)
     else:
         total = jnp.zeros(out.shape, jnp.float32) if c is None else scaled_addend(c, beta)

@@ -27,7 +27,7 @@ __all__ = [
 
 
 def is_float(operand: Any) -> bool:
-    """Whether `operand` is a plain array of 16 bits or more, and so has a gradient."""
+    """Whether `operand` is a plain array of 16 bits or more."""
     return not isinstance(operand, Quantized) and operand.dtype not in FP8_DTYPES
 
 

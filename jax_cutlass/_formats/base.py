@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import jax
@@ -18,6 +18,10 @@ from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, 
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A dataclass field that belongs to the pytree's structure."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+def dtypes(*kinds: DTypeLike) -> tuple[jnp.dtype, ...]:
+    return tuple(map(jnp.dtype, kinds))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -69,8 +73,9 @@ class Quantized(abc.ABC):
         def local(share: Self) -> Array:
             return share._oriented(share._dequantize_stored()).astype(dtype)
 
-        spec = partition_spec(*logical_spec(self))
-        return on_shards(local, [self], [leaf_specs(self, spec)], spec)
+        array = self._checked()
+        spec = partition_spec(*logical_spec(array))
+        return on_shards(local, [array], [leaf_specs(array, spec)], spec)
 
     def partition_spec(self, spec: PartitionSpec) -> Self:
         """A `PartitionSpec` for each leaf, from one for the logical axes. A `NamedSharding` gives `NamedSharding`s.
@@ -83,7 +88,7 @@ class Quantized(abc.ABC):
         return self._specs_on(jax.sharding.get_abstract_mesh(), spec)
 
     def __repr__(self) -> str:
-        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self) or [None]):
+        if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self) or [None]) or not self._has_its_axes():
             fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
             return f"{type(self).__name__}({fields})"
         return f"{type(self).__name__}(shape={self.shape}, {self._options()}, contract_axis={self.contract_axis})"
@@ -103,16 +108,44 @@ class Quantized(abc.ABC):
                 )
         return self._leaf_specs(lambda *last: partition_spec(*leading, *last), rows, k)
 
+    def _checked(self) -> Self:
+        """This array with leaves as the kernels read them, whatever a `jax.tree.map` has done to them, or an error."""
+        self._check_whole_blocks()
+        return self._in_stored_dtypes()
+
+    def _restored(self, field: str, dtype: DTypeLike, harmless: Collection[jnp.dtype]) -> Any:
+        """A leaf in `dtype`, if it has that or one of the `harmless` dtypes, a cast to which keeps its meaning."""
+        leaf = getattr(self, field)
+        if leaf is None or leaf.dtype == dtype:
+            return leaf
+        if leaf.dtype not in harmless:
+            kind = type(self).__name__
+            raise TypeError(
+                f"this {kind}'s leaf {field} has been cast from {jnp.dtype(dtype)} to {leaf.dtype}, which cannot hold "
+                f"its values. Leave it out of the cast: give jax.tree.map is_leaf=lambda a: isinstance(a, jc.{kind})."
+            )
+        return leaf.astype(dtype)
+
+    def _check_axes(self) -> None:
+        if not self._has_its_axes():
+            raise ValueError(
+                f"this {type(self).__name__}'s leaves have been reshaped, to "
+                f"{[leaf.shape for leaf in jax.tree.leaves(self)]}. Index, stack or reshape only their leading axes."
+            )
+
     def _check_whole_blocks(self) -> None:
         """A split that cuts a block can leave leaves of matching shapes, but with the wrong scales."""
-        for length, uneven, block in zip(self._padded_lengths(), self.uneven_lengths, self._blocks(), strict=True):
-            if length % block if uneven is None else not uneven <= length < uneven + self._padding():
+        self._check_axes()
+        axes = zip(self._padded_lengths(), self.uneven_lengths, self._blocks(), self._padding(), strict=True)
+        for length, uneven, block, padding in axes:
+            if length % block if uneven is None else length != ceil_div(uneven, padding) * padding:
                 raise ValueError(
                     f"this {type(self).__name__} has been cut inside a block of {block}, so its values and scales no "
                     "longer match. Shard it with .partition_spec(), and slice only its leading axes."
                 )
 
     def _stored_shape(self) -> tuple[int, ...]:
+        self._check_axes()
         lengths = (uneven or n for uneven, n in zip(self.uneven_lengths, self._padded_lengths(), strict=True))
         return (*self._leading(), *lengths)
 
@@ -131,8 +164,15 @@ class Quantized(abc.ABC):
     def _padded_lengths(self) -> tuple[int, int]: ...
 
     @abc.abstractmethod
-    def _padding(self) -> int:
-        """More than any stored axis is padded by."""
+    def _padding(self) -> tuple[int, int]:
+        """The multiples that the rows and `k` are padded to."""
+
+    @abc.abstractmethod
+    def _has_its_axes(self) -> bool:
+        """Whether the first leaf still ends in the axes that give the lengths."""
+
+    @abc.abstractmethod
+    def _in_stored_dtypes(self) -> Self: ...
 
     @abc.abstractmethod
     def _blocks(self) -> tuple[int, int]:

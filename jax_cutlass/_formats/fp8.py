@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
-from jax_cutlass._formats.base import Quantized, ceil_div, pad_to, static
+from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to, static
 
 BLOCK = 128
 WEIGHT_BLOCK, ACTIVATION_BLOCK = (BLOCK, BLOCK), (1, BLOCK)
@@ -58,8 +58,8 @@ class Fp8Array(Quantized):
 
     def to_parts(self) -> tuple[Array, Array]:
         """`(values, scales)`, as `from_parts` takes them."""
-        self._check_whole_blocks()
-        return self._oriented(self.values_v1), self._oriented(_stored_scales(self.scales_v1, self.block))
+        array = self._checked()
+        return self._oriented(array.values_v1), self._oriented(_stored_scales(array.scales_v1, self.block))
 
     @classmethod
     def _from_stored(cls, values: Any, scales: Any, block: tuple[int, int], contract_axis: int) -> Self:
@@ -74,8 +74,19 @@ class Fp8Array(Quantized):
     def _padded_lengths(self) -> tuple[int, int]:
         return self.values_v1.shape[-2:]
 
-    def _padding(self) -> int:
-        return 1
+    def _padding(self) -> tuple[int, int]:
+        return 1, 1
+
+    def _has_its_axes(self) -> bool:
+        return len(self.values_v1.shape) >= 2
+
+    def _in_stored_dtypes(self) -> Self:
+        # Bfloat16 rounds a scale as it would a weight. In float16 the scales of small weights vanish.
+        return dataclasses.replace(
+            self,
+            values_v1=self._restored("values_v1", E4M3, check.FLOATS),
+            scales_v1=self._restored("scales_v1", jnp.float32, dtypes(jnp.bfloat16, jnp.float64)),
+        )
 
     def _blocks(self) -> tuple[int, int]:
         return self.block

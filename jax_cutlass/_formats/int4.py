@@ -13,12 +13,16 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes, on_shards, partition_spec, spec_of
-from jax_cutlass._formats.base import Quantized, ceil_div, pad_to, static
+from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to, static
+from jax_cutlass._formats.gradients import without_gradient
 
 CHANNELS, DEPTH = 16, 32
 """The sides of a unit, which is 64 words."""
 
 _MIDDLE = 8
+_WORDS = 64
+_WIDE_INTEGERS = dtypes(jnp.int32, jnp.uint32, jnp.int64, jnp.uint64)
+_HOLD_NIBBLES = (*dtypes(jnp.int8, jnp.int16, jnp.uint16), *_WIDE_INTEGERS, *check.FLOATS)
 # A unit's channel is (half, lane / 4) and its k is (word, half, lane % 4, pair). A lane has two words, and a word's
 # nibbles go (pair, half of k, half of the channels), from the low end.
 _CHANNEL_DIGITS, _DEPTH_DIGITS = (2, 8), (2, 2, 4, 2)
@@ -73,14 +77,16 @@ class Int4Array(Quantized):
 
         If `k` is this array's last axis, it is theirs too.
         """
-        values, scales, zero_points = self._stored_parts()
+        array = self._checked()
+        values, scales, zero_points = array._stored_parts()
         zero_points = None if zero_points is None else self._oriented(zero_points)
-        return self._oriented(self._unsorted(values)), self._oriented(scales), zero_points
+        return self._oriented(array._unsorted(values)), self._oriented(scales), zero_points
 
     @property
     def g_idx(self) -> Array | None:
         """`[..., k]`: each row's group, or None if they are in order."""
-        return None if self.order_v1 is None else jnp.argsort(self.order_v1).astype(jnp.int32) // self._blocks()[1]
+        order = self._restored("order_v1", jnp.int32, _WIDE_INTEGERS)
+        return None if order is None else jnp.argsort(order).astype(jnp.int32) // self._blocks()[1]
 
     def _stored_parts(self) -> tuple[Array, Array, Array | None]:
         self._check_whole_blocks()
@@ -119,8 +125,21 @@ class Int4Array(Quantized):
     def _padded_lengths(self) -> tuple[int, int]:
         return self.packed_v1.shape[-3] * CHANNELS, self.packed_v1.shape[-2] * DEPTH
 
-    def _padding(self) -> int:
-        return DEPTH
+    def _padding(self) -> tuple[int, int]:
+        return CHANNELS, DEPTH
+
+    def _has_its_axes(self) -> bool:
+        return len(self.packed_v1.shape) >= 3 and self.packed_v1.shape[-1] == _WORDS
+
+    def _in_stored_dtypes(self) -> Self:
+        scale_dtype = self.scales_v1.dtype if self.scales_v1.dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
+        return dataclasses.replace(
+            self,
+            packed_v1=self._restored("packed_v1", jnp.int32, _WIDE_INTEGERS),
+            scales_v1=self._restored("scales_v1", scale_dtype, check.FLOATS),
+            zero_points_v1=self._restored("zero_points_v1", jnp.uint8, _HOLD_NIBBLES),
+            order_v1=self._restored("order_v1", jnp.int32, _WIDE_INTEGERS),
+        )
 
     def _blocks(self) -> tuple[int, int]:
         return CHANNELS, self.group_size or DEPTH
@@ -163,12 +182,13 @@ def quantize_int4(w: ArrayLike, *, group_size: int | None = 128, symmetric: bool
     if w.ndim < 2:
         raise ValueError(f"w must have shape [..., k, n], got {w.shape}.")
     local = functools.partial(_quantize, size=_group_size(group_size, w.shape[-2]), symmetric=symmetric)
+    w = without_gradient("quantize_int4", w)
     *leading, k, n = spec_of(w)
     if not any((*leading, k, n)):
-        return local(lax.stop_gradient(w))
+        return local(w)
     whole = jax.eval_shape(local, jax.ShapeDtypeStruct(w.shape, w.dtype))
     spec = partition_spec(*leading, k if whole.group_size else (), n)
-    return on_shards(local, [lax.stop_gradient(w)], [spec], whole._specs_on(jax.typeof(w).sharding.mesh, spec))
+    return on_shards(local, [w], [spec], whole._specs_on(jax.typeof(w).sharding.mesh, spec))
 
 
 @functools.partial(jax.jit, static_argnames=("size", "symmetric"))
@@ -207,7 +227,7 @@ def _packed(values: Array, scales: Array, zero_points: Array | None, order: Arra
     if order is not None:
         values = jnp.take_along_axis(values, order[..., None], -2)
     digits = pad_to(values.mT, CHANNELS, DEPTH).reshape(*leading, strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS)
-    nibbles = _transposed(digits, _PACKED_ORDER).reshape(*leading, strips, units, 64, 8)
+    nibbles = _transposed(digits, _PACKED_ORDER).reshape(*leading, strips, units, _WORDS, 8)
 
     def by_strip(per_group: Array) -> Array:
         groups = per_group.shape[-2]

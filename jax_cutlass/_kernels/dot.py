@@ -6,9 +6,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jax_cutlass._core.kernel import Kernel, Operands
+from jax_cutlass._core.kernel import Kernel, Operands, unless_16_bit
 from jax_cutlass._kernels.portable import accumulator
+
+Preset = lax.DotAlgorithmPreset
+
+_BFLOAT16, _FLOAT16 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
+_OWN = {
+    dtype: (preset, preset.name, lax.DotAlgorithm(dtype, dtype, jnp.float32))
+    for dtype, preset in ((_BFLOAT16, Preset.BF16_BF16_F32), (_FLOAT16, Preset.F16_F16_F32))
+}
+"""The names of the kernels' arithmetic on each dtype. `jax.default_matmul_precision` holds a string."""
+_WIDER = (Preset.DEFAULT, Preset.TF32_TF32_F32, Preset.TF32_TF32_F32_X3, Preset.F32_F32_F32)
+_SAME = {
+    _BFLOAT16: (*_OWN[_BFLOAT16], *_WIDER, Preset.BF16_BF16_F32_X3, Preset.BF16_BF16_F32_X6, Preset.BF16_BF16_F32_X9),
+    _FLOAT16: (*_OWN[_FLOAT16], *_WIDER),
+}
+"""The algorithms that come to the same on each dtype: they round no operand, and sum in float32."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,13 +33,21 @@ class DotKernel(Kernel[Operands]):
     # Read while tracing, as jnp.dot does: a `jax.default_matmul_precision` block has ended by the time of lowering.
     precision: Any = dataclasses.field(default_factory=lambda: jax.default_matmul_precision.value)
 
-    def unsupported(self, operands: Any) -> str | None:
-        if isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-            return f"the kernels do not follow precision={self.precision}: leave it out"
-        return None
+    def _element(self, dtype: DTypeLike) -> jnp.dtype:
+        """The dtype in which the kernels would multiply operands of `dtype`."""
+        named = (element for element, names in _OWN.items() if dtype == jnp.float32 and self.precision in names)
+        return next(named, jnp.dtype(dtype))
+
+    def _unless_multiplied(self, dtype: DTypeLike) -> str | None:
+        """`unsupported`, for float operands of `dtype`."""
+        element = self._element(dtype)
+        if isinstance(self.precision, lax.DotAlgorithm | Preset) and self.precision not in _SAME.get(element, ()):
+            return f"the kernels do not follow precision={self.precision} on {jnp.dtype(dtype)}: leave it out"
+        return unless_16_bit(element)
 
     def _dot(self, subscripts: str, a: Array, b: Array, *, final: bool = False) -> Array:
         """A `final` sum is rounded by the dot itself, which spares a GPU the pass over a float32 copy."""
         dtype = a.dtype if final and a.dtype == self.out_dtype else accumulator(a.dtype)
-        precision = self.precision or lax.Precision.DEFAULT
-        return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
+        # Not every platform knows every name for its default.
+        precision = None if self.precision in _SAME.get(a.dtype, ()) else self.precision
+        return jnp.einsum(subscripts, a, b, precision=precision or lax.Precision.DEFAULT, preferred_element_type=dtype)

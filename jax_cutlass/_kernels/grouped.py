@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import launch, unless_16_bit
+from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
@@ -20,6 +21,7 @@ from jax_cutlass._formats import Fp8Array, Int4Array, Quantized, halves, is_floa
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
 from jax_cutlass._kernels import merging, portable
 from jax_cutlass._kernels.dot import DotKernel
+from jax_cutlass._kernels.float16 import narrowed
 from jax_cutlass._kernels.operands import ProductOperands, WeightGradientOperands
 from jax_cutlass._kernels.portable import accumulator, addend
 
@@ -33,9 +35,17 @@ class _GroupedKernel(DotKernel[Operands]):
     deterministic: bool = True
     quantize: bool = False
     """Whether float factors are rounded to FP8. Derivatives pass straight through the rounding."""
+    beside_fp8: bool = False
+    """Whether this is a term of an FP8 product's derivative that has no FP8 factors itself."""
 
     def unsupported(self, operands: Any) -> str | None:
-        return super().unsupported(operands) or (None if self._is_fp8(operands) else unless_16_bit(operands[0].dtype))
+        return None if self._is_fp8(operands) else self._unless_multiplied(operands[0].dtype)
+
+    def _element(self, dtype: DTypeLike) -> jnp.dtype:
+        # The FP8 kernels take wide floats, so the rest of their derivatives must too.
+        if (self.quantize or self.beside_fp8) and jnp.dtype(dtype).itemsize > 2:
+            return jnp.dtype(jnp.bfloat16)
+        return super()._element(dtype)
 
     def is_dense(self, operands: Any) -> bool:
         return operands.group_sizes is None and not self.quantize and is_float(halves(operands[1])[0])
@@ -67,7 +77,8 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
         if not self.is_dense(operands) or operands.num_groups != 1:
             return None
         k, n = operands.x.shape[1], self.results(operands).shape[1]
-        return None if _cuda.beats_xla(operands.m, k, n, transpose_w=self.transpose_w) else _DENSE
+        faster = operands.x.dtype.itemsize == 2 and _cuda.beats_xla(operands.m, k, n, transpose_w=self.transpose_w)
+        return None if faster else _DENSE
 
     def _is_fp8(self, operands: ProductOperands) -> bool:
         w = halves(operands.w)[0]
@@ -84,8 +95,11 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
             "quantize": self.quantize,
             "out_dtype": self.out_dtype,
         }
-        if self._is_fp8(operands) and is_float(operands.x):
-            operands = operands._replace(x=_at_most_32_bits(operands.x), w=jax.tree.map(_at_most_32_bits, operands.w))
+        operands = jax.tree.map(_at_most_32_bits, operands)
+        if not self._is_fp8(operands) and (element := self._element(operands.x.dtype)) != operands.x.dtype:
+            note(f"on copies rounded to {element}")
+            w = operands.w.astype(element) if is_float(operands.w) else operands.w
+            operands = operands._replace(x=operands.x.astype(element), w=w)
         return _cuda.grouped_product(**operands._asdict() | options)
 
     def portable(self, operands: ProductOperands) -> Array:
@@ -136,7 +150,8 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
         if tangents.bias is not None:  # With k = 0, the product is its bias.
             groups, n = bias.shape
             empty = {"x": jnp.zeros((x.shape[0], 0), self._dtype(x)), "w": jnp.zeros((groups, 0, n), self._dtype(x))}
-            plain = dataclasses.replace(self, transpose_w=False, quantize=False)
+            beside_fp8 = self.beside_fp8 or self._is_fp8(operands)
+            plain = dataclasses.replace(self, transpose_w=False, quantize=False, beside_fp8=beside_fp8)
             terms.append(launch(plain, bare._replace(bias=tangents.bias, **empty)))
         if tangents.row_scale is not None or tangents.alpha is not None:
             scales = [] if tangents.row_scale is None else [_scaled(tangents.row_scale, alpha)]
@@ -153,11 +168,14 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
 
     def transpose(self, operands: ProductOperands, cotangents: Array) -> ProductOperands:
         x, w, bias, row_scale = operands.x, operands.w, operands.bias, operands.row_scale
-        dy, none = cotangents.astype(self._dtype(x)), ProductOperands(None, None, None)
+        (dy, unit), none = narrowed(cotangents, self._dtype(x)), ProductOperands(None, None, None)
+        operands = operands._replace(alpha=_times(operands.alpha, unit))
+        # A cotangent has no scale that would fit it to FP8, so it meets a plain FP8 factor in 16 bits.
         if isinstance(x, ShapeDtypeStruct):
-            kernel, swapped = self._reversed(operands, dy)
-            return none._replace(x=launch(kernel, swapped))
+            kernel, swapped = self._reversed(operands._replace(w=w if is_float(x) else w.astype(dy.dtype)), dy)
+            return none._replace(x=launch(dataclasses.replace(kernel, out_dtype=x.dtype), swapped))
         if isinstance(w, ShapeDtypeStruct):
+            operands = operands._replace(x=x.astype(dy.dtype))
             return none._replace(w=self._weight_gradient(operands, dy, w.dtype, transposed=self.transpose_w))
         if isinstance(bias, ShapeDtypeStruct):  # A bias is the weight of an input that is always 1.
             ones = operands._replace(x=jnp.ones_like(x, shape=(x.shape[0], 1)))
@@ -177,17 +195,13 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
         if operands.row_scale is not None:
             live = self._live(operands)
             scale = jnp.where(live, operands.row_scale, 0)
-            if dy.dtype == jnp.float16:  # The scaled copy must neither overflow nor vanish in so narrow a range.
-                unit = _magnitude(scale)
-                scale, alpha = scale / unit, _scaled(unit, alpha)
             narrower = int(dy.shape[1] < operands.x.shape[1])
             rows, index = factors[narrower]
             scaled = scale[:, None] * jnp.where(live[:, None], take_rows(rows, index), 0).astype(scale.dtype)
+            scaled, unit = narrowed(scaled, dy.dtype)
             # The copy keeps an index, if it had one, because that is what drops the other factor's row.
-            factors[narrower] = (
-                scaled.astype(dy.dtype),
-                None if index is None else jnp.where(live, iota(live.shape[0]), -1),
-            )
+            factors[narrower] = scaled, None if index is None else jnp.where(live, iota(live.shape[0]), -1)
+            alpha = _times(alpha, unit)
         (a, a_index), (b, b_index) = reversed(factors) if transposed else factors
         kernel = self._derive(WeightGradient, num_groups=operands.num_groups, out_dtype=dtype)
         sizes, offset = operands.group_sizes, operands.group_offset
@@ -217,8 +231,9 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
             x = quantize_blocks(x, ACTIVATION_BLOCK, -1)
         if is_float(parts[0]):
             parts = (quantize_blocks(self._joined(operands).w, WEIGHT_BLOCK, -1),)
-        w = tuple(map(_float32, parts))
-        return operands._replace(x=_float32(x), w=w if len(w) == 2 else w[0])
+        dtype = accumulator(self._dtype(operands.x))
+        w = tuple(_widened(part, dtype) for part in parts)
+        return operands._replace(x=_widened(x, dtype), w=w if len(w) == 2 else w[0])
 
     def _joined(self, operands: ProductOperands) -> ProductOperands:
         if isinstance(operands.w, tuple):
@@ -255,12 +270,17 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return self.quantize and operands.group_sizes is None and operands.m > 0
 
     def cuda(self, operands: WeightGradientOperands) -> Array:
+        operands = jax.tree.map(_at_most_32_bits, operands)
         if self._is_fp8(operands):
-            a, b = self._in_fp8(operands, lambda rows, block: _cuda.quantize(_at_most_32_bits(rows), block, (-2,))[0])
+            a, b = self._in_fp8(operands, lambda rows, block: _cuda.quantize(rows, block, (-2,))[0])
             note("both factors quantized first")
             out = _cuda.grouped_product(as_matrix(a.mT), b, None, alpha=operands.alpha, out_dtype=self.out_dtype)
             return out.reshape(self.results(operands).shape)
+        element = self._element(operands.a.dtype)
+        note(f"on copies rounded to {element}", when=element != operands.a.dtype)
         options: dict[str, Any] = {
+            "a": operands.a.astype(element),
+            "b": operands.b.astype(element),
             "group_sizes": sizes_or_equal(operands.group_sizes, self.num_groups, operands.m),
             "num_groups": self.num_groups,
             "b_columns": self.b_columns,
@@ -279,7 +299,8 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         if group_sizes is None:
             a, b = _split(a, self.num_groups), _split(b, self.num_groups)
             if self._is_fp8(operands):
-                a, b = map(_float32, self._in_fp8(operands, functools.partial(quantize_blocks, contract_axis=-2)))
+                rounded = self._in_fp8(operands, functools.partial(quantize_blocks, contract_axis=-2))
+                a, b = (factor.dequantize(accumulator(operands.a.dtype)) for factor in rounded)
             out = self._dot("gmk,gmn->gkn", a, b, final=alpha is None)
             return (_scaled(out, alpha) if operands.m else out).astype(self.out_dtype)
         edges = group_edges(group_sizes, group_offset, self.num_groups, operands.m)
@@ -310,7 +331,8 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         for_a = isinstance(a, ShapeDtypeStruct)
         (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))
         kernel = self._derive(GroupedProduct, out_dtype=x.dtype, num_rows=target.shape[0], transpose_w=for_a)
-        w = cotangents.astype(x.dtype)
+        w, unit = narrowed(cotangents, x.dtype)
+        alpha = _times(alpha, unit)
         gradient = launch(kernel, ProductOperands(x, w, group_sizes, gather, scatter, alpha=alpha, group_offset=offset))
         return WeightGradientOperands(gradient, None, None) if for_a else WeightGradientOperands(None, gradient, None)
 
@@ -318,8 +340,8 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return b if self.b_columns is None else b[:, slice(*self.b_columns)]
 
 
-def _float32(factor: Any) -> Array:
-    return factor.dequantize() if isinstance(factor, Quantized) else factor.astype(jnp.float32)
+def _widened(factor: Any, dtype: DTypeLike) -> Array:
+    return factor.dequantize(dtype) if isinstance(factor, Quantized) else factor.astype(dtype)
 
 
 def _at_most_32_bits(array: Array) -> Array:
@@ -334,11 +356,8 @@ def _scaled(array: Array, scale: Array | None) -> Array:
     return array if scale is None else scale * array
 
 
-def _magnitude(values: Array) -> Array:
-    """A power of two that is within a factor of two above the largest finite magnitude in `values`."""
-    values = jnp.abs(lax.stop_gradient(values))
-    _, exponent = jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))
-    return jnp.ldexp(jnp.ones((), values.dtype), jnp.clip(exponent, -100, 100))
+def _times(alpha: Array | None, unit: Array | None) -> Array | None:
+    return unit if alpha is None else _scaled(alpha, unit)
 
 
 def _sum(terms: list[Array]) -> Array:

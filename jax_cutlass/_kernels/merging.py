@@ -37,25 +37,27 @@ def product(kernel: "GroupedProduct", operands: ProductOperands, mapped: Product
         merged = ProductOperands(stack(x, mapped.x), w, None, bias=bias, alpha=alpha, c=c, beta=beta)
         return launch(kernel, merged).reshape(size, num_rows, n)
 
-    if mapped.alpha:
-        row_scale = jnp.ones(one.m, alpha.dtype) if row_scale is None else row_scale
-        row_scale, alpha = alpha[:, None] * jnp.atleast_2d(row_scale), None
     sizes = sizes_or_equal(operands.group_sizes, one.num_groups, one.m)
     edges = _batched_edges(sizes, operands.group_offset, one.num_groups, one.m, size)
     rows = _MergedRows(edges, one.m, shared_groups=not own_weights)
+    gather, scatter = rows.index(gather, one.x.shape[0], stacked=mapped.x), rows.index(scatter, num_rows, stacked=True)
+    row_scale = None if row_scale is None else rows.values(row_scale)
+    if mapped.alpha:  # A dropped row's scale may be NaN, which must not reach alpha's gradient.
+        scale = 1 if row_scale is None else jnp.where((gather >= 0) & (scatter >= 0), row_scale, 0)
+        row_scale, alpha = scale * rows.values(jnp.broadcast_to(alpha[:, None], (size, one.m))), None
     merged = ProductOperands(
         x=stack(x, True) if mapped.x else x,
         w=w,
         group_sizes=rows.group_sizes,
-        gather=rows.index(gather, one.x.shape[0], stacked=mapped.x),
-        scatter=rows.index(scatter, num_rows, stacked=True),
-        row_scale=None if row_scale is None else rows.values(row_scale),
+        gather=gather,
+        scatter=scatter,
+        row_scale=row_scale,
         bias=bias,
         alpha=alpha,
         c=c,
         beta=beta,
     )
-    unique = kernel.unique_indices or scatter is None
+    unique = kernel.unique_indices or operands.scatter is None
     kernel = dataclasses.replace(kernel, num_rows=size * num_rows, unique_indices=unique)
     return launch(kernel, merged).reshape(size, num_rows, n)
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import launch, unless_16_bit
+from jax_cutlass._core import launch
 from jax_cutlass._kernels.dot import DotKernel
+from jax_cutlass._kernels.float16 import narrowed
 
 
 class MultiOperands(NamedTuple):
@@ -34,14 +35,15 @@ class MultiProduct(DotKernel[MultiOperands]):
         )
 
     def unsupported(self, operands: MultiOperands) -> str | None:
-        return super().unsupported(operands) or unless_16_bit(operands.xs[0].dtype)
+        return self._unless_multiplied(operands.xs[0].dtype)
 
     def is_dense(self, operands: MultiOperands) -> bool:
         return True
 
     def cuda(self, operands: MultiOperands) -> tuple[Array, ...]:
         transposes = {"transpose_x": self.transpose_x, "transpose_w": self.transpose_w}
-        return _cuda.multi_product(operands.xs, operands.ws, self.results(operands), **transposes)
+        xs, ws = (tuple(a.astype(self._element(a.dtype)) for a in arrays) for arrays in operands)
+        return _cuda.multi_product(xs, ws, self.results(operands), **transposes)
 
     def portable(self, operands: MultiOperands) -> tuple[Array, ...]:
         subscripts = f"{'km' if self.transpose_x else 'mk'},{'nk' if self.transpose_w else 'kn'}->mn"
@@ -63,11 +65,15 @@ class MultiProduct(DotKernel[MultiOperands]):
 
     def transpose(self, operands: MultiOperands, cotangents: tuple[Array, ...]) -> MultiOperands:
         xs, ws = operands
-        dys = tuple(cotangent.astype(xs[0].dtype) for cotangent in cotangents)
+        dtype = xs[0].dtype
+        dys, units = zip(*(narrowed(cotangent, dtype) for cotangent in cotangents), strict=True)
 
         def product(left: Any, right: Any, *, transpose_x: bool = False, transpose_w: bool = False) -> Any:
-            kernel = dataclasses.replace(self, out_dtype=xs[0].dtype, transpose_x=transpose_x, transpose_w=transpose_w)
-            return launch(kernel, MultiOperands(left, right))
+            kernel = dataclasses.replace(self, out_dtype=dtype, transpose_x=transpose_x, transpose_w=transpose_w)
+            if units[0] is None:
+                return launch(kernel, MultiOperands(left, right))
+            unscaled = launch(dataclasses.replace(kernel, out_dtype=units[0].dtype), MultiOperands(left, right))
+            return tuple((unit * each).astype(dtype) for unit, each in zip(units, unscaled, strict=True))
 
         if isinstance(xs[0], ShapeDtypeStruct):
             factors = (ws, dys) if self.transpose_x else (dys, ws)

@@ -69,11 +69,13 @@ class Combine(Kernel[CombineOperands]):
 
     name = "combine"
 
+    out_dtype: jnp.dtype
+
     def results(self, operands: CombineOperands) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((operands.position.shape[0], operands.rows.shape[1]), operands.rows.dtype)
+        return ShapeDtypeStruct((operands.position.shape[0], operands.rows.shape[1]), self.out_dtype)
 
     def unsupported(self, operands: CombineOperands) -> str | None:
-        return unless_16_bit(operands.rows.dtype)
+        return unless_16_bit(self.out_dtype)
 
     def portable(self, operands: CombineOperands) -> Array:
         rows, position, gates = operands
@@ -82,10 +84,10 @@ class Combine(Kernel[CombineOperands]):
         )
         if gates is not None:
             terms *= jnp.where(position >= 0, gates, 0)[:, :, None]
-        return terms.sum(1).astype(rows.dtype)
+        return terms.sum(1).astype(self.out_dtype)
 
     def cuda(self, operands: CombineOperands) -> Array:
-        return _cuda.combine(*operands, out_dtype=operands.rows.dtype)
+        return _cuda.combine(*operands, out_dtype=self.out_dtype)
 
     def jvp(self, operands: CombineOperands, tangents: CombineOperands) -> Array:
         return jvp_through(self.portable, operands, tangents)

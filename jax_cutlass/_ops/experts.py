@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cutlass._core import Implementation, launch, vary_together
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import fuses_activation
+from jax_cutlass._cuda.routing import term_dtype
 from jax_cutlass._formats import Halves, halves, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._kernels.activated import (
@@ -20,6 +21,7 @@ from jax_cutlass._kernels.activated import (
     ActivationGradientOperands,
     preactivation,
 )
+from jax_cutlass._kernels.float16 import narrowed
 from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands, WeightGradient, WeightGradientOperands
 from jax_cutlass._kernels.portable import accumulator
 from jax_cutlass._kernels.quantize import Quantize, QuantizeOperands
@@ -68,7 +70,7 @@ def _product(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduc
 
 def _unfused(options: Options, tokens: Tokens, experts: Experts, routes: Routes) -> Array:
     pre = preactivation(_product(options, experts.w_in, tokens.x.dtype), _up_operands(tokens, experts, routes))
-    act, shape = options.activation(pre), (len(pre), experts.w_out.shape[1])
+    act, shape = options.activation(_with_stand_ins(pre, routes)), (len(pre), experts.w_out.shape[1])
     if getattr(act, "shape", None) != shape:
         raise ValueError(
             f"activation must map the projection {pre.shape} to an array of shape {shape}, whose width is "
@@ -77,14 +79,26 @@ def _unfused(options: Options, tokens: Tokens, experts: Experts, routes: Routes)
     return _down(options, act.astype(pre.dtype), tokens, experts, routes)
 
 
+def _with_stand_ins(pre: Array, routes: Routes) -> Array:
+    """Fills the masked slots' rows of `pre`, which are 0, with values on which the activation should be finite.
+
+    Their cotangent is 0, but 0 times NaN would reach whatever the activation closes over. They take the first row,
+    which is a valid slot's if there is any, or else distinct positive numbers.
+    """
+    valid = (take_rows(routes.position.ravel(), routes.order) >= 0)[:, None]
+    plain = jnp.linspace(0.25, 0.75, pre.shape[1], dtype=jnp.float32).astype(pre.dtype)[None]
+    return jnp.where(valid, pre, jnp.where(valid[:1], lax.stop_gradient(pre[:1]), plain))
+
+
 def _up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ActivatedOperands:
     return ActivatedOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, experts.bias_in)
 
 
 def _down(options: Options, act: Array, tokens: Tokens, experts: Experts, routes: Routes) -> Array:
-    product = _product(options, experts.w_out, act.dtype)
+    product = _product(options, experts.w_out, term_dtype(act.dtype))
     rows = launch(product, ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out))
-    return launch(Combine(implementation=options.implementation), CombineOperands(rows, routes.position, tokens.gates))
+    combine = Combine(implementation=options.implementation, out_dtype=act.dtype)
+    return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
 def _for_each_pass(options: Options, experts: Experts, contract_axes: tuple[int, ...]) -> list[Experts]:
@@ -130,12 +144,16 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), (activation, _, implementation) = routes, options
     row_gates = take_rows(gates.ravel(), order)
-    d_pre, gated_act, d_row_gates = launch(
-        ActivationGradient(implementation=implementation, activation=activation),
-        ActivationGradientOperands(dy, factors.w_out, group_sizes, pre, tokens, row_gates),
-    )
+    gradient = ActivationGradient(implementation=implementation, activation=activation)
+    operands = ActivationGradientOperands(dy, factors.w_out, group_sizes, pre, tokens, row_gates)
+    if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
+        d_pre, gated_act, d_row_gates = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
+        row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)
+    else:
+        d_pre, gated_act, d_row_gates = launch(gradient, operands)
+    (d_pre, d_pre_unit), (gated_act, act_unit) = narrowed(d_pre, x.dtype), narrowed(gated_act, x.dtype)
 
-    def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Array) -> Any:
+    def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
         if not is_float(parameter):
             return None
         kernel = WeightGradient(
@@ -143,24 +161,27 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         )
         return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows)).reshape(parameter.shape)
 
-    def gradient_of_halves(parameter: Any, **rows: Array) -> Any:
+    def gradient_of_halves(parameter: Any, **rows: Any) -> Any:
+        rows |= {"b": d_pre, "alpha": d_pre_unit}
         if not isinstance(parameter, tuple):
-            return gradient_of(parameter, None, b=d_pre, **rows)
+            return gradient_of(parameter, None, **rows)
         (gate, up), i = parameter, parameter[0].shape[-1]
-        return gradient_of(gate, (0, i), b=d_pre, **rows), gradient_of(up, (i, 2 * i), b=d_pre, **rows)
+        return gradient_of(gate, (0, i), **rows), gradient_of(up, (i, 2 * i), **rows)
 
     # A bias is the weight of an input that is always 1.
-    ones, gated_ones = jnp.ones((len(order), 1), x.dtype), row_gates[:, None].astype(x.dtype)
+    ones, (gated_ones, gate_unit) = jnp.ones((len(order), 1), x.dtype), narrowed(row_gates[:, None], x.dtype)
     d_experts = Experts(
         w_in=gradient_of_halves(w_in, a=x, a_index=tokens),
-        w_out=gradient_of(w_out, a=gated_act, b=dy, b_index=tokens),
+        w_out=gradient_of(w_out, a=gated_act, b=dy, b_index=tokens, alpha=act_unit),
         bias_in=None if bias_in is None else gradient_of_halves(bias_in, a=ones),
-        bias_out=None if bias_out is None else gradient_of(bias_out, a=gated_ones, b=dy, b_index=tokens),
+        bias_out=None
+        if bias_out is None
+        else gradient_of(bias_out, a=gated_ones, b=dy, b_index=tokens, alpha=gate_unit),
     )
 
-    product = GroupedProduct(implementation=implementation, out_dtype=x.dtype, transpose_w=True)
-    d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes))
-    dx = launch(Combine(implementation=implementation), CombineOperands(d_rows, position))
+    product = GroupedProduct(implementation=implementation, out_dtype=term_dtype(x.dtype), transpose_w=True)
+    d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit))
+    dx = launch(Combine(implementation=implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))
 
     d_gates = take_rows(d_row_gates, position.ravel()).reshape(gates.shape)
     if bias_out is not None and len(bias_out):

@@ -12,12 +12,11 @@ from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 
 
 def factor(name: str, value: Any) -> Any:
-    """A float array, or a quantized or plain FP8 one, which takes no gradient."""
+    """A float array, a plain FP8 one, or a quantized one, which takes no gradient."""
     if isinstance(value, Quantized):
-        value._check_whole_blocks()
-        return lax.stop_gradient(value)
+        return lax.stop_gradient(value._checked())
     array = check.as_array(name, value)
-    return lax.stop_gradient(array) if array.dtype in FP8_DTYPES else check.float_array(name, array)
+    return array if array.dtype in FP8_DTYPES else check.float_array(name, array)
 
 
 def wants_fp8(quantize: Any) -> bool:

@@ -140,7 +140,7 @@ def ragged_dot(
     """A replacement for `jax.lax.ragged_dot`, with its dtype rules: `[m, k]` by `[g, k, n]` gives `[m, n]`.
 
     `group_sizes`, `group_offset`, `out_sharding` and `implementation` are as in `grouped_matmul`. Rows beyond the last
-    group are 0. `precision` matters only to float32 operands, which take the portable path.
+    group are 0. Float32 operands take the portable path, unless `precision` is `BF16_BF16_F32` or `F16_F16_F32`.
     """
     lhs = check.with_rank("lhs", check.as_array("lhs", lhs), 2, "[m, k]")
     rhs = check.with_rank("rhs", check.as_array("rhs", rhs), 3, "[g, k, n]")

@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 from jax_cutlass._core import Implementation
 from jax_cutlass._kernels.grouped import GroupedProduct
 
+_ANY_FP8 = (lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
+
 _dot = jax.jit(lax.dot, static_argnames=("precision", "preferred_element_type"))
 
 
@@ -32,6 +34,8 @@ def like_lax(
             dtype = out_dtype
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
         precision = lax.DotAlgorithmPreset[precision]
+    if precision in _ANY_FP8 and lhs.dtype.itemsize == rhs.dtype.itemsize == 1:  # Widening them changed no value.
+        precision = lax.Precision.DEFAULT
     options = {} if precision is None else {"precision": precision}
     kernel = GroupedProduct(implementation=implementation, out_dtype=out_dtype, **options)
     return kernel, lhs.astype(dtype), rhs.astype(dtype)

@@ -93,7 +93,7 @@ def moe(
 def _expert_ids(expert_ids: ArrayLike) -> Array:
     ids = index_array("expert_ids", expert_ids)
     if ids.ndim == 0:
-        raise ValueError("expert_ids must have shape [..., top_k], got a scalar.")
+        raise ValueError("expert_ids must have shape [..., top_k], got a scalar: the top_k axis is missing.")
     return ids
 
 
@@ -103,6 +103,11 @@ def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
     x, ids, gates = float_array("x", x), _expert_ids(expert_ids), float_array("gates", gates)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., h], got a scalar.")
+    if ids.shape == x.shape[:-1]:
+        raise ValueError(
+            f"expert_ids must have shape [..., top_k], but {ids.shape} are the leading axes of x alone: the top_k axis "
+            "is missing. For one expert to a token, pass expert_ids[..., None] and gates[..., None]."
+        )
     if ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"expert_ids must have shape [..., top_k] with the leading axes of x, {x.shape[:-1]}, got {ids.shape}."

@@ -1,13 +1,14 @@
 """`quantize_fp8`."""
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cutlass._core import Implementation, launch, on_shards, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import partition_spec
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK, Fp8Array, check_blocks
+from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._kernels.quantize import Quantize, QuantizeOperands
 
 
@@ -18,7 +19,7 @@ def quantize_fp8(
     contract_axis: int | None = None,
     implementation: Implementation = None,
 ) -> Fp8Array:
-    """Rounds `a` to e4m3, scaled so that each block's largest magnitude is 448. No gradient passes through it.
+    """Rounds `a` to e4m3, scaled so that each block's largest magnitude is 448. A gradient through it is 0, and warns.
 
     Args:
         a: A float array of two or more axes. A block that holds NaN or infinity becomes NaN.
@@ -36,4 +37,6 @@ def quantize_fp8(
 
     (whole,) = kernel.results(QuantizeOperands(jax.ShapeDtypeStruct(a.shape, a.dtype)))  # type: ignore[arg-type]
     spec = partition_spec(*spec_of(a))
-    return on_shards(local, [lax.stop_gradient(a)], [spec], whole._specs_on(jax.typeof(a).sharding.mesh, spec))
+    return on_shards(
+        local, [without_gradient("quantize_fp8", a)], [spec], whole._specs_on(jax.typeof(a).sharding.mesh, spec)
+    )
