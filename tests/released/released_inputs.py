@@ -1,0 +1,107 @@
+"""Seeded inputs for a stored program, and the numbers that its quantized ones stand for.
+
+The `*_v1` layouts are decoded here in NumPy, so that they cannot drift together with the library.
+"""
+
+import zlib
+
+import jax
+import numpy as np
+
+
+def draw(program, exported):
+    """`(arguments, numbers)`: what the program takes, and the same with each quantized array in float64."""
+    rng = np.random.RandomState(zlib.crc32(program.name.encode()))  # NumPy never changes this one's numbers.
+    _, shapes = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+    arguments, numbers = {}, {}
+
+    def one(name, shape):
+        if isinstance(shape, tuple | list):
+            return map(type(shape), zip(*(one(name, part) for part in shape), strict=True))
+        if isinstance(shape, dict):
+            return _int4(rng, shape, program, name) if "packed_v1" in shape else _fp8(rng, shape, program, name)
+        if shape.dtype == np.int32:
+            array = _indices(rng, name, shape.shape, program, shapes).astype(np.int32)
+        else:
+            array = _floats(rng, name, shape.shape, program).astype(shape.dtype)
+        return array, array
+
+    for name, shape in shapes.items():
+        arguments[name], numbers[name] = one(name, shape)
+    return arguments, numbers
+
+
+def spread(per_block, sides, shape):
+    """Repeats each entry over its block of the last two axes."""
+    return np.float64(per_block).repeat(sides[0], -2).repeat(sides[1], -1)[..., : shape[-2], : shape[-1]]
+
+
+def _floats(rng, name, shape, program):
+    scale = 2.0 ** -round(np.log2(max(program.weight_sides(name)[0], 1)) / 2) if name in ("w", "w_in", "w_out") else 1
+    if program.has("fp8", "train") and name in ("x", "dy", "w", "w_in", "w_out"):
+        # Quantizing leaves these as they are, however the blocks lie.
+        return scale * rng.choice([-7, 7], shape) / 2.0 ** rng.randint(2, 5, shape)
+    if name in ("alpha", "beta", "gates"):
+        return np.asarray(rng.uniform(0.3, 0.8, shape))
+    return scale * rng.standard_normal(shape)
+
+
+def _indices(rng, name, shape, program, shapes):
+    if name == "group_offset":
+        return np.ones(shape)
+    if name == "group_sizes":
+        (m,), (g,) = program.numbers("m"), shape
+        if program.has("equal") or g == 0:
+            return np.full(g, m // max(g, 1))
+        return rng.multinomial(max(m - 1, 0), np.full(g, 1 / g))  # The last row is in no group.
+    if name == "expert_ids":
+        (length,) = program.numbers("e")
+    elif name == "gather":
+        length = jax.tree.leaves(shapes["x"])[-1].shape[0]
+    else:
+        (m,) = program.numbers("m")
+        length = m + 3 if program.has("unique") else m // 2 + 1
+    unique = name == "scatter" and program.has("unique")
+    index = rng.choice(max(length, 1), shape, replace=not unique)
+    index.flat[3::14], index.flat[10::14] = -1, length
+    return index
+
+
+def _oriented(stored, program):
+    return stored if program.has("transposed") else stored.mT
+
+
+def _fp8(rng, shapes, program, name):
+    values = (40 * rng.standard_normal(shapes["values_v1"].shape)).astype(shapes["values_v1"].dtype)
+    scales = (2 ** rng.uniform(-1, 1, shapes["scales_v1"].shape) / (40 if name == "x" else 300)).astype(np.float32)
+    by_row = name == "x" and program.has("x1")
+    stored = np.float64(values) * spread(scales.mT if by_row else scales, (1 if by_row else 128, 128), values.shape)
+    return {"values_v1": values, "scales_v1": scales}, stored if name == "x" else _oriented(stored, program)
+
+
+def _int4(rng, shapes, program, name):
+    (k, n), (g, strips, units, _) = program.weight_sides(name), shapes["packed_v1"].shape
+    values = np.zeros((g, 16 * strips, 32 * units), np.uint32)
+    values[:, :n, :k] = rng.randint(16, size=(g, n, k))
+    digits = values.reshape(g, strips, 2, 8, units, 2, 2, 4, 2).transpose(0, 1, 4, 3, 7, 5, 8, 6, 2)
+    words = (digits.reshape(g, strips, units, 64, 8) << np.arange(0, 32, 4, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+    scales = shapes["scales_v1"]
+    leaves = {
+        "packed_v1": words.view(np.int32),
+        "scales_v1": rng.uniform(0.02, 0.05, scales.shape).astype(scales.dtype),
+    }
+
+    def by_element(leaf):
+        groups = leaf.shape[2]
+        by_channel = leaf.reshape(g, strips, groups, 8, 2).transpose(0, 1, 4, 3, 2).reshape(g, 16 * strips, groups)
+        return spread(by_channel, (1, program.group_size or k), (n, k))
+
+    middle = 8.0
+    if "zero_points_v1" in shapes:
+        leaves["zero_points_v1"] = rng.randint(5, 11, scales.shape, np.uint8)
+        middle = by_element(leaves["zero_points_v1"])
+    stored = (values[:, :n, :k] - middle) * by_element(leaves["scales_v1"])
+    if "order_v1" in shapes:
+        leaves["order_v1"] = np.argsort(rng.uniform(size=(g, k))).astype(np.int32)
+        stored = np.take_along_axis(stored, np.argsort(leaves["order_v1"])[:, None], -1)
+    return leaves, _oriented(stored, program)

@@ -1,0 +1,159 @@
+"""Programs that release 00350c9 exported for CUDA still run on today's handlers, and give the right values."""
+
+import dataclasses
+import re
+import tarfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from moe_oracle import activate
+from product_oracle import assert_close, oracle
+from released_inputs import draw, spread
+from released_program import DATA, Program
+
+import jax_cutlass as jc
+
+with tarfile.open(DATA / "exports.tar.xz") as archive:
+    STORED = {member.name: archive.extractfile(member).read() for member in archive}
+
+EPSILON = 2.0**-7  # bfloat16's
+
+
+def on_its_card(name):
+    capability = Program(name).capability
+    marks = [pytest.mark.gpu, pytest.mark.simulated, *[pytest.mark.capability(capability)] * (capability != "9.0")]
+    return pytest.param(name, id=name.replace(" ", "-"), marks=marks)
+
+
+def load(program, config):
+    exported = jax.export.deserialize(bytearray(STORED[program.name]))
+    assert exported.platforms == ("cuda",)
+    device = jax.devices()[0]
+    card = getattr(device, "compute_capability", "8.9" if config.getoption("capability") else "9.0")
+    if card != "9.0" if program.capability == "9.0" else float(card) < float(program.capability):
+        pytest.skip(f"a card of compute capability {card} cannot run this program")
+    return dataclasses.replace(exported, platforms=("cpu",)) if device.platform == "cpu" else exported
+
+
+def check_product(program, got, numbers):
+    dy = numbers.get("dy", np.zeros(got["y"].shape))
+    want, squares = (oracle(numbers, dy, program.has("transposed"), power) for power in (1, 2))
+    for name, value in got.items():
+        tolerance = EPSILON * (np.abs(want[name]) + 3 * np.sqrt(squares[name]))
+        assert_close(value, want[name], tolerance, name)
+
+
+def check_moe(program, got, numbers):
+    def joined(arrays):
+        return np.float64(np.concatenate(arrays, -1) if isinstance(arrays, tuple) else arrays)
+
+    given = {name: joined(array) for name, array in numbers.items()}
+    x, gates, w_in, w_out = (given[name] for name in ("x", "gates", "w_in", "w_out"))
+    dy = given.get("dy", np.zeros_like(x))
+    bias_in, bias_out = (given.get(name, w.sum(1) * 0) for name, w in (("bias_in", w_in), ("bias_out", w_out)))
+    like = {"y": x, "x": x, "gates": gates, "w_in": w_in, "w_out": w_out, "bias_in": bias_in, "bias_out": bias_out}
+    want = {name: np.zeros_like(array) for name, array in like.items()}
+    for (t, j), e in np.ndenumerate(numbers["expert_ids"]):
+        if 0 <= e < len(w_out):
+            act, pull = activate(program.activation, x[t] @ w_in[e] + bias_in[e])
+            out, d_out = act @ w_out[e] + bias_out[e], gates[t, j] * dy[t]
+            d_pre = pull(w_out[e] @ d_out)
+            want["y"][t] += gates[t, j] * out
+            want["x"][t] += w_in[e] @ d_pre
+            want["gates"][t, j] = out @ dy[t]
+            want["w_in"][e] += np.outer(x[t], d_pre)
+            want["w_out"][e] += np.outer(act, d_out)
+            want["bias_in"][e] += d_pre
+            want["bias_out"][e] += d_out
+    error = 0.08 if program.has("fp8", "train") else 0.015  # An FP8 layer rounds its activation too.
+    for name, value in got.items():
+        squares = np.square(want[name])
+        typical = np.sqrt(squares.sum(-1, keepdims=True) / max(squares.shape[-1], 1))
+        overall = np.sqrt(squares.sum() / max(squares.size, 1))
+        assert_close(joined(value), want[name], error * (np.abs(want[name]) + typical + overall), name)
+
+
+def check_multi(program, got, numbers):
+    def check(value, a, b, name):
+        a, b = np.float64(a), np.float64(b)
+        assert_close(value, a @ b, EPSILON * np.abs(a @ b) + 1e-4, name)
+
+    for i, (x, w) in enumerate(zip(numbers["xs"], numbers["ws"], strict=True)):
+        check(got["y"][i], x, w, f"y[{i}]")
+        if program.has("grad"):
+            check(got["xs"][i], numbers["dy"][i], w.T, f"xs[{i}]")
+            check(got["ws"][i], x.T, numbers["dy"][i], f"ws[{i}]")
+
+
+def check_quantize(program, got, numbers):
+    (values, scales), a, (rows, axis) = got["y"], np.float64(numbers["a"]), program.numbers("block axis")
+    height, width = (rows, 128) if axis == -1 else (128, rows)
+    for (g, i, j), scale in np.ndenumerate(scales):
+        largest = np.abs(a[g, i * height : (i + 1) * height, j * width : (j + 1) * width]).max()
+        assert scale == pytest.approx(largest / 448, rel=1e-6)
+    want = a / spread(scales, (height, width), a.shape)
+    assert_close(values, want, np.abs(want) / 16 + 2.0**-10, "values")
+
+
+def check_route(program, got, numbers):
+    (top_k, experts), ids = program.numbers("top e"), numbers["expert_ids"].ravel()
+    keys = np.where((ids >= 0) & (ids < experts), ids, experts)
+    order = np.argsort(keys, kind="stable")
+    for value, want in zip(
+        got["y"], (order, order // top_k, np.bincount(keys, minlength=experts)[:experts]), strict=True
+    ):
+        assert_close(value, want)
+
+
+CHECKS = {
+    "product": check_product,
+    "moe": check_moe,
+    "multi": check_multi,
+    "quantize": check_quantize,
+    "route": check_route,
+}
+
+
+@pytest.mark.parametrize("name", [on_its_card(name) for name in STORED])
+def test_a_stored_program_gives_the_right_values(name, pytestconfig):
+    program = Program(name)
+    exported = load(program, pytestconfig)
+    arguments, numbers = draw(program, exported)
+    CHECKS[program.operation](program, jax.device_get(exported.call(**arguments)), numbers)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        on_its_card("9.0 product m=21 k=40 n=24 g=3 large bias32 c32 beta out32 offset1"),
+        on_its_card("8.0 moe t=9 e=2 top=2 h=40 i=16 swiglu pair bias int4 group=32 zeros"),
+    ],
+)
+def test_a_stored_program_runs_inside_a_jitted_caller(name, pytestconfig):
+    program = Program(name)
+    exported = load(program, pytestconfig)
+    arguments, numbers = draw(program, exported)
+
+    @jax.jit
+    def caller(x, **others):
+        return jax.lax.map(lambda x: 2 * exported.call(x=x, **others)["y"], jnp.stack([x, -x]))
+
+    for y, x in zip(np.float64(caller(**arguments)), (numbers["x"], -numbers["x"]), strict=True):
+        CHECKS[program.operation](program, {"y": y / 2}, numbers | {"x": x})
+
+
+def test_the_stored_programs_call_every_released_target_and_can_be_exported_again():
+    """`export_checks` must go on naming them, for a new program that calls an old one."""
+    called = {
+        target.decode() for data in STORED.values() for target in re.findall(rb"jax_cutlass_\w+?_v1", _module(data))
+    }
+    products = ("grouped_product", "activated_product", "multi_product", "streamed_product")
+    others = ("activation_gradient", "weight_gradient", "quantize", "route", "combine")
+    assert called == {f"jax_cutlass_{name}_v1" for name in (*products, *others)}
+    assert called <= {check.is_custom_call() for check in jc.export_checks()}
+
+
+def _module(data):
+    return jax.export.deserialize(bytearray(data)).mlir_module_serialized
