@@ -119,10 +119,9 @@ class Step:
         """Atomic adds go straight to the result only if that is float32."""
         return jnp.float32 if self.operation == "atomic" else self.dtype
 
-    def draw(self, rng, layers, implementation, *, toy=False):
+    def draw(self, rng, layers, sizes, implementation):
         """The operands by name, each stacked for `layers` steps. A product's result is about as large as its `x`."""
-        family = FAMILIES[self.family]
-        rows, side, groups = family.toy_sizes if toy else family.sizes
+        rows, side, groups = sizes
         is_dense = self.operation in ("matmul", "multi_matmul")
         m, leading = (rows, ()) if is_dense else (rows * groups, (groups,))
 
@@ -166,7 +165,7 @@ class Step:
         if self.format == "Fp8Array":
             return jax.jit(functools.partial(jc.quantize_fp8, implementation=implementation))(w)
         if self.format == "Int4Array":
-            return jax.jit(jc.quantize_int4)(w)
+            return jax.jit(functools.partial(jc.quantize_int4, symmetric=False))(w)
         return w.astype(jnp.float8_e4m3fn) if self.format == "e4m3" else w
 
     def __call__(self, operands, implementation):
@@ -180,7 +179,8 @@ class Step:
         return gradient.reshape(operands["x"].shape).astype(self.result_dtype), None
 
     def _forward(self, implementation, x, c, w, **more):
-        x = x.astype(jnp.float8_e4m3fn if self.format == "e4m3" else self.dtype)
+        if not isinstance(x, jc.Fp8Array):
+            x = x.astype(jnp.float8_e4m3fn if self.format == "e4m3" else self.dtype)
         if self.has_float_weights:
             w = w.astype(self.dtype)
         chosen = {"implementation": implementation}

@@ -130,7 +130,9 @@ class Program:
 
     def draw(self, seed, implementation, *, toy=False):
         """The arguments: a state, and the stacked layers."""
-        layers = self.step.draw(np.random.default_rng(seed), LAYERS, implementation, toy=toy)
+        family = FAMILIES[self.step.family]
+        sizes = family.toy_sizes if toy else family.sizes
+        layers = self.step.draw(np.random.default_rng(seed), LAYERS, sizes, implementation)
         state = layers["x"][0] if self.writes == "carry" else layers["x"]
         return jnp.flip(state, -1), layers
 
@@ -218,7 +220,7 @@ def describe_differences(got, want, tolerance):
         if np.array_equal(*(array.view(f"u{array.itemsize}") for array in (a, b))):
             continue
         is_float = jnp.issubdtype(a.dtype, jnp.floating)
-        a, b = a.astype(np.float32), b.astype(np.float32)
+        a, b = np.atleast_2d(a.astype(np.float32), b.astype(np.float32))
         errors, lengths = _lengths(a - b), _lengths(b)
         # A row whose terms cancel keeps their rounding errors.
         lengths = np.maximum(lengths, lengths.mean(-1, keepdims=True) / 2)

@@ -1,0 +1,183 @@
+"""What XLA's GPU compiler makes of programs: which buffers it shares, and which it copies. No card is needed.
+
+The functions that are handed to `compiler` run in its own process.
+"""
+
+import contextlib
+import os
+from unittest import mock
+
+import gpu_compiler
+import jax
+import jax.numpy as jnp
+import pytest
+from gpu_compiler import compile_for_h100
+from jax import ShapeDtypeStruct, lax
+from program_steps import FAMILIES, Step
+from random_programs import Program
+from shared_buffers import count_calls, unsafe_sharing
+
+import jax_cutlass as jc
+
+MIB = 2**20
+FORCED = {"implementation": "cutlass"}
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    if reason := gpu_compiler.unavailable_reason():
+        is_required = os.environ.get("JAX_CUTLASS_REQUIRE_GPU_COMPILER") == "1"
+        (pytest.fail if is_required else pytest.skip)(f"XLA's GPU compiler is unavailable: {reason}")
+    with gpu_compiler.compiler_process() as process:
+        yield lambda *call, **options: process.submit(*call, **options).result()
+
+
+@contextlib.contextmanager
+def without_barriers():
+    """The library's calls as bare FFI calls, which shows what its barriers prevent and what they cost."""
+    jax.clear_caches()
+    with mock.patch("jax.lax.optimization_barrier", lambda operand: operand):
+        yield
+    jax.clear_caches()
+
+
+def with_and_without_barriers(compile_program, *arguments):
+    guarded = compile_program(*arguments)
+    with without_barriers():
+        return guarded, compile_program(*arguments)
+
+
+def bf16(*shape):
+    return ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def int32(*shape):
+    return ShapeDtypeStruct(shape, jnp.int32)
+
+
+def nbytes(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def compile_program(program):
+    with FAMILIES[program.step.family].chosen():
+        return compile_for_h100(program.compiled("cutlass"), *jax.eval_shape(lambda: program.draw(0, "cutlass")))
+
+
+REPEATED, REWRITTEN = "is another operand too", "written into the array"
+SLICED, STACKED = "because it is a slice", "because its result is an update"
+HAZARDS = {
+    Program(Step("grouped_matmul", "bf16", "large"), "scan", "xc", "carry"): REPEATED,
+    Program(Step("matmul", "f16", "streamer"), "jit", "xc", "carry", donates=True): REPEATED,
+    Program(Step("gather", "Int4Array", "ampere"), "while_loop", "xc", "same"): REWRITTEN,
+    Program(Step("ragged_dot", "bf16", "large"), "fori_loop", "x", "same"): REWRITTEN,
+    Program(Step("dot_general", "bf16", "odd-rows"), "scan", "w", "same"): REWRITTEN,
+    Program(Step("ragged_dot", "bf16", "large", "dx"), "cond", "x", "same", donates=True): REWRITTEN,
+    Program(Step("ragged_dot", "bf16", "large", "dw"), "fori_loop", "c", "same"): REWRITTEN,
+    Program(Step("multi_matmul", "bf16", "large"), "scan", "x", "next"): REWRITTEN,
+    Program(Step("atomic", "bf16", "streamer"), "map", "c", "stack"): SLICED,
+    Program(Step("unique", "Fp8Array", "large"), "scan", "x", "stack"): STACKED,
+    Program(Step("unique", "bf16", "streamer"), "checkpoint", "xc", "same", trains=True): REWRITTEN,
+}
+"""Programs, and a fault that each has with bare calls."""
+
+
+@pytest.mark.parametrize("program", HAZARDS, ids=str)
+def test_no_buffer_is_shared_unsafely(program, compiler):
+    guarded, bare = compiler(with_and_without_barriers, compile_program, program)
+    assert count_calls(guarded.text) > 0
+    assert unsafe_sharing(guarded.text) == []
+    assert any(HAZARDS[program] in fault for fault in unsafe_sharing(bare.text)), "this program shows nothing"
+
+
+def compile_rewriting_weight_gradient():
+    """Its result is larger than its operands, so they are the cheaper ones to copy."""
+
+    def rewrite(i, s, w, sizes):
+        rows = lax.dynamic_slice(s, (i, 0, 0, 0), (1, 1, 64, 1024))[0, 0]
+        _, pull = jax.vjp(lambda w: jc.grouped_matmul(rows, w, sizes, **FORCED), w)
+        return lax.dynamic_update_index_in_dim(s, pull(rows)[0], i, 0)
+
+    program = jax.jit(lambda s, *more: lax.fori_loop(0, len(s), lambda i, s: rewrite(i, s, *more), s))
+    return compile_for_h100(program, bf16(3, 4, 1024, 1024), bf16(4, 1024, 1024), int32(4))
+
+
+def test_a_stacked_weight_gradient_is_neither_copied_nor_written_over_its_operands(compiler):
+    guarded, bare = compiler(with_and_without_barriers, compile_rewriting_weight_gradient)
+    assert unsafe_sharing(guarded.text) == []
+    assert unsafe_sharing(bare.text), "this program shows nothing"
+    assert guarded.temporary_bytes < nbytes(bf16(4, 1024, 1024)) / 4
+
+
+QUANTIZERS = {"bf16": lambda w: w, "fp8": jc.quantize_fp8, "int4": jc.quantize_int4}
+
+
+def compile_scanned_weights(operation, format, family, *, copied=False):
+    """The program, and the bytes of one layer's smallest weight. Everything else is small beside those."""
+    m, side, groups, layers = 32, 4096, 8, 3
+    w_in, w = (jax.eval_shape(QUANTIZERS[format], bf16(layers, groups, side, n)) for n in (2 * side, side))
+
+    def program(x, weights, sizes, ids):
+        def layer(x, weights):
+            w_in, w = lax.optimization_barrier(weights) if copied else weights
+            if operation == "moe":
+                return jc.moe(x, w_in, w, ids, jnp.ones(ids.shape), **FORCED), None
+            return jc.grouped_matmul(x, w, sizes, c=x if operation == "residual" else None, **FORCED), None
+
+        return lax.scan(layer, x, weights)[0]
+
+    with FAMILIES[family].chosen():
+        compiled = compile_for_h100(jax.jit(program), bf16(m, side), (w_in, w), int32(groups), int32(m, 2))
+    return compiled, nbytes(w) // layers
+
+
+@pytest.mark.parametrize("family", ["streamer", "large"])
+@pytest.mark.parametrize("format", QUANTIZERS)
+@pytest.mark.parametrize("operation", ["product", "residual", "moe"])
+def test_scanned_weights_are_not_copied(operation, format, family, compiler):
+    compiled, weight_bytes = compiler(compile_scanned_weights, operation, format, family)
+    assert compiled.temporary_bytes < weight_bytes / 8
+
+
+def test_a_copy_of_scanned_weights_would_show(compiler):
+    compiled, weight_bytes = compiler(compile_scanned_weights, "product", "int4", "streamer", copied=True)
+    assert compiled.temporary_bytes >= weight_bytes
+
+
+def compile_accumulation(rows, donates):
+    groups, k, n = 32, 256, 1280
+    function = jax.jit(
+        lambda c, x, w, sizes: jc.grouped_matmul(x, w, sizes, c=c, **FORCED), donate_argnums=(0,) if donates else ()
+    )
+    c = bf16(groups * rows, n)
+    return compile_for_h100(function, c, bf16(groups * rows, k), bf16(groups, k, n), int32(groups)), nbytes(c)
+
+
+@pytest.mark.parametrize("rows", [8, 5120])
+def test_a_donated_c_is_updated_in_place(rows, compiler):
+    compiled, c_bytes = compiler(compile_accumulation, rows, donates=True)
+    assert compiled.reused_bytes == c_bytes
+    assert compiled.temporary_bytes < c_bytes / 8
+    assert "copy" not in compiled.text
+
+
+def compile_scanned_training():
+    tokens, h, i, experts, layers = 4096, 1024, 512, 32, 4
+
+    def loss(x, weights, ids, gates):
+        def layer(x, weights):
+            return x + jc.moe(x, *weights, ids, gates, **FORCED), None
+
+        return jnp.square(lax.scan(layer, x, weights)[0].astype(jnp.float32)).sum()
+
+    weights = bf16(layers, experts, h, 2 * i), bf16(layers, experts, i, h)
+    routing = int32(tokens, 2), ShapeDtypeStruct((tokens, 2), jnp.float32)
+    return compile_for_h100(jax.jit(jax.grad(loss, (0, 1))), bf16(tokens, h), weights, *routing)
+
+
+def test_barriers_add_little_to_a_scanned_gradient_of_moe(compiler):
+    guarded, bare = compiler(with_and_without_barriers, compile_scanned_training)
+    assert count_calls(guarded.text) == count_calls(bare.text)
+    assert unsafe_sharing(guarded.text) == []
+    assert guarded.temporary_bytes <= 1.1 * bare.temporary_bytes
+    assert guarded.temporary_bytes <= 168 * MIB  # 96 of them are the four layers' inputs and pre-activations.
