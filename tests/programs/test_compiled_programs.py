@@ -69,7 +69,7 @@ SLICED, STACKED = "because it is a slice", "because its result is an update"
 HAZARDS = {
     Program(Step("grouped_matmul", "bf16", "large"), "scan", "xc", "carry"): REPEATED,
     Program(Step("matmul", "f16", "streamer"), "jit", "xc", "carry", donates=True): REPEATED,
-    Program(Step("gather", "Int4Array", "ampere"), "while_loop", "xc", "same"): REWRITTEN,
+    Program(Step("grouped_matmul", "Int4Array", "ampere", "dx"), "while_loop", "x", "same"): REWRITTEN,
     Program(Step("ragged_dot", "bf16", "large"), "fori_loop", "x", "same"): REWRITTEN,
     Program(Step("dot_general", "bf16", "odd-rows"), "scan", "w", "same"): REWRITTEN,
     Program(Step("ragged_dot", "bf16", "large", "dx"), "cond", "x", "same", donates=True): REWRITTEN,
@@ -77,7 +77,7 @@ HAZARDS = {
     Program(Step("multi_matmul", "bf16", "large"), "scan", "x", "next"): REWRITTEN,
     Program(Step("atomic", "bf16", "streamer"), "map", "c", "stack"): SLICED,
     Program(Step("unique", "Fp8Array", "large"), "scan", "x", "stack"): STACKED,
-    Program(Step("unique", "bf16", "streamer"), "checkpoint", "xc", "same", trains=True): REWRITTEN,
+    Program(Step("ragged_dot", "bf16", "streamer"), "checkpoint", "x", "same", trains=True): REWRITTEN,
 }
 """Programs, and a fault that each has with bare calls."""
 
@@ -87,7 +87,8 @@ def test_no_buffer_is_shared_unsafely(program, compiler):
     guarded, bare = compiler(with_and_without_barriers, compile_program, program)
     assert count_calls(guarded.text) > 0
     assert unsafe_sharing(guarded.text) == []
-    assert any(HAZARDS[program] in fault for fault in unsafe_sharing(bare.text)), "this program shows nothing"
+    if HAZARDS[program] != REPEATED or jax.__version_info__ < (0, 12):  # Later ones leave such a call unfused.
+        assert any(HAZARDS[program] in fault for fault in unsafe_sharing(bare.text)), "this program shows nothing"
 
 
 def compile_rewriting_weight_gradient():
