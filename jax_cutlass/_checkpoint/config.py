@@ -1,111 +1,147 @@
-"""Reads how a checkpoint was quantized, in the spellings of the tools that write them."""
+"""Finds a folder's quantization config, and the settings that it gives each layer.
 
-import dataclasses
-import re
+Tools disagree on how their patterns match, and patterns are slow. So a layer's tensors choose among the config's
+settings, and patterns run only where several fit and give different values.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Container, Hashable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from jax_cutlass._checkpoint.files import read_json
+from jax_cutlass._checkpoint.patterns import Patterns
+from jax_cutlass._checkpoint.settings import Malformed, Settings, flat_settings, gptq_format, group_settings, method_of
 
-Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]
-
-_READABLE = "4-bit GPTQ, AWQ and compressed-tensors pack-quantized, and FP8 in 128x128 blocks, can be read"
-_AUTO_ROUND: dict[str, Layout] = {
-    "auto_round": "gptq_v2",
-    "auto_round:gptqmodel": "gptq_v2",
-    "auto_round:auto_gptq": "gptq",
-    "auto_round:gptq": "gptq",
-    "auto_round:auto_awq": "awq",
-    "auto_round:awq": "awq",
-    "auto_round:llm_compressor": "compressed-tensors",
-}
+MAX_CONFIG_BYTES, MAX_ENTRIES, MAX_SETTINGS = 32_000_000, 200_000, 1_000
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Scheme:
-    file: Path
-    config: dict[str, Any]
-    layout: Layout | None
-    refusal: str | None = None
-    """Why the quantized layers cannot be read."""
+class Config:
+    def __init__(self, folder: Path, modules: Container[str]) -> None:
+        """`modules` has the names of those that hold the folder's tensors."""
+        self.file, self.model, self.quantization = _find(folder)
+        self._named: dict[str, Settings] = {}
+        self._tables: list[tuple[Patterns, list[Settings]]] = []
+        self._fitting: dict[Hashable, list[Settings]] = {}
+        groups = [g for g in entries(self.quantization, "config_groups").values() if isinstance(g.get("weights"), dict)]
+        base = flat_settings(self.quantization)
+        if groups and (method_of(self.quantization) == "compressed-tensors" or base.format == "pack-quantized"):
+            self._defaults, others = self._read_groups(groups)
+        else:
+            self._defaults, others = [base], self._read_overrides(modules)
+        self.settings = list(dict.fromkeys([*self._defaults, *others]))
+        self._check_limit(len(self.settings), MAX_SETTINGS, "different settings for its layers")
 
-    def integers(self, layer: str) -> list[tuple[Any, Any]]:
-        """The `(bits, group size)` pairs that the config allows a layer. A group size of -1 is a whole channel."""
-        config = self.config
-        if self.layout == "compressed-tensors":
-            return [
-                (weights.get("num_bits"), weights.get("group_size") or -1)
-                for weights in _weight_settings(config)
-                if weights.get("type", "int") == "int"
-            ]
-        own = config | next((settings for pattern, settings in _overrides(config) if _matches(pattern, layer)), {})
-        return [(own.get("bits", own.get("w_bit")), own.get("group_size", own.get("q_group_size", -1)))]
+    def of_model(self, key: str) -> Any:
+        """A setting of the language model's."""
+        text = self.model.get("text_config")
+        return (text if isinstance(text, dict) and key in text else self.model).get(key)
+
+    def choices(self, module: str) -> list[Settings]:
+        """The settings that a layer may have, for all that is known without running a pattern."""
+        return [self._named[module]] if module in self._named else self.settings
+
+    def fitting(self, module: str, fits: Callable[..., bool], *shapes: Hashable) -> list[Settings]:
+        """The choices for which `fits(settings, *shapes)` holds. Layers of the same shapes share the work."""
+        key = (self._named.get(module), fits, shapes)
+        if key not in self._fitting:
+            self._fitting[key] = [settings for settings in self.choices(module) if fits(settings, *shapes)]
+        return self._fitting[key]
+
+    def decide(self, module: str, fitting: Sequence[Settings], field: str) -> Any:
+        """One of a layer's settings."""
+        values = {getattr(settings, field) for settings in fitting}
+        if len(values) > 1:
+            values = {getattr(settings, field) for settings in self._matched(module) if settings in fitting}
+        if len(values) != 1:
+            raise ValueError(
+                f"{self.file}: it does not settle {field!r} for {module}, and nor do that layer's tensors. "
+                "Give the layer an entry under its exact name."
+            )
+        return self.checked(values.pop())
+
+    def checked(self, value: Any) -> Any:
+        if isinstance(value, Malformed):
+            raise ValueError(f"{self.file}: {value.cause}.")
+        return value
+
+    def _matched(self, module: str) -> list[Settings]:
+        for patterns, settings in self._tables:
+            if (hit := patterns.first_hit(module)) is not None:
+                return [settings[hit]]
+        return self._defaults
+
+    def _read_overrides(self, modules: Container[str]) -> list[Settings]:
+        """GPTQModel's `dynamic`, and AutoRound's `extra_config`."""
+        found = []
+        for key in ("dynamic", "extra_config"):
+            table = entries(self.quantization, key)
+            self._check_limit(len(table), MAX_ENTRIES, f"entries in {key}")
+            patterns: dict[str, Settings] = {}
+            for name, own in table.items():
+                if name.startswith("-:"):  # The tensors say which layers were left out.
+                    continue
+                found.append(settings := flat_settings(ChainMap(own, self.quantization)))
+                if key == "extra_config" and name in modules:
+                    self._named[name] = settings
+                else:
+                    patterns.setdefault(name.removeprefix("+:"), settings)
+            self._tables.append((Patterns(self.file, list(patterns), key == "extra_config"), list(patterns.values())))
+        return found
+
+    def _read_groups(self, groups: list[dict[str, Any]]) -> tuple[list[Settings], list[Settings]]:
+        """compressed-tensors's exact names come first, then its patterns in sorted order, then its classes."""
+        self._check_limit(len(groups), MAX_ENTRIES, "config_groups")
+        found = [group_settings(self.quantization, group) for group in groups]
+        targets = {name: own for group, own in zip(groups, found, strict=True) for name in names(group, "targets")}
+        patterns = sorted(target for target in targets if target.startswith("re:"))
+        self._tables.append((Patterns(self.file, [p[3:] for p in patterns]), [targets[p] for p in patterns]))
+        self._named = {name: own for name, own in targets.items() if not name.startswith("re:")}
+        classes = ["Linear"] if "Linear" in targets else filter(is_class, targets)
+        return list(dict.fromkeys(targets[name] for name in classes)), found
+
+    def _check_limit(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise ValueError(f"{self.file}: it has {count:,} {what}, and the limit is {limit:,}.")
 
 
-def read_scheme(folder: Path) -> Scheme:
+def entries(holder: Any, key: str) -> dict[str, dict[str, Any]]:
+    """The objects in `holder[key]`, by name."""
+    table = holder.get(key) if isinstance(holder, dict) else None
+    return {name: entry for name, entry in table.items() if isinstance(entry, dict)} if isinstance(table, dict) else {}
+
+
+def names(holder: dict[str, Any], key: str) -> list[str]:
+    """The string, or the strings, in `holder[key]`."""
+    value = holder.get(key)
+    return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
+
+
+def is_class(target: str) -> bool:
+    return target.isidentifier() and target[0].isupper()
+
+
+def _find(folder: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
+    """The file that says how the model was quantized, the model's config, and what that file says."""
     file = folder / "config.json"
-    config: dict[str, Any] = {}
-    if file.is_file():
-        model = read_json(file)
-        for holder in (model, model.get("text_config")):
-            for key in ("quantization_config", "compression_config"):
-                if not config and isinstance(holder, dict) and isinstance(holder.get(key), dict):
-                    config = holder[key]
-    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if not config and (folder / name).is_file():
-            file, config = folder / name, {"quant_method": method} | read_json(folder / name)
-    if not config:
-        return Scheme(file, config, None, f"is quantized, but {file.name} has no quantization_config")
-    layout, other = _layout(config)
-    refusal = f"is in the format {other!r}, as {file.name} says. Only {_READABLE}"
-    return Scheme(file, config, layout, None if layout else refusal)
+    model = read_json(file, MAX_CONFIG_BYTES) if file.is_file() else {}
+    holders = [holder for holder in (model, model.get("text_config")) if isinstance(holder, dict)]
+    found = [holder.get(key) for holder in holders for key in ("quantization_config", "compression_config")]
+    config: dict[str, Any] = next((config for config in found if config and isinstance(config, dict)), {})
+    for name, method in _SIDE_FILES.items():
+        if (not config or method == method_of(config) == "gptq") and (folder / name).is_file():
+            side = read_json(folder / name, MAX_CONFIG_BYTES)
+            if config:
+                return file, model, _merged(file, config, name, side)
+            inner = side.get("quantization")
+            return folder / name, model, {"quant_method": method} | (inner if isinstance(inner, dict) else side)
+    return file, model, config
 
 
-def _layout(config: dict[str, Any]) -> tuple[Layout | None, Any]:
-    """The layout, or None and the name of what it is instead."""
-    method = str(config.get("quant_method", config.get("method"))).lower().removeprefix("intel/")
-    if method == "gptq":
-        kind = "marlin" if config.get("is_marlin_format") else config.get("checkpoint_format", config.get("format"))
-        layouts: dict[str, Layout] = {"none": "gptq", "gptq": "gptq", "gptq_v2": "gptq_v2"}
-        return layouts.get(str(kind).lower()), kind
-    if method == "awq":
-        kind = str(config.get("version", config.get("format", "gemm"))).lower()
-        return "awq" if kind == "gemm" else None, f"awq {kind}"
-    if method in ("auto-round", "auto_round"):
-        kind = str(config.get("packing_format", config.get("backend", "auto_round:auto_gptq")))
-        if "int" not in str(config.get("data_type", "int")):
-            return None, f"{kind} {config['data_type']}"
-        return _AUTO_ROUND.get(kind), kind
-    if method == "fp8":
-        block = config.get("weight_block_size")
-        return "fp8" if block == [128, 128] else None, f"fp8 with weight_block_size {block}"
-    if method == "compressed-tensors":
-        kind = config.get("format")
-        blocks = [weights.get("block_structure") for weights in _weight_settings(config)]
-        if kind in ("float-quantized", "naive-quantized"):
-            return "fp8" if blocks and all(b in ([128, 128], "128x128") for b in blocks) else None, f"{kind} {blocks}"
-        return "compressed-tensors" if kind in ("pack-quantized", "mixed-precision") else None, kind
-    return None, method
-
-
-def _weight_settings(config: dict[str, Any]) -> list[dict[str, Any]]:
-    groups = config.get("config_groups")
-    settings = [group.get("weights") for group in _values(groups) if isinstance(group, dict)]
-    return [weights for weights in settings if isinstance(weights, dict)]
-
-
-def _values(mapping: Any) -> list[Any]:
-    return list(mapping.values()) if isinstance(mapping, dict) else []
-
-
-def _overrides(config: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Settings for some layers: GPTQModel's `dynamic`, and AutoRound's `extra_config`."""
-    tables = [config[key] for key in ("dynamic", "extra_config") if isinstance(config.get(key), dict)]
-    return [(name.removeprefix("+:"), own) for table in tables for name, own in table.items() if isinstance(own, dict)]
-
-
-def _matches(pattern: str, layer: str) -> bool:
-    try:
-        return pattern == layer or bool(re.match(pattern, layer))
-    except re.error:
-        return False
+def _merged(file: Path, config: dict[str, Any], name: str, side: dict[str, Any]) -> dict[str, Any]:
+    """Transformers drops the GPTQ settings that it does not know from its copy. Some of them change the values."""
+    merged = side | config
+    if {gptq_format(merged), gptq_format(config | side)} == {"gptq", "gptq_v2"}:
+        raise ValueError(f"{file}: it and {name} disagree on whether the format is gptq or gptq_v2. Correct one.")
+    return merged

@@ -1,179 +1,140 @@
-"""Turns the tensors of a quantized layer into an `Int4Array` or an `Fp8Array`."""
+"""Gathers the tensors that make up each quantized weight, whether or not its format can be read."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
 
-import jax.numpy as jnp
-import numpy as np
+from jax_cutlass._checkpoint.config import Config
+from jax_cutlass._checkpoint.safetensors import Tensor
+from jax_cutlass._checkpoint.settings import Settings
+from jax_cutlass._formats import Matrix
 
-from jax_cutlass._checkpoint.config import Scheme
-from jax_cutlass._checkpoint.files import Tensor
-from jax_cutlass._formats import Fp8Array, Int4Array, Matrix
-from jax_cutlass._formats.base import ceil_div
-from jax_cutlass._formats.fp8 import BLOCK, E4M3
-from jax_cutlass._formats.int4 import DEPTH
+Reader = Callable[[], Matrix]
 
-_SCALES = ("weight_scale_inv", "weight_scale")  # Both multiply.
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of a word's 8 columns lies
-
-
-class Layer(NamedTuple):
-    name: str
-    parts: list[str]
-    """The tensors that it is made of."""
-    read: Callable[[], Matrix]
+# A tensor's role is the end of its name. Those with "_" follow the weight's name, as in "weight_scale" and
+# "down_proj_scale", and the others replace the "weight" in it. The tensor that has the weight's own name has role "".
+_CODES = ("qweight", "_packed", "B", "_blocks", "blocks", "compressed", "_data", "q_weight", "trellis", "W_q", "codes")
+_SIBLINGS = {
+    *(role for role in _CODES if not role.startswith("_")),
+    *("scales", "qzeros", "zeros", "g_idx", "scale", "scale_weight", "pre_quant_scale", "biases", "s", "SCB"),
+    *("bitmask", "shape", "row_offsets", "meta", "scale_packed", "codebooks"),
+}
+_SUFFIX = re.compile(r"(?:_weight)?_(?:scale_inv|scale_2|global_scale|scales?|zero_point|g_idx|shape|packed|blocks)$")
+_READABLE = "4-bit GPTQ, AWQ and compressed-tensors pack-quantized, and e4m3 FP8 in 128x128 blocks, can be read"
 
 
-class _Parts:
-    """A layer's tensors, checked as they are claimed."""
+class Unreadable(ValueError):
+    """A layer is refused when it is looked up. Any other error, which means damage, stops the folder from opening."""
 
-    def __init__(self, tensors: dict[str, Tensor], main: Tensor) -> None:
-        self.layer, self.main, self._tensors, self.claimed = main.name.rpartition(".")[0], main, tensors, [main.name]
 
-    def find(self, suffix: str) -> Tensor | None:
-        return self._tensors.get(f"{self.layer}.{suffix}")
+class Layer:
+    """A quantized weight's tensors, by role, and checked as they are claimed."""
 
-    def claim(self, suffix: str, shape: tuple[int, ...], kind: Any, reason: str = "") -> Tensor:
-        tensor = self.find(suffix)
-        if tensor is None:
-            raise self.main.error(f"needs {self.layer}.{suffix} beside it, which is missing")
-        if tensor.shape != shape or not jnp.issubdtype(tensor.dtype, kind):
-            raise tensor.error(
-                f"is {tensor.dtype}{list(tensor.shape)}, but must be {kind.__name__}{list(shape)}{reason}"
-            )
-        self.claimed.append(tensor.name)
+    def __init__(self, name: str, parts: dict[str, Tensor], role: str, config: Config, folder: Mapping[str, Tensor]):
+        self.name, self.parts, self.role, self.config, self.folder = name, parts, role, config, folder
+        self.codes, self.module = parts[role], module_of(name)
+        self.claimed, self.checked = {role}, {role}
+
+    def claim(self, role: str, shape: tuple[int, ...], kind: Literal["floating", "integer"], why: str = "") -> Tensor:
+        tensor = self.need(role)
+        if tensor.shape != shape or not (tensor.is_float if kind == "floating" else tensor.is_integer):
+            raise tensor.error(f"is {tensor.type}, but must be {kind}{list(shape)}{why}")
         return tensor
 
+    def need(self, role: str) -> Tensor:
+        if role not in self.parts:
+            raise self.missing(role)
+        self.claimed.add(role)
+        return self.parts[role]
 
-def find_layers(tensors: dict[str, Tensor], scheme: Scheme) -> list[Layer]:
-    """The quantized layers. It reads headers only, but for the shapes that compressed-tensors stores as data."""
-    layers = []
-    for parts, kind in _candidates(tensors):
-        if scheme.refusal:
-            raise parts.main.error(scheme.refusal)
-        if kind == "weight" and scheme.layout in ("fp8", "compressed-tensors"):
-            read = _fp8(parts)
-        elif kind == "weight_packed" and scheme.layout == "compressed-tensors":
-            read = _compressed_tensors(parts, scheme)
-        elif kind == "qweight" and scheme.layout in ("gptq", "gptq_v2", "awq"):
-            read = _gptq_or_awq(parts, scheme)
-        else:
-            raise parts.main.error(f"does not belong to the format {scheme.layout}, which {scheme.file.name} names")
-        layers.append(Layer(parts.layer, parts.claimed, read))
-    if scheme.config and not layers:
-        first = next((tensor for tensor in tensors.values() if tensor.dtype.kind in "iu"), None)
-        if scheme.refusal and first:
-            raise first.error(scheme.refusal)
-    return layers
+    def optional(self, role: str) -> Tensor | None:
+        """Some writers store a tensor with no elements for one that they do not need."""
+        if role not in self.parts or self.need(role).is_empty:
+            return None
+        return self.parts[role]
 
+    def missing(self, role: str, why: str = "") -> ValueError:
+        name = self.name + role if role.startswith("_") else f"{self.module}.{role}"
+        state = "empty" if role in self.parts else "missing"
+        return self.codes.error(f"needs {name} beside it{why}, which is {state}")
 
-def _candidates(tensors: dict[str, Tensor]) -> Iterator[tuple[_Parts, str]]:
-    for name, tensor in tensors.items():
-        kind = name.rpartition(".")[2]
-        packed = kind in ("qweight", "weight_packed", "B") and tensor.dtype.kind in "iu"  # B is Marlin's.
-        if packed or (kind == "weight" and tensor.dtype.itemsize == 1):
-            yield _Parts(tensors, tensor), kind
+    def decide(self, fitting: Sequence[Settings], field: str) -> object:
+        return self.config.decide(self.module, fitting, field)
 
+    def unreadable(self, cause: str) -> ValueError:
+        return self.codes.error(f"{cause}. Only {_READABLE}", Unreadable)
 
-def _fp8(parts: _Parts) -> Callable[[], Matrix]:
-    values = parts.main
-    if values.dtype != E4M3 or len(values.shape) < 2:
-        raise values.error(f"is {values.dtype}{list(values.shape)}, but an 8-bit weight must be a float8_e4m3fn matrix")
-    shape = (*values.shape[:-2], *(ceil_div(length, BLOCK) for length in values.shape[-2:]))
-    suffix = next((suffix for suffix in _SCALES if parts.find(suffix)), _SCALES[0])
-    scales = parts.claim(suffix, shape, jnp.floating, ", for blocks of 128x128")
-    return lambda: Fp8Array.from_parts(values.read(), scales.read().astype(np.float32), contract_axis=-1)
+    def foreign(self) -> ValueError:
+        """The refusal of a layer that is in none of the formats that can be read."""
+        file = self.config.file.name
+        stored = ", with ".join(f"{part.name.rpartition('.')[2]} {part.type}" for part in list(self.parts.values())[:5])
+        if not self.config.quantization:
+            return self.unreadable(f"is quantized, but {file} has no quantization_config. It is stored as {stored}")
+        formats = list(dict.fromkeys(repr(settings.format) for settings in self.config.choices(self.module)[:8]))
+        return self.unreadable(f"is in the format {' or '.join(formats)}, as {file} says, and is stored as {stored}")
 
 
-def _gptq_or_awq(parts: _Parts, scheme: Scheme) -> Callable[[], Matrix]:
-    words, awq = _words(parts.main, scheme), scheme.layout == "awq"
-    k, n = (words.shape[0], 8 * words.shape[1]) if awq else (8 * words.shape[0], words.shape[1])
-    size, groups, reason = _grouping(parts, scheme, k, lambda count: (count, n), "scales")
-    scales = parts.claim("scales", (groups, n), jnp.floating, reason)
-    zeros = parts.claim("qzeros", (groups, ceil_div(n, 8)), jnp.int32, reason)
-    g_idx = parts.claim("g_idx", (k,), jnp.integer) if parts.find("g_idx") else None
-
-    def read() -> Matrix:
-        zero_words = zeros.read().view(np.uint32)
-        if scheme.layout == "gptq":
-            if (_nibbles(zero_words, 1) == 15).any():
-                warnings.warn(
-                    f"{zeros.file}: tensor {zeros.name} has zero points of 0, which GPTQ v1 stores ambiguously. They "
-                    "are read as GPTQModel writes them; files from AutoGPTQ have lost those beside them.",
-                    stacklevel=3,
-                )
-            zero_words = zero_words + np.uint32(0x11111111)  # It was subtracted from the whole word, with borrows.
-        order = _AWQ_NIBBLES if awq else None
-        values, zero_points = _nibbles(words.read(), int(awq), order), _nibbles(zero_words, 1, order)[:, :n]
-        return _int4(values, scales.read(), zero_points, size, g_idx)
-
-    return read
+def module_of(name: str) -> str:
+    return name.removesuffix(".weight")
 
 
-def _compressed_tensors(parts: _Parts, scheme: Scheme) -> Callable[[], Matrix]:
-    words = _words(parts.main, scheme)
-    n, k = map(int, parts.claim("weight_shape", (2,), jnp.integer).read())
-    if words.shape != (n, ceil_div(k, 8)):
-        raise words.error(f"has shape {list(words.shape)}, which is not 4 bits for each of the {n} x {k} weights")
-    size, groups, reason = _grouping(parts, scheme, k, lambda count: (n, count), "weight_scale")
-    scales = parts.claim("weight_scale", (n, groups), jnp.floating, reason)
-    zeros = parts.find("weight_zero_point")
-    packed_zeros = zeros is not None and zeros.dtype == np.int32
-    if zeros:
-        parts.claim("weight_zero_point", (ceil_div(n, 8) if packed_zeros else n, groups), jnp.integer, reason)
-    g_idx = parts.claim("weight_g_idx", (k,), jnp.integer) if parts.find("weight_g_idx") else None
-
-    def read() -> Matrix:
-        # Packed numbers are stored with 8 added. Old releases left the zero points signed, and unpacked.
-        zero_points = None if not zeros else _nibbles(zeros.read(), 0)[:n].T if packed_zeros else zeros.read().T + 8
-        return _int4(_nibbles(words.read(), 1)[:, :k].T, scales.read().T, zero_points, size, g_idx)
-
-    return read
+def find_layers(tensors: dict[str, Tensor], unlisted: Iterable[Tensor], config: Config) -> list[Layer]:
+    weights: dict[str, dict[str, Tensor]] = {}
+    for tensor in tensors.values():
+        name, role = _place(tensor.name)
+        weights.setdefault(name, {})[role] = tensor
+    for tensor in unlisted:  # An index that forgets a layer's zero points must not change its values.
+        name, role = _place(tensor.name)
+        if name in weights and role and role not in _CODES:
+            weights[name].setdefault(role, tensor)
+    known = any(settings.format in ("gptq", "gptq_v2", "awq", "pack-quantized", "fp8") for settings in config.settings)
+    foreign = bool(config.quantization) and not known
+    roles = {name: _role_of_codes(name, parts, config, foreign) for name, parts in weights.items()}
+    return [Layer(name, weights[name], role, config, tensors) for name, role in roles.items() if role is not None]
 
 
-def _words(tensor: Tensor, scheme: Scheme) -> Tensor:
-    widths = [bits for bits, _ in scheme.integers(tensor.name.rpartition(".")[0])]
-    if 4 not in widths:
-        raise tensor.error(
-            f"has {' or '.join(map(str, widths)) or 'no integer'} bits, as {scheme.file.name} says. Only 4 can be read"
-        )
-    if tensor.dtype != np.int32 or len(tensor.shape) != 2:
-        raise tensor.error(f"is {tensor.dtype}{list(tensor.shape)}, but packed weights must be an int32 matrix")
-    return tensor
+def _place(name: str) -> tuple[str, str]:
+    """The name of the weight that a tensor would be part of, and its role there."""
+    module, dot, last = name.rpartition(".")
+    outer, marker, rest = name.partition(".weight.")
+    if marker and rest and last not in ("weight", "bias"):
+        return f"{outer}.weight", rest  # As in bitsandbytes's "weight.absmax"
+    if last in _SIBLINGS:
+        return f"{module}{dot}weight", last
+    if suffix := _SUFFIX.search(last):
+        return name.removesuffix(suffix[0]), suffix[0]
+    return name, ""
 
 
-def _grouping(
-    parts: _Parts, scheme: Scheme, k: int, shape_for: Callable[[int], tuple[int, int]], scales: str
-) -> tuple[int, int, str]:
-    """The group size, the number of groups, and the words that blame the config. It may offer several sizes."""
-    sizes = [size for bits, size in scheme.integers(parts.layer) if bits == 4]
-    for size in sizes:
-        if not isinstance(size, int) or not (size == -1 or size >= k or (size > 0 and size % DEPTH == 0)):
-            raise parts.main.error(
-                f"has groups of {size}, as {scheme.file.name} says. They must be multiples of {DEPTH}"
-            )
-    counts = {size: 1 if size == -1 else ceil_div(k, size) for size in sizes}
-    stored = getattr(parts.find(scales), "shape", None)
-    size = next((size for size in sizes if shape_for(counts[size]) == stored), sizes[0])
-    return size, counts[size], f", for k={k} and the group size {size} in {scheme.file.name}"
+def _role_of_codes(name: str, parts: dict[str, Tensor], config: Config, foreign: bool) -> str | None:
+    """Which of the parts holds the quantized numbers, or None if they are all plain tensors."""
+    declared, scaled = bool(config.quantization), any("scale" in role for role in parts)
+    for role in _CODES:
+        if role in parts and (parts[role].is_integer or parts[role].bits <= 8 or "bitmask" in parts):
+            unmistakable = role in ("qweight", "B") or parts[role].name.endswith(".weight_packed")
+            if unmistakable or declared or scaled or "bitmask" in parts:
+                return role
+    if (own := parts.get("")) is None:
+        unknown = (role for role, part in parts.items() if part.is_integer and part.bits < 64)
+        return next(unknown, None) if foreign else None
+    last = name.rpartition(".")[2]
+    is_weight = last == "weight"
+    like_weights = len(own.shape) >= 2 and ("weight" in last or "proj" in last or "expert" in name)
+    if own.kind == "BOOL":
+        quantized = False
+    elif own.bits <= 8:
+        unexplained = like_weights or (own.is_float and len(own.shape) >= 2)
+        quantized = is_weight or scaled or foreign or (declared and unexplained)
+    elif own.is_integer:
+        quantized = own.bits < 64 and (scaled or foreign or (declared and is_weight))
+    else:
+        quantized = declared and like_weights and _floats_are_codes(parts, config)
+    return "" if quantized else None
 
 
-def _nibbles(words: np.ndarray, axis: int, order: list[int] | None = None) -> np.ndarray:
-    """Each word of a matrix as 8 numbers along `axis`: its nibbles from the low end, or those that `order` lists."""
-    shape = list(words.shape)
-    shape[axis] *= 8
-    return np.stack([(words >> 4 * i).astype(np.uint8) & 15 for i in order or range(8)], axis + 1).reshape(shape)
-
-
-def _int4(values: np.ndarray, scales: np.ndarray, zero_points: Any, size: int, g_idx: Tensor | None) -> Int4Array:
-    zero_points = None if zero_points is None or (zero_points == 8).all() else zero_points
-    groups = None if g_idx is None else g_idx.read()
-    if groups is not None and (groups == -1).all():  # compressed-tensors's mark for no reordering
-        groups = None
-    try:
-        return Int4Array.from_parts(values, scales, zero_points, group_size=size, g_idx=groups).mT
-    except ValueError as error:
-        if g_idx is None:
-            raise
-        raise g_idx.error(f"cannot be used: {str(error).rstrip('.')}") from None
+def _floats_are_codes(parts: dict[str, Tensor], config: Config) -> bool:
+    """Codes may have been widened, or packed into floats. But compressed-tensors also saves before it rounds."""
+    rounded = config.quantization.get("quantization_status", "compressed") == "compressed"
+    if not rounded or config.quantization.get("format") in ("dense", "fakequant"):
+        return False
+    return any(role.startswith(("_scale", "_weight_scale")) or role in ("absmax", "pre_quant_scale") for role in parts)

@@ -9,25 +9,14 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checkpoint_folders import GPTQ, gptq_layer, split, write
 from product_oracle import assert_close
 
 import jax_cutlass as jc
 
-DATA = Path(__file__).parent / "data/checkpoints"
+DATA = Path(__file__).parents[1] / "data/checkpoints"
 FOLDERS = sorted(path.name for path in DATA.iterdir() if (path / "config.json").exists())
 DOWN = "model.layers.0.mlp.down_proj"
-KINDS = {"int32": "I32", "float16": "F16", "uint8": "U8", "float32": "F32", "uint32": "I32"}
-
-
-def write(folder, tensors, name="model.safetensors", **config):
-    header, data = {}, b""
-    for key, array in tensors.items():
-        header[key] = {"dtype": KINDS[array.dtype.name], "shape": array.shape}
-        header[key]["data_offsets"] = len(data), len(data := data + array.tobytes())
-    text = json.dumps(header).encode()
-    (folder / name).write_bytes(len(text).to_bytes(8, "little") + text + data)
-    (folder / "config.json").write_text(json.dumps({"quantization_config": config} if config else {}))
-    return folder
 
 
 def edit(file, change):
@@ -61,14 +50,6 @@ def test_a_loaded_weight_multiplies(name, implementation):
     weight, want = jc.load_checkpoint(DATA / name)[f"{DOWN}.weight"], np.load(DATA / name / "dequantized.npz")[DOWN]
     y = jc.matmul(jnp.eye(want.shape[1], dtype=jnp.float16), weight, transpose_w=True, implementation=implementation)
     assert_close(y, want.T, tolerance=2**-7 * abs(want.T) + 1e-6)
-
-
-def gptq_layer(zeros, k=128):
-    words = {"qweight": np.full((k // 8, 8), 0x99999999, np.uint32), "qzeros": np.full((1, 1), zeros, np.uint32)}
-    return {f"a.{name}": array for name, array in (words | {"scales": np.ones((1, 8), np.float16)}).items()}
-
-
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
 
 @pytest.mark.parametrize(
@@ -116,38 +97,6 @@ def test_opening_reads_no_tensor_and_a_lookup_reads_one(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 6 << 20
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"bits": 8}, r"a.qweight has 8 bits"),
-        ({"is_marlin_format": True}, r"a.qweight is in the format 'marlin'"),
-        ({"checkpoint_format": "marlin"}, r"a.qweight is in the format 'marlin'"),
-        ({"quant_method": "awq", "version": "gemv"}, r"a.qweight is in the format 'awq gemv'"),
-        (
-            {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"},
-            r"a.qweight is in the format 'mxfp4",
-        ),
-        (
-            {"group_size": 32},
-            r"a.scales is float16\[1, 8\], but must be floating\[4, 8\].* group size 32 in config.json",
-        ),
-        ({"group_size": 16}, r"a.qweight has groups of 16"),
-    ],
-)
-def test_what_cannot_be_read_is_named(tmp_path, config, message):
-    with pytest.raises(ValueError, match=rf"model.safetensors: tensor {message}"):
-        jc.load_checkpoint(write(tmp_path, gptq_layer(0), **GPTQ | config))
-
-
-def test_packed_weights_need_a_config_and_their_scales(tmp_path):
-    with pytest.raises(ValueError, match=r"a.qweight is quantized, but config.json has no quantization_config"):
-        jc.load_checkpoint(write(tmp_path, gptq_layer(0)))
-    with pytest.raises(ValueError, match=r"a.qweight needs a.scales"):
-        jc.load_checkpoint(write(tmp_path, {"a.qweight": gptq_layer(0)["a.qweight"]}, **GPTQ))
-    with pytest.raises(ValueError, match=r"experts_blocks is in the format 'mxfp4'"):
-        jc.load_checkpoint(write(tmp_path, {"experts_blocks": np.zeros(4, np.uint8)}, quant_method="mxfp4"))
 
 
 @pytest.fixture
@@ -210,3 +159,46 @@ def test_pickles_are_refused(tmp_path):
         jc.load_checkpoint(tmp_path)
     with pytest.raises(FileNotFoundError, match="local folder"):
         jc.load_checkpoint(tmp_path / "org/model")
+
+
+def test_a_file_is_no_folder(tmp_path):
+    with pytest.raises(FileNotFoundError, match=f"pass its folder, '{tmp_path}'"):
+        jc.load_checkpoint(write(tmp_path, {}) / "model.safetensors")
+
+
+@pytest.mark.parametrize("side", ["._model.safetensors", "._model.safetensors.index.json", "._m-1-of-2.safetensors"])
+def test_a_macs_side_file_is_ignored(tmp_path, side):
+    (tmp_path / side).write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+    assert_close(jc.load_checkpoint(write(tmp_path, gptq_layer(), **GPTQ))["a.weight"].dequantize(), 1)
+
+
+def test_only_files_are_opened(tmp_path):
+    (tmp_path / "model.safetensors").mkdir()
+    with pytest.raises(FileNotFoundError, match=r"model.safetensors: .* is not a file"):
+        jc.load_checkpoint(tmp_path)
+
+
+def test_a_relative_path_outlives_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"t": np.ones(2, np.float32)}))
+    checkpoint = jc.load_checkpoint(".")
+    monkeypatch.chdir(DATA)
+    assert_close(checkpoint["t"], 1)
+
+
+@pytest.mark.parametrize(("name", "part"), [("gptqmodel-v2", "g_idx"), ("compressed-tensors-asymmetric", "point")])
+def test_an_index_that_forgets_a_part_changes_no_value(tmp_path, name, part):
+    shutil.copytree(DATA / name, tmp_path, dirs_exist_ok=True)
+    places = {key: file.name for file in tmp_path.glob("*.safetensors") for key in split(file.read_bytes())[0]}
+    listed = {key: place for key, place in places.items() if not key.endswith((part, "__metadata__"))}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+    got, want = (jc.load_checkpoint(folder)[f"{DOWN}.weight"].dequantize() for folder in (tmp_path, DATA / name))
+    assert_close(got, np.asarray(want))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(shards, encoding):
+    folder, _ = shards
+    want = jc.load_checkpoint(folder)[f"{DOWN}.weight"].dequantize()
+    for file in folder.glob("*.json"):
+        file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    assert_close(jc.load_checkpoint(folder)[f"{DOWN}.weight"].dequantize(), np.asarray(want))
