@@ -23,12 +23,12 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTI
 include(cmake/Toolchain.cmake)
 include(cmake/Kernels.cmake)
 
+# A file's suffix names the cards that it is compiled for.
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS cpp/kernels/*.sm90a.cu)
+file(GLOB_RECURSE ampere_sources CONFIGURE_DEPENDS cpp/kernels/*.sm80.cu)
+file(GLOB_RECURSE ada_sources CONFIGURE_DEPENDS cpp/kernels/*.sm89.cu)
 file(GLOB_RECURSE generic_sources CONFIGURE_DEPENDS cpp/kernels/*.cu cpp/kernels/*.cc)
-file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS cpp/kernels/sm90/*.cu cpp/kernels/sm90/*.cc)
-file(GLOB_RECURSE ampere_sources CONFIGURE_DEPENDS cpp/kernels/tiled/*.cu cpp/kernels/sm80/*.cu)
-set(ada_sources "${PROJECT_SOURCE_DIR}/cpp/kernels/tiled/instances/ada.cu")
-list(REMOVE_ITEM generic_sources ${hopper_sources} ${ampere_sources})
-list(REMOVE_ITEM ampere_sources ${ada_sources})
+list(REMOVE_ITEM generic_sources ${hopper_sources} ${ampere_sources} ${ada_sources})
 file(GLOB ffi_sources CONFIGURE_DEPENDS cpp/ffi/*.cc)
 
 add_library(handlers OBJECT ${ffi_sources})

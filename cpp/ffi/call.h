@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/common/quantized.h"
+#include "kernels/formats/format.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_cutlass::ffi {

@@ -1,4 +1,4 @@
-#include "kernels/grouped.h"
+#include "kernels/product.h"
 
 #include "ffi/targets.h"
 #include "kernels/tiled/tiled.h"
@@ -27,7 +27,7 @@ Factors factors_of(const Call& call) {
 // The scratch that a call brings tells which family it was planned for.
 template <class Problem>
 void launch(const Call& call, const Problem& problem) {
-  if (!call.optional("edges")) return sm90::launch(call.stream(), problem);
+  if (!call.optional("edges")) return persistent::launch(call.stream(), problem);
   const tiled::Plan plan{.tokens = int(call.integer("tokens")),
                          .channels = int(call.integer("channels")),
                          .vector = int(call.integer("vector")),

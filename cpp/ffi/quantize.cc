@@ -1,4 +1,4 @@
-#include "kernels/quantize.h"
+#include "kernels/quantize/quantize.h"
 
 #include "ffi/targets.h"
 

@@ -1,4 +1,4 @@
-#include "kernels/routing.h"
+#include "kernels/routing/routing.h"
 
 #include "ffi/targets.h"
 

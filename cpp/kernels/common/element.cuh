@@ -44,6 +44,19 @@ CUTLASS_DEVICE float2 unpack(uint32_t word) {
   }
 }
 
+template <class Element>
+using Pair = std::conditional_t<std::is_same_v<Element, BFloat16>, __nv_bfloat162, __half2>;
+
+template <class Element>
+CUTLASS_DEVICE Pair<Element> as_pair(uint32_t word) {
+  return reinterpret_cast<Pair<Element>&>(word);
+}
+
+template <class Two>
+CUTLASS_DEVICE uint32_t as_word(Two pair) {
+  return reinterpret_cast<uint32_t&>(pair);
+}
+
 // An optional array whose elements are float32 or the kernel's 16-bit type, as the call decides.
 struct FloatArray {
   void* data = nullptr;

@@ -1,11 +1,11 @@
 // A block holds a 128 x 128 tile in registers, 8 x 8 to a thread, so the input is read once for both orientations.
 // `quantize_blocks` in jax_cutlass/_formats/fp8.py must give the same bits.
 
-#include "kernels/quantize.h"
+#include "kernels/quantize/quantize.h"
 
 #include <climits>
 
-#include "kernels/common/dequantize.cuh"
+#include "kernels/formats/fp8.cuh"
 
 namespace jax_cutlass {
 namespace {

@@ -1,7 +1,7 @@
 // Sums rows in a fixed order, and fills the rows that a scatter missed. A thread takes 8 columns of one row.
 
 #include "kernels/common/element.cuh"
-#include "kernels/routing.h"
+#include "kernels/routing/routing.h"
 
 namespace jax_cutlass {
 namespace {

@@ -4,7 +4,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/common/element.cuh"
-#include "kernels/routing.h"
+#include "kernels/routing/routing.h"
 
 namespace jax_cutlass {
 namespace {

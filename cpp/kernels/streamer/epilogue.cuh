@@ -2,7 +2,7 @@
 // which suits any n, and makes all its choices at run time.
 #pragma once
 
-#include "kernels/sm80/tile_terms.cuh"
+#include "kernels/mma/tile_terms.cuh"
 #include "kernels/streamer/schedule.cuh"
 
 namespace jax_cutlass::streamer {

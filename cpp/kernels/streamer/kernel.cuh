@@ -10,7 +10,7 @@ namespace jax_cutlass::streamer {
 // A row of the table as a type, once it has passed the checks.
 template <Variant V>
 struct Shape {
-  static constexpr Format kFormat = V.format;
+  static constexpr Pairing kPairing = V.pairing;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
   static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();

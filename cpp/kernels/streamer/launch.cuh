@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "kernels/sm80/scaled_operands.cuh"
+#include "kernels/mma/scaled_operands.cuh"
 #include "kernels/streamer/kernel.cuh"
 #include "kernels/streamer/launch_clusters.cuh"
 

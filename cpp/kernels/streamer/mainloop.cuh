@@ -3,7 +3,7 @@
 // The work is bound by memory, so what counts is that all stages but one are in flight at every moment.
 #pragma once
 
-#include "kernels/sm80/ring.cuh"
+#include "kernels/mma/ring.cuh"
 #include "kernels/streamer/schedule.cuh"
 
 namespace jax_cutlass::streamer {

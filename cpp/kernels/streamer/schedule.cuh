@@ -13,12 +13,12 @@
 
 #include <cstdint>
 
-#include "kernels/sm80/params.cuh"
+#include "kernels/mma/params.cuh"
 #include "kernels/streamer/variants.h"
 
 namespace jax_cutlass::streamer {
 
-struct Params : sm80::Params {
+struct Params : mma::Params {
   int steps;  // Stages along k
 
   // The host prepares these divisions, since they stand between the start of a block and its first load.

@@ -2,7 +2,7 @@
 // A lock would save that launch, but would have to be cleared before every call.
 #pragma once
 
-#include "kernels/sm80/ring.cuh"
+#include "kernels/mma/ring.cuh"
 #include "kernels/streamer/schedule.cuh"
 
 namespace jax_cutlass::streamer {

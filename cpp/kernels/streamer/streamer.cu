@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/common/device.h"
+#include "kernels/arch/device.h"
 #include "kernels/streamer/stream_k.cuh"
 
 namespace jax_cutlass::streamer {
@@ -14,7 +14,7 @@ namespace jax_cutlass::streamer {
 template <class Element>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks);
 
-// In sm90/streamer/launch.cu.
+// In wgmma/launch.sm90a.cu.
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params);
 
 namespace {
@@ -24,7 +24,7 @@ constexpr int kHopper = 90;
 const Variant& find_variant(const Plan& plan, const Product& product, const Params& params) {
   const bool aligned = has_aligned_rows(product, params);
   for (const Variant& variant : kVariants) {
-    if (variant.format == format_of(product) && variant.tokens == plan.tokens && variant.channels == plan.channels &&
+    if (variant.pairing == pairing_of(product) && variant.tokens == plan.tokens && variant.channels == plan.channels &&
         variant.depth == plan.depth && (aligned || variant.vector == 1)) {
       return variant;
     }
@@ -33,7 +33,7 @@ const Variant& find_variant(const Plan& plan, const Product& product, const Para
 }
 
 int64_t most_row_tiles(const Groups& groups, int tokens) {
-  if (groups.sizes) return sm80::most_row_tiles(groups.num_local, groups.rows, tokens);
+  if (groups.sizes) return mma::most_row_tiles(groups.num_local, groups.rows, tokens);
   return int64_t{groups.num_local} * ceil_div(groups.rows / groups.num_local, tokens);
 }
 

@@ -1,7 +1,7 @@
 // The small-M products, which stream each weight once at the speed of memory. They take any k and n above 0.
 #pragma once
 
-#include "kernels/sm80/product.h"
+#include "kernels/mma/product.h"
 
 namespace jax_cutlass::streamer {
 
@@ -13,6 +13,6 @@ struct Plan {
   Tensor partials;              // Stream-K, if present: float32 scratch, [blocks, 2, tokens * channels].
 };
 
-void launch(Stream stream, const Plan& plan, const sm80::Product& product);
+void launch(Stream stream, const Plan& plan, const mma::Product& product);
 
 }  // namespace jax_cutlass::streamer

@@ -1,14 +1,14 @@
 // The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/streamer_variants.py` has a copy.
 #pragma once
 
-#include "kernels/sm80/product.h"
+#include "kernels/mma/product.h"
 
 namespace jax_cutlass::streamer {
 
-using namespace sm80;
+using namespace mma;
 
 struct Variant {
-  Format format;
+  Pairing pairing;
   int tokens;         // Rows of x in a tile.
   int channels;       // Columns of the product in a tile.
   int depth;          // Elements of k in a stage.
@@ -18,7 +18,7 @@ struct Variant {
   int vector;         // Elements in one load: 8, or 1 for rows that do not start on 16-byte boundaries.
 
   constexpr int threads() const { return 32 * channel_warps * depth_warps; }
-  constexpr bool is_quantized() const { return format != Format::kKN && format != Format::kNK; }
+  constexpr bool is_quantized() const { return pairing != Pairing::kKN && pairing != Pairing::kNK; }
 
   // Stream-K's loop and dequantizing together need more than 128 registers, which a large block cannot spare.
   constexpr bool has_stream_k() const { return !is_quantized() || threads() <= 128; }
@@ -42,32 +42,32 @@ constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GPU runs
 // clang-format off
 inline constexpr Variant kVariants[] = {
     // format          tokens channels depth stages channel_warps depth_warps vector
-    {Format::kKN,      16,    32,      256,  4,      2,            4,          8},
-    {Format::kKN,      16,    64,      128,  4,      2,            4,          8},
-    {Format::kKN,      16,    128,     64,   4,      4,            1,          8},
-    {Format::kKN,      32,    64,      128,  4,      2,            4,          8},
-    {Format::kKN,      32,    128,     64,   4,      4,            2,          8},
-    {Format::kKN,      64,    128,     64,   4,      4,            2,          8},
-    {Format::kKN,      32,    64,      64,   2,      4,            2,          1},
-    {Format::kNK,      16,    32,      128,  6,      1,            4,          8},
-    {Format::kNK,      16,    128,     64,   4,      4,            1,          8},
-    {Format::kNK,      32,    64,      128,  4,      2,            4,          8},
-    {Format::kNK,      32,    128,     64,   4,      4,            2,          8},
-    {Format::kNK,      64,    128,     64,   4,      4,            2,          8},
-    {Format::kNK,      32,    64,      64,   2,      4,            2,          1},
-    {Format::kFp8,     16,    64,      128,  4,     2,            2,          8},
-    {Format::kFp8,     16,    64,      256,  4,     4,            2,          8},
-    {Format::kFp8,     32,    64,      128,  4,     2,            2,          8},
-    {Format::kFp8Both, 16,    64,      128,  5,     2,            2,          8},
-    {Format::kFp8Both, 32,    64,      128,  4,     2,            2,          8},
-    {Format::kInt4,    16,    64,      256,  3,     2,            2,          8},
-    {Format::kInt4,    32,    128,     128,  3,     4,            1,          8},
+    {Pairing::kKN,      16,    32,      256,  4,      2,            4,          8},
+    {Pairing::kKN,      16,    64,      128,  4,      2,            4,          8},
+    {Pairing::kKN,      16,    128,     64,   4,      4,            1,          8},
+    {Pairing::kKN,      32,    64,      128,  4,      2,            4,          8},
+    {Pairing::kKN,      32,    128,     64,   4,      4,            2,          8},
+    {Pairing::kKN,      64,    128,     64,   4,      4,            2,          8},
+    {Pairing::kKN,      32,    64,      64,   2,      4,            2,          1},
+    {Pairing::kNK,      16,    32,      128,  6,      1,            4,          8},
+    {Pairing::kNK,      16,    128,     64,   4,      4,            1,          8},
+    {Pairing::kNK,      32,    64,      128,  4,      2,            4,          8},
+    {Pairing::kNK,      32,    128,     64,   4,      4,            2,          8},
+    {Pairing::kNK,      64,    128,     64,   4,      4,            2,          8},
+    {Pairing::kNK,      32,    64,      64,   2,      4,            2,          1},
+    {Pairing::kFp8,     16,    64,      128,  4,     2,            2,          8},
+    {Pairing::kFp8,     16,    64,      256,  4,     4,            2,          8},
+    {Pairing::kFp8,     32,    64,      128,  4,     2,            2,          8},
+    {Pairing::kFp8Both, 16,    64,      128,  5,     2,            2,          8},
+    {Pairing::kFp8Both, 32,    64,      128,  4,     2,            2,          8},
+    {Pairing::kInt4,    16,    64,      256,  3,     2,            2,          8},
+    {Pairing::kInt4,    32,    128,     128,  3,     4,            1,          8},
 };
 // clang-format on
 
-// Hopper's variants for quantized weights. See sm90/streamer.
+// Hopper's variants for quantized weights. See wgmma/.
 struct WgmmaVariant {
-  Format format;
+  Pairing pairing;
   int tokens, channels, depth;
   int resident_blocks;  // At most so many share a multiprocessor.
 };
@@ -75,16 +75,16 @@ struct WgmmaVariant {
 // clang-format off
 inline constexpr WgmmaVariant kWgmmaVariants[] = {
     // format          tokens channels depth resident_blocks
-    {Format::kFp8Both, 16,    64,      128,  3},
-    {Format::kFp8Both, 32,    64,      128,  3},
-    {Format::kFp8Both, 64,    64,      128,  2},
-    {Format::kFp8Both, 128,   64,      128,  2},
-    {Format::kFp8Both, 128,   128,     128,  1},
-    {Format::kInt4,    16,    64,      128,  4},
-    {Format::kInt4,    16,    128,     256,  2},
-    {Format::kInt4,    32,    64,      128,  4},
-    {Format::kInt4,    64,    128,     128,  2},
-    {Format::kInt4,    128,   128,     128,  1},
+    {Pairing::kFp8Both, 16,    64,      128,  3},
+    {Pairing::kFp8Both, 32,    64,      128,  3},
+    {Pairing::kFp8Both, 64,    64,      128,  2},
+    {Pairing::kFp8Both, 128,   64,      128,  2},
+    {Pairing::kFp8Both, 128,   128,     128,  1},
+    {Pairing::kInt4,    16,    64,      128,  4},
+    {Pairing::kInt4,    16,    128,     256,  2},
+    {Pairing::kInt4,    32,    64,      128,  4},
+    {Pairing::kInt4,    64,    128,     128,  2},
+    {Pairing::kInt4,    128,   128,     128,  1},
 };
 // clang-format on
 

@@ -2,7 +2,7 @@
 // rows, and the gates beside their up halves.
 #pragma once
 
-#include "kernels/sm80/write_rows.cuh"
+#include "kernels/mma/write_rows.cuh"
 #include "kernels/tiled/params.cuh"
 
 namespace jax_cutlass::tiled {
@@ -41,8 +41,8 @@ class Epilogue {
 
  private:
   // Only these formats meet these epilogues.
-  static constexpr bool kMayActivate = Shape::kFormat != Format::kNK;
-  static constexpr bool kMayDerive = Shape::kFormat != Format::kKN && Shape::kFormat != Format::kInt4;
+  static constexpr bool kMayActivate = Shape::kPairing != Pairing::kNK;
+  static constexpr bool kMayDerive = Shape::kPairing != Pairing::kKN && Shape::kPairing != Pairing::kInt4;
 
   template <bool kAdjacent>
   CUTLASS_DEVICE void write_chunk(int first, int rows) const {

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "kernels/common/device.h"
+#include "kernels/arch/device.h"
 #include "kernels/tiled/tile.cuh"
 
 namespace jax_cutlass::tiled {
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 }
 
 // Calls `function` with the `Shape` that `plan` names.
-template <Format F, class Function>
+template <Pairing F, class Function>
 void with_shape(const Plan& plan, Function function) {
   auto attempt = [&]<class Shape>(Shape shape) {
     const bool named =
@@ -87,14 +87,14 @@ void launch_shape(Stream stream, const ProductParams& params, int blocks) {
   launch_blocks(stream, kernel, blocks, Shape::kThreads, kSharedBytes, params);
 }
 
-template <class Element, Format F>
+template <class Element, Pairing F>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
   with_shape<F>(plan, [&]<class Shape>(Shape) { launch_shape<Element, Shape>(stream, params, blocks); });
 }
 
 template <class Element>
 void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks) {
-  with_shape<Format::kOuter>(plan, [&]<class Shape>(Shape) {
+  with_shape<Pairing::kOuter>(plan, [&]<class Shape>(Shape) {
     launch_blocks(stream, gradient_kernel<Element, Shape>, blocks, Shape::kThreads,
                   TileWork<Element, Shape>::kSharedBytes, params);
   });

@@ -1,7 +1,7 @@
 // The operands of a sum of outer products. Their rows run along k, so a stage is [depth][width] for both.
 #pragma once
 
-#include "kernels/sm80/operands.cuh"
+#include "kernels/mma/operands.cuh"
 #include "kernels/tiled/params.cuh"
 
 namespace jax_cutlass::tiled {

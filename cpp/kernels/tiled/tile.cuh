@@ -1,7 +1,7 @@
 // A block's work on one tile, from the first load to the last store.
 #pragma once
 
-#include "kernels/sm80/scaled_operands.cuh"
+#include "kernels/mma/scaled_operands.cuh"
 #include "kernels/tiled/epilogue.cuh"
 #include "kernels/tiled/outer_operands.cuh"
 
@@ -10,7 +10,7 @@ namespace jax_cutlass::tiled {
 template <class Element, class Shape>
 struct TileWork {
   using Operands =
-      std::conditional_t<Shape::kFormat == Format::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
+      std::conditional_t<Shape::kPairing == Pairing::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
   using Terms = typename Epilogue<Element, Shape>::Terms;
 
   // The sums take the ring's place once it has drained.

@@ -4,8 +4,8 @@
 
 #include <span>
 
-#include "kernels/grouped.h"
-#include "kernels/sm80/product.h"
+#include "kernels/mma/product.h"
+#include "kernels/product.h"
 
 namespace jax_cutlass::tiled {
 

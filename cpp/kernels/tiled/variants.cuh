@@ -1,11 +1,11 @@
 // The tile shapes that the tiled kernels are compiled for. `jax_cutlass/_cuda/tiled_plan.py` chooses among them.
 #pragma once
 
-#include "kernels/sm80/params.cuh"
+#include "kernels/mma/params.cuh"
 
 namespace jax_cutlass::tiled {
 
-using namespace sm80;
+using namespace mma;
 
 struct Variant {
   int tokens, channels;  // The rows and columns of a tile of the output
@@ -35,10 +35,10 @@ inline constexpr Variant kQuantizedVariant =
 // clang-format on
 
 // A variant for one format as a type, with the interface that the loaders know.
-template <Format F, Variant V>
+template <Pairing F, Variant V>
 struct Shape {
-  static constexpr Format kFormat = F;
-  static constexpr bool kIs16Bit = F == Format::kKN || F == Format::kNK || F == Format::kOuter;
+  static constexpr Pairing kPairing = F;
+  static constexpr bool kIs16Bit = F == Pairing::kKN || F == Pairing::kNK || F == Pairing::kOuter;
   static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kTokenWarps = V.token_warps, kChannelWarps = V.channel_warps, kVector = V.vector;

@@ -1,0 +1,110 @@
+// The multistage main loop: takes some steps along k through a ring of stages, and adds up their products.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+
+#include "kernels/mma/operands.cuh"
+
+namespace jax_cutlass::mma {
+
+template <class Shape, class Operands>
+class Ring {
+  static constexpr int kStages = Shape::kStages, kStageBytes = Operands::kStageBytes;
+
+ public:
+  // Starts the first loads of the steps `[begin, end)`. Operands are made from `arguments` and `begin`.
+  template <class... Arguments>
+  CUTLASS_DEVICE Ring(char* shared, int begin, int end, const Arguments&... arguments)
+      : operands_(arguments..., begin), shared_(shared), begin_(begin), end_(end) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int slot = 0; slot < kStages - 1; ++slot) load(slot, begin_ + slot);
+  }
+
+  // `rows` is how many of this warp's tokens exist. Afterwards the ring's memory is free.
+  CUTLASS_DEVICE void multiply_stages(int rows, Sums<Shape>& sums) {
+    int full = 0, free = kStages - 1;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = begin_; step < end_; ++step) {
+      cute::cp_async_wait<kStages - 2>();
+      // One barrier says both that this step's stage has landed and that the last step's has been read.
+      __syncthreads();
+      load(free, step + kStages - 1);
+      if (Shape::kTokenWarps == 1 || rows > 0) operands_.multiply(shared_ + full * kStageBytes, rows, sums);
+      free = full;
+      full = after(full);
+    }
+    __syncthreads();
+  }
+
+  // The same for work that the tensor cores bound. Each slice of 16 along k is read while the one before it is
+  // multiplied, so that they have work during a barrier too. `tile_rows` counts every warp's tokens.
+  CUTLASS_DEVICE void multiply_slices(int tile_rows, Sums<Shape>& sums) {
+    load(kStages - 1, begin_ + kStages - 1);
+    cute::cp_async_wait<kStages - 1>();
+    __syncthreads();
+    if (Shape::kTokenBlocks * Shape::kChannelBlocks >= 32 && tile_rows > Shape::kTokens - 8 * Shape::kTokenBlocks) {
+      run_slices</*kStraight=*/true>(true, sums);
+    } else {
+      run_slices<false>(Shape::kTokenWarps == 1 || tile_rows > Shape::warp_token(), sums);
+    }
+    cute::cp_async_wait<0>();
+    __syncthreads();
+  }
+
+ private:
+  // Only in a loop with no branch does ptxas spread the loads among the MMAs. Those past the end of k read nothing.
+  template <bool kStraight>
+  CUTLASS_DEVICE void run_slices(bool has_tokens, Sums<Shape>& sums) {
+    constexpr int kSlices = Shape::kDepth / 16;
+    int full = 0;
+    auto next = operands_.slice(shared_, 0);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = begin_; step < end_; ++step) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int slice = 1; slice <= kSlices; ++slice) {
+        const auto current = next;
+        const int spent = full;
+        if (slice == kSlices) {
+          cute::cp_async_wait<kStages - 2>();
+          __syncthreads();
+          full = after(full);
+        }
+        next = operands_.slice(shared_ + full * kStageBytes, slice % kSlices * 16);
+        if (has_tokens) current.add_product_to(sums);
+        if (slice == kSlices) load<kStraight>(spent, step + kStages);
+      }
+    }
+  }
+
+  static CUTLASS_DEVICE int after(int slot) { return slot == kStages - 1 ? 0 : slot + 1; }
+
+  template <bool kEvenPastEnd = false>
+  CUTLASS_DEVICE void load(int slot, int step) {
+    if (kEvenPastEnd || step < end_) operands_.load(shared_ + slot * kStageBytes, step);
+    cute::cp_async_fence();  // Even when empty, so that a wait always counts back the same number of groups.
+  }
+
+  Operands operands_;
+  char* shared_;
+  int begin_, end_;
+};
+
+// Sums lie in shared memory as [token][channel]. The padding keeps a fragment's stores in different banks.
+constexpr int sum_pitch(int channels) { return channels + 4; }
+
+// Stores the first `rows` of this warp's tokens. `to` is the row of the first.
+template <class Shape>
+CUTLASS_DEVICE void store_sums(const Sums<Shape>& sums, int rows, float* to) {
+  constexpr int kPitch = sum_pitch(Shape::kChannels);
+  const int lane = threadIdx.x % 32;
+  float* mine = to + lane % 4 * 2 * kPitch + Shape::warp_channel() + lane / 4;
+  CUTLASS_PRAGMA_UNROLL
+  for (int t = 0; t < Shape::kTokenBlocks; ++t) {
+    if (t > 0 && t * 8 >= rows) break;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 4 * Shape::kChannelBlocks; ++i)
+      mine[(t * 8 + i % 2) * kPitch + i / 2 * 8] = sums[t][i / 4][i % 4];
+  }
+}
+
+}  // namespace jax_cutlass::mma

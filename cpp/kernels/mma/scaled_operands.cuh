@@ -1,0 +1,302 @@
+// Quantized operands. Their values become 16-bit fragments exactly, unless `Element` is FP8 itself, and the scales are
+// applied to float32 sums over short runs of k. So nothing is rounded, and Ampere can run it.
+//
+// In `fragments`, tokens, channels and k count from the start of the warp's share.
+#pragma once
+
+#include "kernels/mma/operands.cuh"
+#include "kernels/mma/scaled_stage.cuh"
+
+namespace jax_cutlass::mma {
+
+// The fragments of a run: a word for every 16 bytes of a token's k, or for every 8 of a pair of channels'.
+template <int kWords>
+struct Scaled {
+  uint32_t words[kWords];
+  float2 scales;  // Of this lane's two tokens or channels
+};
+
+template <class T>
+CUTLASS_DEVICE T read(const char* shared) {
+  return *reinterpret_cast<const T*>(shared);
+}
+
+CUTLASS_DEVICE void read_matrices(const char* shared, uint32_t* to) {
+  cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(shared), to[0], to[1], to[2], to[3]);
+}
+
+// ldmatrix gives a lane 4 adjacent bytes of each 16, where the MMA expects two pairs that are 8 apart. Any order of k
+// will do if the tokens follow it.
+template <class Element, class Shape>
+class WeightsFp8 {
+  using Layout = SwizzledRows<Shape::kDepth, 16>;
+  using Values = WeightStream<Shape, 1, Layout>;
+  using Scales = ScaleStream<Shape, Shape::kChannels / 16>;
+
+ public:
+  static constexpr int kStageBytes = Values::kBytes + Scales::kBytes;
+
+  CUTLASS_DEVICE WeightsFp8(const Params& p, const Tile& tile, int first_step)
+      : values_(p, tile, first_step), scales_(p, first_step, first_scale(p, tile), 1) {
+    const int lane = threadIdx.x % 32;
+    own_values_ = ptx::opaque(Layout::offset(Shape::warp_channel() + lane % 16, Shape::warp_k() + lane / 16 * 16));
+    own_scales_ = ptx::opaque(Values::kBytes + Scales::offset(Shape::warp_channel() / 16, Shape::warp_k()));
+  }
+
+  CUTLASS_DEVICE void load(char* stage, int) {
+    values_.load_next(stage);
+    scales_.load_next(stage + Values::kBytes);
+  }
+
+  template <int kRun>
+  CUTLASS_DEVICE auto fragments(const char* stage, int channel, int k) const {
+    Scaled<kRun * sizeof(Element) / 8> a;
+    CUTLASS_PRAGMA_UNROLL
+    for (int offset = 0; offset < kRun; offset += 32) {
+      const char* source = stage + Layout::moved(own_values_, channel, k + offset);
+      if constexpr (sizeof(Element) == 1) {
+        read_matrices(source, a.words + offset / 8);
+      } else {
+        uint32_t bytes[4];
+        read_matrices(source, bytes);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 8; ++i) a.words[offset / 4 + i] = widen_fp8<Element>(bytes[i / 4 * 2 + i % 2], i / 2 % 2);
+      }
+    }
+    a.scales.x = a.scales.y = read<float>(stage + own_scales_ + Scales::offset(channel / 16, k));
+    return a;
+  }
+
+ private:
+  static CUTLASS_DEVICE const float* first_scale(const Params& p, const Tile& tile) {
+    const Channel channel(p, Shape::kChannels, tile.strip, 16 * Scales::row());
+    return channel.column < p.n ? p.fp8_scales[channel.is_up].of_row(channel.column, tile.group) : nullptr;
+  }
+
+  Values values_;
+  Scales scales_;
+  uint32_t own_values_, own_scales_;
+};
+
+// A stage has a slot of scales and one of zero points for each unit. If groups are multiples of 128 long, it fills only
+// every fourth.
+template <class Element, class Shape>
+class WeightsInt4 {
+  static constexpr int kUnits = Shape::kDepth / kInt4Depth, kSlots = Shape::kChannels / kInt4Channels * kUnits;
+  static constexpr int kScaleSlotBytes = 4 * kInt4Channels, kUnitsPerLongGroup = 128 / kInt4Depth;
+  using Values = WeightStream<Shape, kInt4Channels, SwizzledRows<kUnits * kInt4UnitBytes, 128>>;
+  static constexpr int kScaleOffset = Values::kBytes, kZeroOffset = kScaleOffset + kSlots * kScaleSlotBytes;
+  static_assert(Shape::kThreads >= 4 * kSlots, "INT4 needs a thread for each 16 bytes of scales");
+
+ public:
+  static constexpr int kStageBytes = kZeroOffset + kSlots * kInt4Channels;
+
+  CUTLASS_DEVICE WeightsInt4(const Params& p, const Tile& tile, int first_step)
+      : values_(p, tile, first_step), int4_(p.int4) {
+    const Int4Scales& format = int4_.format;
+    // A slot's four threads copy 16 bytes of its scales each, and the first of them its zero points too.
+    const int slot = threadIdx.x / 4, part = threadIdx.x % 4;
+    const Channel channel(p, Shape::kChannels, tile.strip, slot / kUnits * kInt4Channels);
+    const int64_t first = tile.group * int4_.group_stride + int64_t{channel.column / kInt4Channels} * int4_.pitch;
+    scales_ = ptx::offset_now(int4_.scales[channel.is_up] + first * format.bytes, 16, part);
+    zero_points_ = ptx::offset_now(int4_.zero_points[channel.is_up] + first, 0, 0);
+    const bool used = slot < kSlots && channel.column < p.n && (has_short_runs() || slot % kUnitsPerLongGroup == 0);
+    copies_ = ptx::opaque(used && part < format.bytes ? 1 + (part == 0 && format.has_zero_points) : 0);
+
+    const int own = Shape::warp_channel() / kInt4Channels * kUnits + Shape::warp_k() / kInt4Depth;
+    const int own_slot = has_short_runs() ? own : own / kUnitsPerLongGroup * kUnitsPerLongGroup;
+    own_values_ = ptx::opaque(own * kInt4UnitBytes + threadIdx.x % 32 * 8);
+    own_scales_ = ptx::opaque(kScaleOffset + own_slot * kScaleSlotBytes + Int4Scales::own_pair() * format.bytes);
+    own_zero_points_ = ptx::opaque(kZeroOffset + own_slot * kInt4Channels + Int4Scales::own_pair());
+  }
+
+  CUTLASS_DEVICE void load(char* stage, int step) {
+    values_.load_next(stage);
+    if (copies_ == 0) return;
+    const int first = int4_.format.group_of(step * kUnits + threadIdx.x / 4 % kUnits) * kInt4Channels;
+    const uint32_t address = ptx::shared_address(stage);
+    ptx::copy_async(address + kScaleOffset + 16 * threadIdx.x, scales_ + uint32_t(first * int4_.format.bytes),
+                    first < int4_.pitch);
+    if (copies_ == 2)
+      ptx::copy_async(address + kZeroOffset + 4 * threadIdx.x, zero_points_ + uint32_t(first), first < int4_.pitch);
+  }
+
+  CUTLASS_DEVICE bool has_short_runs() const { return int4_.format.units_per_group % kUnitsPerLongGroup; }
+
+  template <int kRun>
+  CUTLASS_DEVICE Scaled<kRun / 4> fragments(const char* stage, int channel, int k) const {
+    const int first = channel / kInt4Channels * kUnits, unit = first + k / kInt4Depth;
+    const int slot = kRun == kInt4Depth ? unit : first + k / 128 * kUnitsPerLongGroup;
+    const Int4Group<Element> group(int4_.format, stage + own_scales_ + slot * kScaleSlotBytes,
+                                   stage + own_zero_points_ + slot * kInt4Channels);
+    Scaled<kRun / 4> a;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kRun / kInt4Depth; ++i) {
+      const auto words = read<uint2>(stage + own_values_ + (unit + i) * kInt4UnitBytes);
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < 8; ++j) a.words[8 * i + j] = as_word(group.centred(j < 4 ? words.x : words.y, j % 4));
+    }
+    a.scales = group.scales;
+    return a;
+  }
+
+ private:
+  Values values_;
+  const Params::Int4& int4_;
+  const char *scales_, *zero_points_;
+  uint32_t copies_, own_values_, own_scales_, own_zero_points_;
+};
+
+// With `kInFours`, k is in the order of `WeightsFp8`.
+template <class Shape, bool kInFours>
+class Tokens16 {
+  using Layout = SwizzledRows<2 * Shape::kDepth, kInFours ? 32 : 16>;
+  using Values = TokenStream<Shape, 2, Layout>;
+
+ public:
+  static constexpr int kStageBytes = Values::kBytes;
+  static constexpr bool kIsScaled = false;
+
+  CUTLASS_DEVICE Tokens16(const Params& p, const Tile& tile, int first_step) : values_(p, tile, first_step) {
+    const int lane = threadIdx.x % 32;
+    own_ = ptx::opaque(Layout::offset(Shape::warp_token() + (kInFours ? lane / 4 : lane % 8),
+                                      2 * Shape::warp_k() + (kInFours ? lane % 4 * 8 : lane / 8 * 16)));
+  }
+
+  CUTLASS_DEVICE void load(char* stage, int) { values_.load_next(stage); }
+
+  template <int kRun>
+  CUTLASS_DEVICE Scaled<kRun / 8> fragments(const char* stage, int token, int k) const {
+    Scaled<kRun / 8> b;
+    CUTLASS_PRAGMA_UNROLL
+    for (int offset = 0; offset < kRun; offset += kInFours ? 16 : 32) {
+      const char* source = stage + Layout::moved(own_, token, 2 * (k + offset));
+      if constexpr (kInFours) {
+        const auto two = read<uint2>(source);
+        b.words[offset / 8] = two.x, b.words[offset / 8 + 1] = two.y;
+      } else {
+        read_matrices(source, b.words + offset / 8);
+      }
+    }
+    return b;
+  }
+
+ private:
+  Values values_;
+  uint32_t own_;
+};
+
+template <class Element, class Shape>
+class TokensFp8 {
+  using Layout = SwizzledRows<Shape::kDepth, 16>;
+  using Values = TokenStream<Shape, 1, Layout>;
+  using Scales = ScaleStream<Shape, Shape::kTokens>;
+
+ public:
+  static constexpr int kStageBytes = Values::kBytes + Scales::kBytes;
+  static constexpr bool kIsScaled = true;
+
+  CUTLASS_DEVICE TokensFp8(const Params& p, const Tile& tile, int first_step)
+      : values_(p, tile, first_step), scales_(p, first_step, first_scale(p, tile), p.x_scales.depth_stride) {
+    const int lane = threadIdx.x % 32;
+    own_values_ = ptx::opaque(Layout::offset(Shape::warp_token() + lane % 8, Shape::warp_k() + lane / 8 * 16));
+    own_scales_ = ptx::opaque(Values::kBytes + Scales::offset(Shape::warp_token() + lane % 4 * 2, Shape::warp_k()));
+  }
+
+  CUTLASS_DEVICE void load(char* stage, int) {
+    values_.load_next(stage);
+    scales_.load_next(stage + Values::kBytes);
+  }
+
+  template <int kRun>
+  CUTLASS_DEVICE auto fragments(const char* stage, int token, int k) const {
+    static_assert(kRun == 64);
+    Scaled<kRun * sizeof(Element) / 16> b;
+    read_matrices(stage + Layout::moved(own_values_, token, k), b.words);
+    if constexpr (sizeof(Element) == 2) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 7; i >= 0; --i) b.words[i] = widen_fp8<Element>(b.words[i / 2], i % 2);
+    }
+    b.scales = read<float2>(stage + own_scales_ + Scales::offset(token, k));
+    return b;
+  }
+
+ private:
+  static CUTLASS_DEVICE const float* first_scale(const Params& p, const Tile& tile) {
+    const int row = Scales::row() < tile.rows ? source_row(p, tile.first_row + Scales::row()) : -1;
+    return row >= 0 ? p.x_scales.of_row(row, 0) : nullptr;
+  }
+
+  Values values_;
+  Scales scales_;
+  uint32_t own_values_, own_scales_;
+};
+
+// `Element` is what the MMA multiplies.
+template <class Element, class Shape, class Weights, class TokenRows>
+class ScaledOperands : public OperandPair<Weights, TokenRows> {
+  static_assert(Shape::kWarpDepth % 64 == 0, "each warp needs a multiple of 64 of a quantized stage's depth");
+
+ public:
+  using OperandPair<Weights, TokenRows>::OperandPair;
+
+  // Each count of token blocks has its own code, since a branch between MMAs would expose their latency.
+  template <int kBlocks = Shape::kTokenBlocks>
+  CUTLASS_DEVICE void multiply(const char* stage, int rows, Sums<Shape>& sums) const {
+    if constexpr (constexpr int kFewer = kBlocks - Shape::kTokenBlockStep; kFewer > 0) {
+      if (rows <= 8 * kFewer) return multiply<kFewer>(stage, rows, sums);
+    }
+    if constexpr (requires { this->weights.has_short_runs(); }) {
+      if (this->weights.has_short_runs()) return multiply_runs<32, kBlocks>(stage, sums);
+    }
+    multiply_runs<64, kBlocks>(stage, sums);
+  }
+
+ private:
+  template <int kRun, int kBlocks>
+  CUTLASS_DEVICE void multiply_runs(const char* stage, Sums<Shape>& sums) const {
+    // The two limits keep ptxas from starting so many runs at once that it spills.
+#pragma unroll(kBlocks > 2 || kRun == 32 ? 1 : 2)
+    for (int k = 0; k < Shape::kWarpDepth; k += kRun) {
+      __syncwarp();
+      Scaled<kRun * sizeof(Element) / 8> a[Shape::kChannelBlocks];
+      CUTLASS_PRAGMA_UNROLL
+      for (int c = 0; c < Shape::kChannelBlocks; ++c) a[c] = this->weights.template fragments<kRun>(stage, 16 * c, k);
+      CUTLASS_PRAGMA_UNROLL
+      for (int t = 0; t < kBlocks; ++t) {
+        const auto b = this->tokens.template fragments<kRun>(stage + Weights::kStageBytes, t * 8, k);
+        CUTLASS_PRAGMA_UNROLL
+        for (int c = 0; c < Shape::kChannelBlocks; ++c) {
+          float run[4] = {};
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < kRun * sizeof(Element) / 32; ++i)
+            mma_sync<Element>(run, a[c].words + 4 * i, b.words + 2 * i);
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            if constexpr (TokenRows::kIsScaled) run[i] *= i % 2 ? b.scales.y : b.scales.x;
+            sums[t][c][i] = fmaf(run[i], i / 2 ? a[c].scales.y : a[c].scales.x, sums[t][c][i]);
+          }
+        }
+      }
+    }
+  }
+};
+
+template <class Element, class Shape>
+auto operands_type() {
+  if constexpr (Shape::kPairing == Pairing::kInt4) {
+    return std::type_identity<ScaledOperands<Element, Shape, WeightsInt4<Element, Shape>, Tokens16<Shape, false>>>{};
+  } else if constexpr (Shape::kPairing == Pairing::kFp8) {
+    return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
+  } else if constexpr (Shape::kPairing == Pairing::kFp8Both || Shape::kPairing == Pairing::kFp8Native) {
+    using Both = std::conditional_t<Shape::kPairing == Pairing::kFp8Both, Float16, cutlass::float_e4m3_t>;
+    return std::type_identity<ScaledOperands<Both, Shape, WeightsFp8<Both, Shape>, TokensFp8<Both, Shape>>>{};
+  } else {
+    return std::type_identity<Operands16<Element, Shape>>{};
+  }
+}
+
+template <class Element, class Shape>
+using OperandsOf = typename decltype(operands_type<Element, Shape>())::type;
+
+}  // namespace jax_cutlass::mma

@@ -1,0 +1,9 @@
+#include "kernels/persistent/launch_products.cuh"
+#include "kernels/persistent/weights16.cuh"
+
+namespace jax_cutlass::persistent {
+
+template void launch_with<Weights16>(Stream, const ActivatedProduct&);
+template void launch_with<Weights16>(Stream, const ActivationGradient&);
+
+}  // namespace jax_cutlass::persistent

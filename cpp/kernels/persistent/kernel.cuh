@@ -1,0 +1,139 @@
+// The persistent, warp-specialised kernel, put together from a loader and an epilogue.
+//
+//   warpgroup 0: two warps copy gathered rows, one issues TMA loads, and one schedules, in the cluster's first block
+//   warpgroups 1 and 2: multiply, and run the epilogue
+#pragma once
+
+#include "kernels/persistent/mainloop.cuh"
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/arch/device.h"
+#include "kernels/persistent/epilogue_io.cuh"
+#include "kernels/persistent/scheduler.cuh"
+
+namespace jax_cutlass::persistent {
+
+constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
+static_assert(kProducerRegisters + kConsumers * kConsumerRegisters == (1 + kConsumers) * (65536 / kThreads / 8 * 8),
+              "setmaxnreg waits for ever if the consumers ask for more registers than the producers give up");
+
+template <class Loader, class Epilogue>
+struct KernelParams {
+  Loader loader;
+  Epilogue epilogue;
+  typename Loader::Tiles::Params tiles;
+  unsigned* counter;
+};
+
+template <class Epilogue>
+concept HasInput = requires(Epilogue epilogue) { epilogue.input; };
+
+// Tells which tiles the epilogue's input follows through the stages. The loader and the consumers must agree.
+template <class Epilogue>
+CUTLASS_DEVICE auto input_test(const Epilogue& epilogue) {
+  if constexpr (HasInput<Epilogue>) {
+    return [&epilogue, any = epilogue.has_input()](const Tile& tile) { return any && epilogue.reads_input(tile); };
+  } else {
+    return [](const Tile&) { return false; };
+  }
+}
+
+// `kCopies`: whether this is a copying warp, or the one that issues TMA loads.
+template <bool kCopies, TileLayout kLayout, class Loader, class Epilogue>
+CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared) {
+  TileReader<kLayout> tiles{shared};
+  StageWriter stages{shared, kCopies};
+  const auto has_input = input_test(params.epilogue);
+  for (BlockTile<kLayout> tile; tiles.next(tile);) {
+    if (kCopies && !params.loader.copies()) continue;
+    params.loader.load(tile, stages);
+    if constexpr (HasInput<Epilogue>) {
+      if (has_input(tile)) params.epilogue.input.load(tile, stages);
+    }
+  }
+}
+
+template <class Element, TileLayout kLayout, class Loader, class Epilogue>
+CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
+  TileReader<kLayout> tiles{shared};
+  ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
+  const auto has_input = input_test(params.epilogue);
+  Accumulators sums = {};
+  for (BlockTile<kLayout> tile; tiles.next(tile);) {
+    typename Epilogue::template ForTile<Element, kLayout> epilogue(params.epilogue, tile, consumer);
+    if (tile.slices == 0 || params.epilogue.is_idle(tile, consumer)) {
+      context.stages.skip(tile.steps());
+      CUTLASS_PRAGMA_UNROLL
+      for (float& sum : sums) sum = 0;
+    } else {
+      params.loader.template multiply<Element>(tile, consumer, context.stages, sums);
+    }
+    epilogue.finish(tile, sums, has_input(tile), context);
+  }
+  PieceWriter::drain();
+}
+
+template <class Element, TileLayout kLayout, class Loader, class Epilogue>
+__global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
+    grouped_kernel(const __grid_constant__ KernelParams<Loader, Epilogue> params) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
+  if (threadIdx.x == 0) shared.init(params.loader.copies());
+  cute::cluster_sync();
+  ptx::compiler_fence();
+
+  const int warp_in_block = uniform(threadIdx.x / 32);
+  const int warpgroup = warp_in_block / kWarpsPerWarpgroup, warp = warp_in_block % kWarpsPerWarpgroup;
+  if (warpgroup == 0) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp < kCopyWarps) {
+      load_tiles<true, kLayout>(params, shared);
+    } else if (warp < kLoaderWarps) {
+      load_tiles<false, kLayout>(params, shared);
+    } else if (cute::block_rank_in_cluster() == 0) {
+      deal_tiles(typename Loader::Tiles(params.tiles), params.counter, shared);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    consume_tiles<Element, kLayout>(params, shared, warpgroup - 1);
+  }
+  // A block must stay while its peer may still signal it.
+  __syncwarp();
+  cute::cluster_sync();
+}
+
+template <TileLayout kLayout, class Loader, class Epilogue>
+void launch_kernel(Stream stream, DType dtype, const Schedule& schedule, KernelParams<Loader, Epilogue> params) {
+  const DeviceFacts& device = device_facts(stream.device);
+  require(device.compute_capability == 90,
+          "this kernel needs a Hopper GPU (compute capability 9.0): pass implementation=\"xla\"");
+  const int64_t max_tiles = params.tiles.max_tiles();
+  require(max_tiles <= INT_MAX, "the product has more than 2**31 tiles: split it");
+  if (max_tiles == 0) return;
+
+  params.counter = schedule.counter.as<unsigned>();
+  if (params.counter)
+    check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");
+  const int clusters = std::min<int64_t>(device.multiprocessors / kClusterSize, max_tiles);
+  with_element(dtype, [&]<class Element>(Element) {
+    const auto kernel = grouped_kernel<Element, kLayout, Loader, Epilogue>;
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedStorage)),
+               "reserving shared memory");
+    kernel<<<clusters * kClusterSize, kThreads, sizeof(SharedStorage), stream.handle>>>(params);
+  });
+  check_cuda(cudaGetLastError(), "launching a grouped kernel");
+}
+
+// The same, in the layout that `schedule` names.
+template <class Loader, class Epilogue>
+void launch_kernel(Stream stream, DType dtype, const Schedule& schedule, const KernelParams<Loader, Epilogue>& params) {
+  if constexpr (Loader::kMayBeTall) {
+    if (schedule.layout == TileLayout::kTall) return launch_kernel<TileLayout::kTall>(stream, dtype, schedule, params);
+  }
+  require(schedule.layout == TileLayout::kWide, "this product needs the wide layout");
+  launch_kernel<TileLayout::kWide>(stream, dtype, schedule, params);
+}
+
+}  // namespace jax_cutlass::persistent

@@ -1,0 +1,98 @@
+// Multiplies a tile's stages with wgmma.
+#pragma once
+
+#include "kernels/arch/wgmma.cuh"
+
+#include "kernels/persistent/pipeline.cuh"
+
+namespace jax_cutlass::persistent {
+
+// A consumer thread's sums. Its panels take equal parts, of which a tile less than full height uses the start.
+constexpr int kAccumulators = kTileSide * kPanel / kWarpgroup;
+using Accumulators = float[kAccumulators];
+
+// Calls `function.template operator()<kHeight>()` with the block's height of `tile`, or that of `kFewestUnits`.
+template <int kMostUnits, int kFewestUnits = 1, TileLayout kLayout, class Function>
+CUTLASS_DEVICE void with_height(const BlockTile<kLayout>& tile, Function function) {
+  if constexpr (kMostUnits > kFewestUnits) {
+    if (tile.row_units() < kMostUnits) return with_height<kMostUnits - 1, kFewestUnits>(tile, function);
+  }
+  function.template operator()<kMostUnits * BlockTile<kLayout>::kHeightPerUnit>();
+}
+
+// The main loop for 16-bit operands.
+template <class Element, TileLayout kLayout, bool kColumnsKMajor, bool kRowsKMajor>
+struct Mainloop {
+  using Block = BlockTile<kLayout>;
+  using Columns = OperandDescriptor<kColumnsKMajor>;
+  using Rows = OperandDescriptor<kRowsKMajor>;
+
+  // `tile` has at least one slice.
+  static CUTLASS_DEVICE void run(const Block& tile, int consumer, StageReader& stages, Accumulators& sums) {
+    with_height<kMaxRowUnits>(tile, [&]<int kHeight>() { loop<kHeight>(tile.slices, consumer, stages, sums); });
+  }
+
+ private:
+  template <int kHeight>
+  static CUTLASS_DEVICE void loop(int slices, int consumer, StageReader& stages, Accumulators& sums) {
+    const int whole_steps = slices / kSlicesPerStep;
+    if (whole_steps > 0) {
+      pin_panels<kHeight>(sums);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int step = 0; step < whole_steps; ++step) {
+        const uint32_t stage = ptx::shared_address(stages.wait());
+        cute::warpgroup_arrive();
+        CUTLASS_PRAGMA_UNROLL
+        for (int slice = 0; slice < kSlicesPerStep; ++slice) {
+          multiply<kHeight>(stage, consumer, slice, step > 0 || slice > 0, sums);
+        }
+        cute::warpgroup_commit_batch();
+        // This step stays in flight, so that the tensor cores have work while the next one is waited for.
+        cute::warpgroup_wait<1>();
+        stages.release(1, step > 0);
+      }
+      drain<kHeight>(stages, sums);
+    }
+    if (const int last_slices = slices % kSlicesPerStep) {
+      const uint32_t stage = ptx::shared_address(stages.wait());
+      pin_panels<kHeight>(sums);
+      int slice = 0;
+      CUTLASS_PRAGMA_NO_UNROLL
+      do {
+        cute::warpgroup_arrive();
+        multiply<kHeight>(stage, consumer, slice, whole_steps > 0 || slice > 0, sums);
+        cute::warpgroup_commit_batch();
+      } while (++slice < last_slices);
+      drain<kHeight>(stages, sums);
+    }
+  }
+
+  template <int kHeight>
+  static CUTLASS_DEVICE void drain(StageReader& stages, Accumulators& sums) {
+    cute::warpgroup_wait<0>();
+    pin_panels<kHeight>(sums);
+    stages.release();
+  }
+
+  template <int kHeight>
+  static CUTLASS_DEVICE void pin_panels(Accumulators& sums) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int first = 0; first < kAccumulators; first += kAccumulators / Block::kPanelsPerConsumer)
+      pin<kHeight / 2>(sums + first);
+  }
+
+  template <int kHeight>
+  static CUTLASS_DEVICE void multiply(uint32_t stage, int consumer, int slice, bool adds, Accumulators& sums) {
+    using Shape = cute::Shape<cute::Int<kPanel>, cute::Int<kHeight>, cute::Int<kSlice>>;
+    using Mma =
+        decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape, Columns::kMajor, Rows::kMajor>());
+    const uint64_t rows = Rows::at(stage + Block::kRowOperandOffset, slice);
+    CUTLASS_PRAGMA_UNROLL
+    for (int panel = 0; panel < Block::kPanelsPerConsumer; ++panel) {
+      const uint64_t columns = Columns::at(stage + (consumer * Block::kPanelsPerConsumer + panel) * kPanelBytes, slice);
+      wgmma<Mma, kHeight>(sums + panel * kAccumulators / Block::kPanelsPerConsumer, adds, columns, rows);
+    }
+  }
+};
+
+}  // namespace jax_cutlass::persistent

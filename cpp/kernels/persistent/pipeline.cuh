@@ -1,0 +1,126 @@
+// Shared memory, and the rings through which the kernel's roles pass work:
+//
+//   scheduler --tiles--> loader --stages--> consumers --pieces--> TMA
+//             `------------tiles------------^
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/arch/barrier.cuh"
+#include "kernels/persistent/tile.cuh"
+
+namespace jax_cutlass::persistent {
+
+constexpr int kTileSlots = 2;
+constexpr int kStages = 4;
+constexpr int kStageBytes = 6 * kPanelBytes;
+constexpr int kPieceSlots = 4;  // For each consumer
+constexpr int kConsumerWarps = kConsumers * kWarpsPerWarpgroup;
+
+struct SharedStorage {
+  alignas(1024) uint8_t stages[kStages][kStageBytes];
+  uint8_t pieces[kConsumers][kPieceSlots][kPieceBytes];
+  union {
+    float row_factors[kConsumers][kTileSide];
+    float4 row_scales[kStages][32];  // With `panel_scales`, for `UnswappedFp8`
+  };
+  Tile tiles[kTileSlots];
+  Barrier tile_full[kTileSlots], tile_empty[kTileSlots];  // Only the first block's `tile_empty` is used.
+  Barrier stage_full[kStages], stage_empty[kStages];
+  alignas(8) float panel_scales[kStages][4];
+
+  // `loader_copies`: whether the copying warps take part. If so, all their threads arrive at every stage.
+  CUTLASS_DEVICE void init(bool loader_copies) {
+    for (Barrier& barrier : tile_full) barrier.init(1);
+    for (Barrier& barrier : tile_empty) barrier.init(kClusterSize * (kLoaderWarps + kConsumerWarps));
+    for (Barrier& barrier : stage_full) barrier.init(1 + (loader_copies ? 32 * kCopyWarps : 0));
+    for (Barrier& barrier : stage_empty) barrier.init(kClusterSize * kConsumerWarps);
+    cutlass::arch::fence_barrier_init();
+  }
+};
+static_assert(sizeof(SharedStorage) <= 227 * 1024, "Hopper gives a block at most 227 KiB of shared memory");
+
+// A warp's place in the tile ring.
+template <TileLayout kLayout>
+struct TileReader {
+  SharedStorage& shared;
+  uint32_t count = 0;
+
+  // Returns false when no tile is left.
+  CUTLASS_DEVICE bool next(BlockTile<kLayout>& tile) {
+    const int slot = count % kTileSlots;
+    shared.tile_full[slot].wait(count++ / kTileSlots);
+    const Tile& sent = shared.tiles[slot];
+    tile = {{uniform(sent.group), uniform(sent.first_row), uniform(sent.rows), uniform(sent.first_column),
+             uniform(sent.slices), uniform(sent.k_begin), uniform(sent.k_end), uniform(sent.matrix)},
+            int(cute::block_rank_in_cluster())};
+    __syncwarp();
+    if (tile.rows == 0) return false;
+    shared.tile_empty[slot].arrive_in_block(0, lane() == 0);
+    return true;
+  }
+};
+
+// A loader warp's place in the stage ring. Both blocks of a cluster pass through the same number of stages.
+struct StageWriter {
+  SharedStorage& shared;
+  bool copies;  // Whether this is a copying warp, or the one that issues TMA loads
+  uint32_t count = 0;
+
+  // Waits until both blocks are done with the stage, since a multicast overwrites it in both.
+  CUTLASS_DEVICE uint8_t* acquire() {
+    shared.stage_empty[count % kStages].wait(count / kStages - 1);
+    return shared.stages[count % kStages];
+  }
+
+  // One thread arrives here for each stage, expecting all the bytes that TMA will bring to this block.
+  CUTLASS_DEVICE Barrier& barrier() { return shared.stage_full[count % kStages]; }
+
+  CUTLASS_DEVICE void commit() {
+    if (copies) barrier().arrive_after_copies();
+    ++count;
+  }
+};
+
+// A consumer warp's place in the stage ring. It releases every stage after waiting for it.
+struct StageReader {
+  SharedStorage& shared;
+  bool copied;         // Whether `cp.async` writes what wgmma reads
+  uint32_t count = 0;  // Stages waited for
+  int held = -1;
+
+  CUTLASS_DEVICE uint8_t* wait() {
+    const int slot = count % kStages;
+    shared.stage_full[slot].wait(count++ / kStages);
+    if (copied) ptx::fence_async_proxy();
+    return shared.stages[slot];
+  }
+
+  // Releases the latest stage, or the one `age` before it.
+  CUTLASS_DEVICE void release(int age = 0, bool releases = true) {
+    shared.stage_empty[(count - 1 - age) % kStages].arrive_in_block(lane(), releases && lane() < kClusterSize);
+  }
+
+  // Keeps the latest stage instead, for TMA to store from. It must be released before the ring comes round to it.
+  CUTLASS_DEVICE void hold() { held = (count - 1) % kStages; }
+
+  CUTLASS_DEVICE void release_held() {
+    if (held < 0) return;
+    cute::tma_store_wait<0>();
+    __syncwarp();
+    shared.stage_empty[held].arrive_in_block(lane(), lane() < kClusterSize);
+    held = -1;
+  }
+
+  CUTLASS_DEVICE void skip(int steps) {
+    release_held();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      wait();
+      __syncwarp();
+      release();
+    }
+  }
+};
+
+}  // namespace jax_cutlass::persistent

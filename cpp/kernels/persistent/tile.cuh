@@ -1,0 +1,82 @@
+// The geometry of the persistent kernel.
+//
+// The output's columns lie on wgmma's M side and its rows on the N side, whose length is free. So a tile is only as
+// tall as the rows that its group has left, to a multiple of 32, and ragged groups waste little.
+#pragma once
+
+#include "kernels/arch/warpgroup.cuh"
+#include "kernels/product.h"
+
+namespace jax_cutlass::persistent {
+
+using namespace sm90;
+
+constexpr int kClusterSize = 2;
+constexpr int kConsumers = 2;  // Warpgroups that multiply, in each block
+constexpr int kCopyWarps = 2;  // The block's first. The next one issues the TMA loads.
+constexpr int kLoaderWarps = kCopyWarps + 1;
+
+constexpr int kTileSide = 256;  // Of a cluster's tile
+constexpr int kRowUnit = 32;    // A tile's height is computed in these
+constexpr int kMaxRowUnits = kTileSide / kRowUnit;
+
+// A stage is one panel deep along k.
+constexpr int kSlicesPerStep = kPanel / kSlice;
+
+// The epilogue reads and writes memory in pieces of 32 lines.
+constexpr int kPieceRows = 32;
+constexpr int kPieceBytes = kPieceRows * kLineBytes;
+
+// A cluster's unit of work.
+struct alignas(16) Tile {
+  int group;  // -1 for rows that are in no group
+  int first_row;
+  int rows;  // 0 when no work is left
+  int first_column;
+  int slices;          // Along k
+  int k_begin, k_end;  // The work rows that a weight gradient sums over. A product's `k_begin` is its first step.
+  int matrix;          // Of the output
+
+  CUTLASS_DEVICE int steps() const { return ceil_div(slices, kSlicesPerStep); }
+  CUTLASS_DEVICE int row_units() const { return unsigned(rows + kRowUnit - 1) / kRowUnit; }
+};
+
+// One block's share of a tile. Each stage holds `kColumnPanels` panels of the operand that spans the columns, then
+// those of the one that spans the rows. The operand with four panels is the same in both blocks, and is multicast.
+template <TileLayout kLayout>
+struct BlockTile : Tile {
+  static constexpr bool kWide = kLayout == TileLayout::kWide;
+  static constexpr int kPanelsPerConsumer = kWide ? 2 : 1;
+  static constexpr int kColumnPanels = kConsumers * kPanelsPerConsumer;
+  static constexpr int kMaxHeight = kTileSide / kPanelsPerConsumer;
+  static constexpr int kHeightPerUnit = kRowUnit / kPanelsPerConsumer;
+  static constexpr int kRowOperandOffset = kColumnPanels * kPanelBytes;
+
+  int rank;  // Of this block in its cluster
+
+  // The rows that this block multiplies, and how many of them belong to the tile.
+  CUTLASS_DEVICE int height() const { return row_units() * kHeightPerUnit; }
+  CUTLASS_DEVICE int own_first_row() const { return first_row + (kWide ? rank * height() : 0); }
+  CUTLASS_DEVICE int own_rows() const { return kWide ? min(max(rows - rank * height(), 0), height()) : rows; }
+
+  // Where a column panel starts. Tall blocks alternate, so that both save time on a tile that the last column cuts.
+  CUTLASS_DEVICE int column(int panel) const { return first_column + kPanel * (kWide ? panel : 2 * panel + rank); }
+
+  // The same for a gated product, in which each consumer has a panel of gates and the matching panel of the up half.
+  CUTLASS_DEVICE int gated_column(int panel) const { return first_column + kPanel * (panel / 2); }
+
+  // A consumer's accumulators, in patches of 32 rows and one panel, panels first.
+  CUTLASS_DEVICE int patches() const { return unsigned(height() + kPieceRows - 1) / kPieceRows * kPanelsPerConsumer; }
+};
+
+using WideTile = BlockTile<TileLayout::kWide>;
+
+// Calls `load(panel, multicast)` for this block's part of an operand of `kPanels` panels.
+template <int kPanels, class Load>
+CUTLASS_DEVICE void for_own_panels(int rank, Load load) {
+  constexpr bool kShared = kPanels == 4;
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < 2; ++i) load(kShared ? 2 * rank + i : i, kShared);
+}
+
+}  // namespace jax_cutlass::persistent

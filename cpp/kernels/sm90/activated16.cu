@@ -1,9 +1,0 @@
-#include "kernels/sm90/launch_products.cuh"
-#include "kernels/sm90/weights16.cuh"
-
-namespace jax_cutlass::sm90 {
-
-template void launch_with<Weights16>(Stream, const ActivatedProduct&);
-template void launch_with<Weights16>(Stream, const ActivationGradient&);
-
-}  // namespace jax_cutlass::sm90

@@ -1,0 +1,149 @@
+// FP8 weights and tokens, which wgmma reads where TMA leaves them. A stage is one block of scales deep.
+#pragma once
+
+#include "kernels/arch/wgmma.cuh"
+#include "kernels/streamer/wgmma/tokens.cuh"
+
+namespace jax_cutlass::streamer {
+
+template <class Shape>
+struct StreamedFp8 {
+  using Tokens = TokenLoader<Shape::kTokens, Shape::kDepth, 1>;
+  static constexpr int kHalf = Shape::kChannels / 2, kValueBytes = Shape::kChannels * kLineBytes;
+  // The scales are each token's, then those of the two halves of the channels.
+  static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kScalesPerLane = ceil_div(Shape::kTokens + 2, 32);
+  static constexpr int kStageBytes = kScaleOffset + kStageAlignment;
+  static_assert(Shape::kDepth == kFp8Block && Shape::kChannels <= kFp8Block, "a stage must lie in one block of scales");
+
+  CUtensorMap values[2];
+
+  StreamedFp8(const Product& product, const Params& p) {
+    require(!p.gated || product.w_up || p.n % kHalf == 0,
+            "the halves of joined FP8 weights must be multiples of 64 wide");
+    const auto [gate, up] = sm90::row_halves(sm90::MatrixView::of(product.w), sm90::MatrixView::of(product.w_up),
+                                             p.gated && !product.w_up, p.n);
+    values[0] = make_tensor_map(gate, strip_width(p, Shape::kChannels));
+    values[1] = make_tensor_map(up, kHalf);
+  }
+
+  CUTLASS_DEVICE void prefetch(const Params& p) const {
+    for (int half = 0; half <= p.gated; ++half) cute::prefetch_tma_descriptor(&values[half]);
+  }
+
+  class Loader {
+   public:
+    CUTLASS_DEVICE Loader(const StreamedFp8& weights, const Params& p, const Tile& tile, const Tokens& tokens)
+        : weights_(weights), p_(p), tile_(tile) {
+      const Channel half(p, Shape::kChannels, tile.strip, lane() % 2 * kHalf);
+      const float* of_half = p.fp8_scales[half.is_up].of_row(min(half.column, p.n - 1), tile.group);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kScalesPerLane; ++i) {
+        const int row = i < Tokens::kRowsPerLane ? tokens.source(i) : -1;
+        scales_[i] = reinterpret_cast<const char*>(row >= 0 ? p.x_scales.of_row(row, 0) : of_half);
+        strides_[i] = 4 * (row >= 0 ? p.x_scales.depth_stride : 1);
+      }
+    }
+
+    CUTLASS_DEVICE int box_bytes() const { return kValueBytes; }
+
+    CUTLASS_DEVICE void load_boxes(int step, uint8_t* stage, Barrier& barrier) const {
+      const sm90::Corner corner{step * kLineBytes / 2, tile_.strip * strip_width(p_, Shape::kChannels), tile_.group};
+      sm90::tma_load_once(weights_.values[0], corner, stage + Tokens::kBytes, barrier);
+      if (p_.gated) sm90::tma_load_once(weights_.values[1], corner, stage + Tokens::kBytes + kValueBytes / 2, barrier);
+    }
+
+    CUTLASS_DEVICE void copy(int step, uint8_t* stage) const {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kScalesPerLane; ++i) {
+        ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset + 4 * (32 * i + lane()),
+                             ptx::offset_now(scales_[i], step, strides_[i]), true);
+      }
+    }
+
+   private:
+    const StreamedFp8& weights_;
+    const Params& p_;
+    const Tile& tile_;
+    const char* scales_[kScalesPerLane];
+    uint32_t strides_[kScalesPerLane];
+  };
+
+  template <class Element, class Ring>
+  static CUTLASS_DEVICE void multiply(const Params&, const Tile&, const Piece& piece, Ring& ring, float* sums) {
+    using E4m3 = cutlass::float_e4m3_t;
+    constexpr int kSums = Shape::kSums, kScales = Shape::kIsSwapped ? kSums / 2 : 4;
+    using MmaShape = cute::Shape<cute::Int<sm90::kPanel>, cute::Int<2 * kSums>, cute::Int<2 * sm90::kSlice>>;
+    using Mma = decltype(cute::SM90::GMMA::ss_op_selector<E4m3, E4m3, float, MmaShape>());
+    using Operand = sm90::OperandDescriptor<true>;
+    const int warp = sm90::uniform(threadIdx.x / 32), panel = warp / sm90::kWarpsPerWarpgroup * sm90::kPanelBytes;
+    const int m_side = (Shape::kIsSwapped ? Tokens::kBytes : 0) + panel,
+              n_side = Shape::kIsSwapped ? 0 : Tokens::kBytes;
+
+    struct Step {
+      float sums[kSums] = {}, scales[kScales];
+    };
+    const auto start = [&](Step& step, const uint8_t* stage) {
+      read_scales(reinterpret_cast<const float*>(stage + kScaleOffset), warp, step.scales);
+      const uint64_t first = Operand::at(ptx::shared_address(stage), 0);
+      sm90::pin<kSums>(step.sums);
+      cute::warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int byte = 0; byte < kLineBytes; byte += 2 * sm90::kSlice) {
+        sm90::wgmma<Mma, 2 * kSums>(step.sums, byte > 0, Operand::moved(first, m_side + byte),
+                                    Operand::moved(first, n_side + byte));
+      }
+      cute::warpgroup_commit_batch();
+    };
+    const auto finish = [&](Step& step) {
+      sm90::pin<kSums>(step.sums);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        const int scale = Shape::kIsSwapped ? i / 4 * 2 + i % 2 : i / (kSums / 2) * 2 + i / 2 % 2;
+        sums[i] = fmaf(step.sums[i], step.scales[scale], sums[i]);
+      }
+      ring.release();
+    };
+
+    Step first, second;
+    int left = piece.end - piece.begin;
+    // A lone consumer has nobody to hide its latency, so it takes two stages at a time.
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; Shape::kThreads == sm90::kWarpgroup && left >= 2; left -= 2) {
+      Ring ahead = ring;
+      ahead.advance();
+      const uint8_t *stage = ring.wait(), *next_stage = ahead.wait();
+      start(first, stage);
+      start(second, next_stage);
+      cute::warpgroup_wait<1>();
+      finish(first);
+      cute::warpgroup_wait<0>();
+      finish(second);
+    }
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; left > 0; --left) {
+      start(first, ring.wait());
+      cute::warpgroup_wait<0>();
+      finish(first);
+    }
+  }
+
+ private:
+  // The products of the scales of this thread's tokens and its channels.
+  template <int kCount>
+  static CUTLASS_DEVICE void read_scales(const float* stored, int warp, float (&scales)[kCount]) {
+    const float* of_halves = stored + Shape::kTokens;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      if constexpr (Shape::kIsSwapped) {
+        const float2 x = reinterpret_cast<const float2*>(stored)[2 * i + lane() % 4];
+        const float w = of_halves[16 * warp / kHalf];
+        scales[i] = x.x * w, scales[i + 1] = x.y * w;
+      } else {
+        const float* x = stored + 16 * warp + lane() / 4;
+        scales[i] = x[0] * of_halves[i / 2], scales[i + 1] = x[8] * of_halves[i / 2];
+      }
+    }
+  }
+};
+
+}  // namespace jax_cutlass::streamer

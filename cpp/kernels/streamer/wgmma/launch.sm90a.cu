@@ -1,0 +1,63 @@
+// Finds a wgmma variant's kernel, sizes its grid and its ring, and launches it.
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/streamer/launch_clusters.cuh"
+#include "kernels/streamer/streamer.h"
+#include "kernels/streamer/wgmma/kernel.cuh"
+
+namespace jax_cutlass::streamer {
+namespace {
+
+constexpr int kMultiprocessorBytes = 228 * 1024;
+constexpr int kOtherBytes = 1024 + 3 * kStageAlignment;  // What CUDA keeps of a block's share, and the static variables
+
+template <class Element, class Shape>
+void launch_variant(Stream stream, const Product& product, const Params& p) {
+  using Weights = typename WgmmaParams<Shape>::Weights;
+  static_assert(1024 + sizeof(RingBarriers) + sizeof(TileTerms<Element, Shape::kTokens, Shape::kChannels>) <=
+                kOtherBytes);
+  const int multiprocessors = device_facts(stream.device).multiprocessors;
+  // Clusters of more than two cannot use every multiprocessor.
+  const int usable = p.split.divisor > 2 ? multiprocessors * 4 / 5 : multiprocessors;
+  const int resident = std::min(Shape::kResidentBlocks, ceil_div(p.tile_blocks, usable));
+  const bool persists = Shape::kIsPersistent && p.split.divisor == 1 && !p.partials;
+  require(Shape::kHasStreamK || !p.partials, "this variant has no stream-K");
+  const int multiplying = persists ? std::min(p.tile_blocks, resident * multiprocessors) : p.tile_blocks;
+  // A few tiles may leave many rows to fill.
+  const int filling = p.may_miss_rows ? std::min(ceil_div(p.out_rows, Shape::kThreads / 32), usable) : 0;
+  const int blocks = std::max(multiplying, filling / p.split.divisor * p.split.divisor);
+
+  // The ring takes all of a block's share, which also keeps a few blocks from crowding onto one multiprocessor.
+  const int bytes = (kMultiprocessorBytes / resident - kOtherBytes) / kStageAlignment * kStageAlignment;
+  const int ring_bytes = bytes - (Shape::kIsPersistent ? Shape::kSumBytes : 0);
+  const WgmmaParams<Shape> params{
+      .x_boxes = copies_tokens(p) ? CUtensorMap{}
+                                  : make_tensor_map(sm90::MatrixView::of(product.x), box_rows(p, Shape::kTokens)),
+      .weights = Weights(product, p),
+      .p = p,
+      .stages = std::min(ring_bytes / Weights::kStageBytes, kMaxStages),
+      .copies_tokens = copies_tokens(p)};
+  launch_clusters(stream, stream_with_wgmma<Element, Shape>,
+                  {blocks, p.split.divisor, Shape::kThreads + 32, bytes, kMultiprocessorBytes - kOtherBytes}, params);
+}
+
+}  // namespace
+
+void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
+  const auto attempt = [&]<WgmmaVariant V>() {
+    if (V.pairing != pairing_of(product) || V.tokens != plan.tokens || V.channels != plan.channels ||
+        V.depth != plan.depth)
+      return false;
+    with_element(product.element,
+                 [&]<class Element>(Element) { launch_variant<Element, WgmmaShape<V>>(stream, product, params); });
+    return true;
+  };
+  const bool found = [&]<size_t... Index>(std::index_sequence<Index...>) {
+    return (attempt.template operator()<kWgmmaVariants[Index]>() || ...);
+  }(std::make_index_sequence<std::size(kWgmmaVariants)>());
+  require(found, "the streamer has no wgmma variant with this tile for these operands");
+}
+
+}  // namespace jax_cutlass::streamer

@@ -1,0 +1,10 @@
+// The only kernels that need compute capability 8.9.
+
+#include "kernels/tiled/kernels.cuh"
+
+namespace jax_cutlass::tiled {
+
+template void launch_product<BFloat16, Pairing::kFp8Native>(Stream, const Plan&, const ProductParams&, int);
+template void launch_product<Float16, Pairing::kFp8Native>(Stream, const Plan&, const ProductParams&, int);
+
+}  // namespace jax_cutlass::tiled
