@@ -1,7 +1,11 @@
 #include "ffi/call.h"
 
 #include <algorithm>
+#include <charconv>
 #include <limits>
+
+#include "ffi/operations.h"
+#include "kernels/common/contract.h"
 
 namespace jax_cutlass::ffi {
 namespace {
@@ -30,7 +34,9 @@ DType to_dtype(xla::ffi::DataType type) {
 Tensor to_tensor(const xla::ffi::AnyBuffer& buffer) {
   const auto dims = buffer.dimensions();
   require(dims.size() <= 3, "a buffer has more than three axes");
-  Tensor tensor{.dtype = to_dtype(buffer.element_type()), .rank = int(dims.size())};
+  Tensor tensor;
+  tensor.dtype = to_dtype(buffer.element_type());
+  tensor.rank = dims.size();
   std::copy(dims.begin(), dims.end(), tensor.dims);
   for (int64_t length : dims) require(length <= std::numeric_limits<int>::max(), "an axis is 2**31 long or longer");
   tensor.data = tensor.size() ? buffer.untyped_data() : nullptr;
@@ -43,67 +49,117 @@ T unwrap(xla::ffi::ErrorOr<T> maybe) {
   return maybe.value();
 }
 
-std::string_view pop_word(std::string_view& words) {
-  const std::string_view word = words.substr(0, words.find(' '));
-  words.remove_prefix(std::min(word.size() + 1, words.size()));
-  return word;
+// One launch's use of a buffer.
+struct Use {
+  const Arguments::Buffer* buffer;
+  const Arguments* launch;
+
+  const char* begin() const { return buffer->tensor.as<char>(); }
+  const char* end() const { return begin() + buffer->tensor.bytes(); }
+};
+
+bool may_overlap(const Use& written, const Use& other) {
+  if (written.launch != other.launch) return written.buffer->place == other.buffer->place;
+  const Tensor &out = written.buffer->tensor, &c = other.buffer->tensor;
+  return out.name == "out" && c.name == "c" && out.data == c.data && out.dtype == c.dtype;
+}
+
+void refuse_overlaps(std::span<const Arguments> launches) {
+  std::vector<Use> uses;
+  for (const Arguments& launch : launches) {
+    for (const Arguments::Buffer& buffer : launch.buffers()) {
+      if (buffer.tensor.data) uses.push_back({&buffer, &launch});
+    }
+  }
+  std::ranges::sort(uses, {}, &Use::begin);
+  auto refuse = [](const Use& written, const Use& other) {
+    if (may_overlap(written, other)) return;
+    throw std::invalid_argument("XLA placed the result " + std::string(written.buffer->tensor.name) + " over " +
+                                std::string(other.buffer->tensor.name) +
+                                ", which the kernel still needs. Pass the call's result and its c through "
+                                "jax.lax.optimization_barrier, or export the program again with this jax_cutlass");
+  };
+  // Only uses that start inside one another are compared, so a long list of distinct buffers takes linear time.
+  for (auto first = uses.begin(); first != uses.end(); ++first) {
+    for (auto second = first + 1; second != uses.end() && second->begin() < first->end(); ++second) {
+      if (first->buffer->is_written) refuse(*first, *second);
+      if (second->buffer->is_written) refuse(*second, *first);
+    }
+  }
+}
+
+void pass_all(const Call& call, Arguments& arguments, std::string_view list, bool is_written) {
+  for (std::string_view words = arguments.text(list); !words.empty();) {
+    const std::string_view word = pop_word(words), name = word.substr(0, word.find(':'));
+    int place = -1;
+    if (name.size() < word.size()) std::from_chars(word.data() + name.size() + 1, word.data() + word.size(), place);
+    call.pass(arguments, name, place, is_written);
+  }
 }
 
 }  // namespace
 
 Call::Call(Stream stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
            xla::ffi::Dictionary attributes)
-    : stream_(stream), attributes_(attributes) {
-  auto names = unwrap(attributes.get<std::string_view>("operands"));
-  for (size_t i = 0; i < operands.size(); ++i) {
-    tensors_.emplace_back(pop_word(names), to_tensor(unwrap(operands.get<xla::ffi::AnyBuffer>(i))));
+    : stream(stream), num_operands(operands.size()), attributes(attributes) {
+  for (size_t i = 0; i < operands.size(); ++i)
+    buffers.push_back(to_tensor(unwrap(operands.get<xla::ffi::AnyBuffer>(i))));
+  for (size_t i = 0; i < results.size(); ++i)
+    buffers.push_back(to_tensor(*unwrap(results.get<xla::ffi::AnyBuffer>(i))));
+}
+
+void Call::pass(Arguments& arguments, std::string_view name, int place, bool is_written) const {
+  require(place >= (is_written ? num_operands : 0) && place < std::ssize(buffers),
+          "a launch names a buffer that the call lacks, or writes to an operand");
+  Tensor tensor = buffers[place];
+  tensor.name = name;
+  expect_aligned(tensor, size_of(tensor.dtype));
+  arguments.add({.tensor = tensor, .place = place, .is_written = is_written});
+}
+
+void Call::run(std::span<Arguments> launches) const {
+  refuse_overlaps(launches);
+  std::vector<Launch> ready;
+  for (Arguments& arguments : launches) {
+    ready.push_back(read_launch(arguments));
+    arguments.refuse_the_rest();
   }
-  names = unwrap(attributes.get<std::string_view>("results"));
-  for (size_t i = 0; i < results.size(); ++i) {
-    tensors_.emplace_back(pop_word(names), to_tensor(*unwrap(results.get<xla::ffi::AnyBuffer>(i))));
+  for (const Launch& launch : ready) launch(stream);
+}
+
+Arguments arguments_from(xla::ffi::Dictionary attributes) {
+  Arguments arguments;
+  for (const std::string_view name : attributes) {
+    if (attributes.contains<int64_t>(name)) {
+      arguments.set(name, unwrap(attributes.get<int64_t>(name)));
+    } else if (attributes.contains<float>(name)) {
+      arguments.set(name, unwrap(attributes.get<float>(name)));
+    } else if (attributes.contains<std::string_view>(name)) {
+      arguments.set(name, unwrap(attributes.get<std::string_view>(name)));
+    } else {
+      Arguments::refuse_unknown("attribute", name);
+    }
   }
+  return arguments;
 }
 
-Tensor Call::optional(std::string_view name) const {
-  for (const auto& [candidate, tensor] : tensors_) {
-    if (candidate == name) return tensor;
+std::string_view pop_word(std::string_view& words) {
+  const std::string_view word = words.substr(0, words.find(' '));
+  words.remove_prefix(std::min(word.size() + 1, words.size()));
+  return word;
+}
+
+void run_launches(const Call& call) {
+  std::vector<Arguments> launches;
+  while (launches.size() < call.attributes.size()) {
+    const std::string name = "launch" + std::to_string(launches.size());
+    require(call.attributes.contains(name), "this call has an attribute that is no launch");
+    Arguments& arguments =
+        launches.emplace_back(arguments_from(unwrap(call.attributes.get<xla::ffi::Dictionary>(name))));
+    pass_all(call, arguments, "reads", /*is_written=*/false);
+    pass_all(call, arguments, "writes", /*is_written=*/true);
   }
-  return {};
-}
-
-std::vector<Tensor> Call::starting_with(std::string_view prefix) const {
-  std::vector<Tensor> found;
-  for (const auto& [name, tensor] : tensors_) {
-    if (name.starts_with(prefix)) found.push_back(tensor);
-  }
-  return found;
-}
-
-Tensor Call::tensor(std::string_view name) const {
-  const Tensor found = optional(name);
-  if (!found) throw std::invalid_argument("the call lacks the buffer " + std::string(name));
-  return found;
-}
-
-int64_t Call::integer(std::string_view name) const { return unwrap(attributes_.get<int64_t>(name)); }
-
-int64_t Call::integer_or(std::string_view name, int64_t otherwise) const {
-  return attributes_.contains(name) ? integer(name) : otherwise;
-}
-
-Quantization Call::quantization() const {
-  return {.w_scales = {optional("w_scales"), optional("second_w_scales")},
-          .zero_points = {optional("w_zero_points"), optional("second_w_zero_points")},
-          .group_size = int(integer_or("group_size", 0)),
-          .x_scales = optional("x_scales"),
-          .x_block_rows = int(integer_or("x_block_rows", 1))};
-}
-
-DType Call::element() const {
-  const bool any_float16 = std::ranges::any_of(tensors_, [](const auto& named) {
-    return named.second.dtype == DType::kFloat16 && !named.first.ends_with("scales");
-  });
-  return any_float16 ? DType::kFloat16 : DType::kBFloat16;
+  call.run(launches);
 }
 
 }  // namespace jax_cutlass::ffi

@@ -1,42 +1,40 @@
-// One XLA custom call, seen as named tensors and integers.
+// One XLA custom call, which enqueues one launch or several, in order.
 //
-// Most operands are optional, so every handler takes a variable number of them, and the attributes "operands" and
-// "results" name those that are present, in order, with spaces between.
+// Its attributes are a dictionary for each: "launch0", "launch1" and so on. There, "operation" says what to run, and
+// "reads" and "writes" name its buffers, as in "x:0 w:1". The numbers count the call's operands, then its results, so a
+// launch can read what an earlier one wrote. The other entries are the operation's own.
 #pragma once
 
-#include <string_view>
-#include <vector>
+#include <span>
 
-#include "kernels/formats/format.h"
+#include "ffi/arguments.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_cutlass::ffi {
 
-class Call {
- public:
+struct Call {
+  Stream stream;
+  std::vector<Tensor> buffers;  // The operands, then the results
+  int num_operands;
+  xla::ffi::Dictionary attributes;
+
   Call(Stream stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
        xla::ffi::Dictionary attributes);
 
-  Stream stream() const { return stream_; }
+  // Gives `arguments` one of the buffers, under a name.
+  void pass(Arguments& arguments, std::string_view name, int place, bool is_written) const;
 
-  // The operand or result of that name.
-  Tensor tensor(std::string_view name) const;
-  Tensor optional(std::string_view name) const;
-  std::vector<Tensor> starting_with(std::string_view prefix) const;
-
-  int64_t integer(std::string_view name) const;
-  int64_t integer_or(std::string_view name, int64_t otherwise) const;
-  bool flag(std::string_view name) const { return integer(name) != 0; }
-
-  // What every product's call has: its quantized operands' scales, and the type that its other 16-bit arrays share.
-  Quantization quantization() const;
-  DType element() const;
-
- private:
-  Stream stream_;
-  xla::ffi::Dictionary attributes_;
-  std::vector<std::pair<std::string_view, Tensor>> tensors_;
+  // Checks the launches' arguments, and enqueues them.
+  void run(std::span<Arguments> launches) const;
 };
+
+// With the dictionary's numbers and texts as its attributes.
+Arguments arguments_from(xla::ffi::Dictionary attributes);
+
+// Removes the first of some words, which have spaces between them, and returns it.
+std::string_view pop_word(std::string_view& words);
+
+void run_launches(const Call& call);
 
 // The XLA handler that runs `function`. It may be captured in a CUDA graph, so `function` must only enqueue work.
 template <void (*function)(const Call&)>

@@ -3,6 +3,7 @@
 
 #include "kernels/arch/ptx.cuh"
 #include "kernels/common/element.cuh"
+#include "kernels/product.h"
 
 namespace jax_cutlass {
 
@@ -13,10 +14,12 @@ struct ActivationFunction {
   bool is_relu = false;
 
   ActivationFunction() = default;
-  ActivationFunction(Activation kind)
-      : linear(kind == Activation::kGelu ? 0.7978845608f : 0.5f),
-        cubic(kind == Activation::kGelu ? 0.7978845608f * 0.044715f : 0.f),
-        is_relu(kind == Activation::kRelu) {}
+  ActivationFunction(const Activation& activation)
+      : linear(activation.function == "gelu" ? 0.7978845608f : 0.5f),
+        cubic(activation.function == "gelu" ? 0.7978845608f * 0.044715f : 0.f),
+        is_relu(activation.function == "relu") {
+    require(is_relu || cubic || activation.function == "silu", "the kernels lack this activation");
+  }
 
   CUTLASS_DEVICE float operator()(float x) const { return x * gate(x); }
 

@@ -1,87 +1,81 @@
-// The grouped products, for any number of rows.
+// A product and its weight gradient, as every family of kernels takes them.
 #pragma once
+
+#include <optional>
 
 #include "kernels/formats/format.h"
 
 namespace jax_cutlass {
 
-// How a cluster of two blocks shares its 256 x 256 tile of the output.
-enum class TileLayout : int {
-  kTall,  // Each block takes all the rows and half the columns.
-  kWide,  // Each block takes half the rows and all the columns.
+// activation.cuh knows the functions, and what they make of the numbers.
+struct Activation {
+  std::string_view function;
+  bool gated;
+  float limit, alpha, up_offset;
 };
 
-struct Schedule {
-  Tensor group_sizes;
-  Tensor group_offset;  // Optional
-  Tensor counter;       // Optional int32 scratch. With it, clusters claim tiles as they go instead of taking turns.
-  TileLayout layout;
-  bool unswapped;  // For an FP8 `GroupedProduct` with few options: whether rows take the M side of wgmma
-};
-
-// The factors of `x[gather] @ w[group]`.
-struct Factors {
-  Tensor x;
-  Tensor gather;  // Optional. Needs the wide layout.
-  Tensor w;
-  Tensor second_w;  // Optional: the rest of `w`, along k, or the up half of a gated product
+// `out = alpha * row_scale * (x[gather] @ w[group] + bias[group]) + beta * c`. All but `x`, `w` and `out` are optional.
+// Indices and sizes are int32, and scales float32. `bias`, `c` and `out` are float32 or `element`.
+struct Product {
+  DType element;  // The type of every 16-bit array but a factor's scales
+  Factor x;       // `[rows, k]`
+  Factor w;       // `[groups, k, n]`, or `[groups, n, k]` with `transpose_w`
+  Factor w_rest;  // With it, `w` has the first half of k, and this the second.
   bool transpose_w;
-  Quantization quantization;  // For FP8 `x` and `w`, or INT4 `w`
-  DType element;              // The type of every 16-bit array in the call
-};
+  Tensor group_sizes, group_offset;  // Without sizes the groups are equal, which only the streamer takes.
+  Tensor gather, row_scale;          // `[work rows]`
+  Tensor bias;                       // `[groups, n]`
+  Tensor alpha, beta, c;
 
-// `out = alpha * row_scale * (x[gather] @ w[group] + bias[group]) + beta * c`. All but `out` are optional.
-//
-// With `scatter`, row `i` goes to row `scatter[i]`. If the byte-per-row scratch `written` is there, the indices are
-// unique. Otherwise rows are added atomically, and `out` is float32.
-//
-// An `out` of several matrices splits k evenly among them, for the caller to add up.
-struct GroupedProduct {
-  Schedule schedule;
-  Factors factors;
-  Tensor row_scale, bias, alpha, c, beta, scatter, written;
-  Tensor out;
-};
+  // Work row `i` goes to row `scatter[i]`. The indices are unique, unless `atomic` adds rows to a float32 `out`.
+  Tensor scatter;
+  bool atomic;
 
-// `out = activation(pre)` for `pre = x[gather] @ w[group] + bias[group]`. A gated `pre` is twice as wide as `out`,
-// gate half first. The halves of its weights and bias lie side by side likewise, unless the second ones are given.
-struct ActivatedProduct {
-  Schedule schedule;
-  Factors factors;
-  Tensor bias, second_bias;  // Optional
-  Activation activation;
-  bool gated;
-  Tensor out;
-  Tensor pre;  // Optional
-};
+  // With it, `out` is the activation of the bracket, which `pre` keeps. If it is gated, those are twice as wide as
+  // `out`, gate half first. So are `w` and `bias`, unless the up halves are given apart.
+  std::optional<Activation> activation;
+  Factor w_up;
+  Tensor bias_up, pre;
 
-// Takes `d = x[gather] @ w[group]`, the gradient of `row_scale * activation(pre)`, back to `d_pre`. Also writes that
-// scaled activation, and `row_dots`, `[parts, rows]`, whose parts sum to the gradient of `row_scale`.
-struct ActivationGradient {
-  Schedule schedule;
-  Factors factors;
-  Tensor pre, row_scale;
-  Activation activation;
-  bool gated;
-  Tensor d_pre, scaled_activation, row_dots;
+  // With these, `pre` is an operand, and `x[gather] @ w[group]` is the gradient of `row_scale * activation(pre)`. That
+  // goes to `out`. The parts of the float32 `row_dots`, `[parts, work rows]`, sum to the gradient of `row_scale`.
+  Tensor d_pre, row_dots;
+
+  Tensor out;  // `[rows, n]`. Several such matrices split k evenly among them, for the caller to add up.
+
+  int num_groups() const { return w.values.matrices(); }
+  int work_rows() const { return gather ? gather.size() : x.values.rows(); }
+  int columns() const { return out.columns(); }
+
+  // Whether the weights have a gate half and an up half, and whether those lie side by side in `w`.
+  bool has_halves() const { return activation && activation->gated && !d_pre; }
+  bool has_joined_halves() const { return has_halves() && !w_up; }
+
+  // The up half, or else the rest along k.
+  const Factor& second_w() const { return w_up ? w_up : w_rest; }
+
+  // The up half of the bias, wherever it lies, or all of a bias that has no halves.
+  Tensor second_bias() const;
+
+  // Throws unless the buffers have these dtypes and shapes.
+  void check() const;
+
+  // Throws unless 16-byte loads can take the factors.
+  void expect_aligned_factors() const;
 };
 
 // `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows, on `b`'s columns from `first_b_column`.
+// `a` and `b` share a 16-bit type, which `out` has too unless it is float32.
 struct WeightGradient {
-  Schedule schedule;
-  Tensor a, b;
-  Tensor a_index, b_index, alpha;  // Optional
+  Tensor a, b, group_sizes;
+  Tensor group_offset, a_index, b_index, alpha;  // Optional
   int first_b_column;
   Tensor out;
+
+  int num_groups() const { return out.matrices(); }
+  int work_rows() const { return a_index ? a_index.size() : a.rows(); }
+
+  void check() const;
 };
 
-// On Hopper. Every matrix's row length is a multiple of 8, or 16 in FP8.
-namespace persistent {
-
-void launch(Stream stream, const GroupedProduct& problem);
-void launch(Stream stream, const ActivatedProduct& problem);
-void launch(Stream stream, const ActivationGradient& problem);
-void launch(Stream stream, const WeightGradient& problem);
-
-}  // namespace persistent
 }  // namespace jax_cutlass

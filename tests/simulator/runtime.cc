@@ -174,6 +174,14 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
   return cudaSuccess;
 }
 
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  auto holds = [&](const Buffer& buffer) { return buffer.holds(static_cast<const char*>(from), bytes); };
+  require(std::ranges::any_of(buffers, holds), "a copy from outside the call's arrays");
+  cudaMemsetAsync(to, 0, bytes, nullptr);
+  std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* stub, void** arguments) {
   return launch(*config, stub, arguments), cudaSuccess;
 }

@@ -3,9 +3,18 @@
 #include <map>
 #include <mutex>
 
-#include "kernels/common/types.h"
-
 namespace jax_cutlass {
+namespace {
+
+void require_card(bool is_able, const char* planned, const DeviceFacts& device) {
+  if (is_able) return;
+  const int capability = device.compute_capability;
+  throw std::invalid_argument(std::string("this program was lowered or exported for ") + planned +
+                              ", and this GPU has compute capability " + std::to_string(capability / 10) + "." +
+                              std::to_string(capability % 10) + ": export it again on a GPU of this kind");
+}
+
+}  // namespace
 
 const DeviceFacts& device_facts(int device) {
   static std::mutex mutex;
@@ -24,6 +33,16 @@ const DeviceFacts& device_facts(int device) {
              .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
              .shared_memory_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
   };
+}
+
+void require_hopper(Stream stream) {
+  const DeviceFacts& device = device_facts(stream.device);
+  require_card(device.runs_hopper_code(), "a Hopper GPU (compute capability 9.0)", device);
+}
+
+void require_fp8(Stream stream) {
+  const DeviceFacts& device = device_facts(stream.device);
+  require_card(device.has_fp8(), "a GPU with FP8 tensor cores (compute capability 8.9 or later)", device);
 }
 
 }  // namespace jax_cutlass

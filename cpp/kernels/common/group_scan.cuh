@@ -12,6 +12,16 @@ struct Groups {
   int num_local;  // How many groups have weights here
   int rows;       // The number of work rows, at which groups are cut off
 
+  // Those of a `Product` or a `WeightGradient`.
+  template <class Problem>
+  static Groups of(const Problem& problem) {
+    return {.sizes = problem.group_sizes.template as<int>(),
+            .offset = problem.group_offset.template as<int>(),
+            .num_sizes = int(problem.group_sizes.size()),
+            .num_local = problem.num_groups(),
+            .rows = problem.work_rows()};
+  }
+
   // Never negative, and no more than all the rows. The entry after the last takes those that are left.
   CUTLASS_DEVICE int size_of(int entry) const { return entry < num_sizes ? min(max(sizes[entry], 0), rows) : rows; }
 

@@ -6,10 +6,16 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace jax_cutlass {
 
 enum class DType : int { kBFloat16, kFloat16, kFloat32, kInt32, kUInt8, kFloat8E4M3, kFloat8E5M2 };
+
+constexpr std::string_view kDTypeNames[] = {"bfloat16", "float16",       "float32",    "int32",
+                                            "uint8",    "float8_e4m3fn", "float8_e5m2"};
+
+constexpr std::string_view name_of(DType dtype) { return kDTypeNames[int(dtype)]; }
 
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2; }
 
@@ -23,6 +29,7 @@ struct Tensor {
   DType dtype = DType::kUInt8;
   int rank = -1;
   int64_t dims[3] = {};
+  std::string_view name;  // For messages
 
   explicit operator bool() const { return rank >= 0; }
 
@@ -32,15 +39,13 @@ struct Tensor {
   int64_t rows() const { return from_end(1); }
   int64_t matrices() const { return from_end(2); }
   int64_t size() const { return *this ? matrices() * rows() * columns() : 0; }
+  int64_t bytes() const { return size() * size_of(dtype); }
 
   template <class T>
   T* as() const {
     return static_cast<T*>(data);
   }
 };
-
-// The function applied to a projection, or to its gate half.
-enum class Activation : int { kSilu, kGelu, kRelu };
 
 // Where a launch goes.
 struct Stream {

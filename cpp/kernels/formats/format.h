@@ -1,26 +1,42 @@
-// What turns a quantized operand's values into numbers. docs/formats.md has the layouts.
+// The formats in which a product's factors come. docs/quantization.md has their layouts.
 #pragma once
 
 #include "kernels/common/types.h"
 
 namespace jax_cutlass {
 
+enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4 };
+
+// As calls spell them, in the same order.
+constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4"};
+
+constexpr bool is_fp8(Format format) { return format == Format::kPlainFp8 || format == Format::kFp8; }
+
 constexpr int kFp8Block = 128;
 
-// INT4 weights are int32 `[groups, n / 16, k / 32 * 64]`: a unit of 16 channels by 32 of k takes two words for each
+// 4-bit values are int32 `[groups, n / 16, k / 32 * 64]`: a unit of 16 channels by 32 of k takes two words for each
 // lane.
-constexpr int kInt4Channels = 16, kInt4Depth = 32, kInt4UnitBytes = 256;
+constexpr int kUnitChannels = 16, kUnitDepth = 32, kUnitBytes = 256;
 
-struct Quantization {
-  // FP8: float32 `[groups, n / 128, k / 128]`, or absent for 1. INT4: `[groups, n / 16, k / group_size * 16]`.
-  // The second of each belongs to the second weight, if there is one.
-  Tensor w_scales[2];
-  Tensor zero_points[2];  // INT4: bytes laid out like the scales, or absent for 8
-  int group_size;         // INT4
+// The tokens, or a stack of weights, with whatever turns their values into numbers. All but floats have k last.
+struct Factor {
+  Format format;
+  Tensor values;
 
-  // For FP8 `x`: `[k / 128, rows]` if `x_block_rows` is 1, else `[rows / 128, k / 128]`. Absent for 1.
-  Tensor x_scales;
-  int x_block_rows;
+  // FP8: float32 `[groups, rows / 128, k / 128]`, or `[k / 128, rows]` if `block_rows` is 1.
+  // INT4: floats, `[groups, n / 16, k / group_size * 16]`.
+  Tensor scales;
+  Tensor zero_points;  // INT4: bytes laid out like the scales, or absent for 8
+  int block_rows;      // FP8: how many rows share a scale
+  int group_size;      // INT4: how much of k does
+
+  explicit operator bool() const { return bool(values); }
+
+  // Throws unless this is `matrices` of `rows` by `k` numbers. A float's dtype is `element`.
+  void check(DType element, int64_t matrices, int64_t rows, int64_t k) const;
+
+  // Throws unless 16-byte loads can take it.
+  void expect_aligned() const;
 };
 
 }  // namespace jax_cutlass

@@ -15,9 +15,9 @@ struct BlockScales {
   int row_stride, depth_stride;
   int first_row, row_shift;
 
-  static BlockScales of_x(const Quantization& quantization) {
-    const Tensor& scales = quantization.x_scales;
-    if (quantization.x_block_rows > 1) return of_blocks(scales, 0);
+  static BlockScales of_x(const Factor& x) {
+    const Tensor& scales = x.scales;
+    if (x.block_rows > 1) return of_blocks(scales, 0);
     return {.data = scales.as<float>(), .row_stride = 1, .depth_stride = int(scales.columns())};
   }
 

@@ -1,8 +1,6 @@
 // Finds INT4 scales, and turns INT4 values into 16-bit MMA fragments.
 #pragma once
 
-#include <algorithm>
-
 #include "kernels/common/element.cuh"
 #include "kernels/formats/format.h"
 
@@ -16,16 +14,13 @@ struct Int4Scales {
   uint32_t units_per_group, reciprocal;
 
   Int4Scales() = default;
-  explicit Int4Scales(const Quantization& quantization)
-      : bytes(size_of(quantization.w_scales[0].dtype)),
+  explicit Int4Scales(const Factor& w)
+      : bytes(size_of(w.scales.dtype)),
         selectors{bytes == 4 ? 0x3210u : 0x1044u, bytes == 4 ? 0x3210u : 0x3244u},
-        is_float16(quantization.w_scales[0].dtype == DType::kFloat16),
-        has_zero_points(quantization.zero_points[0]),
-        units_per_group(std::max(quantization.group_size / kInt4Depth, 1)),
-        reciprocal(ceil_div(1u << 31, units_per_group)) {
-    require(quantization.group_size > 0 && quantization.group_size % kInt4Depth == 0,
-            "an INT4 group must be a multiple of 32 long");
-  }
+        is_float16(w.scales.dtype == DType::kFloat16),
+        has_zero_points(w.zero_points),
+        units_per_group(w.group_size / kUnitDepth),
+        reciprocal(ceil_div(1u << 31, units_per_group)) {}
 
   // The estimate is exact or one too large.
   CUTLASS_DEVICE int group_of(uint32_t unit) const {
@@ -74,6 +69,61 @@ class Int4Group {
 
  private:
   uint32_t offsets_[2];
+};
+
+// A group's weights, scaled and rounded once.
+template <class Element>
+class Int4Scaler {
+ public:
+  Int4Scaler() = default;
+
+  // A scale may have more bits than an element. In two parts it keeps them, until the weight is rounded.
+  CUTLASS_DEVICE explicit Int4Scaler(const Int4Group<Element>& group) : group_(group) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int channel = 0; channel < 2; ++channel) {
+      const float scale = channel ? group.scales.y : group.scales.x;
+      high_[channel] = pack<Element>(scale, scale);
+      const float rest = scale - unpack<Element>(high_[channel]).x;
+      low_[channel] = pack<Element>(rest, rest);
+    }
+  }
+
+  CUTLASS_DEVICE Pair<Element> operator()(uint32_t word, int i) const {
+    const auto centred = group_.centred(word, i);
+    return __hfma2(centred, as_pair<Element>(high_[i % 2]), __hmul2(centred, as_pair<Element>(low_[i % 2])));
+  }
+
+ private:
+  Int4Group<Element> group_;
+  uint32_t high_[2], low_[2];
+};
+
+// The same in fewer instructions, for a group whose scales are elements and which has no zero points.
+template <class Element>
+class PlainInt4Scaler {
+ public:
+  CUTLASS_DEVICE explicit PlainInt4Scaler(const void* own_scales)
+      : scales_(as_pair<Element>(*static_cast<const uint32_t*>(own_scales))) {}
+
+  CUTLASS_DEVICE Pair<Element> operator()(uint32_t word, int i) const {
+    const auto scale = i % 2 ? scales_.y : scales_.x;
+    return __hmul2(Int4Group<Element>::centred(word, i, Int4Group<Element>::kSymmetric), Pair<Element>{scale, scale});
+  }
+
+ private:
+  Pair<Element> scales_;
+};
+
+// What the loaders of 4-bit weights know of this format.
+struct Int4 {
+  static constexpr Format kFormat = Format::kInt4;
+  using Scales = Int4Scales;
+  template <class Element>
+  using Group = Int4Group<Element>;
+  template <class Element>
+  using Scaler = Int4Scaler<Element>;
+  template <class Element>
+  using PlainScaler = PlainInt4Scaler<Element>;
 };
 
 }  // namespace jax_cutlass

@@ -1,4 +1,4 @@
-// Describes an INT4 weight's arrays to TMA.
+// Describes a 4-bit weight's arrays to TMA.
 #pragma once
 
 #include "kernels/arch/tensor_map.h"
@@ -7,23 +7,23 @@
 namespace jax_cutlass::sm90 {
 
 // TMA sees the values as pairs of words, since a box has at most 256 columns.
-constexpr int kUnitColumns = kInt4UnitBytes / 8;
+constexpr int kUnitColumns = kUnitBytes / 8;
 
-struct Int4Maps {
+struct NibbleMaps {
   CUtensorMap values, scales, zero_points;
 };
 
 // Strips of 16 channels, by units of values and groups of scales along k.
-struct Int4Box {
+struct NibbleBox {
   int strips, units, groups;
 };
 
-// The second half is `second_w`, or follows the first's `columns` if they are `joined`.
-inline void describe_int4(Int4Maps (&halves)[2], const Tensor& w, const Tensor& second_w,
-                          const Quantization& quantization, bool joined, int columns, Int4Box box) {
-  require(!joined || columns % kInt4Channels == 0, "the halves of joined INT4 weights must be multiples of 16 wide");
-  auto describe = [&](CUtensorMap Int4Maps::* map, MatrixView first, MatrixView second, int box_columns) {
-    const auto [gate, up] = row_halves(first, second, joined, columns, kInt4Channels);
+// The second half is `second`, or follows the first's `columns` if they are `joined`.
+inline void describe_nibbles(NibbleMaps (&halves)[2], const Factor& w, const Factor& second, bool joined, int columns,
+                             NibbleBox box) {
+  require(!joined || columns % kUnitChannels == 0, "the halves of joined 4-bit weights must be multiples of 16 wide");
+  auto describe = [&](CUtensorMap NibbleMaps::* map, MatrixView first, MatrixView other, int box_columns) {
+    const auto [gate, up] = row_halves(first, other, joined, columns, kUnitChannels);
     halves[0].*map = make_unswizzled_map(gate, box.strips, box_columns);
     halves[1].*map = make_unswizzled_map(up, box.strips, box_columns);
   };
@@ -33,10 +33,9 @@ inline void describe_int4(Int4Maps (&halves)[2], const Tensor& w, const Tensor& 
     return view;
   };
   const auto view = MatrixView::of;
-  const Tensor *scales = quantization.w_scales, *zero_points = quantization.zero_points;
-  describe(&Int4Maps::values, in_pairs(w), in_pairs(second_w), box.units * kUnitColumns);
-  describe(&Int4Maps::scales, view(scales[0]), view(scales[1]), box.groups * kInt4Channels);
-  describe(&Int4Maps::zero_points, view(zero_points[0]), view(zero_points[1]), box.groups * kInt4Channels);
+  describe(&NibbleMaps::values, in_pairs(w.values), in_pairs(second.values), box.units * kUnitColumns);
+  describe(&NibbleMaps::scales, view(w.scales), view(second.scales), box.groups * kUnitChannels);
+  describe(&NibbleMaps::zero_points, view(w.zero_points), view(second.zero_points), box.groups * kUnitChannels);
 }
 
 }  // namespace jax_cutlass::sm90

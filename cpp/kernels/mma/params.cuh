@@ -5,7 +5,7 @@
 #include "kernels/common/group_scan.cuh"
 #include "kernels/formats/fp8.cuh"
 #include "kernels/formats/int4.cuh"
-#include "kernels/mma/product.h"
+#include "kernels/mma/pairing.h"
 
 namespace jax_cutlass::mma {
 
@@ -22,12 +22,12 @@ struct Params {
   int w_pitch;
   int64_t w_stride;
   BlockScales fp8_scales[2], x_scales;
-  struct Int4 {
+  struct Nibbles {
     Int4Scales format;
     const char *scales[2], *zero_points[2];
     int pitch;  // These two count scales.
     int64_t group_stride;
-  } int4;
+  } nibbles;
   FloatArray bias, bias_up;
   int bias_pitch;
 
@@ -39,7 +39,6 @@ struct Params {
   int out_rows;
 };
 
-Pairing pairing_of(const Product& product);
 Params params_of(const Product& product);
 
 // Whether both factors' rows start on 16-byte boundaries.

@@ -79,60 +79,60 @@ class WeightsFp8 {
 };
 
 // A stage has a slot of scales and one of zero points for each unit. If groups are multiples of 128 long, it fills only
-// every fourth.
-template <class Element, class Shape>
-class WeightsInt4 {
-  static constexpr int kUnits = Shape::kDepth / kInt4Depth, kSlots = Shape::kChannels / kInt4Channels * kUnits;
-  static constexpr int kScaleSlotBytes = 4 * kInt4Channels, kUnitsPerLongGroup = 128 / kInt4Depth;
-  using Values = WeightStream<Shape, kInt4Channels, SwizzledRows<kUnits * kInt4UnitBytes, 128>>;
+// every fourth. `Codec` is a struct like `Int4`.
+template <class Element, class Shape, class Codec>
+class NibbleWeights {
+  static constexpr int kUnits = Shape::kDepth / kUnitDepth, kSlots = Shape::kChannels / kUnitChannels * kUnits;
+  static constexpr int kScaleSlotBytes = 4 * kUnitChannels, kUnitsPerLongGroup = 128 / kUnitDepth;
+  using Values = WeightStream<Shape, kUnitChannels, SwizzledRows<kUnits * kUnitBytes, 128>>;
   static constexpr int kScaleOffset = Values::kBytes, kZeroOffset = kScaleOffset + kSlots * kScaleSlotBytes;
-  static_assert(Shape::kThreads >= 4 * kSlots, "INT4 needs a thread for each 16 bytes of scales");
+  static_assert(Shape::kThreads >= 4 * kSlots, "4-bit weights need a thread for each 16 bytes of scales");
 
  public:
-  static constexpr int kStageBytes = kZeroOffset + kSlots * kInt4Channels;
+  static constexpr int kStageBytes = kZeroOffset + kSlots * kUnitChannels;
 
-  CUTLASS_DEVICE WeightsInt4(const Params& p, const Tile& tile, int first_step)
-      : values_(p, tile, first_step), int4_(p.int4) {
-    const Int4Scales& format = int4_.format;
+  CUTLASS_DEVICE NibbleWeights(const Params& p, const Tile& tile, int first_step)
+      : values_(p, tile, first_step), nibbles_(p.nibbles) {
+    const auto& format = nibbles_.format;
     // A slot's four threads copy 16 bytes of its scales each, and the first of them its zero points too.
     const int slot = threadIdx.x / 4, part = threadIdx.x % 4;
-    const Channel channel(p, Shape::kChannels, tile.strip, slot / kUnits * kInt4Channels);
-    const int64_t first = tile.group * int4_.group_stride + int64_t{channel.column / kInt4Channels} * int4_.pitch;
-    scales_ = ptx::offset_now(int4_.scales[channel.is_up] + first * format.bytes, 16, part);
-    zero_points_ = ptx::offset_now(int4_.zero_points[channel.is_up] + first, 0, 0);
+    const Channel channel(p, Shape::kChannels, tile.strip, slot / kUnits * kUnitChannels);
+    const int64_t first = tile.group * nibbles_.group_stride + int64_t{channel.column / kUnitChannels} * nibbles_.pitch;
+    scales_ = ptx::offset_now(nibbles_.scales[channel.is_up] + first * format.bytes, 16, part);
+    zero_points_ = ptx::offset_now(nibbles_.zero_points[channel.is_up] + first, 0, 0);
     const bool used = slot < kSlots && channel.column < p.n && (has_short_runs() || slot % kUnitsPerLongGroup == 0);
     copies_ = ptx::opaque(used && part < format.bytes ? 1 + (part == 0 && format.has_zero_points) : 0);
 
-    const int own = Shape::warp_channel() / kInt4Channels * kUnits + Shape::warp_k() / kInt4Depth;
+    const int own = Shape::warp_channel() / kUnitChannels * kUnits + Shape::warp_k() / kUnitDepth;
     const int own_slot = has_short_runs() ? own : own / kUnitsPerLongGroup * kUnitsPerLongGroup;
-    own_values_ = ptx::opaque(own * kInt4UnitBytes + threadIdx.x % 32 * 8);
-    own_scales_ = ptx::opaque(kScaleOffset + own_slot * kScaleSlotBytes + Int4Scales::own_pair() * format.bytes);
-    own_zero_points_ = ptx::opaque(kZeroOffset + own_slot * kInt4Channels + Int4Scales::own_pair());
+    own_values_ = ptx::opaque(own * kUnitBytes + threadIdx.x % 32 * 8);
+    own_scales_ = ptx::opaque(kScaleOffset + own_slot * kScaleSlotBytes + Codec::Scales::own_pair() * format.bytes);
+    own_zero_points_ = ptx::opaque(kZeroOffset + own_slot * kUnitChannels + Codec::Scales::own_pair());
   }
 
   CUTLASS_DEVICE void load(char* stage, int step) {
     values_.load_next(stage);
     if (copies_ == 0) return;
-    const int first = int4_.format.group_of(step * kUnits + threadIdx.x / 4 % kUnits) * kInt4Channels;
+    const int first = nibbles_.format.group_of(step * kUnits + threadIdx.x / 4 % kUnits) * kUnitChannels;
     const uint32_t address = ptx::shared_address(stage);
-    ptx::copy_async(address + kScaleOffset + 16 * threadIdx.x, scales_ + uint32_t(first * int4_.format.bytes),
-                    first < int4_.pitch);
+    ptx::copy_async(address + kScaleOffset + 16 * threadIdx.x, scales_ + uint32_t(first * nibbles_.format.bytes),
+                    first < nibbles_.pitch);
     if (copies_ == 2)
-      ptx::copy_async(address + kZeroOffset + 4 * threadIdx.x, zero_points_ + uint32_t(first), first < int4_.pitch);
+      ptx::copy_async(address + kZeroOffset + 4 * threadIdx.x, zero_points_ + uint32_t(first), first < nibbles_.pitch);
   }
 
-  CUTLASS_DEVICE bool has_short_runs() const { return int4_.format.units_per_group % kUnitsPerLongGroup; }
+  CUTLASS_DEVICE bool has_short_runs() const { return nibbles_.format.units_per_group % kUnitsPerLongGroup; }
 
   template <int kRun>
   CUTLASS_DEVICE Scaled<kRun / 4> fragments(const char* stage, int channel, int k) const {
-    const int first = channel / kInt4Channels * kUnits, unit = first + k / kInt4Depth;
-    const int slot = kRun == kInt4Depth ? unit : first + k / 128 * kUnitsPerLongGroup;
-    const Int4Group<Element> group(int4_.format, stage + own_scales_ + slot * kScaleSlotBytes,
-                                   stage + own_zero_points_ + slot * kInt4Channels);
+    const int first = channel / kUnitChannels * kUnits, unit = first + k / kUnitDepth;
+    const int slot = kRun == kUnitDepth ? unit : first + k / 128 * kUnitsPerLongGroup;
+    const typename Codec::template Group<Element> group(nibbles_.format, stage + own_scales_ + slot * kScaleSlotBytes,
+                                                        stage + own_zero_points_ + slot * kUnitChannels);
     Scaled<kRun / 4> a;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kRun / kInt4Depth; ++i) {
-      const auto words = read<uint2>(stage + own_values_ + (unit + i) * kInt4UnitBytes);
+    for (int i = 0; i < kRun / kUnitDepth; ++i) {
+      const auto words = read<uint2>(stage + own_values_ + (unit + i) * kUnitBytes);
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < 8; ++j) a.words[8 * i + j] = as_word(group.centred(j < 4 ? words.x : words.y, j % 4));
     }
@@ -142,7 +142,7 @@ class WeightsInt4 {
 
  private:
   Values values_;
-  const Params::Int4& int4_;
+  const Params::Nibbles& nibbles_;
   const char *scales_, *zero_points_;
   uint32_t copies_, own_values_, own_scales_, own_zero_points_;
 };
@@ -285,7 +285,8 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
 template <class Element, class Shape>
 auto operands_type() {
   if constexpr (Shape::kPairing == Pairing::kInt4) {
-    return std::type_identity<ScaledOperands<Element, Shape, WeightsInt4<Element, Shape>, Tokens16<Shape, false>>>{};
+    return std::type_identity<
+        ScaledOperands<Element, Shape, NibbleWeights<Element, Shape, Int4>, Tokens16<Shape, false>>>{};
   } else if constexpr (Shape::kPairing == Pairing::kFp8) {
     return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
   } else if constexpr (Shape::kPairing == Pairing::kFp8Both || Shape::kPairing == Pairing::kFp8Native) {

@@ -3,7 +3,7 @@
 
 namespace jax_cutlass::persistent {
 
-template void launch_with<Weights16>(Stream, const ActivatedProduct&);
-template void launch_with<Weights16>(Stream, const ActivationGradient&);
+template void launch_activated<Weights16>(Stream, const Plan&, const Product&);
+template void launch_derivative<Weights16>(Stream, const Plan&, const Product&);
 
 }  // namespace jax_cutlass::persistent

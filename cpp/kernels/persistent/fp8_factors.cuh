@@ -12,19 +12,18 @@ struct Fp8Factors {
   int columns;
   bool w_is_e5m2, x_is_e5m2;
 
-  Fp8Factors(const Factors& factors, int columns, bool gated)
-      : values(factors, columns, gated),
-        x_scales(BlockScales::of_x(factors.quantization)),
-        columns(columns),
-        w_is_e5m2(factors.w.dtype == DType::kFloat8E5M2),
-        x_is_e5m2(factors.x.dtype == DType::kFloat8E5M2) {
-    const Tensor* scales = factors.quantization.w_scales;
-    const bool joined = gated && !factors.second_w;
-    require(factors.transpose_w, "FP8 weights must have k last");
+  explicit Fp8Factors(const Product& product)
+      : values(product),
+        x_scales(BlockScales::of_x(product.x)),
+        columns(product.columns()),
+        w_is_e5m2(product.w.values.dtype == DType::kFloat8E5M2),
+        x_is_e5m2(product.x.values.dtype == DType::kFloat8E5M2) {
+    const bool joined = product.has_joined_halves();
+    require(is_fp8(product.x.format), "FP8 weights need FP8 tokens");
     require(!joined || columns % kPanel == 0, "the halves of joined FP8 weights must be multiples of 64 wide");
-    require(gated || !factors.second_w || factors.w.columns() % kFp8Block == 0, "parts along k must be whole blocks");
-    w_scales[0] = BlockScales::of_blocks(scales[0], 0);
-    w_scales[1] = joined ? BlockScales::of_blocks(scales[0], columns) : BlockScales::of_blocks(scales[1], 0);
+    require(!product.w_rest || product.w.values.columns() % kFp8Block == 0, "parts along k must be whole blocks");
+    w_scales[0] = BlockScales::of_blocks(product.w.scales, 0);
+    w_scales[1] = BlockScales::of_blocks((joined ? product.w : product.second_w()).scales, joined ? columns : 0);
   }
 
   // Those of a tile's `panel`, along k.

@@ -9,6 +9,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/arch/device.h"
+#include "kernels/common/contract.h"
 #include "kernels/persistent/epilogue_io.cuh"
 #include "kernels/persistent/scheduler.cuh"
 
@@ -105,18 +106,17 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
 }
 
 template <TileLayout kLayout, class Loader, class Epilogue>
-void launch_kernel(Stream stream, DType dtype, const Schedule& schedule, KernelParams<Loader, Epilogue> params) {
-  const DeviceFacts& device = device_facts(stream.device);
-  require(device.compute_capability == 90,
-          "this kernel needs a Hopper GPU (compute capability 9.0): pass implementation=\"xla\"");
+void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Loader, Epilogue> params) {
+  require_hopper(stream);
+  expect(plan.counter, {DType::kInt32}, {});
   const int64_t max_tiles = params.tiles.max_tiles();
   require(max_tiles <= INT_MAX, "the product has more than 2**31 tiles: split it");
   if (max_tiles == 0) return;
 
-  params.counter = schedule.counter.as<unsigned>();
+  params.counter = plan.counter.as<unsigned>();
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");
-  const int clusters = std::min<int64_t>(device.multiprocessors / kClusterSize, max_tiles);
+  const int clusters = std::min<int64_t>(device_facts(stream.device).multiprocessors / kClusterSize, max_tiles);
   with_element(dtype, [&]<class Element>(Element) {
     const auto kernel = grouped_kernel<Element, kLayout, Loader, Epilogue>;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedStorage)),
@@ -126,14 +126,14 @@ void launch_kernel(Stream stream, DType dtype, const Schedule& schedule, KernelP
   check_cuda(cudaGetLastError(), "launching a grouped kernel");
 }
 
-// The same, in the layout that `schedule` names.
+// The same, in the layout that `plan` names.
 template <class Loader, class Epilogue>
-void launch_kernel(Stream stream, DType dtype, const Schedule& schedule, const KernelParams<Loader, Epilogue>& params) {
+void launch_kernel(Stream stream, DType dtype, const Plan& plan, const KernelParams<Loader, Epilogue>& params) {
   if constexpr (Loader::kMayBeTall) {
-    if (schedule.layout == TileLayout::kTall) return launch_kernel<TileLayout::kTall>(stream, dtype, schedule, params);
+    if (plan.layout == TileLayout::kTall) return launch_kernel<TileLayout::kTall>(stream, dtype, plan, params);
   }
-  require(schedule.layout == TileLayout::kWide, "this product needs the wide layout");
-  launch_kernel<TileLayout::kWide>(stream, dtype, schedule, params);
+  require(plan.layout == TileLayout::kWide, "this product needs the wide layout");
+  launch_kernel<TileLayout::kWide>(stream, dtype, plan, params);
 }
 
 }  // namespace jax_cutlass::persistent

@@ -3,6 +3,6 @@
 
 namespace jax_cutlass::persistent {
 
-template void launch_with<Weights16>(Stream, const GroupedProduct&);
+template void launch_linear<Weights16>(Stream, const Plan&, const Product&);
 
 }  // namespace jax_cutlass::persistent

@@ -33,27 +33,22 @@ struct ProductLoader {
   IndexedRows x;
   int depth_parts, part_depth;  // With two parts, the second weight follows the first along k.
 
-  // The product has `columns` columns, in each half if it is `gated`.
-  ProductLoader(const Factors& factors, int columns, bool gated)
-      : weights(factors, columns, gated), depth_parts(factors.second_w && !gated ? 2 : 1) {
-    const MatrixView view = MatrixView::of(factors.x);
-    x = {view, factors.gather};
+  explicit ProductLoader(const Product& product) : weights(product), depth_parts(product.w_rest ? 2 : 1) {
+    const MatrixView view = MatrixView::of(product.x.values);
+    x = {view, product.gather};
     part_depth = view.columns / depth_parts;
     for (int units = 1; units <= Weights::kRowUnits; ++units) {
-      x_boxes[units - 1] = factors.gather ? CUtensorMap{} : make_tensor_map(view, units * kRowUnit / kClusterSize);
+      x_boxes[units - 1] = product.gather ? CUtensorMap{} : make_tensor_map(view, units * kRowUnit / kClusterSize);
     }
   }
 
-  typename Tiles::Params tiles(const Schedule& schedule, const Factors& factors, int columns, bool gated) const {
-    require(schedule.layout == TileLayout::kWide || !(factors.gather || gated), "this product needs the wide layout");
+  typename Tiles::Params tiles(const Plan& plan, const Product& product) const {
+    require(plan.layout == TileLayout::kWide || !(product.gather || product.activation),
+            "this product needs the wide layout");
     const int slices = ceil_div(part_depth, kSlice) + (depth_parts - 1) * kSlicesPerStep * ceil_div(part_depth, kPanel);
-    const int tile_columns = gated ? kTileSide / 2 : kTileSide;
-    return {.groups = {.sizes = schedule.group_sizes.as<int>(),
-                       .offset = schedule.group_offset.as<int>(),
-                       .num_sizes = int(schedule.group_sizes.size()),
-                       .num_local = int(factors.w.matrices()),
-                       .rows = factors.gather ? int(factors.gather.size()) : x.rows},
-            .column_tiles = ceil_div(columns, tile_columns),
+    const int tile_columns = product.has_halves() ? kTileSide / 2 : kTileSide;
+    return {.groups = Groups::of(product),
+            .column_tiles = ceil_div(product.columns(), tile_columns),
             .tile_columns = tile_columns,
             .tile_rows = Weights::kRowUnits * kRowUnit,
             .slices = x.rows > 0 ? slices : 0,

@@ -1,43 +1,66 @@
-// Picks a product's kernel by the format of its weights.
+// Picks a product's kernel by its epilogue and the format of its weights.
 
-#include "kernels/product.h"
+#include "kernels/common/contract.h"
+#include "kernels/persistent/persistent.h"
+
+namespace jax_cutlass {
+struct Int4;
+}
 
 namespace jax_cutlass::persistent {
 
 struct Weights16;
-struct WeightsInt4;
+template <class Codec>
+struct NibbleWeights;
 template <bool kAnyTypes>
 struct WeightsFp8;
 
 // In launch_products.cuh.
 template <class Weights>
-void launch_with(Stream stream, const GroupedProduct& problem);
+void launch_linear(Stream stream, const Plan& plan, const Product& product);
 template <class Weights>
-void launch_with(Stream stream, const ActivatedProduct& problem);
+void launch_activated(Stream stream, const Plan& plan, const Product& product);
 template <class Weights>
-void launch_with(Stream stream, const ActivationGradient& problem);
+void launch_derivative(Stream stream, const Plan& plan, const Product& product);
 
-// In products_unswapped.cu.
-void launch_unswapped(Stream stream, const GroupedProduct& problem);
-void launch_unswapped(Stream stream, const ActivatedProduct& problem);
+// In products_unswapped.sm90a.cu.
+void launch_unswapped(Stream stream, const Plan& plan, const Product& product);
 
-void launch(Stream stream, const GroupedProduct& problem) {
-  if (problem.schedule.unswapped) return launch_unswapped(stream, problem);
-  const DType dtype = problem.factors.w.dtype;
-  if (dtype == DType::kInt32) return launch_with<WeightsInt4>(stream, problem);
-  is_fp8(dtype) ? launch_with<WeightsFp8<true>>(stream, problem) : launch_with<Weights16>(stream, problem);
+namespace {
+
+void check(const Plan& plan, const Product& product) {
+  require(bool(product.group_sizes), "the large kernel needs the groups' sizes");
+  require(bool(plan.written) == (product.scatter && !product.atomic), "exactly a unique scatter needs written");
+  require(!product.activation || product.d_pre || !product.row_scale, "this activation takes no row_scale");
+  expect(plan.written, {DType::kUInt8}, {product.out.rows()});
+  product.expect_aligned_factors();
+  for (const Tensor& matrix : {product.pre, product.d_pre, product.out}) expect_aligned(matrix);
+  product.scatter ? expect_aligned_fours(product.c) : expect_aligned(product.c);
 }
 
-void launch(Stream stream, const ActivatedProduct& problem) {
-  const DType dtype = problem.factors.w.dtype;
-  if (dtype == DType::kInt32) return launch_with<WeightsInt4>(stream, problem);
-  is_fp8(dtype) ? launch_unswapped(stream, problem) : launch_with<Weights16>(stream, problem);
+template <class Codec>
+void launch_nibbles(Stream stream, const Plan& plan, const Product& product) {
+  require(!product.d_pre, "a gradient takes no 4-bit weights");
+  using Weights = NibbleWeights<Codec>;
+  (product.activation ? launch_activated<Weights> : launch_linear<Weights>)(stream, plan, product);
 }
 
-void launch(Stream stream, const ActivationGradient& problem) {
-  const DType dtype = problem.factors.w.dtype;
-  require(dtype != DType::kInt32, "a gradient takes no INT4 weights");
-  is_fp8(dtype) ? launch_with<WeightsFp8<false>>(stream, problem) : launch_with<Weights16>(stream, problem);
+}  // namespace
+
+void launch(Stream stream, const Plan& plan, const Product& product) {
+  check(plan, product);
+  switch (product.w.format) {
+    case Format::kFloat:
+      if (product.d_pre) return launch_derivative<Weights16>(stream, plan, product);
+      return (product.activation ? launch_activated<Weights16> : launch_linear<Weights16>)(stream, plan, product);
+    case Format::kPlainFp8:
+    case Format::kFp8:
+      if (product.d_pre) return launch_derivative<WeightsFp8<false>>(stream, plan, product);
+      if (product.activation || plan.unswapped) return launch_unswapped(stream, plan, product);
+      return launch_linear<WeightsFp8<true>>(stream, plan, product);
+    case Format::kInt4:
+      return launch_nibbles<Int4>(stream, plan, product);
+  }
 }
 
 }  // namespace jax_cutlass::persistent

@@ -3,7 +3,7 @@
 
 namespace jax_cutlass::persistent {
 
-template void launch_with<WeightsFp8<true>>(Stream, const GroupedProduct&);
-template void launch_with<WeightsFp8<false>>(Stream, const ActivationGradient&);
+template void launch_linear<WeightsFp8<true>>(Stream, const Plan&, const Product&);
+template void launch_derivative<WeightsFp8<false>>(Stream, const Plan&, const Product&);
 
 }  // namespace jax_cutlass::persistent

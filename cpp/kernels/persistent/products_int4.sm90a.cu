@@ -1,9 +1,10 @@
+#include "kernels/formats/int4.cuh"
 #include "kernels/persistent/launch_products.cuh"
 #include "kernels/persistent/weights_nibbles.cuh"
 
 namespace jax_cutlass::persistent {
 
-template void launch_with<WeightsInt4>(Stream, const GroupedProduct&);
-template void launch_with<WeightsInt4>(Stream, const ActivatedProduct&);
+template void launch_linear<NibbleWeights<Int4>>(Stream, const Plan&, const Product&);
+template void launch_activated<NibbleWeights<Int4>>(Stream, const Plan&, const Product&);
 
 }  // namespace jax_cutlass::persistent

@@ -5,40 +5,39 @@ namespace jax_cutlass::persistent {
 namespace {
 
 // `epilogue` lacks what every product has.
-template <class Problem, class Epilogue>
-void launch_unswapped(Stream stream, const Problem& problem, Epilogue epilogue) {
-  if (problem.out.size() == 0) return;
-  const MatrixView out = MatrixView::of(problem.out);
+template <class Epilogue>
+void launch_with(Stream stream, const Plan& plan, const Product& product, Epilogue epilogue) {
+  if (product.out.size() == 0) return;
+  const MatrixView out = MatrixView::of(product.out);
   require(out.element_bytes == 2 && out.matrices == 1, "the unswapped kernel writes one 16-bit matrix");
-  const ProductLoader<UnswappedFp8> loader(problem.factors, out.columns, epilogue.gated);
-  auto tiles = loader.tiles(problem.schedule, problem.factors, out.columns, epilogue.gated);
+  const ProductLoader<UnswappedFp8> loader(product);
+  auto tiles = loader.tiles(plan, product);
   tiles.last_column_is_quick = (out.columns - 1) % tiles.tile_columns < tiles.tile_columns / 2;
   epilogue.output = typename Epilogue::Store(out);
   epilogue.x = loader.x;
-  epilogue.bias_pitch = problem.bias.columns();
+  epilogue.bias[0] = product.bias;
+  epilogue.bias[1] = product.second_bias();
+  epilogue.bias_pitch = product.bias.columns();
   epilogue.columns = out.columns;
-  launch_kernel<TileLayout::kWide>(stream, problem.factors.element, problem.schedule,
+  launch_kernel<TileLayout::kWide>(stream, product.element, plan,
                                    KernelParams<ProductLoader<UnswappedFp8>, Epilogue>{loader, epilogue, tiles});
 }
 
 }  // namespace
 
-void launch_unswapped(Stream stream, const GroupedProduct& problem) {
-  require(!problem.c && !problem.scatter, "the unswapped kernel takes no c and no scatter");
-  launch_unswapped(stream, problem,
-                   UnswappedEpilogue<false>{.alpha = problem.alpha.as<float>(),
-                                            .row_scale = problem.row_scale.as<float>(),
-                                            .bias = {problem.bias, problem.bias}});
-}
-
-void launch_unswapped(Stream stream, const ActivatedProduct& problem) {
+void launch_unswapped(Stream stream, const Plan& plan, const Product& product) {
+  require(!product.c && !product.scatter, "the unswapped kernel takes no c and no scatter");
+  if (!product.activation) {
+    return launch_with(
+        stream, plan, product,
+        UnswappedEpilogue<false>{.alpha = product.alpha.as<float>(), .row_scale = product.row_scale.as<float>()});
+  }
   using Epilogue = UnswappedEpilogue<true>;
-  launch_unswapped(stream, problem,
-                   Epilogue{.pre = Epilogue::Store(by_halves(problem.pre, problem.gated)),
-                            .bias = {problem.bias, second_bias_of(problem)},
-                            .function = problem.activation,
-                            .gated = problem.gated,
-                            .keeps_pre = bool(problem.pre)});
+  launch_with(stream, plan, product,
+              Epilogue{.pre = Epilogue::Store(by_halves(product.pre, product.has_halves())),
+                       .function = *product.activation,
+                       .gated = product.has_halves(),
+                       .keeps_pre = bool(product.pre)});
 }
 
 }  // namespace jax_cutlass::persistent

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/arch/warpgroup.cuh"
-#include "kernels/product.h"
+#include "kernels/persistent/persistent.h"
 
 namespace jax_cutlass::persistent {
 

@@ -13,10 +13,8 @@ struct UnswappedFp8 : Fp8Factors {
   static constexpr int kHalf = 64, kSumsPerHalf = kAccumulators / 2;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kClusterSize * kHalf;
 
-  UnswappedFp8(const Factors& factors, int columns, bool gated) : Fp8Factors(factors, columns, gated) {
-    require(factors.w.dtype == DType::kFloat8E4M3 && !x_is_e5m2 && factors.quantization.x_scales &&
-                factors.quantization.w_scales[0],
-            "the unswapped kernel takes only e4m3 with scales");
+  explicit UnswappedFp8(const Product& product) : Fp8Factors(product) {
+    require(product.w.format == Format::kFp8, "the unswapped kernel takes only e4m3 with scales");
   }
 
   // The four threads that share rows read their scales as one vector: [half][8 rows].

@@ -14,12 +14,13 @@ struct Weights16 {
   bool gated;  // Whether the second weight is the up half, which fills the odd panels
   bool k_major;
 
-  Weights16(const Factors& factors, int columns, bool gated) : gated(gated), k_major(factors.transpose_w) {
-    const MatrixView w = MatrixView::of(factors.w);
-    const bool joined = gated && !factors.second_w;
+  explicit Weights16(const Product& product) : gated(product.has_halves()), k_major(product.transpose_w) {
+    const MatrixView w = MatrixView::of(product.w.values);
+    const bool joined = product.has_joined_halves();
+    const int columns = product.columns();
     const auto [first, second] = joined && !k_major
                                      ? std::pair(w.column_range(0, columns), w.column_range(columns, columns))
-                                     : row_halves(w, MatrixView::of(factors.second_w), joined, columns);
+                                     : row_halves(w, MatrixView::of(product.second_w().values), joined, columns);
     boxes[0] = make_tensor_map(first, kPanel);
     boxes[1] = make_tensor_map(second, kPanel);
   }

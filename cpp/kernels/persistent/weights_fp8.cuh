@@ -68,9 +68,8 @@ struct WeightsFp8 : Fp8Factors {
   static constexpr int kRowUnits = 7, kRowGrain = kRowUnit;
   static constexpr int kMaxHeight = kRowUnits * WideTile::kHeightPerUnit;
 
-  WeightsFp8(const Factors& factors, int columns, bool gated) : Fp8Factors(factors, columns, gated) {
+  explicit WeightsFp8(const Product& product) : Fp8Factors(product) {
     require(kAnyTypes || !(w_is_e5m2 || x_is_e5m2), "this product takes no e5m2");
-    require(!gated, "a gated FP8 product needs the unswapped kernel");
   }
 
   // A consumer's scales: its panels lie in one block.

@@ -1,40 +1,42 @@
-// INT4 weights against 16-bit `x`. They arrive in fragment order, and wgmma takes them from registers: a consumer
+// 4-bit weights against 16-bit `x`. They arrive in fragment order, and wgmma takes them from registers: a consumer
 // dequantizes half a stage while the half before it is multiplied.
 #pragma once
 
-#include "kernels/formats/int4_scaler.cuh"
+#include "kernels/formats/nibble_fragments.cuh"
 #include "kernels/formats/nibble_maps.h"
 #include "kernels/persistent/mainloop.cuh"
 #include "kernels/persistent/product_loader.cuh"
 
 namespace jax_cutlass::persistent {
 
-struct WeightsInt4 {
+// `Codec` is a struct like `Int4`.
+template <class Codec>
+struct NibbleWeights {
   static constexpr bool kMayBeTall = true;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
 
   // A panel has a strip of 16 channels for each warp. A strip has two units, and two groups' scales.
-  static constexpr int kStrips = kPanel / kInt4Channels, kUnits = kPanel / kInt4Depth;
-  static constexpr int kValueBytes = kStrips * kUnits * kInt4UnitBytes, kScales = kStrips * kUnits * kInt4Channels;
+  static constexpr int kStrips = kPanel / kUnitChannels, kUnits = kPanel / kUnitDepth;
+  static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
   static constexpr int kScaleOffset = kValueBytes, kZeroOffset = kScaleOffset + 4 * kScales;
   static constexpr int kPackedPanelBytes = kZeroOffset + kScales;
 
-  Int4Maps halves[2];
-  Int4Scales format;
+  NibbleMaps halves[2];
+  typename Codec::Scales format;
   bool gated;
 
-  WeightsInt4(const Factors& factors, int columns, bool gated) : format(factors.quantization), gated(gated) {
-    const bool joined = gated && !factors.second_w;
-    require(gated || !factors.second_w, "INT4 weights cannot come in parts along k");
-    describe_int4(halves, factors.w, factors.second_w, factors.quantization, joined, columns,
-                  {.strips = kStrips, .units = kUnits, .groups = kUnits});
+  explicit NibbleWeights(const Product& product) : format(product.w), gated(product.has_halves()) {
+    require(!product.w_rest, "4-bit weights cannot come in parts along k");
+    describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), product.columns(),
+                     {.strips = kStrips, .units = kUnits, .groups = kUnits});
   }
 
   class Feeder {
    public:
     static constexpr int kRound = 1;
 
-    CUTLASS_DEVICE Feeder(const WeightsInt4& weights, const Tile&, const IndexedRows&, int, int) : weights_(weights) {}
+    CUTLASS_DEVICE Feeder(const NibbleWeights& weights, const Tile&, const IndexedRows&, int, int)
+        : weights_(weights) {}
 
     template <TileLayout kLayout>
     CUTLASS_DEVICE int bytes(const BlockTile<kLayout>& tile) const {
@@ -43,11 +45,11 @@ struct WeightsInt4 {
 
     template <TileLayout kLayout>
     CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, int step, uint8_t* stage, Barrier& barrier) const {
-      const int first_scale = weights_.format.group_of(step * kUnits) * kInt4Channels;
+      const int first_scale = weights_.format.group_of(step * kUnits) * kUnitChannels;
       CUTLASS_PRAGMA_UNROLL
       for (int panel = 0; panel < tile.kColumnPanels; ++panel) {
-        const Int4Maps& half = weights_.halves[panel_source(panel, 0, weights_.gated)];
-        const int strip = panel_column(tile, panel, weights_.gated) / kInt4Channels;
+        const NibbleMaps& half = weights_.halves[panel_source(panel, 0, weights_.gated)];
+        const int strip = panel_column(tile, panel, weights_.gated) / kUnitChannels;
         uint8_t* to = stage + panel * kPackedPanelBytes;
         tma_load(half.values, {step * kUnits * kUnitColumns, strip, tile.group}, to, barrier);
         tma_load(half.scales, {first_scale, strip, tile.group}, to + kScaleOffset, barrier);
@@ -61,7 +63,7 @@ struct WeightsInt4 {
     CUTLASS_DEVICE void write(int, SharedStorage&, int) const {}
 
    private:
-    const WeightsInt4& weights_;
+    const NibbleWeights& weights_;
   };
 
   template <class Element, TileLayout kLayout>
@@ -84,21 +86,22 @@ struct WeightsInt4 {
     const int strip = uniform(threadIdx.x / 32 % kWarpsPerWarpgroup), steps = tile.steps();
     uint32_t in_group = uint32_t(tile.k_begin * kUnits) % format.units_per_group;  // Units before the next one
 
-    Int4Fragments weights[kUnits][kPanels];
-    Int4Scaler<Element> scalers[kPanels];
+    UnitFragments weights[kUnits][kPanels];
+    using Scaler = typename Codec::template Scaler<Element>;
+    Scaler scalers[kPanels];
     auto prepare = [&](const uint8_t* stage, int unit, bool new_group) {
       auto panel = [&](int own) { return stage + (consumer * kPanels + own) * kPackedPanelBytes; };
       uint2 words[kPanels];
       CUTLASS_PRAGMA_UNROLL
       for (int own = 0; own < kPanels; ++own) {
-        words[own] = reinterpret_cast<const uint2*>(panel(own) + (strip * kUnits + unit) * kInt4UnitBytes)[lane()];
+        words[own] = reinterpret_cast<const uint2*>(panel(own) + (strip * kUnits + unit) * kUnitBytes)[lane()];
       }
       if (new_group) {
-        const int pair = (strip * kUnits + unit) * kInt4Channels + Int4Scales::own_pair();
+        const int pair = (strip * kUnits + unit) * kUnitChannels + Codec::Scales::own_pair();
         CUTLASS_PRAGMA_UNROLL
         for (int own = 0; own < kPanels; ++own) {
-          scalers[own] = Int4Scaler<Element>(
-              {format, panel(own) + kScaleOffset + pair * format.bytes, panel(own) + kZeroOffset + pair});
+          scalers[own] =
+              Scaler({format, panel(own) + kScaleOffset + pair * format.bytes, panel(own) + kZeroOffset + pair});
         }
       }
       CUTLASS_PRAGMA_UNROLL

@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "kernels/common/contract.h"
 #include "kernels/formats/fp8.cuh"
 
 namespace jax_cutlass {
@@ -169,9 +170,24 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
   }
 }
 
+void check(const Quantize& problem) {
+  const Tensor& a = problem.a;
+  expect(a, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});
+  expect_aligned(a);
+  auto check_result = [&](const Tensor& values, const Tensor& scales, int64_t rows, int64_t k) {
+    require(bool(values) == bool(scales), "quantized values and their scales go together");
+    const Factor result{.format = Format::kFp8, .values = values, .scales = scales, .block_rows = problem.block_rows};
+    if (result) result.check(a.dtype, a.matrices(), rows, k);
+    expect_aligned(values, kSide);
+  };
+  check_result(problem.values, problem.scales, a.rows(), a.columns());
+  check_result(problem.transposed_values, problem.transposed_scales, a.columns(), a.rows());
+}
+
 }  // namespace
 
 void launch(Stream stream, const Quantize& problem) {
+  check(problem);
   const Tensor& a = problem.a;
   if (a.size() == 0) return;
   const bool transposes = bool(problem.transposed_values);

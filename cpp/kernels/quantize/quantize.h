@@ -6,7 +6,7 @@
 namespace jax_cutlass {
 
 // `a` is `[matrices, rows, columns]`, and its rows are a multiple of 8 long. A block is 128 long on the axis that is
-// last in its values, and `block_rows`, 1 or 128, on the other. Scales are laid out as `Quantization::x_scales`.
+// last in its values, and `block_rows`, 1 or 128, on the other. Scales are laid out as those of a `Factor`.
 struct Quantize {
   Tensor a;
   int block_rows;

@@ -1,5 +1,6 @@
 // Sums rows in a fixed order, and fills the rows that a scatter missed. A thread takes 8 columns of one row.
 
+#include "kernels/common/contract.h"
 #include "kernels/common/element.cuh"
 #include "kernels/routing/routing.h"
 
@@ -84,7 +85,14 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
   if (params.num_threads == 0) return;
 
   const bool any_float16 = rows.dtype == DType::kFloat16 || c.dtype == DType::kFloat16 || out.dtype == DType::kFloat16;
-  with_element(any_float16 ? DType::kFloat16 : DType::kBFloat16, [&]<class Element>(Element) {
+  const DType element = any_float16 ? DType::kFloat16 : DType::kBFloat16;
+  expect(rows, {element, DType::kFloat32}, {kAnyLength, out.columns()});
+  expect_aligned(rows);
+  for (const Tensor& matrix : {c, out}) {
+    expect(matrix, {element, DType::kFloat32}, {out.rows(), out.columns()});
+    expect_aligned_fours(matrix);
+  }
+  with_element(element, [&]<class Element>(Element) {
     auto kernel = rows.dtype == DType::kFloat32 ? combine_kernel<Element, float> : combine_kernel<Element, Element>;
     kernel<<<ceil_div<int64_t>(params.num_threads, kThreads), kThreads, 0, stream.handle>>>(params);
   });
@@ -94,6 +102,11 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
 }  // namespace
 
 void launch(Stream stream, const Combine& problem) {
+  const int64_t rows = problem.segments ? 1 : problem.out.rows(), slots = problem.position.columns();
+  expect(problem.position, {DType::kInt32}, {rows, slots});
+  expect(problem.gates, {DType::kFloat32}, {rows, slots});
+  expect(problem.segments, {DType::kInt32}, {problem.out.rows() + 1});
+  expect(problem.beta, {DType::kFloat32}, {});
   run(stream,
       {.position = problem.position.as<int>(),
        .segments = problem.segments.as<int>(),

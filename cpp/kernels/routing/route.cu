@@ -3,6 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
+#include "kernels/common/contract.h"
 #include "kernels/common/element.cuh"
 #include "kernels/routing/routing.h"
 
@@ -120,6 +121,12 @@ __global__ void __launch_bounds__(kThreads, 1) place_kernel(const Params params)
 void launch(Stream stream, const Route& problem) {
   const int blocks = problem.histograms.rows(), num_slots = problem.expert_ids.size();
   require(problem.group_sizes.size() <= kMaxExperts, "the routing kernel takes at most 1408 experts");
+  require(blocks > 0 && problem.top_k > 0, "routing needs a block, and a positive top_k");
+  for (const Tensor& slots : {problem.expert_ids, problem.order, problem.tokens, problem.position}) {
+    expect(slots, {DType::kInt32}, {num_slots});
+  }
+  expect(problem.group_sizes, {DType::kInt32}, {kAnyLength});
+  expect(problem.histograms, {DType::kInt32}, {blocks, problem.group_sizes.size() + 1});
   const Params params{.ids = problem.expert_ids.as<int>(),
                       .order = problem.order.as<int>(),
                       .tokens = problem.tokens.as<int>(),

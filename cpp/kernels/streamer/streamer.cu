@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "kernels/arch/device.h"
+#include "kernels/common/contract.h"
 #include "kernels/streamer/stream_k.cuh"
 
 namespace jax_cutlass::streamer {
@@ -18,8 +19,6 @@ void launch_kernels(Stream stream, const Params& params, const Variant& variant,
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params);
 
 namespace {
-
-constexpr int kHopper = 90;
 
 const Variant& find_variant(const Plan& plan, const Product& product, const Params& params) {
   const bool aligned = has_aligned_rows(product, params);
@@ -39,6 +38,7 @@ int64_t most_row_tiles(const Groups& groups, int tokens) {
 
 void launch_with_mma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   const Variant& variant = find_variant(plan, product, params);
+  if (variant.vector > 1) product.expect_aligned_factors();
   require(variant.has_stream_k() || !params.partials, "this variant has no stream-K");
   const int fill_blocks =
       std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
@@ -47,21 +47,31 @@ void launch_with_mma(Stream stream, const Plan& plan, const Product& product, co
                [&]<class Element>(Element) { launch_kernels<Element>(stream, params, variant, blocks); });
 }
 
+// `out` is `c` itself, unless XLA has lost that alias.
+void start_from_c(Stream stream, const Product& product) {
+  const Tensor &c = product.c, &out = product.out;
+  require(c.dtype == DType::kFloat32 && !product.beta, "the streamer's atomic scatter needs a float32 c and no beta");
+  if (c.data == out.data) return;
+  check_cuda(cudaMemcpyAsync(out.data, c.data, out.bytes(), cudaMemcpyDeviceToDevice, stream.handle), "copying c");
+}
+
 }  // namespace
 
 void launch(Stream stream, const Plan& plan, const Product& product) {
-  require(product.w.size() > 0 && product.out.size() > 0, "the streamer takes no empty weights or results");
+  require(product.w.values.size() > 0 && product.out.size() > 0, "the streamer takes no empty weights or results");
+  require(!product.w_rest && !product.d_pre, "the streamer takes no backward products");
+  require(plan.tokens > 0 && plan.channels > 1 && plan.depth > 0, "a tile's sides must be positive");
+  expect(plan.partials, {DType::kFloat32}, {kAnyLength, 2, int64_t{plan.tokens} * plan.channels});
+  expect_aligned(plan.partials);
   Params params{params_of(product)};
   params.partials = plan.partials.as<float>();
   require(params.groups.rows > 0 && (!product.group_sizes || params.groups.sizes), "the streamer needs rows and sizes");
   require(product.group_sizes || params.groups.rows % params.groups.num_local == 0,
           "equal groups must divide the rows");
 
-  const DeviceFacts& device = device_facts(stream.device);
   const int split = plan.split;
   require(split >= 1 && split <= (params.partials ? 1 : kMaxSplit), "the split of k is out of range");
-  require((split == 1 && !plan.wgmma) || device.compute_capability == kHopper,
-          "this program was lowered for a Hopper GPU: lower it again on the GPU that runs it");
+  if (split > 1 || plan.wgmma) require_hopper(stream);
 
   params.split = split;
   params.strips = ceil_div(params.n, strip_width(params, plan.channels));
@@ -73,6 +83,7 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
           "the product has too many tiles for the streamer");
   params.tile_blocks = params.partials ? plan.partials.matrices() : most_tiles * split;
   params.may_miss_rows = (product.group_sizes || product.scatter) && !product.atomic;
+  if (product.atomic) start_from_c(stream, product);
   plan.wgmma ? launch_with_wgmma(stream, plan, product, params) : launch_with_mma(stream, plan, product, params);
   if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }

@@ -1,7 +1,7 @@
 // The small-M products, which stream each weight once at the speed of memory. They take any k and n above 0.
 #pragma once
 
-#include "kernels/mma/product.h"
+#include "kernels/product.h"
 
 namespace jax_cutlass::streamer {
 
@@ -13,6 +13,7 @@ struct Plan {
   Tensor partials;              // Stream-K, if present: float32 scratch, [blocks, 2, tokens * channels].
 };
 
-void launch(Stream stream, const Plan& plan, const mma::Product& product);
+// An atomic scatter adds to `c`, which must be float32 and takes no `beta`.
+void launch(Stream stream, const Plan& plan, const Product& product);
 
 }  // namespace jax_cutlass::streamer

@@ -1,7 +1,7 @@
 // The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/streamer_variants.py` has a copy.
 #pragma once
 
-#include "kernels/mma/product.h"
+#include "kernels/mma/pairing.h"
 
 namespace jax_cutlass::streamer {
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "kernels/common/contract.h"
 #include "kernels/tiled/tile.cuh"
 
 namespace jax_cutlass::tiled {
@@ -80,11 +81,25 @@ void launch_problems(Stream stream, const Problems& problems, int tiles) {
   launch_blocks(stream, multi_kernel<Element, F>, tiles, Shape<F, kNarrow>::kThreads, kSharedBytes, problems);
 }
 
+void check(const MultiProduct& multi) {
+  require(multi.x.size() == multi.w.size() && multi.x.size() == multi.out.size(), "the lists must be equally long");
+  require(!(multi.transpose_x && multi.transpose_w), "only one factor may be transposed");
+  for (size_t i = 0; i < multi.x.size(); ++i) {
+    const Tensor &x = multi.x[i], &w = multi.w[i], &out = multi.out[i];
+    const DType element = multi.x[0].dtype;
+    const int64_t m = out.rows(), k = multi.transpose_x ? x.rows() : x.columns(), n = out.columns();
+    expect(x, {element}, {multi.transpose_x ? k : m, multi.transpose_x ? m : k});
+    expect(w, {element}, {multi.transpose_w ? n : k, multi.transpose_w ? k : n});
+    expect(out, {multi.out[0].dtype == DType::kFloat32 ? DType::kFloat32 : element}, {m, n});
+    if ((x.columns() | w.columns()) % 8 != 0) continue;
+    for (const Tensor& matrix : {x, w, n % 8 == 0 ? out : Tensor{}}) expect_aligned(matrix);
+  }
+}
+
 }  // namespace
 
 void launch(Stream stream, const MultiProduct& multi) {
-  require(multi.x.size() == multi.w.size() && multi.x.size() == multi.out.size(), "the lists must be equally long");
-  require(!(multi.transpose_x && multi.transpose_w), "only one factor may be transposed");
+  check(multi);
   Problems problems{};
   int64_t tiles = 0;
   auto flush = [&] {

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "kernels/arch/device.h"
+#include "kernels/common/contract.h"
 
 namespace jax_cutlass::tiled {
 namespace {
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kThreads)
 
 Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int tokens, bool covers_all_rows,
                  const Tensor& cleared) {
-  require(scratch.rows() == 2 && scratch.columns() == groups.num_sizes + 2, "the edges' scratch has the wrong shape");
+  expect(scratch, {DType::kInt32}, {2, groups.num_sizes + 2});
   const Edges edges{groups, scratch.as<int>(), scratch.as<int>() + scratch.columns()};
   const int run = ceil_div(edges.entries(), kMaxScanBlocks * kThreads) * kThreads;
   const int64_t size = cleared ? cleared.size() : 0;

@@ -2,10 +2,9 @@
 // groups or with rows that TMA cannot address. 16-bit rows may have any length.
 #pragma once
 
-#include <span>
+#include <vector>
 
-#include "kernels/mma/product.h"
-#include "kernels/product.h"
+#include "kernels/mma/pairing.h"
 
 namespace jax_cutlass::tiled {
 
@@ -14,16 +13,15 @@ struct Plan {
   bool native_fp8;
   bool on_hopper;  // Whether an atomic scatter may use its instructions
   Tensor edges;    // int32 scratch, `[2, len(group_sizes) + 2]`
+  Tensor written;  // For a unique scatter: scratch of a byte for each row of the result
 };
 
-void launch(Stream stream, const Plan& plan, const GroupedProduct& problem);
-void launch(Stream stream, const Plan& plan, const ActivatedProduct& problem);
-void launch(Stream stream, const Plan& plan, const ActivationGradient& problem);
-void launch(Stream stream, const Plan& plan, const WeightGradient& problem);
+void launch(Stream stream, const Plan& plan, const Product& product);
+void launch(Stream stream, const Plan& plan, const WeightGradient& gradient);
 
 // `out[i] = x[i] @ w[i]`, each with its own sizes. At most one factor is stored transposed.
 struct MultiProduct {
-  std::span<const Tensor> x, w, out;
+  std::vector<Tensor> x, w, out;
   bool transpose_x, transpose_w;
 };
 

@@ -20,8 +20,9 @@ struct StreamedFp8 {
   StreamedFp8(const Product& product, const Params& p) {
     require(!p.gated || product.w_up || p.n % kHalf == 0,
             "the halves of joined FP8 weights must be multiples of 64 wide");
-    const auto [gate, up] = sm90::row_halves(sm90::MatrixView::of(product.w), sm90::MatrixView::of(product.w_up),
-                                             p.gated && !product.w_up, p.n);
+    const auto [gate, up] =
+        sm90::row_halves(sm90::MatrixView::of(product.w.values), sm90::MatrixView::of(product.w_up.values),
+                         product.has_joined_halves(), p.n);
     values[0] = make_tensor_map(gate, strip_width(p, Shape::kChannels));
     values[1] = make_tensor_map(up, kHalf);
   }

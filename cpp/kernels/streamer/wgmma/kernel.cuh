@@ -38,7 +38,8 @@ struct WgmmaShape {
 
 template <class Shape>
 struct WgmmaParams {
-  using Weights = std::conditional_t<Shape::kPairing == Pairing::kInt4, StreamedInt4<Shape>, StreamedFp8<Shape>>;
+  using Weights =
+      std::conditional_t<Shape::kPairing == Pairing::kInt4, StreamedNibbles<Shape, Int4>, StreamedFp8<Shape>>;
   using Ring = RingCursor<Weights::kStageBytes>;
 
   CUtensorMap x_boxes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/common/contract.h"
 #include "kernels/streamer/launch_clusters.cuh"
 #include "kernels/streamer/streamer.h"
 #include "kernels/streamer/wgmma/kernel.cuh"
@@ -32,13 +33,13 @@ void launch_variant(Stream stream, const Product& product, const Params& p) {
   // The ring takes all of a block's share, which also keeps a few blocks from crowding onto one multiprocessor.
   const int bytes = (kMultiprocessorBytes / resident - kOtherBytes) / kStageAlignment * kStageAlignment;
   const int ring_bytes = bytes - (Shape::kIsPersistent ? Shape::kSumBytes : 0);
-  const WgmmaParams<Shape> params{
-      .x_boxes = copies_tokens(p) ? CUtensorMap{}
-                                  : make_tensor_map(sm90::MatrixView::of(product.x), box_rows(p, Shape::kTokens)),
-      .weights = Weights(product, p),
-      .p = p,
-      .stages = std::min(ring_bytes / Weights::kStageBytes, kMaxStages),
-      .copies_tokens = copies_tokens(p)};
+  const WgmmaParams<Shape> params{.x_boxes = copies_tokens(p) ? CUtensorMap{}
+                                                              : make_tensor_map(sm90::MatrixView::of(product.x.values),
+                                                                                box_rows(p, Shape::kTokens)),
+                                  .weights = Weights(product, p),
+                                  .p = p,
+                                  .stages = std::min(ring_bytes / Weights::kStageBytes, kMaxStages),
+                                  .copies_tokens = copies_tokens(p)};
   launch_clusters(stream, stream_with_wgmma<Element, Shape>,
                   {blocks, p.split.divisor, Shape::kThreads + 32, bytes, kMultiprocessorBytes - kOtherBytes}, params);
 }
@@ -46,6 +47,12 @@ void launch_variant(Stream stream, const Product& product, const Params& p) {
 }  // namespace
 
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
+  require(has_aligned_rows(product, params), "the wgmma streamer needs rows of whole 16 bytes");
+  product.expect_aligned_factors();
+  if (params.n % 8 == 0 && !product.atomic) {
+    for (const Tensor& matrix : {product.pre, product.out}) expect_aligned(matrix);
+    expect_aligned_fours(product.c);
+  }
   const auto attempt = [&]<WgmmaVariant V>() {
     if (V.pairing != pairing_of(product) || V.tokens != plan.tokens || V.channels != plan.channels ||
         V.depth != plan.depth)

@@ -1,38 +1,40 @@
-// INT4 weights, which wgmma takes from registers, against 16-bit tokens. Dequantizing limits this loop, so the common
+// 4-bit weights, which wgmma takes from registers, against 16-bit tokens. Dequantizing limits this loop, so the common
 // kinds of scales each have their own.
 #pragma once
 
-#include "kernels/formats/int4_scaler.cuh"
+#include "kernels/formats/nibble_fragments.cuh"
 #include "kernels/formats/nibble_maps.h"
 #include "kernels/streamer/wgmma/tokens.cuh"
 
 namespace jax_cutlass::streamer {
 
-template <class Shape>
-struct StreamedInt4 {
+// `Codec` is a struct like `Int4`.
+template <class Shape, class Codec>
+struct StreamedNibbles {
+  using Scales = typename Codec::Scales;
   using Tokens = TokenLoader<Shape::kTokens, Shape::kDepth, 2>;
-  static constexpr int kUnits = Shape::kDepth / kInt4Depth, kStrips = Shape::kChannels / kInt4Channels;
+  static constexpr int kUnits = Shape::kDepth / kUnitDepth, kStrips = Shape::kChannels / kUnitChannels;
   static constexpr int kRunUnits = 4, kRuns = kUnits / kRunUnits;  // A run's fragments are in registers together.
   // After the values there is room for a float32 scale and a zero point for every unit.
-  static constexpr int kValueBytes = kStrips * kUnits * kInt4UnitBytes, kScales = kStrips * kUnits * kInt4Channels;
+  static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
   static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kZeroOffset = kScaleOffset + 4 * kScales;
   static constexpr int kStageBytes = ceil_div(kZeroOffset + kScales, kStageAlignment) * kStageAlignment;
   // Half of a stage's zero points must fill 128 bytes, for TMA.
   static constexpr int kFewestGroups = cute::max(2 * 128 / Shape::kChannels, kRuns);
 
-  sm90::Int4Maps halves[2];
+  sm90::NibbleMaps halves[2];
   int groups;       // Those whose scales a stage gets
   int scale_count;  // In a stage
 
   // Whether no group ends inside a run.
-  static CUTLASS_HOST_DEVICE bool has_long_groups(const Int4Scales& format) {
+  static CUTLASS_HOST_DEVICE bool has_long_groups(const Scales& format) {
     return format.units_per_group % kRunUnits == 0;
   }
 
-  StreamedInt4(const Product& product, const Params& p)
-      : groups(has_long_groups(p.int4.format) ? kFewestGroups : kUnits), scale_count(kScales / kUnits * groups) {
-    sm90::describe_int4(halves, product.w, product.w_up, product.quantization, p.gated && !product.w_up, p.n,
-                        {.strips = kStrips >> p.gated, .units = kUnits, .groups = groups});
+  StreamedNibbles(const Product& product, const Params& p)
+      : groups(has_long_groups(p.nibbles.format) ? kFewestGroups : kUnits), scale_count(kScales / kUnits * groups) {
+    sm90::describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), p.n,
+                           {.strips = kStrips >> p.gated, .units = kUnits, .groups = groups});
   }
 
   CUTLASS_DEVICE void prefetch(const Params& p) const {
@@ -44,22 +46,22 @@ struct StreamedInt4 {
 
   class Loader {
    public:
-    CUTLASS_DEVICE Loader(const StreamedInt4& weights, const Params& p, const Tile& tile, const Tokens&)
+    CUTLASS_DEVICE Loader(const StreamedNibbles& weights, const Params& p, const Tile& tile, const Tokens&)
         : weights_(weights), p_(p), tile_(tile) {}
 
     CUTLASS_DEVICE int box_bytes() const {
-      return kValueBytes + weights_.scale_count * (p_.int4.format.bytes + p_.int4.format.has_zero_points);
+      return kValueBytes + weights_.scale_count * (p_.nibbles.format.bytes + p_.nibbles.format.has_zero_points);
     }
 
     CUTLASS_DEVICE void load_boxes(int step, uint8_t* stage, Barrier& barrier) const {
-      const Int4Scales& format = p_.int4.format;
+      const Scales& format = p_.nibbles.format;
       const int strip = tile_.strip * (kStrips >> p_.gated);
       const sm90::Corner values{step * kUnits * sm90::kUnitColumns, strip, tile_.group};
-      const sm90::Corner scales{format.group_of(step * kUnits) * kInt4Channels, strip, tile_.group};
+      const sm90::Corner scales{format.group_of(step * kUnits) * kUnitChannels, strip, tile_.group};
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (half > p_.gated) break;
-        const sm90::Int4Maps& maps = weights_.halves[half];
+        const sm90::NibbleMaps& maps = weights_.halves[half];
         const int before = half * (weights_.scale_count >> 1);
         sm90::tma_load_once(maps.values, values, stage + Tokens::kBytes + half * kValueBytes / 2, barrier);
         sm90::tma_load(maps.scales, scales, stage + kScaleOffset + before * format.bytes, barrier);
@@ -70,14 +72,14 @@ struct StreamedInt4 {
     CUTLASS_DEVICE void copy(int, uint8_t*) const {}
 
    private:
-    const StreamedInt4& weights_;
+    const StreamedNibbles& weights_;
     const Params& p_;
     const Tile& tile_;
   };
 
   template <class Element, class Ring>
   CUTLASS_DEVICE void multiply(const Params& p, const Tile& tile, const Piece& piece, Ring& ring, float* sums) const {
-    const Int4Scales& format = p.int4.format;
+    const Scales& format = p.nibbles.format;
     const bool is_long = has_long_groups(format);
     const bool is_plain =
         format.bytes == 2 && format.is_float16 == std::is_same_v<Element, Float16> && !format.has_zero_points;
@@ -104,11 +106,14 @@ struct StreamedInt4 {
   template <class Element, int kHeight>
   class Consumer {
     static constexpr int kSums = kHeight / 2;
+    using Group = typename Codec::template Group<Element>;
+    using Scaler = typename Codec::template Scaler<Element>;
+    using PlainScaler = typename Codec::template PlainScaler<Element>;
 
    public:
-    CUTLASS_DEVICE Consumer(const Int4Scales& format, int groups) : format_(format) {
-      const int strip = threadIdx.x / 32, pair = strip * groups * kInt4Channels + Int4Scales::own_pair();
-      values_ = ptx::opaque(Tokens::kBytes + strip * kUnits * kInt4UnitBytes + 8 * lane());
+    CUTLASS_DEVICE Consumer(const Scales& format, int groups) : format_(format) {
+      const int strip = threadIdx.x / 32, pair = strip * groups * kUnitChannels + Scales::own_pair();
+      values_ = ptx::opaque(Tokens::kBytes + strip * kUnits * kUnitBytes + 8 * lane());
       scales_ = ptx::opaque(kScaleOffset + pair * format.bytes);
       zero_points_ = ptx::opaque(kZeroOffset + pair);
     }
@@ -118,7 +123,7 @@ struct StreamedInt4 {
     CUTLASS_DEVICE void scale_sums(const Piece& piece, Ring& ring, float* sums) const {
       float fresh[kSums] = {};
       for_runs(piece, ring, [&](const uint8_t* stage, int step, int run) {
-        const Int4Group<Element> scaled = group(stage, long_slot(step, run));
+        const Group scaled = group(stage, long_slot(step, run));
         multiply_run</*kAdds=*/false>(
             stage, run, fresh, [&](int) { return [&](uint32_t word, int i) { return scaled.centred(word, i); }; });
         CUTLASS_PRAGMA_UNROLL
@@ -131,9 +136,7 @@ struct StreamedInt4 {
     template <int kLeastUnits, class Ring>
     CUTLASS_DEVICE void scale_plain_weights(const Piece& piece, Ring& ring, float* sums) const {
       for_runs(piece, ring, [&](const uint8_t* stage, int step, int run) {
-        auto scaler = [&](int slot) {
-          return sm90::PlainInt4Scaler<Element>(stage + scales_ + slot * kInt4Channels * sizeof(Element));
-        };
+        auto scaler = [&](int slot) { return PlainScaler(stage + scales_ + slot * kUnitChannels * sizeof(Element)); };
         const auto first = scaler(kLeastUnits == 1 ? run * kRunUnits : long_slot(step, run));
         multiply_run<true>(stage, run, sums, [&](int unit) { return kLeastUnits == 1 ? scaler(unit) : first; });
       });
@@ -142,12 +145,12 @@ struct StreamedInt4 {
     template <class Ring>
     CUTLASS_DEVICE void scale_weights(const Piece& piece, Ring& ring, float* sums) const {
       uint32_t in_group = uint32_t(piece.begin * kUnits) % format_.units_per_group;  // Units before the next one
-      sm90::Int4Scaler<Element> scaler;
+      Scaler scaler;
       int slot = 0;
       for_runs(piece, ring, [&](const uint8_t* stage, int, int run) {
         multiply_run<true>(stage, run, sums, [&](int unit) {
           if (unit == 0) slot = 0;
-          if (unit == 0 || in_group == 0) scaler = sm90::Int4Scaler<Element>(group(stage, slot++));
+          if (unit == 0 || in_group == 0) scaler = Scaler(group(stage, slot++));
           in_group = in_group + 1 == format_.units_per_group ? 0 : in_group + 1;
           return scaler;
         });
@@ -171,9 +174,9 @@ struct StreamedInt4 {
       return run == 0 ? 0 : format_.group_of(step * kUnits + run * kRunUnits) - format_.group_of(step * kUnits);
     }
 
-    CUTLASS_DEVICE Int4Group<Element> group(const uint8_t* stage, int slot) const {
-      return {format_, stage + scales_ + slot * kInt4Channels * format_.bytes,
-              stage + zero_points_ + slot * kInt4Channels};
+    CUTLASS_DEVICE Group group(const uint8_t* stage, int slot) const {
+      return {format_, stage + scales_ + slot * kUnitChannels * format_.bytes,
+              stage + zero_points_ + slot * kUnitChannels};
     }
 
     // Each unit is multiplied while the next is dequantized, by what `weights_of(unit)` returns.
@@ -185,10 +188,10 @@ struct StreamedInt4 {
       uint2 words[kRunUnits];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kRunUnits; ++i) {
-        words[i] = *reinterpret_cast<const uint2*>(stage + values_ + (run * kRunUnits + i) * kInt4UnitBytes);
+        words[i] = *reinterpret_cast<const uint2*>(stage + values_ + (run * kRunUnits + i) * kUnitBytes);
       }
       const uint64_t tokens = Operand::at(ptx::shared_address(stage), 0);
-      sm90::Int4Fragments fragments[kRunUnits];
+      sm90::UnitFragments fragments[kRunUnits];
       sm90::pin<kSums>(sums);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kRunUnits; ++i) {
@@ -198,7 +201,7 @@ struct StreamedInt4 {
         CUTLASS_PRAGMA_UNROLL
         for (int half = 0; half < 2; ++half) {
           const uint32_t* a = fragments[i][half];
-          const int bytes = 2 * (unit * kInt4Depth + half * sm90::kSlice);
+          const int bytes = 2 * (unit * kUnitDepth + half * sm90::kSlice);
           sm90::wgmma<Mma, kHeight>(
               sums, kAdds || i + half > 0, a[0], a[1], a[2], a[3],
               Operand::moved(tokens, bytes / kLineBytes * Tokens::kPanelBytes + bytes % kLineBytes));
@@ -209,7 +212,7 @@ struct StreamedInt4 {
       sm90::pin<kSums>(sums);
     }
 
-    const Int4Scales& format_;
+    const Scales& format_;
     uint32_t values_, scales_, zero_points_;
   };
 };

@@ -1,0 +1,71 @@
+#include "ffi/operations.h"
+
+#include "kernels/quantize/quantize.h"
+#include "kernels/routing/routing.h"
+#include "kernels/tiled/tiled.h"
+
+namespace jax_cutlass::ffi {
+namespace {
+
+template <class Problem>
+Launch launch_of(Problem problem) {
+  return [problem = std::move(problem)](Stream stream) { launch(stream, problem); };
+}
+
+Launch read_multi_product(Arguments& a) {
+  return launch_of(tiled::MultiProduct{.x = a.numbered("x", /*is_written=*/false),
+                                       .w = a.numbered("w", /*is_written=*/false),
+                                       .out = a.numbered("out", /*is_written=*/true),
+                                       .transpose_x = a.flag("transpose_x"),
+                                       .transpose_w = a.flag("transpose_w")});
+}
+
+Launch read_quantize(Arguments& a) {
+  return launch_of(Quantize{.a = a.operand("a"),
+                            .block_rows = a.integer("block_rows"),
+                            .values = a.optional_result("values"),
+                            .scales = a.optional_result("scales"),
+                            .transposed_values = a.optional_result("transposed_values"),
+                            .transposed_scales = a.optional_result("transposed_scales")});
+}
+
+Launch read_route(Arguments& a) {
+  return launch_of(Route{.expert_ids = a.operand("expert_ids"),
+                         .top_k = a.integer("top_k"),
+                         .order = a.result("order"),
+                         .tokens = a.result("tokens"),
+                         .position = a.result("position"),
+                         .group_sizes = a.result("group_sizes"),
+                         .histograms = a.result("histograms")});
+}
+
+Launch read_combine(Arguments& a) {
+  return launch_of(Combine{.rows = a.operand("rows"),
+                           .position = a.operand("position"),
+                           .segments = a.optional_operand("segments"),
+                           .gates = a.optional_operand("gates"),
+                           .c = a.optional_operand("c"),
+                           .beta = a.optional_operand("beta"),
+                           .out = a.result("out")});
+}
+
+constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
+    {"product", read_product},
+    {"weight_gradient", read_weight_gradient},
+    {"multi_product", read_multi_product},
+    {"quantize", read_quantize},
+    {"route", read_route},
+    {"combine", read_combine},
+};
+
+}  // namespace
+
+Launch read_launch(Arguments& arguments) {
+  const std::string_view operation = arguments.text("operation");
+  for (const auto& [name, read] : kReaders) {
+    if (name == operation) return read(arguments);
+  }
+  Arguments::refuse_unknown("operation", operation);
+}
+
+}  // namespace jax_cutlass::ffi

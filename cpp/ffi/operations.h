@@ -1,0 +1,18 @@
+// From a launch's named arguments to the plain structs that the kernels' launchers take.
+#pragma once
+
+#include <functional>
+
+#include "ffi/arguments.h"
+
+namespace jax_cutlass::ffi {
+
+using Launch = std::function<void(Stream)>;
+
+// The one that the attribute "operation" names.
+Launch read_launch(Arguments& arguments);
+
+Launch read_product(Arguments& arguments);
+Launch read_weight_gradient(Arguments& arguments);
+
+}  // namespace jax_cutlass::ffi

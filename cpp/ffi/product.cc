@@ -1,0 +1,113 @@
+// Reads a product or a weight gradient, and the plan of the family that runs it.
+
+#include "ffi/operations.h"
+#include "kernels/persistent/persistent.h"
+#include "kernels/streamer/streamer.h"
+#include "kernels/tiled/tiled.h"
+
+namespace jax_cutlass::ffi {
+namespace {
+
+// `role` is "x" or "w". A weight's second part is stored as the first is.
+Factor read_factor(Arguments& a, const std::string& name, const std::string& role) {
+  const Format format = a.choice<Format>(role + "_format", kFormatNames);
+  auto integer_or = [&](const std::string& attribute, int usual) {
+    return a.has(attribute) ? a.integer(attribute) : usual;
+  };
+  return {.format = format,
+          .values = name == role ? a.operand(name) : a.optional_operand(name),
+          .scales = a.optional_operand(name + "_scales"),
+          .zero_points = a.optional_operand(name + "_zero_points"),
+          .block_rows = integer_or(role + "_block_rows", kFp8Block),
+          .group_size = integer_or(role + "_group_size", 0)};
+}
+
+std::optional<Activation> read_activation(Arguments& a) {
+  if (!a.has("function")) return std::nullopt;
+  return Activation{.function = a.text("function"),
+                    .gated = a.flag("gated"),
+                    .limit = a.real("limit"),
+                    .alpha = a.real("gate_alpha"),
+                    .up_offset = a.real("up_offset")};
+}
+
+persistent::Plan read_persistent_plan(Arguments& a) {
+  return {.layout = a.flag("wide") ? persistent::TileLayout::kWide : persistent::TileLayout::kTall,
+          .unswapped = a.flag("unswapped"),
+          .counter = a.optional_result("counter"),
+          .written = a.optional_result("written")};
+}
+
+tiled::Plan read_tiled_plan(Arguments& a) {
+  return {.tokens = a.integer("tokens"),
+          .channels = a.integer("channels"),
+          .vector = a.integer("vector"),
+          .native_fp8 = a.flag("native_fp8"),
+          .on_hopper = a.flag("on_hopper"),
+          .edges = a.result("edges"),
+          .written = a.optional_result("written")};
+}
+
+streamer::Plan read_streamer_plan(Arguments& a) {
+  return {.tokens = a.integer("tokens"),
+          .channels = a.integer("channels"),
+          .depth = a.integer("depth"),
+          .wgmma = a.flag("wgmma"),
+          .split = a.integer("split"),
+          .partials = a.optional_result("partials")};
+}
+
+template <class Problem>
+Launch on_its_family(Arguments& a, const Problem& problem) {
+  problem.check();
+  auto with = [&](auto plan) -> Launch { return [=](Stream stream) { launch(stream, plan, problem); }; };
+  const std::string_view family = a.text("family");
+  if (family == "persistent") return with(read_persistent_plan(a));
+  if (family == "tiled") return with(read_tiled_plan(a));
+  if constexpr (std::is_same_v<Problem, Product>) {
+    if (family == "streamer") return with(read_streamer_plan(a));
+  }
+  Arguments::refuse_unknown("family", family);
+}
+
+}  // namespace
+
+Launch read_product(Arguments& a) {
+  const Tensor d_pre = a.optional_result("d_pre");
+  return on_its_family(a, Product{.element = a.choice<DType>("element", kDTypeNames),
+                                  .x = read_factor(a, "x", "x"),
+                                  .w = read_factor(a, "w", "w"),
+                                  .w_rest = read_factor(a, "w_rest", "w"),
+                                  .transpose_w = a.flag("transpose_w"),
+                                  .group_sizes = a.optional_operand("group_sizes"),
+                                  .group_offset = a.optional_operand("group_offset"),
+                                  .gather = a.optional_operand("gather"),
+                                  .row_scale = a.optional_operand("row_scale"),
+                                  .bias = a.optional_operand("bias"),
+                                  .alpha = a.optional_operand("alpha"),
+                                  .beta = a.optional_operand("beta"),
+                                  .c = a.optional_operand("c"),
+                                  .scatter = a.optional_operand("scatter"),
+                                  .atomic = a.flag("atomic"),
+                                  .activation = read_activation(a),
+                                  .w_up = read_factor(a, "w_up", "w"),
+                                  .bias_up = a.optional_operand("bias_up"),
+                                  .pre = d_pre ? a.operand("pre") : a.optional_result("pre"),
+                                  .d_pre = d_pre,
+                                  .row_dots = a.optional_result("row_dots"),
+                                  .out = a.result("out")});
+}
+
+Launch read_weight_gradient(Arguments& a) {
+  return on_its_family(a, WeightGradient{.a = a.operand("a"),
+                                         .b = a.operand("b"),
+                                         .group_sizes = a.operand("group_sizes"),
+                                         .group_offset = a.optional_operand("group_offset"),
+                                         .a_index = a.optional_operand("a_index"),
+                                         .b_index = a.optional_operand("b_index"),
+                                         .alpha = a.optional_operand("alpha"),
+                                         .first_b_column = a.integer("first_b_column"),
+                                         .out = a.result("out")});
+}
+
+}  // namespace jax_cutlass::ffi

@@ -1,0 +1,51 @@
+#include "kernels/formats/format.h"
+
+#include "kernels/common/contract.h"
+
+namespace jax_cutlass {
+namespace {
+
+void check_fp8(const Factor& factor, int64_t matrices, int64_t rows, int64_t k) {
+  const int64_t blocks = ceil_div<int64_t>(k, kFp8Block);
+  expect(factor.values, {DType::kFloat8E4M3}, {matrices, rows, k});
+  require(factor.block_rows == 1 || factor.block_rows == kFp8Block, "an FP8 block has 1 or 128 rows");
+  if (factor.block_rows == 1) return expect(factor.scales, {DType::kFloat32}, {matrices, blocks, rows});
+  expect(factor.scales, {DType::kFloat32}, {matrices, ceil_div<int64_t>(rows, kFp8Block), blocks});
+}
+
+void check_int4(const Factor& factor, int64_t matrices, int64_t rows, int64_t k) {
+  require(factor.group_size > 0 && factor.group_size % kUnitDepth == 0, "an INT4 group must be a multiple of 32 long");
+  const int64_t strips = ceil_div<int64_t>(rows, kUnitChannels), units = ceil_div<int64_t>(k, kUnitDepth);
+  // A channel that is one group has a scale even if it is empty.
+  const int64_t scales = k ? ceil_div<int64_t>(k, factor.group_size) * kUnitChannels : kAnyLength;
+  expect(factor.values, {DType::kInt32}, {matrices, strips, units * kUnitBytes / 4});
+  expect(factor.scales, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {matrices, strips, scales});
+  expect(factor.zero_points, {DType::kUInt8}, {matrices, strips, scales});
+}
+
+}  // namespace
+
+void Factor::check(DType element, int64_t matrices, int64_t rows, int64_t k) const {
+  require(bool(scales) == (format != Format::kFloat && format != Format::kPlainFp8),
+          "a factor must have scales exactly if its format does");
+  require(!zero_points || format == Format::kInt4, "only INT4 has zero points");
+  switch (format) {
+    case Format::kFloat:
+      return expect(values, {element}, {matrices, rows, k});
+    case Format::kPlainFp8:
+      return expect(values, {DType::kFloat8E4M3, DType::kFloat8E5M2}, {matrices, rows, k});
+    case Format::kFp8:
+      return check_fp8(*this, matrices, rows, k);
+    case Format::kInt4:
+      return check_int4(*this, matrices, rows, k);
+  }
+}
+
+void Factor::expect_aligned() const {
+  jax_cutlass::expect_aligned(values);
+  if (is_fp8(format)) return;  // Those scales are loaded one at a time.
+  jax_cutlass::expect_aligned(scales);
+  jax_cutlass::expect_aligned(zero_points);
+}
+
+}  // namespace jax_cutlass
