@@ -1,6 +1,13 @@
 # Where nvcc leaves its intermediate files, if the simulator needs the PTX among them.
 set(PTX_FOLDER "${PROJECT_BINARY_DIR}/ptx")
 
+set(GENERATED_FOLDER "${PROJECT_BINARY_DIR}/generated")
+set(variants "${PROJECT_SOURCE_DIR}/jax_cutlass/_cuda/plans/variants.py")
+set(variant_writer "${CMAKE_CURRENT_LIST_DIR}/write_variants.py")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${variants}" "${variant_writer}")
+execute_process(COMMAND "${Python_EXECUTABLE}" "${variant_writer}" "${variants}" "${GENERATED_FOLDER}/variants"
+                COMMAND_ERROR_IS_FATAL ANY)
+
 # Links an object library into <module>, whose property OBJECT_LIBRARIES lists them all.
 function(link_objects module library)
   target_link_libraries(${module} PRIVATE ${library})
@@ -26,7 +33,7 @@ function(add_kernels module name)
 
   add_library(${name} OBJECT ${arg_SOURCES})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_COMPILER_LAUNCHER "${launcher}")
-  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/cpp")
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/cpp" "${GENERATED_FOLDER}")
   target_include_directories(${name} SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # In every build type: a device-side assert is a function call, around which ptxas serialises wgmma.
   target_compile_definitions(${name} PRIVATE NDEBUG)

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +13,10 @@ from jax_cutlass._cuda import wgmma_streamer_plan
 from jax_cutlass._cuda.gpu import H100, Gpu
 from jax_cutlass._cuda.sizes import Sizes
 from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, choose_plan
-from jax_cutlass._cuda.streamer_variants import VARIANTS, WGMMA_VARIANTS
+from jax_cutlass._cuda.streamer_variants import VARIANTS
 
 A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
 FORMATS = sorted({variant.format for variant in VARIANTS})
-TABLE = Path(__file__).parent.parent / "cpp/kernels/streamer/variants.h"
-
-
-@pytest.mark.skipif(not TABLE.exists(), reason="needs the C++ sources")
-def test_python_has_the_compiled_table():
-    rows = re.findall(r"\{Format::k(\w+),([\d, ]+)\}", TABLE.read_text())
-    compiled = [(name.lower().replace("both", " both"), *map(int, numbers.split(","))) for name, numbers in rows]
-    assert compiled == [*VARIANTS, *WGMMA_VARIANTS]
-    assert len({(len(row), row[:4]) for row in compiled}) == len(compiled), "a call names a variant by layout and tile"
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])

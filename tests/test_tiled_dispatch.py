@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,7 @@ from product_lowering import bf16, custom_calls, int32, launches
 
 import jax_cutlass as jc
 from jax_cutlass._core import extension
-from jax_cutlass._cuda import tiled_plan
 from jax_cutlass._cuda.gpu import forced_capability, this_gpu
-
-TABLE = Path(__file__).parent.parent / "cpp/kernels/tiled/variants.cuh"
 
 
 def is_tiled(call):
@@ -35,12 +31,6 @@ def pretend_cards(monkeypatch, *capabilities):
     monkeypatch.setattr(extension, "cuda_devices", lambda: cards)
     monkeypatch.setattr(extension, "register", lambda: None)
     monkeypatch.setattr(extension, "_driver_problem", lambda: None)
-
-
-@pytest.mark.skipif(not TABLE.exists(), reason="needs the C++ sources")
-def test_python_has_the_compiled_table():
-    rows = [list(map(int, row.split(","))) for row in re.findall(r"\{(\d[\d, ]+)\}", TABLE.read_text())]
-    assert [(*row[:3], row[6]) for row in rows] == [*tiled_plan.VARIANTS, tiled_plan.QUANTIZED_VARIANT]
 
 
 @pytest.mark.parametrize("capability", ["8.0", "8.6", "8.9", "9.0", "10.0", "12.0"])

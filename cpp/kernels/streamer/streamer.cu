@@ -39,7 +39,7 @@ int64_t most_row_tiles(const Groups& groups, int tokens) {
 void launch_with_mma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   const Variant& variant = find_variant(plan, product, params);
   if (variant.vector > 1) product.expect_aligned_factors();
-  require(variant.has_stream_k() || !params.partials, "this variant has no stream-K");
+  require(variant.has_stream_k || !params.partials, "this variant has no stream-K");
   const int fill_blocks =
       std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
   const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, plan.split) * plan.split : 0);

@@ -58,19 +58,17 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 // Calls `function` with the `Shape` that `plan` names.
 template <Pairing F, class Function>
 void with_shape(const Plan& plan, Function function) {
-  auto attempt = [&]<class Shape>(Shape shape) {
-    const bool named =
-        Shape::kTokens == plan.tokens && Shape::kChannels == plan.channels && Shape::kVector == plan.vector;
-    return named && (function(shape), true);
+  auto attempt = [&]<Variant V>() {
+    if constexpr (V.is_quantized != is_16_bit(F)) {
+      if (V.tokens == plan.tokens && V.channels == plan.channels && V.vector == plan.vector) {
+        return function(Shape<F, V>{}), true;
+      }
+    }
+    return false;
   };
-  bool found;
-  if constexpr (!Shape<F, kQuantizedVariant>::kIs16Bit) {
-    found = attempt(Shape<F, kQuantizedVariant>{});
-  } else {
-    found = [&]<size_t... Index>(std::index_sequence<Index...>) {
-      return (attempt(Shape<F, kVariants[Index]>{}) || ...);
-    }(std::make_index_sequence<std::size(kVariants)>());
-  }
+  const bool found = [&]<size_t... Index>(std::index_sequence<Index...>) {
+    return (attempt.template operator()<kVariants[Index]>() || ...);
+  }(std::make_index_sequence<std::size(kVariants)>());
   require(found, "the tiled kernels have no variant with this tile for these operands");
 }
 

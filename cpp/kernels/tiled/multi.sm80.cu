@@ -12,7 +12,12 @@ namespace {
 
 constexpr int kMaxParameterBytes = 32764;
 constexpr int kResidentBlocks = 2;  // With more, the two variants together spill on Ampere.
-constexpr Variant kAligned = kVariants[2], kNarrow = kVariants[6];
+
+constexpr Variant square_variant(int vector) {
+  return *std::ranges::find_if(kVariants, [=](Variant v) { return v.tokens == 64 && v.vector == vector; });
+}
+
+constexpr Variant kAligned = square_variant(8), kNarrow = square_variant(1);
 static_assert(kAligned.vector == 8 && kNarrow.vector == 1 && kAligned.tokens == kNarrow.tokens &&
                   kAligned.channels == kNarrow.channels && kAligned.token_warps == kNarrow.token_warps &&
                   kAligned.channel_warps == kNarrow.channel_warps,

@@ -1,4 +1,5 @@
-// The tile shapes that the tiled kernels are compiled for. `jax_cutlass/_cuda/tiled_plan.py` chooses among them.
+// The tile shapes that the tiled kernels are compiled for. `jax_cutlass/_cuda/plans/variants.py` has the rows,
+// and explains the fields.
 #pragma once
 
 #include "kernels/mma/params.cuh"
@@ -8,37 +9,26 @@ namespace jax_cutlass::tiled {
 using namespace mma;
 
 struct Variant {
-  int tokens, channels;  // The rows and columns of a tile of the output
-  int depth;             // Elements of k in a stage
-  int stages;
-  int token_warps, channel_warps;
-  int vector;           // Elements in one load: 8, or 1 for rows that do not start on 16-byte boundaries
-  int resident_blocks;  // How many share a multiprocessor's registers
+  int tokens, channels, depth, stages, token_warps, channel_warps, vector, resident_blocks;
+  bool is_quantized;
 };
 
 // Starting a block for each tile would take longer than so small a tile does, so blocks take turns at them.
 constexpr bool is_tiny(int tokens) { return tokens <= 32; }
 
-// clang-format off
 inline constexpr Variant kVariants[] = {
-    // tokens channels depth stages token_warps channel_warps vector resident_blocks
-    {16,      64,      16,   4,     1,          2,            8,     12},
-    {32,      64,      16,   4,     1,          2,            8,     10},
-    {64,      64,      32,   4,     2,          2,            8,     4},
-    {128,     128,     32,   4,     2,          2,            8,     2},
-    {128,     256,     32,   4,     2,          4,            8,     1},
-    {16,      64,      16,   2,     1,          2,            1,     6},
-    {64,      64,      32,   2,     2,          2,            1,     3},
+#include "variants/tiled.inc"
 };
-inline constexpr Variant kQuantizedVariant =
-    {128,     128,     128,  2,     2,          4,            8,     1};
-// clang-format on
 
-// A variant for one format as a type, with the interface that the loaders know.
+constexpr bool is_16_bit(Pairing pairing) {
+  return pairing == Pairing::kKN || pairing == Pairing::kNK || pairing == Pairing::kOuter;
+}
+
+// A variant for one pairing as a type, with the interface that the loaders know.
 template <Pairing F, Variant V>
 struct Shape {
   static constexpr Pairing kPairing = F;
-  static constexpr bool kIs16Bit = F == Pairing::kKN || F == Pairing::kNK || F == Pairing::kOuter;
+  static constexpr bool kIs16Bit = is_16_bit(F);
   static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kTokenWarps = V.token_warps, kChannelWarps = V.channel_warps, kVector = V.vector;

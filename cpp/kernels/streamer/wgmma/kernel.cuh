@@ -25,13 +25,11 @@ struct WgmmaShape {
   static constexpr int kSums = kTokens * kChannels / kThreads;                   // Of each
   static constexpr int kChannelBlocks = 1, kTokenBlocks = kTokens / 8;
   static constexpr int kSumBytes = kTokens * sum_pitch(kChannels) * sizeof(float);
-  // Small sums have room beside the ring, so a block can load its next tile while it writes one.
-  static constexpr bool kIsPersistent = kTokens * kChannels <= 4096;
-  // It pays where dequantizing sets the pace, so that an idle multiprocessor is a loss, and where the parts are small.
-  static constexpr bool kHasStreamK = kPairing == Pairing::kInt4 && kTokens <= 16;
+  static constexpr bool kIsPersistent = V.is_persistent, kHasStreamK = V.has_stream_k;
 
   static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 * 16; }
 
+  static_assert(kIsPersistent || !kHasStreamK, "stream-K needs blocks that take several tiles");
   static_assert(kTokens % 16 == 0 && kTokens <= 128, "tokens must be a multiple of 16, up to 128");
   static_assert(kChannels == 64 || kChannels == 128 || kChannels == 256, "channels must be 64, 128 or 256");
 };
