@@ -11,8 +11,8 @@ import numpy as np
 from jax_cutlass._checkpoint.config import Config
 from jax_cutlass._checkpoint.experts import gate_half_first
 from jax_cutlass._checkpoint.files import find_tensors
-from jax_cutlass._checkpoint.formats import open_layer
-from jax_cutlass._checkpoint.layers import Reader, find_layers, module_of
+from jax_cutlass._checkpoint.formats import check_layer, read_layer
+from jax_cutlass._checkpoint.layers import find_layers, module_of
 from jax_cutlass._checkpoint.rotations import Rotations
 from jax_cutlass._checkpoint.safetensors import Tensor
 from jax_cutlass._checkpoint.settings import method_of
@@ -28,21 +28,20 @@ class Checkpoint(Mapping[str, Matrix]):
         config = Config(folder, modules)
         self._folder, self._rotations = folder, Rotations(config, modules)
         self._tensors = dict(tensors)
-        self._quantized: dict[str, Reader] = {}
-        for layer in find_layers(tensors, unlisted, config):
-            self._quantized[layer.name] = open_layer(layer)
-            for role in layer.claimed:
+        self._quantized = {layer.name: layer for layer in find_layers(tensors, unlisted, config)}
+        for layer in self._quantized.values():
+            for role in check_layer(layer):
                 self._tensors.pop(layer.parts[role].name, None)
             self._tensors[layer.name] = layer.codes
         self._names = sorted(self._tensors)
         self._is_gpt_oss = method_of(config.quantization) == "mxfp4"
 
     def __getitem__(self, name: str) -> Matrix:
-        tensor, quantized = self._tensors[name], name in self._quantized
-        if quantized or len(tensor.shape) >= 2:
-            self._rotations.check(tensor, module_of(name), quantized)
+        tensor, layer = self._tensors[name], self._quantized.get(name)
+        if layer or len(tensor.shape) >= 2:
+            self._rotations.check(tensor, module_of(name), quantized=layer is not None)
         # A copy in flight holds its host buffer, so a loop that ran ahead would hold many tensors at once.
-        matrix: Matrix = jax.block_until_ready(self._quantized[name]() if quantized else self._read_plain(tensor))
+        matrix: Matrix = jax.block_until_ready(read_layer(layer) if layer else self._read_plain(tensor))
         return matrix
 
     def __contains__(self, name: object) -> bool:

@@ -4,14 +4,21 @@ Tools disagree on how their patterns match, and patterns are slow. So a layer's 
 settings, and patterns run only where several fit and give different values.
 """
 
-from collections import ChainMap
 from collections.abc import Callable, Container, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jax_cutlass._checkpoint.files import read_json
 from jax_cutlass._checkpoint.patterns import Patterns
-from jax_cutlass._checkpoint.settings import Malformed, Settings, flat_settings, gptq_format, group_settings, method_of
+from jax_cutlass._checkpoint.settings import (
+    FLAT_KEYS,
+    Malformed,
+    Settings,
+    flat_settings,
+    gptq_format,
+    group_settings,
+    method_of,
+)
 
 MAX_CONFIG_BYTES, MAX_ENTRIES, MAX_SETTINGS = 32_000_000, 200_000, 1_000
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
@@ -74,7 +81,7 @@ class Config:
 
     def _read_overrides(self, modules: Container[str]) -> list[Settings]:
         """GPTQModel's `dynamic`, and AutoRound's `extra_config`."""
-        found = []
+        found, shared = [], {key: value for key, value in self.quantization.items() if key in FLAT_KEYS}
         for key in ("dynamic", "extra_config"):
             table = entries(self.quantization, key)
             self._check_limit(len(table), MAX_ENTRIES, f"entries in {key}")
@@ -82,7 +89,7 @@ class Config:
             for name, own in table.items():
                 if name.startswith("-:"):  # The tensors say which layers were left out.
                     continue
-                found.append(settings := flat_settings(ChainMap(own, self.quantization)))
+                found.append(settings := flat_settings(shared | own))
                 if key == "extra_config" and name in modules:
                     self._named[name] = settings
                 else:

@@ -17,7 +17,7 @@ def read_json(file: Path, max_bytes: int) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file}: its JSON is damaged ({error}). Download it again.") from None
+        raise ValueError(f"{file}: its JSON is damaged ({error}). Correct it, or download it again.") from None
     if not isinstance(content, dict):
         raise ValueError(f"{file}: its JSON must be an object, got {type(content).__name__}.")
     return content
@@ -61,18 +61,18 @@ def _indexed_tensors(index: Path) -> tuple[dict[str, Tensor], list[Tensor]]:
     places = read_json(index, MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise ValueError(f"{index}: it has no weight_map, so it is no index of shards.")
-    files: dict[str, Path] = {}
     headers: dict[Path, dict[str, Tensor]] = {}
+    shards: dict[str, tuple[Path, dict[str, Tensor]]] = {}  # One file may be spelled in many ways.
     tensors = {}
     for name, place in places.items():
-        if not isinstance(place, str) or place not in files:
-            files[place] = _shard(index, name, place)
-        file = files[place]
-        if file not in headers:
-            headers[file] = read_header(file)
-        if name not in headers[file]:
+        if not isinstance(place, str) or place not in shards:
+            if (file := _shard(index, name, place)) not in headers:
+                headers[file] = read_header(file)
+            shards[place] = file, headers[file]
+        file, header = shards[place]
+        if name not in header:
             raise ValueError(f"{file}: tensor {name} is not there, though {index.name} says so.")
-        tensors[name] = headers[file][name]
+        tensors[name] = header[name]
     return tensors, [tensor for header in headers.values() for name, tensor in header.items() if name not in tensors]
 
 

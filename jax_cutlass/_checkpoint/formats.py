@@ -1,6 +1,6 @@
 """Chooses each quantized layer's reader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jax_cutlass._checkpoint.fp8 import open_fp8
 from jax_cutlass._checkpoint.gptq import open_gptq_or_awq
@@ -16,26 +16,27 @@ _FORMATS: dict[tuple[str, str], Callable[[Layer], Reader]] = {
 """By the role and the dtype of a layer's codes. Each claims its parts, and runs no pattern until it reads."""
 
 
-def open_layer(layer: Layer) -> Reader:
-    """Raises if the layer is damaged. If it is only in a format that cannot be read, its reader raises."""
+def check_layer(layer: Layer) -> Iterable[str]:
+    """The roles of the parts that it uses up. Raises if it is damaged, but not if its format cannot be read."""
     if layer.role == "qweight" and not layer.config.quantization:
         raise ValueError(str(layer.foreign()))
     try:
-        opener = _FORMATS.get((layer.role, layer.codes.kind))
-        if opener is None:
-            raise layer.foreign()
-        reader = opener(layer)
-        for role, part in layer.parts.items():
-            if role not in layer.claimed and role not in layer.checked:
-                raise layer.unreadable(f"has {part.name} beside it, which is no part of its format")
-        return reader
-    except Unreadable as error:
-        layer.claimed.update(layer.parts)
-        return _refusal(str(error))
+        _open(layer)  # Keeping every layer's reader would have the garbage collector take a third of the time.
+    except Unreadable:
+        return layer.parts
+    return layer.claimed
 
 
-def _refusal(message: str) -> Reader:
-    def refuse() -> Matrix:
-        raise ValueError(message)
+def read_layer(layer: Layer) -> Matrix:
+    return _open(layer)()
 
-    return refuse
+
+def _open(layer: Layer) -> Reader:
+    opener = _FORMATS.get((layer.role, layer.codes.kind))
+    if opener is None:
+        raise layer.foreign()
+    reader = opener(layer)
+    for role, part in layer.parts.items():
+        if role not in layer.claimed and role not in layer.checked:
+            raise layer.unreadable(f"has {part.name} beside it, which is no part of its format")
+    return reader

@@ -26,7 +26,7 @@ def open_fp8(layer: Layer) -> Reader:
     fitting = config.fitting(layer.module, _fits, values.shape, scales.shape)
     exponents = scales.kind == "U8" and "ue8m0" in (config.quantization.get("scale_fmt"), config.of_model("scale_fmt"))
     zeros = layer.parts.get("_zero_point")
-    layer.checked.update(roles, ["_zero_point", "_shape"])
+    layer.checked = (*_SCALES, "_zero_point", "_shape")
 
     def read() -> Matrix:
         if not fitting or not (scales.is_float or exponents):

@@ -33,7 +33,9 @@ class Layer:
     def __init__(self, name: str, parts: dict[str, Tensor], role: str, config: Config, folder: Mapping[str, Tensor]):
         self.name, self.parts, self.role, self.config, self.folder = name, parts, role, config, folder
         self.codes, self.module = parts[role], module_of(name)
-        self.claimed, self.checked = {role}, {role}
+        self.claimed = {role}
+        self.checked: tuple[str, ...] = ()
+        """Parts that its reader accounts for, but that stay in the folder as tensors of their own."""
 
     def claim(self, role: str, shape: tuple[int, ...], kind: Literal["floating", "integer"], why: str = "") -> Tensor:
         tensor = self.need(role)
@@ -101,7 +103,7 @@ def _place(name: str) -> tuple[str, str]:
         return f"{outer}.weight", rest  # As in bitsandbytes's "weight.absmax"
     if last in _SIBLINGS:
         return f"{module}{dot}weight", last
-    if suffix := _SUFFIX.search(last):
+    if "_" in last and (suffix := _SUFFIX.search(last)):
         return name.removesuffix(suffix[0]), suffix[0]
     return name, ""
 
@@ -109,8 +111,8 @@ def _place(name: str) -> tuple[str, str]:
 def _role_of_codes(name: str, parts: dict[str, Tensor], config: Config, foreign: bool) -> str | None:
     """Which of the parts holds the quantized numbers, or None if they are all plain tensors."""
     declared, scaled = bool(config.quantization), any("scale" in role for role in parts)
-    for role in _CODES:
-        if role in parts and (parts[role].is_integer or parts[role].bits <= 8 or "bitmask" in parts):
+    for role in filter(parts.__contains__, _CODES):
+        if parts[role].is_integer or parts[role].bits <= 8 or "bitmask" in parts:
             unmistakable = role in ("qweight", "B") or parts[role].name.endswith(".weight_packed")
             if unmistakable or declared or scaled or "bitmask" in parts:
                 return role

@@ -4,14 +4,15 @@ import math
 import re
 import reprlib
 import time
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 MAX_PATTERNS, MAX_CHARACTERS, MAX_EXPANDED_CHARACTERS, MAX_SECONDS = 2_000, 100_000, 1_000_000, 0.5
 _REPEATS = re.compile(r"\{0*(\d{1,9})|\)\+")
+# Verbose mode can hide repeats from the count, and the rest, which `re` lacks, can be slow to compile or fill memory.
+_EXTENSIONS = re.compile(r"\(\?(?![aimsu]*(?:-[ims]+)?[:)]|[=!<#>(]|P[<=])")
 
 
 class Patterns:
@@ -53,6 +54,10 @@ class Patterns:
                     f"it has {count:,} patterns of {characters:,} characters in all, and the limits are "
                     f"{MAX_PATTERNS:,} and {MAX_CHARACTERS:,}"
                 )
+            if foreign := next(filter(_EXTENSIONS.search, self._patterns), None):
+                raise self._refuse(
+                    f"the pattern {reprlib.repr(foreign)} uses recursion, or a flag other than a, i, m, s, u"
+                )
             if sum(len(pattern) * _copies(pattern) for pattern in self._patterns) > MAX_EXPANDED_CHARACTERS:
                 worst = max(self._patterns, key=_copies)
                 raise self._refuse(f"the pattern {reprlib.repr(worst)} repeats too much")
@@ -61,12 +66,10 @@ class Patterns:
 
     def _compile_one(self, pattern: str) -> "regex.Pattern[str] | None":
         try:
-            with warnings.catch_warnings(action="ignore"):
-                re.compile(pattern)  # The writers' dialect, which has no recursion
             return regex.compile(pattern, cache_pattern=False)
-        except (re.error, regex.error):
+        except regex.error:
             return None  # It can have matched nothing for its writer either.
-        except (RecursionError, OverflowError, ValueError):
+        except (RecursionError, OverflowError, ValueError, KeyError):
             raise self._refuse(f"the pattern {reprlib.repr(pattern)} is too involved") from None
 
     def _refuse(self, cause: str) -> ValueError:
@@ -77,6 +80,4 @@ class Patterns:
 
 def _copies(pattern: str) -> float:
     """At most how often `regex` copies any part of a pattern. It writes repeats out, before any timeout applies."""
-    if re.search(r"\(\?[a-z]*x", pattern):  # Verbose mode can hide them behind spaces and comments.
-        return math.inf
     return math.prod(float(count or 1) + 1 for count in _REPEATS.findall(pattern))

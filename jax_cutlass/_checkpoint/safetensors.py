@@ -23,6 +23,7 @@ _TYPES: dict[str, Any] = {
     "F8_E8M0": jnp.float8_e8m0fnu,
 }
 _DTYPES = {kind: np.dtype(dtype) for kind, dtype in _TYPES.items()}
+_NAMES = {kind: dtype.name for kind, dtype in _DTYPES.items()}
 _BITS = {kind: 8 * dtype.itemsize for kind, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit
@@ -57,7 +58,7 @@ class Tensor(NamedTuple):
 
     @property
     def type(self) -> str:
-        return f"{_DTYPES.get(self.kind, self.kind)}{list(self.shape)}"
+        return f"{_NAMES.get(self.kind, self.kind)}{list(self.shape)}"
 
     def error(self, cause: str, kind: Any = ValueError) -> ValueError:
         return kind(f"{self.file}: tensor {self.name} {cause}.")
@@ -108,13 +109,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _tensor(file: Path, name: str, entry: Any, data_start: int, file_size: int) -> Tensor:
-    match entry:
-        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 2**64 for number in (*shape, begin, end)
-        ):
-            tensor = Tensor(file, name, kind, tuple(shape), data_start + begin, data_start + end, file_size)
-        case _:
-            raise _damaged(file, f"tensor {name} has a damaged header entry")
+    try:
+        kind, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        numbers = [*shape, begin, end]
+        well_formed = type(kind) is str and type(shape) is list and {*map(type, numbers)} == {int}
+    except (KeyError, TypeError, ValueError):
+        well_formed = False
+    if not well_formed or min(numbers) < 0 or max(numbers) >= 2**64:
+        raise _damaged(file, f"tensor {name} has a damaged header entry")
+    tensor = Tensor(file, name, kind, tuple(shape), data_start + begin, data_start + end, file_size)
     if kind not in _BITS:
         raise tensor.error(f"has the dtype {kind}, which is not one of the safetensors format's")
     if len(shape) > _MAX_RANK or math.prod(filter(None, shape)) > _MAX_ELEMENTS:

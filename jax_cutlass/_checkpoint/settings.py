@@ -13,6 +13,12 @@ _AUTO_ROUND = {
     "auto_round:awq": "awq",
     "auto_round:llm_compressor": "pack-quantized",
 }
+FLAT_KEYS = {
+    *("quant_method", "method", "quant_algo", "format", "checkpoint_format", "is_marlin_format", "version"),
+    *("packing_format", "backend", "data_type", "bits", "w_bit", "group_size", "q_group_size", "sym", "zero_point"),
+    *("desc_act", "static_groups", "weight_block_size", "weight_scale_semantics"),
+}
+"""All that `flat_settings` reads, and so all that a layer's own entry inherits."""
 _JSON_TYPES = {str: "string", list: "list", dict: "object", bool: "boolean", int: "number", float: "number"}
 
 
