@@ -3,16 +3,16 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from jax_cutlass._api.dense import dot_general, matmul
+from jax_cutlass._api.export import export_checks
+from jax_cutlass._api.grouped import grouped_matmul, ragged_dot
+from jax_cutlass._api.moe import Routing, moe, route
+from jax_cutlass._api.multi import multi_matmul
+from jax_cutlass._api.quantize import quantize_fp8
 from jax_cutlass._checkpoint import load_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
-from jax_cutlass._ops.dense import dot_general, matmul
-from jax_cutlass._ops.export import export_checks
-from jax_cutlass._ops.grouped import grouped_matmul, ragged_dot
-from jax_cutlass._ops.moe import Routing, moe, route
-from jax_cutlass._ops.multi import multi_matmul
-from jax_cutlass._ops.quantize import quantize_fp8
 
 __version__ = "0.1.0"
 

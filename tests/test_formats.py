@@ -14,7 +14,7 @@ from quantized_problems import block_counts, random_fp8, random_int4, random_wei
 import jax_cutlass as jc
 from jax_cutlass._core import launch
 from jax_cutlass._formats.fp8 import _reciprocal
-from jax_cutlass._kernels.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 
 E4M3 = jnp.float8_e4m3fn
 SAVED = Path(__file__).parent / "data/layouts_v1.npz"

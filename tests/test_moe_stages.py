@@ -9,13 +9,13 @@ import pytest
 from moe_oracle import activate, assert_all_close, make_problem, routings
 
 from jax_cutlass._core import launch
-from jax_cutlass._kernels.activated import (
+from jax_cutlass._rules.activated import (
     ActivatedOperands,
     ActivatedProduct,
     ActivationGradient,
     ActivationGradientOperands,
 )
-from jax_cutlass._kernels.route import Combine, CombineOperands, Route, RouteOperands, Routes
+from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
 
 LAYERS = {
     "one tile": {"tokens": (16,), "h": 64, "i": 64, "e": 1},

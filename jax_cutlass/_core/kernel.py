@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, final
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 Implementation = Literal["cutlass", "xla"] | None
@@ -70,16 +69,11 @@ class Kernel(abc.ABC, Generic[Operands]):
         return False
 
     def batch(self, operands: Operands, mapped: Operands, size: int) -> Any:
-        """The results under vmap, batch axis first. By default, one launch for each element.
+        """The results under vmap, batch axis first. NotImplemented asks for one launch for each element.
 
         `mapped` holds a bool for each leaf of `operands`: whether it has a leading batch axis of length `size`.
         """
-        from jax_cutlass._core.primitive import launch
-
-        def element(index: jax.Array) -> Any:
-            return launch(self, jax.tree.map(lambda a, is_mapped: a[index] if is_mapped else a, operands, mapped))
-
-        return lax.map(element, jnp.arange(size))
+        return NotImplemented
 
     def jvp(self, operands: Operands, tangents: Operands) -> Any:
         """The results' tangents. `tangents` has None for each leaf that is not perturbed.

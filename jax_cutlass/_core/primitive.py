@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
@@ -82,12 +83,18 @@ def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel,
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
+    def element(leaves: Sequence[jax.Array], index: jax.Array) -> Any:
+        return launch(kernel, tree.unflatten(a[index] if axis else a for a, axis in zip(leaves, mapped, strict=True)))
+
     def local(*leaves: jax.Array) -> list[jax.Array]:
         if len(leaves[first]) == 0:  # There is no element to run, nor to take one's operands from.
             one = (jax.ShapeDtypeStruct(a.shape[axis:], a.dtype) for a, axis in zip(leaves, mapped, strict=True))
             shapes = jax.tree.leaves(kernel.results(tree.unflatten(one)))
             return [jnp.zeros_like(leaves[first], each.dtype, (0, *each.shape)) for each in shapes]
-        return jax.tree.leaves(kernel.batch(tree.unflatten(leaves), tree.unflatten(mapped), len(leaves[first])))
+        results = kernel.batch(tree.unflatten(leaves), tree.unflatten(mapped), len(leaves[first]))
+        if results is NotImplemented:
+            results = lax.map(functools.partial(element, leaves), jnp.arange(len(leaves[first])))
+        return jax.tree.leaves(results)
 
     # vmap hides the sharding of its axis from the operation, so it first shows here.
     spec = PartitionSpec(spec_of(leaves[first])[0])

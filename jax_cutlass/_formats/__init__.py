@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_cutlass._formats.base import Quantized, leaf_specs, logical_spec
 from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
@@ -19,6 +21,7 @@ __all__ = [
     "Int4Array",
     "Matrix",
     "Quantized",
+    "float_dtype",
     "halves",
     "is_float",
     "leaf_specs",
@@ -29,6 +32,11 @@ __all__ = [
 def is_float(operand: Any) -> bool:
     """Whether `operand` is a plain array of 16 bits or more."""
     return not isinstance(operand, Quantized) and operand.dtype not in FP8_DTYPES
+
+
+def float_dtype(x: Any) -> DTypeLike:
+    """The dtype of a product's result, unless another is asked for."""
+    return x.dtype if is_float(x) else jnp.bfloat16
 
 
 def halves(weight: Any) -> tuple[Any, ...]:

@@ -13,8 +13,8 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_cutlass import grouped_matmul, matmul, moe
 from jax_cutlass._formats import Quantized
-from jax_cutlass._kernels.activations import GATED, Activation, check_activation
-from jax_cutlass._ops.moe_sharding import AxisName, bound_axes
+from jax_cutlass._rules.activations import GATED, Activation, check_activation
+from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
 from jax_cutlass.flax._kernel_format import check_format
 

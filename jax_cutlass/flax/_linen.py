@@ -10,8 +10,8 @@ from flax import linen
 from jax.typing import DTypeLike
 
 from jax_cutlass._core import Implementation
-from jax_cutlass._kernels.activations import Activation
-from jax_cutlass._ops.moe_sharding import AxisName, bound_axes
+from jax_cutlass._rules.activations import Activation
+from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax import _layers
 from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
 

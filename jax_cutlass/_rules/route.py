@@ -9,8 +9,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cutlass import _cuda
 from jax_cutlass._core import Kernel, unless_16_bit
 from jax_cutlass._core.rows import in_range, iota, take_rows
-from jax_cutlass._kernels.derivative import jvp_through
-from jax_cutlass._kernels.portable import accumulator
+from jax_cutlass._rules.derivative import jvp_through
+from jax_cutlass._rules.portable import accumulator
 
 
 class RouteOperands(NamedTuple):

@@ -8,8 +8,8 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
 from jax_cutlass._core import launch
-from jax_cutlass._kernels.dot import DotKernel
-from jax_cutlass._kernels.float16 import narrowed
+from jax_cutlass._rules.dot import DotKernel
+from jax_cutlass._rules.float16 import narrowed
 
 
 class MultiOperands(NamedTuple):

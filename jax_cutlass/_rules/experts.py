@@ -14,18 +14,18 @@ from jax_cutlass._cuda import fuses_activation
 from jax_cutlass._cuda.routing import term_dtype
 from jax_cutlass._formats import Halves, halves, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
-from jax_cutlass._kernels.activated import (
+from jax_cutlass._rules.activated import (
     ActivatedOperands,
     ActivatedProduct,
     ActivationGradient,
     ActivationGradientOperands,
     preactivation,
 )
-from jax_cutlass._kernels.float16 import narrowed
-from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands, WeightGradient, WeightGradientOperands
-from jax_cutlass._kernels.portable import accumulator
-from jax_cutlass._kernels.quantize import Quantize, QuantizeOperands
-from jax_cutlass._kernels.route import Combine, CombineOperands, Route, RouteOperands, Routes
+from jax_cutlass._rules.float16 import narrowed
+from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands, WeightGradient, WeightGradientOperands
+from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
 
 
 class Tokens(NamedTuple):

@@ -9,7 +9,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import partition_spec
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK, Fp8Array, check_blocks
 from jax_cutlass._formats.gradients import without_gradient
-from jax_cutlass._kernels.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 
 
 def quantize_fp8(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,11 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.rows import group_edges, in_range, iota, locate, sizes_or_equal, take_rows
-from jax_cutlass._kernels.operands import ProductOperands, WeightGradientOperands
-from jax_cutlass._kernels.portable import addend
-
-if TYPE_CHECKING:
-    from jax_cutlass._kernels.grouped import GroupedProduct, WeightGradient
+from jax_cutlass._rules.operands import ProductOperands, WeightGradientOperands
+from jax_cutlass._rules.portable import addend
 
 
-def product(kernel: "GroupedProduct", operands: ProductOperands, mapped: ProductOperands, size: int) -> Array:
+def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, size: int) -> Array:
     """`GroupedProduct.batch`. Mapped weights become more groups, and anything else becomes more rows."""
     own_weights = any(jax.tree.leaves(mapped.w))
     dense = operands.group_sizes is None
@@ -62,9 +59,7 @@ def product(kernel: "GroupedProduct", operands: ProductOperands, mapped: Product
     return launch(kernel, merged).reshape(size, num_rows, n)
 
 
-def weight_gradient(
-    kernel: "WeightGradient", operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int
-) -> Array:
+def weight_gradient(kernel: Any, operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int) -> Array:
     """`WeightGradient.batch`. Each problem has its own groups."""
     a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
     one = _element(operands, mapped)

@@ -9,11 +9,11 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._api.dense import matmul
 from jax_cutlass._core import Implementation, launch, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import Quantized
-from jax_cutlass._kernels.multi import MultiOperands, MultiProduct
-from jax_cutlass._ops.dense import matmul
+from jax_cutlass._rules.multi import MultiOperands, MultiProduct
 
 # Past either of these, a launch costs little beside the product, and a kernel that is chosen for its sizes is faster.
 MAX_SHARED_WORK, MAX_SHARED_SIDE = 2**29, 4096

@@ -14,10 +14,10 @@ from jax_cutlass._core import Kernel, launch, unless_16_bit
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.rows import iota
 from jax_cutlass._formats import Halves, halves
-from jax_cutlass._kernels.activations import GATED, activate
-from jax_cutlass._kernels.derivative import jvp_through
-from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands
-from jax_cutlass._kernels.portable import accumulator
+from jax_cutlass._rules.activations import GATED, activate
+from jax_cutlass._rules.derivative import jvp_through
+from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._rules.portable import accumulator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass._core import Implementation
-from jax_cutlass._kernels.grouped import GroupedProduct
+from jax_cutlass._rules.grouped import GroupedProduct
 
 _ANY_FP8 = (lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32, lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
 

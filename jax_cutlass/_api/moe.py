@@ -10,14 +10,14 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, float_array, index_array, with_shape
 from jax_cutlass._formats import Halves, Quantized, halves
-from jax_cutlass._kernels.activations import ELEMENTWISE, GATED, Activation, check_activation
-from jax_cutlass._kernels.route import Route, RouteOperands
-from jax_cutlass._ops.experts import Experts, Options, Tokens, run_experts
-from jax_cutlass._ops.factors import check_kinds, factor, wants_fp8
-from jax_cutlass._ops.moe_sharding import AxisName, run_sharded
+from jax_cutlass._rules.activations import ELEMENTWISE, GATED, Activation, check_activation
+from jax_cutlass._rules.experts import Experts, Options, Tokens, run_experts
+from jax_cutlass._rules.moe_sharding import AxisName, run_sharded
+from jax_cutlass._rules.route import Route, RouteOperands
 
 
 class Routing(NamedTuple):

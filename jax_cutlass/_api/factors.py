@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Int4Array, Quantized, is_float
@@ -54,11 +52,6 @@ def check_contraction(x: Any, w: Any, transpose_w: bool) -> int:
         )
     check_kinds(x, "w", w, transpose_w)
     return n
-
-
-def float_dtype(x: Any) -> DTypeLike:
-    """The dtype of a product's result, unless another is asked for."""
-    return x.dtype if is_float(x) else jnp.bfloat16
 
 
 def _check_quantized_weight(x: Any, name: str, w: Quantized, transpose_w: bool) -> None:

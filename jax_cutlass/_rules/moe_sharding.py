@@ -10,8 +10,8 @@ from jax_cutlass._core import on_shards, spec_of
 from jax_cutlass._core.collectives import all_gather, psum, psum_scatter
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import halves, leaf_specs, logical_spec
-from jax_cutlass._kernels.portable import accumulator
-from jax_cutlass._ops.experts import Experts, Tokens
+from jax_cutlass._rules.experts import Experts, Tokens
+from jax_cutlass._rules.portable import accumulator
 
 AxisName = str | MeshAxes
 Layer = Callable[[Tokens, Experts], Array]

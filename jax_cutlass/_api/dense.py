@@ -11,15 +11,15 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._api.factors import check_contraction, factor, wants_fp8
+from jax_cutlass._api.lax_rules import like_lax
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core import arguments as check
-from jax_cutlass._formats import Fp8Array, Quantized, is_float, logical_spec
+from jax_cutlass._formats import Fp8Array, Quantized, float_dtype, is_float, logical_spec
 from jax_cutlass._formats.fp8 import as_matrix
-from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands
-from jax_cutlass._kernels.portable import accumulator
-from jax_cutlass._ops.factors import check_contraction, factor, float_dtype, wants_fp8
-from jax_cutlass._ops.lax_rules import like_lax
-from jax_cutlass._ops.layout import Layout, OutSharding, canonical_sharding
+from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
+from jax_cutlass._rules.portable import accumulator
 
 Label = tuple[str, int]
 """A dimension's kind, which is "batch", "m", "k" or "n", and its place among those of that kind."""

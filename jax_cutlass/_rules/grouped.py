@@ -19,11 +19,11 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._formats import Fp8Array, Int4Array, Quantized, halves, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
-from jax_cutlass._kernels import merging, portable
-from jax_cutlass._kernels.dot import DotKernel
-from jax_cutlass._kernels.float16 import narrowed
-from jax_cutlass._kernels.operands import ProductOperands, WeightGradientOperands
-from jax_cutlass._kernels.portable import accumulator, addend
+from jax_cutlass._rules import merging, portable
+from jax_cutlass._rules.dot import DotKernel
+from jax_cutlass._rules.float16 import narrowed
+from jax_cutlass._rules.operands import ProductOperands, WeightGradientOperands
+from jax_cutlass._rules.portable import accumulator, addend
 
 _DENSE = "a plain dense product, which XLA hands to cuBLAS"
 
@@ -128,7 +128,7 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
         # Merging mapped biases would mean a copy of their shared weight for each.
         mapped_w = any(jax.tree.leaves(mapped.w))
         if isinstance(operands.w, tuple) or isinstance(operands.x, Quantized) or (mapped.bias and not mapped_w):
-            return super().batch(operands, mapped, size)
+            return NotImplemented
         return merging.product(self, operands, mapped, size)
 
     def jvp(self, operands: ProductOperands, tangents: ProductOperands) -> Array:

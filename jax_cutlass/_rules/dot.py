@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.kernel import Kernel, Operands, unless_16_bit
-from jax_cutlass._kernels.portable import accumulator
+from jax_cutlass._rules.portable import accumulator
 
 Preset = lax.DotAlgorithmPreset
 

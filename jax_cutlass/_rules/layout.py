@@ -13,10 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_cutlass._core import on_shards
 from jax_cutlass._core.collectives import psum, psum_scatter
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
-from jax_cutlass._formats import leaf_specs
-from jax_cutlass._kernels.grouped import GroupedProduct, ProductOperands
-from jax_cutlass._kernels.portable import accumulator, addend
-from jax_cutlass._ops.factors import float_dtype
+from jax_cutlass._formats import float_dtype, leaf_specs
+from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._rules.portable import accumulator, addend
 
 OutSharding = NamedSharding | PartitionSpec | None
 Labels = Sequence[Hashable]

@@ -1,1 +1,0 @@
-"""One `Kernel` record for each operation that has CUDA kernels."""

@@ -1,0 +1,1 @@
+"""Each operation's shapes, derivatives, vmap rule, sharding and portable path."""
