@@ -23,11 +23,12 @@ from benchmarks.backends.jax import JaxArrays, Stream
 from benchmarks.case import COLD_BYTES, MAX_COPIES
 from benchmarks.checks import row_error
 from jax_cutlass._core.extension import unavailable_reason
-from jax_cutlass._cuda import streamer_plan, wgmma_streamer_plan
-from jax_cutlass._cuda.gpu import this_gpu
-from jax_cutlass._cuda.sizes import Sizes
-from jax_cutlass._cuda.streamer import streamed_product
-from jax_cutlass._cuda.streamer_variants import VARIANTS, Plan
+from jax_cutlass._cuda import multiply
+from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
+from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.sizes import Sizes
+from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._product import Product, ProductOperands
 
 REPEATS = 4
 TOLERANCE = 0.01
@@ -49,11 +50,11 @@ def _operand_sets(sizes: Sizes) -> list[Operands]:
     shared = {"x": jnp.asarray((rng.standard_normal((m, k)) / math.sqrt(k)).astype(jnp.bfloat16))}
     if sizes.num_sizes:
         shared["group_sizes"] = jnp.asarray(models.group_sizes(models.Model(m, k, n, g, top_k=1)))
-    if sizes.format == "fp8 both":
+    if sizes.pairing == "fp8 both":
         shared["x"] = jc.quantize_fp8(shared["x"], block=(1, 128))
-    first = _weight(0, (g, k, n), sizes.format)
+    first = _weight(0, (g, k, n), sizes.pairing)
     copies = min(MAX_COPIES, COLD_BYTES // first.nbytes + 1)
-    return [shared | {"w": _weight(seed, (g, k, n), sizes.format)} for seed in range(copies)]
+    return [shared | {"w": _weight(seed, (g, k, n), sizes.pairing)} for seed in range(copies)]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -63,9 +64,10 @@ def _weight(seed: int, shape: tuple[int, int, int], format: str) -> Any:
     return w if format == "kn" else w.mT
 
 
-def _checked_stream(plan: Plan, sets: list[Operands], expected: Array) -> Stream:
+def _checked_stream(plan: StreamerPlan, sets: list[Operands], expected: Array) -> Stream:
     def calls(sets: list[Operands], _: object) -> list[Array]:
-        return [streamed_product(plan, **{"group_sizes": None} | each, out_dtype=jnp.bfloat16) for each in sets]
+        product = Product(out_dtype=jnp.dtype(jnp.bfloat16), transpose_w=plan.variant.pairing != "kn")
+        return [multiply(product, ProductOperands(**{"group_sizes": None} | each), plan) for each in sets]
 
     stream = Stream(jax.jit(calls).lower(sets, [None]).compile(), sets, [None])
     stream.enqueue()
@@ -77,11 +79,11 @@ def _checked_stream(plan: Plan, sets: list[Operands], expected: Array) -> Stream
 _error: Callable[[Array, Array], Array] = jax.jit(functools.partial(row_error, JaxArrays()))
 
 
-def time_plans(sizes: Sizes, plans: list[Plan]) -> dict[Plan, float]:
+def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, float]:
     """Each plan's median microseconds, once its result has been checked."""
     sets = _operand_sets(sizes)
     first = {"group_sizes": jnp.array([sizes.m])} | sets[0]
-    options = {"transpose_w": sizes.format != "kn", "out_dtype": jnp.float32, "implementation": "xla"}
+    options = {"transpose_w": sizes.pairing != "kn", "out_dtype": jnp.float32, "implementation": "xla"}
     floats = {name: array.dequantize() if hasattr(array, "dequantize") else array for name, array in first.items()}
     floats |= {name: floats[name].astype(jnp.float32) for name in "xw"}
     expected = jc.grouped_matmul(**floats, **options)
@@ -105,7 +107,7 @@ def time_plans(sizes: Sizes, plans: list[Plan]) -> dict[Plan, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
-    formats = sorted({variant.format for variant in VARIANTS})
+    formats = sorted({variant.pairing for variant in variants.STREAMER})
     parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
     args = parser.parse_args()
@@ -114,12 +116,12 @@ def main() -> None:
 
     gpu = this_gpu()
     for sizes in args.shapes:
-        sizes = sizes._replace(format=args.format)
-        plans: list[Plan] = [*streamer_plan.all_plans(sizes, gpu)]
-        chosen: Plan = streamer_plan.choose_plan(sizes, gpu)
-        if wgmma_streamer_plan.takes(sizes, gpu):
-            plans += wgmma_streamer_plan.all_plans(sizes, gpu)
-            chosen = wgmma_streamer_plan.choose_plan(sizes, gpu)
+        sizes = sizes.with_pairing(args.format)
+        plans: list[StreamerPlan] = [*streamer.all_plans(sizes, gpu)]
+        chosen: StreamerPlan = streamer.plan(sizes, gpu)
+        if wgmma_streamer.takes(sizes, gpu):
+            plans += wgmma_streamer.all_plans(sizes, gpu)
+            chosen = wgmma_streamer.plan(sizes, gpu)
         times = time_plans(sizes, plans)
         ranked = sorted(times, key=times.__getitem__)
         print(f"m={sizes.m} n={sizes.n} k={sizes.k} groups={sizes.groups} on {jax.devices()[0].device_kind}")

@@ -3,6 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from jax_cutlass._activations import SwiGLU
 from jax_cutlass._api.dense import dot_general, matmul
 from jax_cutlass._api.export import export_checks
 from jax_cutlass._api.grouped import grouped_matmul, ragged_dot
@@ -21,6 +22,7 @@ __all__ = [
     "Fp8Array",
     "Int4Array",
     "Routing",
+    "SwiGLU",
     "dot_general",
     "explain",
     "export_checks",

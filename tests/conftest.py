@@ -17,7 +17,7 @@ import pytest
 import simulation
 
 from jax_cutlass._core.extension import cuda_devices
-from jax_cutlass._cuda.gpu import forced_capability, forced_family
+from jax_cutlass._cuda.plans.gpu import forced_capability, forced_family
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

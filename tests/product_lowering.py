@@ -20,9 +20,18 @@ def int32(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
+def operations_of(call):
+    """What each of a call's launches runs. A product is "streamed_product" on the streamer."""
+    found = []
+    for launch in re.findall(r"launch\d+ = \{(.*?)\}", call):
+        operation = re.search(r'operation = "(\w+)"', launch)[1]
+        found.append("streamed_product" if 'family = "streamer"' in launch else operation)
+    return found
+
+
 def launches(function, *args):
-    """The operations of the CUDA program, but for reshapes, which are free."""
+    """The operations of the CUDA program, but for reshapes and barriers, which are free."""
     program = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir("hlo").as_hlo_text()
-    pattern = r'= .*? ([a-z-]+)\((?:.*custom_call_target="jax_cutlass_(\w+)_v)?'
     free = {"parameter", "reshape", "tuple", "get-tuple-element", "call", "opt-barrier"}
-    return [target or name for name, target in re.findall(pattern, program) if name not in free]
+    operations = re.findall(r"= .*? ([a-z-]+)\((.*)", program)
+    return [each for name, rest in operations if name not in free for each in operations_of(rest) or [name]]

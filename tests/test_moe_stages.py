@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from moe_oracle import activate, assert_all_close, make_problem, routings
 
+from jax_cutlass._activations import as_activation
 from jax_cutlass._core import launch
+from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.activated import (
-    ActivatedOperands,
     ActivatedProduct,
     ActivationGradient,
-    ActivationGradientOperands,
 )
 from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
 
@@ -62,8 +62,13 @@ def test_activated_product(implementation, options):
         pre[rows] = exact(x)[routes.tokens[rows]] @ exact(w_in)[expert] + (0 if bias is None else exact(bias)[expert])
     act = activate(problem.activation, pre)[0]
 
-    operands = ActivatedOperands(x, w_in, routes.group_sizes, routes.tokens, bias)
-    kernel = functools.partial(ActivatedProduct, implementation=implementation, activation=problem.activation)
+    operands = ProductOperands(x, w_in, routes.group_sizes, routes.tokens, bias=bias)
+    kernel = functools.partial(
+        ActivatedProduct,
+        implementation=implementation,
+        activation=as_activation(problem.activation),
+        out_dtype=problem.dy.dtype,
+    )
     actual = {"act, pre": run(kernel(keep_preactivation=True), operands)}
     actual["act alone"] = run(kernel(keep_preactivation=False), operands)[0]
     assert_all_close(actual, {"act, pre": (act, pre), "act alone": act}, x.dtype, f"groups {groups}", epsilons=1.5)
@@ -83,8 +88,10 @@ def test_activation_gradient(implementation, options):
     expected = pull(scale[:, None] * d_act), scale[:, None] * act, (d_act * act).sum(1, keepdims=True)
 
     scale[live:] = np.nan
-    kernel = ActivationGradient(implementation=implementation, activation=problem.activation)
-    operands = ActivationGradientOperands(dy, w_out, routes.group_sizes, pre, routes.tokens, scale)
+    kernel = ActivationGradient(
+        implementation=implementation, activation=as_activation(problem.activation), out_dtype=problem.dy.dtype
+    )
+    operands = ProductOperands(dy, w_out, routes.group_sizes, routes.tokens, row_scale=scale, pre=pre)
     d_pre, scaled_act, d_scale = run(kernel, operands)
     actual = d_pre, scaled_act, np.asarray(d_scale)[:, None]
     assert_all_close(actual, expected, dy.dtype, f"d_pre, scaled_act, d_scale; groups {groups}", epsilons=2)

@@ -99,7 +99,7 @@ def test_export_for_two_platforms_needs_the_checks():
     with pytest.raises(ValueError, match="jax_cutlass_"):
         export()(arrays, dy)
     exported = export(disabled_checks=jc.export_checks())(arrays, dy)
-    assert "jax_cutlass_weight_gradient" in exported.mlir_module()
+    assert 'operation = "weight_gradient"' in exported.mlir_module()
     assert_matches_oracle(exported.call(arrays, dy), arrays, dy)
 
 
@@ -136,5 +136,5 @@ def test_a_second_process_hits_the_compilation_cache(tmp_path):
 
     entries, cuda_lowering = run()
     assert entries
-    assert "jax_cutlass_weight_gradient" in cuda_lowering
+    assert 'operation = "weight_gradient"' in cuda_lowering
     assert run() == (entries, cuda_lowering)

@@ -1,17 +1,18 @@
 """`moe` on FP8 and INT4 weights, against the float64 oracle on the same numbers."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from moe_oracle import assert_all_close, assert_same_bits, interleaved_swiglu, make_problem, oracle, routings
-from product_lowering import custom_calls
+from product_lowering import custom_calls, operations_of
 from quantized_problems import exact_in_fp8, random_weight
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.gpu import forced_family
+from jax_cutlass._cuda.plans.gpu import forced_family
 
 WEIGHTS = ("w_in", "w_out")
 # These inputs are exact in FP8, but the activation and its gradient are rounded by up to 1 in 16.
@@ -88,7 +89,7 @@ def test_the_unswapped_main_loop(features, options, poison_memory):
 
 
 def kernels(function, *arguments):
-    return [call.split("@jax_cutlass_")[1].split("_v")[0] for call in custom_calls(function, *arguments)]
+    return [operation for call in custom_calls(function, *arguments) for operation in operations_of(call)]
 
 
 @pytest.mark.parametrize("features", ["fp8", "int4 g32"])
@@ -99,17 +100,18 @@ def test_a_decode_step_is_four_launches(features):
 
 def test_each_token_is_quantized_once():
     inputs, problem = quantized("fp8", tokens=(1000,), i=128)
-    first, second = (call for call in custom_calls(problem.layer(), inputs, problem.expert_ids) if "quantize_v" in call)
+    first, second = (
+        call for call in custom_calls(problem.layer(), inputs, problem.expert_ids) if "quantize" in operations_of(call)
+    )
     assert "1000x272xbf16" in first and "2000x128xbf16" in second
 
 
 def test_training_reads_each_weight_once_to_quantize_it():
     inputs, problem = quantized("train", tokens=(1000,), i=128)
     calls = custom_calls(make_step(problem, "train", None), inputs, problem.expert_ids, problem.dy)
-    of_weights = [call for call in calls if "quantize_v" in call and "block_rows = 128" in call]
-    assert len(of_weights) == 2 and all(
-        "values scales transposed_values" in c or "transposed_scales values" in c for c in of_weights
-    )
+    of_weights = [call for call in calls if "quantize" in operations_of(call) and "block_rows = 128" in call]
+    assert len(of_weights) == 2
+    assert all(re.search(r"\bvalues:", call) and "transposed_values:" in call for call in of_weights)
 
 
 def test_quantized_tokens_are_refused_with_the_remedy():

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from product_lowering import custom_calls
+from planned import run_plan
+from product_lowering import custom_calls, operations_of
 from product_oracle import assert_close
 from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.gpu import forced_family, this_gpu
-from jax_cutlass._cuda.quantized import k_last
-from jax_cutlass._cuda.streamer import streamed_product
-from jax_cutlass._cuda.streamer_variants import VARIANTS, WGMMA_VARIANTS, Plan
+from jax_cutlass._cuda.plans.gpu import forced_family, this_gpu
+from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._cuda.plans.variants import STREAMER, WGMMA
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 PROBLEMS = [
@@ -66,21 +66,24 @@ def test_lowers_for_cuda(problem):
     assert custom_calls(problem.differentiated(implementation="cutlass"), arguments, dy) or problem in EMPTY
 
 
+def tile_of(variant):
+    return "-".join(map(str, variant[:4]))
+
+
 def partitions(variant):
-    if variant in WGMMA_VARIANTS and not this_gpu().is_hopper:
+    if variant in WGMMA and not this_gpu().runs_hopper_code:
         pytest.skip("wgmma is Hopper's")
-    plans = [Plan(variant), *[Plan(variant, stream_blocks=5)] * variant.has_stream_k]
-    return plans + [Plan(variant, split=3)] * this_gpu().is_hopper
+    plans = [StreamerPlan(variant), *[StreamerPlan(variant, stream_blocks=5)] * variant.has_stream_k]
+    return plans + [StreamerPlan(variant, split=3)] * this_gpu().runs_hopper_code
 
 
 def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
-    options = {name: value for name, value in problem.options.items() if name not in ("transpose_w", "quantize")}
+    options = problem.options | {"quantize": False}
 
     @jax.jit
-    def products(x, w, group_sizes, **rest):
-        sizes = None if problem.g == 1 else group_sizes
-        rest |= {"row_scale": rest["row_scale"].astype(jnp.float32)} if "row_scale" in rest else {}
-        return [streamed_product(plan, x, k_last(w, False, None), sizes, **rest, **options) for plan in plans]
+    def products(**arrays):
+        arrays |= {"group_sizes": None} if problem.g == 1 else {}
+        return [run_plan(plan, arrays, **options) for plan in plans]
 
     for style in styles:
         arguments, numbers, dy = problem.draw_quantized(style)
@@ -90,24 +93,24 @@ def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in VARIANTS if v.is_quantized], ids=lambda v: f"{v.format} {v}")
+@pytest.mark.parametrize("variant", [v for v in STREAMER if v.pairing not in ("kn", "nk")], ids=tile_of)
 def test_every_streamer_variant_and_partition(variant, poison_memory):
     formats = {"fp8": ["fp8"], "fp8 both": ["fp8 x8"], "int4": ["int4 g32 zeros scales32", "int4 fp16"]}
     plans = partitions(variant)
-    for features in formats[variant.format]:
+    for features in formats[variant.pairing]:
         sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
         check_streamer(Problem(*sizes, f"{features} gather bias out32"), plans, poison_memory)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", WGMMA_VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", WGMMA, ids=tile_of)
 def test_every_wgmma_streamer_variant(variant, poison_memory):
     """Rings wrap around, tiles are partial along every dimension, and each of INT4's loops runs."""
     plans = partitions(variant)
     grouped, dense = {
         "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 x8"]),
         "int4": (["int4 g96 zeros scales32", "int4 g32"], ["int4 g384", "int4 zeros fp16 scales16"]),
-    }[variant.format]
+    }[variant.pairing]
     k, n = 14 * 128 - 48, variant.channels + 24
     for features in grouped:
         check_streamer(Problem(variant.tokens + 13, k, n, 3, f"{features} gather bias out32"), plans, poison_memory)
@@ -128,7 +131,7 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
     ids=str,
 )
 def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
-    variant = next(v for v in WGMMA_VARIANTS if problem.has(v.format.split()[0]))
+    variant = next(v for v in WGMMA if problem.has(v.pairing.split()[0]))
     check_streamer(problem, partitions(variant), poison_memory, ("ragged", "wild"))
 
 
@@ -190,7 +193,9 @@ def test_dense_training_is_fp8_throughout(implementation, transpose_w):
     x64, w64, dy64 = map(np.float64, (x, w, dy))
     for got, want in zip(jax.jit(step)(x, w), (x64 @ w64, dy64 @ w64.T, x64.T @ dy64), strict=True):
         assert row_errors(got, want).max() < 4e-3
-    products = [call for call in custom_calls(lambda x, w: step(x, w, "cutlass"), x, w) if "quantize_v" not in call]
+    products = [
+        call for call in custom_calls(lambda x, w: step(x, w, "cutlass"), x, w) if "quantize" not in operations_of(call)
+    ]
     assert len(products) == 3 and all("f8E4M3FN" in call for call in products)
 
 

@@ -10,7 +10,7 @@ from product_problems import Problem
 from quantized_problems import QuantizedProblem
 from random_problems import check_mixed_sizes
 
-from jax_cutlass._cuda.gpu import forced_family
+from jax_cutlass._cuda.plans.gpu import forced_family
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 

@@ -1,19 +1,18 @@
 """The streamer's kernels: every variant under every partition of k, and everything that is fused into them."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from moe_oracle import activate
+from planned import run_plan
 from product_oracle import assert_close, assert_matches_oracle, oracle
 from product_problems import STYLES, Problem
 
-from jax_cutlass._cuda.activated import FUNCTIONS, GATED
-from jax_cutlass._cuda.gpu import this_gpu
-from jax_cutlass._cuda.streamer import streamed_activation, streamed_product
-from jax_cutlass._cuda.streamer_variants import VARIANTS, Plan
+from jax_cutlass._activations import as_activation
+from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._cuda.plans.variants import STREAMER
 
 pytestmark = pytest.mark.gpu
 
@@ -22,23 +21,20 @@ EVERYTHING = "gather row_scale bias alpha c beta offset"
 
 def partitions(variant):
     """Whole tiles; stream-K with runs longer and shorter than a tile; split-K with a few blocks, and with too many."""
-    plans = [Plan(variant), Plan(variant, stream_blocks=3), Plan(variant, stream_blocks=50)]
-    return plans + [Plan(variant, split=split) for split in (3, 8) if this_gpu().is_hopper]
+    plans = [StreamerPlan(variant), StreamerPlan(variant, stream_blocks=3), StreamerPlan(variant, stream_blocks=50)]
+    return plans + [StreamerPlan(variant, split=split) for split in (3, 8) if this_gpu().runs_hopper_code]
 
 
 def variant_for(transpose_w, k, n):
     aligned = k % 8 == 0 and (transpose_w or n % 8 == 0)
-    return next(v for v in VARIANTS if (v.format, v.vector) == ("nk" if transpose_w else "kn", 8 if aligned else 1))
+    return next(v for v in STREAMER if (v.pairing, v.vector) == ("nk" if transpose_w else "kn", 8 if aligned else 1))
 
 
 def check_product(problem, plans, poison_memory, styles=STYLES):
-    options = {name: value for name, value in problem.options.items() if name != "transpose_w"}
-
     @jax.jit
     def products(arrays):
-        arrays = arrays | {name: arrays[name].astype(jnp.float32) for name in ("row_scale",) if name in arrays}
-        arrays |= {"group_sizes": None} if problem.has("equal") else {}
-        return [streamed_product(plan, **arrays, **options) for plan in plans]
+        arrays = arrays | ({"group_sizes": None} if problem.has("equal") else {})
+        return [run_plan(plan, arrays, **problem.options) for plan in plans]
 
     for style in styles:
         arrays, dy = problem.draw(style)
@@ -59,12 +55,14 @@ def _with_equal_groups(problem, arrays):
     return filled | {"group_sizes": np.full(problem.g, problem.m // problem.g, np.int32)}
 
 
-@pytest.mark.parametrize("variant", [v for v in VARIANTS if not v.is_quantized], ids=lambda v: f"{v}-{v.format}")
+@pytest.mark.parametrize(
+    "variant", [v for v in STREAMER if v.pairing in ("kn", "nk")], ids=lambda v: "-".join(map(str, v[:4]))
+)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_every_variant_and_partition(variant, dtype, poison_memory):
     # A ring that wraps around, groups of several tiles, and a partial tile along every dimension.
     short = 8 if variant.vector == 8 else 5
-    features = f"gather bias {dtype}" + " transposed" * (variant.format == "nk")
+    features = f"gather bias {dtype}" + " transposed" * (variant.pairing == "nk")
     problem = Problem(2 * variant.tokens + 13, 7 * variant.depth - short, 2 * variant.channels - short, 3, features)
     check_product(problem, partitions(variant), poison_memory, ("ragged", "one group"))
 
@@ -102,7 +100,7 @@ def test_fused_features(problem, poison_memory):
     ],
 )
 def test_activations(activation, n, pair, features, poison_memory):
-    gated = activation in GATED
+    gated = as_activation(activation).gated
     problem = Problem(45, 264, n * (1 + gated), 6, f"gather {features}")
     plans = partitions(variant_for(False, problem.k, n))
 
@@ -110,13 +108,9 @@ def test_activations(activation, n, pair, features, poison_memory):
     def products(x, w, group_sizes, gather, bias=None):
         if pair:
             w, bias = (tuple(jnp.split(joined, 2, -1)) for joined in (w, bias))
-        product = functools.partial(
-            streamed_activation, gather=gather, bias=bias, function=FUNCTIONS[activation], gated=gated
-        )
-        return [
-            product(plan, x, w, group_sizes, keep_preactivation=i % 2 == 0, dtype=x.dtype)
-            for i, plan in enumerate(plans)
-        ]
+        arrays = {"x": x, "w": w, "group_sizes": group_sizes, "gather": gather, "bias": bias}
+        options = {"activation": as_activation(activation), "out_dtype": x.dtype}
+        return [run_plan(plan, arrays, keep_preactivation=i % 2 == 0, **options) for i, plan in enumerate(plans)]
 
     for style in ("ragged", "wild"):
         arrays, dy = problem.draw(style)

@@ -9,14 +9,18 @@ import pytest
 from product_lowering import bf16, int32, launches
 
 import jax_cutlass as jc
-from jax_cutlass._cuda import wgmma_streamer_plan
-from jax_cutlass._cuda.gpu import H100, Gpu
-from jax_cutlass._cuda.sizes import Sizes
-from jax_cutlass._cuda.streamer_plan import MAX_DENSE_ROWS, MAX_MEAN_ROWS, choose_plan
-from jax_cutlass._cuda.streamer_variants import VARIANTS
+from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
+from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_MEAN_ROWS
+from jax_cutlass._cuda.plans.gpu import H100, Gpu
+from jax_cutlass._cuda.plans.sizes import Sizes
 
 A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
-FORMATS = sorted({variant.format for variant in VARIANTS})
+PAIRINGS = sorted({variant.pairing for variant in variants.STREAMER})
+
+
+@pytest.mark.parametrize("table", [variants.STREAMER, variants.WGMMA], ids=["mma", "wgmma"])
+def test_a_pairing_and_a_tile_name_one_variant(table):
+    assert len({row[:4] for row in table}) == len(table)
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])
@@ -59,10 +63,10 @@ def test_a_decode_step_is_four_launches(t, h, i, e):
     gates = jax.ShapeDtypeStruct((t, 8), jnp.float32)
     found = launches(jc.moe, bf16(t, h), bf16(e, h, 2 * i), bf16(e, i, h), int32(t, 8), gates)
     assert sorted(found) == ["combine", "route", "streamed_product", "streamed_product"]
-    assert choose_plan(Sizes(8 * t, h, 2 * i, e, e, gated=True), H100).launches == 1
+    assert streamer.plan(Sizes(8 * t, h, 2 * i, e, e, gated=True), H100).launches == 1
 
 
-@pytest.mark.parametrize(("extra_rows", "kernel"), [(0, "streamed_product"), (1, "grouped_product")])
+@pytest.mark.parametrize(("extra_rows", "kernel"), [(0, "streamed_product"), (1, "product")])
 def test_the_crossover_counts_every_devices_groups(extra_rows, kernel):
     def shard(x, w, sizes, offset):
         return jc.grouped_matmul(x, w, sizes, group_offset=offset)
@@ -73,9 +77,9 @@ def test_the_crossover_counts_every_devices_groups(extra_rows, kernel):
 
 @pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=str)
 def test_plans_fit_their_gpu_and_fill_it(gpu):
-    for m, n, k, format in itertools.product([1, 32], [64, 1000, 4097, 20000], [32768, 65537], FORMATS):
-        plan = choose_plan(Sizes(m, k, n, format=format), gpu)
-        assert plan.variant.format == format and plan.variant.tokens >= m
+    for m, n, k, pairing in itertools.product([1, 32], [64, 1000, 4097, 20000], [32768, 65537], PAIRINGS):
+        plan = streamer.plan(Sizes(m, k, n).with_pairing(pairing), gpu)
+        assert plan.variant.pairing == pairing and plan.variant.tokens >= m
         assert plan.split == 1 or gpu == H100
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels)
         assert blocks >= 0.45 * gpu.multiprocessors, (m, n, k, plan)
@@ -84,15 +88,20 @@ def test_plans_fit_their_gpu_and_fill_it(gpu):
 @pytest.mark.parametrize("quantize", [jc.quantize_fp8, jc.quantize_int4])
 @pytest.mark.parametrize(
     ("m", "n", "kernel"),
-    [(128, 32768, "streamed"), (129, 32768, "grouped"), (2048, 1024, "streamed"), (4096, 1024, "grouped")],
+    [
+        (128, 32768, "streamed_product"),
+        (129, 32768, "product"),
+        (2048, 1024, "streamed_product"),
+        (4096, 1024, "product"),
+    ],
 )
 def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize, m, n, kernel):
     *_, last = launches(jc.matmul, bf16(m, 4096), jax.eval_shape(quantize, bf16(4096, n)))
-    assert last == f"{kernel}_product"
+    assert last == kernel
 
 
 def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
-    for m, n, format in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "int4"]):
-        plan = wgmma_streamer_plan.choose_plan(Sizes(m, 16384, n, format=format), H100)
+    for m, n, pairing in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "int4"]):
+        plan = wgmma_streamer.plan(Sizes(m, 16384, n).with_pairing(pairing), H100)
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
         assert 0.6 * H100.multiprocessors <= blocks <= plan.variant.resident_blocks * H100.multiprocessors, (m, n, plan)

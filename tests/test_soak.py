@@ -15,7 +15,7 @@ from random_problems import CHECKS
 
 import jax_cutlass as jc
 from jax_cutlass._core.extension import cuda_devices
-from jax_cutlass._cuda.gpu import forced_capability, forced_family, this_gpu
+from jax_cutlass._cuda.plans.gpu import forced_capability, forced_family, this_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 

@@ -11,8 +11,8 @@ from quantized_problems import QuantizedProblem
 
 import jax_cutlass as jc
 from jax_cutlass._core.extension import cuda_devices
-from jax_cutlass._cuda import tiled_plan
-from jax_cutlass._cuda.gpu import forced_capability, forced_family, this_gpu
+from jax_cutlass._cuda.plans import variants
+from jax_cutlass._cuda.plans.gpu import forced_capability, forced_family, this_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated, pytest.mark.capability("8.6")]
 
@@ -25,11 +25,14 @@ def _not_on_the_streamer():
         yield
 
 
-@pytest.fixture(params=tiled_plan.VARIANTS, ids=lambda variant: "x".join(map(str, variant)))
+@pytest.fixture(
+    params=[variant for variant in variants.TILED if not variant.is_quantized],
+    ids=lambda variant: "x".join(map(str, (*variant[:3], variant.vector))),
+)
 def variant(request, monkeypatch):
     """Makes it the only one whose loads have its width."""
-    others = [variant for variant in tiled_plan.VARIANTS if variant.vector != request.param.vector]
-    monkeypatch.setattr(tiled_plan, "VARIANTS", (request.param, *others))
+    others = [variant for variant in variants.TILED if variant.vector != request.param.vector]
+    monkeypatch.setattr(variants, "TILED", (request.param, *others))
     return request.param
 
 

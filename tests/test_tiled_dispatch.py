@@ -10,11 +10,11 @@ from product_lowering import bf16, custom_calls, int32, launches
 
 import jax_cutlass as jc
 from jax_cutlass._core import extension
-from jax_cutlass._cuda.gpu import forced_capability, this_gpu
+from jax_cutlass._cuda.plans.gpu import forced_capability, this_gpu
 
 
 def is_tiled(call):
-    return "edges" in call
+    return 'family = "tiled"' in call
 
 
 def tile_of(call):
@@ -55,7 +55,7 @@ def test_mixed_cards_share_a_plan_that_all_can_run(monkeypatch, cards, planned):
 def test_odd_row_lengths_cost_no_copy(k, n, transpose_w):
     w = bf16(16, n, k) if transpose_w else bf16(16, k, n)
     found = launches(functools.partial(step, transpose_w=transpose_w), bf16(4096, k), w, int32(16))
-    assert sorted(found) == ["grouped_product", "grouped_product", "weight_gradient"]
+    assert sorted(found) == ["product", "product", "weight_gradient"]
 
 
 @pytest.mark.parametrize(("m", "n"), [(32768, 1001), (2048, 4)], ids=["large", "low rank"])
@@ -79,11 +79,11 @@ def test_large_groups_get_large_tiles():
     assert [tile_of(call) for call in calls] == [(128, 256, 8)] * 3
 
 
-@pytest.mark.parametrize(("m", "kernel"), [(16, "streamed"), (128, "streamed"), (1024, "grouped")])
+@pytest.mark.parametrize(("m", "kernel"), [(16, "streamer"), (128, "streamer"), (1024, "tiled")])
 def test_int4_runs_at_every_m_without_hopper(m, kernel):
     with forced_capability("8.6"):
         (call,) = custom_calls(jc.matmul, bf16(m, 4096), jax.eval_shape(jc.quantize_int4, bf16(4096, 4096)))
-    assert f"{kernel}_product" in call and is_tiled(call) == (kernel == "grouped")
+    assert f'family = "{kernel}"' in call
 
 
 def test_a_layer_without_hopper_has_the_same_calls():
@@ -95,3 +95,19 @@ def test_a_layer_without_hopper_has_the_same_calls():
     with forced_capability("8.0"):
         assert sorted(launches(jax.grad(loss, range(4)), *arguments)) == on_hopper
         assert sum(map(is_tiled, custom_calls(jax.grad(loss, range(4)), *arguments))) >= 5
+
+
+DENSE = {
+    "small m": (jc.matmul, bf16(8, 4096), bf16(4096, 4096)),
+    "batched": (jax.vmap(jc.matmul), bf16(8, 512, 256), bf16(8, 256, 512)),
+    "batched gradient": (jax.grad(lambda w, x: jax.vmap(jc.matmul)(x, w).sum()), bf16(8, 256, 512), bf16(8, 512, 256)),
+    "many pairs": (jc.multi_matmul, [bf16(70, 64)] * 3, [bf16(64, 96)] * 3),
+    "plain fp8": (jc.matmul, *[jax.ShapeDtypeStruct((512, 512), jnp.float8_e4m3fn)] * 2),
+}
+
+
+@pytest.mark.parametrize("capability", ["8.9", "9.0", "10.0", "12.0"])
+@pytest.mark.parametrize("case", DENSE.values(), ids=DENSE)
+def test_later_cards_leave_dense_and_batched_dots_to_xla(case, capability):
+    with forced_capability(capability):
+        assert bool(custom_calls(*case)) == (capability in ("8.9", "9.0"))

@@ -4,7 +4,7 @@ import jax
 
 import jax_cutlass as jc
 from benchmarks.case import Compilation
-from jax_cutlass._cuda.gpu import forced_capability
+from jax_cutlass._cuda.plans.gpu import forced_capability
 
 # Forced, so that a missing extension is an error and not a slow figure.
 IMPLEMENTATION = "cutlass" if jax.default_backend() == "gpu" else "xla"

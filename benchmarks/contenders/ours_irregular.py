@@ -5,7 +5,7 @@ import functools
 import jax_cutlass as jc
 from benchmarks.case import Compilation, pairs
 from benchmarks.contenders.ours import IMPLEMENTATION, product
-from jax_cutlass._cuda.gpu import forced_family
+from jax_cutlass._cuda.plans.gpu import forced_family
 
 
 def scatter_in_order(x, w, sizes, **options):

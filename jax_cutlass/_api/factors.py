@@ -5,7 +5,7 @@ from typing import Any
 from jax import lax
 
 from jax_cutlass._core import arguments as check
-from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Int4Array, Quantized, is_float
+from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Quantized, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 
 
@@ -25,8 +25,8 @@ def wants_fp8(quantize: Any) -> bool:
 
 def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False) -> None:
     """Checks that some kernel multiplies these kinds of array."""
-    if isinstance(x, Int4Array):
-        raise TypeError("x cannot be an Int4Array, which is for weights: pass x.dequantize(jnp.bfloat16).")
+    if isinstance(x, Quantized) and not isinstance(x, Fp8Array):
+        raise TypeError(f"x cannot be an {type(x).__name__}, which is for weights: pass x.dequantize(jnp.bfloat16).")
     if isinstance(x, Fp8Array) and x.contract_axis != -1:
         raise ValueError("x is quantized along its rows, but k is its last axis: quantize it with contract_axis=-1.")
     if isinstance(w, Quantized):

@@ -15,7 +15,8 @@ from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import group_edges
 from jax_cutlass._formats import float_dtype, is_float, logical_spec
-from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._product import ProductOperands
+from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
 from jax_cutlass._rules.portable import accumulator
 

@@ -10,12 +10,12 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jax_cutlass._activations import Activation, ActivationLike, as_activation
 from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, float_array, index_array, with_shape
 from jax_cutlass._formats import Halves, Quantized, halves
-from jax_cutlass._rules.activations import ELEMENTWISE, GATED, Activation, check_activation
-from jax_cutlass._rules.experts import Experts, Options, Tokens, run_experts
+from jax_cutlass._rules.layer import Experts, Options, Tokens, run_experts
 from jax_cutlass._rules.moe_sharding import AxisName, run_sharded
 from jax_cutlass._rules.route import Route, RouteOperands
 
@@ -54,7 +54,7 @@ def moe(
     expert_ids: ArrayLike,
     gates: ArrayLike,
     *,
-    activation: Activation = "swiglu",
+    activation: ActivationLike = "swiglu",
     bias_in: ArrayLike | Sequence[ArrayLike] | None = None,
     bias_out: ArrayLike | None = None,
     axis_name: AxisName | None = None,
@@ -72,8 +72,8 @@ def moe(
       w_out: `[e, i, h]`.
       expert_ids: integers, `[..., top_k]`. Ids may repeat. One that names no expert adds nothing.
       gates: floats, `[..., top_k]`.
-      activation: "swiglu" or "geglu", which are gated; "gelu" (the tanh form), "relu" or "silu"; or a function from the
-        `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
+      activation: "swiglu", "geglu" or a `SwiGLU`, which are gated; "gelu" (the tanh form), "relu", "relu2" (its square)
+        or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
       bias_in: `[e, w_in.shape[-1]]`, or a pair.
       bias_out: `[e, h]`.
       axis_name: inside `shard_map`, the mesh axis (or axes) that both tokens and experts are split over. Ids are then
@@ -81,12 +81,12 @@ def moe(
       quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, in the backward pass too.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
-    check_activation(activation)
+    function = as_activation(activation)
     tokens = _tokens(x, expert_ids, gates)
-    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, activation)
+    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, function)
 
-    layer = functools.partial(run_experts, Options(activation, wants_fp8(quantize), implementation))
-    splits_columns = isinstance(activation, str) and (activation in ELEMENTWISE or isinstance(experts.w_in, tuple))
+    layer = functools.partial(run_experts, Options(function, wants_fp8(quantize), implementation))
+    splits_columns = isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple))
     return run_sharded(layer, tokens, experts, axis_name=axis_name, elementwise=splits_columns)
 
 
@@ -115,7 +115,7 @@ def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
     return Tokens(x, ids, with_shape("gates", gates, ids.shape, "that of expert_ids"))
 
 
-def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Activation) -> Experts:
+def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Any) -> Experts:
     w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
     if w_out.ndim != 3 or w_out.shape[2] != h:
         raise ValueError(f"w_out must have shape [e, i, h] with h = x.shape[-1] = {h}, got {w_out.shape}.")
@@ -124,11 +124,11 @@ def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activ
     paired, weights = isinstance(w_in, tuple), halves(w_in)
     if callable(activation):
         width, layout = (weights[0].shape or (0,))[-1], "[e, h, width]"
-    elif paired and activation not in GATED:
-        raise ValueError(f'w_in is a pair, but activation "{activation}" has no gate: pass one [e, h, i] array.')
+    elif paired and not activation.gated:
+        raise ValueError(f'w_in is a pair, but activation "{activation.name}" has no gate: pass one [e, h, i] array.')
     else:
-        width, layout = (2 * i, "[e, h, 2i]") if activation in GATED and not paired else (i, "[e, h, i]")
-        layout += f' for activation "{activation}"'
+        width, layout = (2 * i, "[e, h, 2i]") if activation.gated and not paired else (i, "[e, h, i]")
+        layout += f' for activation "{activation.name}"'
     for w in weights:
         with_shape("each half of w_in" if paired else "w_in", w, (e, h, width), f"{layout}, as w_out is [e, i, h]")
         check_kinds(x, "w_in", w)

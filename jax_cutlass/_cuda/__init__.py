@@ -5,28 +5,29 @@ bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 """
 
 from jax_cutlass._cuda.call import TARGETS
-from jax_cutlass._cuda.dispatch import (
-    activated_product,
-    activation_gradient,
-    beats_xla,
-    fuses_activation,
-    grouped_product,
-    weight_gradient,
-)
+from jax_cutlass._cuda.dtypes import term_dtype
 from jax_cutlass._cuda.multi import multi_product
-from jax_cutlass._cuda.quantized import quantize
+from jax_cutlass._cuda.plans.choose import beats_xla
+from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.sizes import Sizes
+from jax_cutlass._cuda.prepare import fuses_activation
+from jax_cutlass._cuda.products import multiply, sizes_of
+from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import combine, route
+from jax_cutlass._cuda.weight_gradient import weight_gradient
 
 __all__ = [
     "TARGETS",
-    "activated_product",
-    "activation_gradient",
+    "Sizes",
     "beats_xla",
     "combine",
     "fuses_activation",
-    "grouped_product",
     "multi_product",
+    "multiply",
     "quantize",
     "route",
+    "sizes_of",
+    "term_dtype",
+    "this_gpu",
     "weight_gradient",
 ]

@@ -1,5 +1,6 @@
-"""Emits a custom call in the form that `cpp/ffi/call.h` reads."""
+"""Emits the custom call that `cpp/ffi/call.h` reads, which enqueues one launch or several."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,45 +8,94 @@ import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cutlass._cuda.fences import fences, own_operand, own_result
+from jax_cutlass._cuda.fences import UNSEEN, fences, own_operand, own_result
 
-_VERSIONS = {
-    "grouped_product": 1,
-    "activated_product": 1,
-    "activation_gradient": 1,
-    "weight_gradient": 1,
-    "multi_product": 1,
-    "streamed_product": 1,
-    "quantize": 1,
-    "route": 1,
-    "combine": 1,
-}
+TARGET = "jax_cutlass_launches_v2"
+
+_V1_OPERATIONS = (
+    "grouped_product",
+    "activated_product",
+    "activation_gradient",
+    "weight_gradient",
+    "multi_product",
+    "streamed_product",
+    "quantize",
+    "route",
+    "combine",
+)
+TARGETS = (TARGET, *(f"jax_cutlass_{operation}_v1" for operation in _V1_OPERATIONS))
+"""With the first version's, which an exported program that calls a stored one contains."""
+
+Attributes = Mapping[str, int | float | str]
 
 
-def _target(name: str) -> str:
-    return f"jax_cutlass_{name}_v{_VERSIONS[name]}"
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch:
+    """Buffers that are None are left out. An operand may be a result of an earlier launch of the same call.
+
+    `out` takes the place of an operand `c` of its dtype.
+    """
+
+    operation: str
+    operands: Mapping[str, "Array | Result | None"]
+    results: Mapping[str, ShapeDtypeStruct | None]
+    attributes: Attributes = dataclasses.field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> "Result":
+        return Result(self, name)
 
 
-TARGETS = tuple(map(_target, _VERSIONS))
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What a launch will have written."""
+
+    launch: Launch
+    name: str
 
 
-def call(
-    name: str,
-    operands: Mapping[str, Array | None],
-    results: Mapping[str, ShapeDtypeStruct | None],
-    *,
-    in_place: Mapping[str, str] | None = None,
-    **attributes: Any,
-) -> dict[str, Array]:
-    """The results by name. Buffers that are None are left out. `in_place` maps operands to results that reuse them."""
-    inputs = {key: array for key, array in operands.items() if array is not None}
-    outputs = {key: shape for key, shape in results.items() if shape is not None}
-    aliases = {list(inputs).index(source): list(outputs).index(result) for source, result in (in_place or {}).items()}
-    fenced = fences(name, inputs, outputs) | set(in_place or {})
-    arrays = jax.ffi.ffi_call(_target(name), list(outputs.values()), input_output_aliases=aliases)(
-        *(own_operand(array) if key in fenced else array for key, array in inputs.items()),
-        operands=" ".join(inputs),
-        results=" ".join(outputs),
-        **{key: np.int64(value) for key, value in attributes.items()},
+def call(*launches: Launch) -> dict[str, Array]:
+    """Enqueues the launches in order, and returns the last one's results. The others' are scratch."""
+    last = launches[-1]
+    operands = {
+        (launch, name): operand
+        for launch in launches
+        for name, operand in launch.operands.items()
+        if operand is not None and not isinstance(operand, Result)
+    }
+    results = {
+        launch[name]: shape for launch in launches for name, shape in launch.results.items() if shape is not None
+    }
+    places = {key: place for place, key in enumerate([*operands, *results])}
+
+    seen = {key: shape for key, shape in results.items() if key.launch is last and key.name not in UNSEEN}
+    fenced = fences(last.operation, operands, seen)
+    aliases = {}
+    if (last, "c") in operands and operands[last, "c"].dtype == results[last["out"]].dtype:
+        aliases[places[last, "c"]] = places[last["out"]] - len(operands)
+        fenced.add((last, "c"))
+
+    arrays = jax.ffi.ffi_call(TARGET, list(results.values()), input_output_aliases=aliases)(
+        *(own_operand(array) if key in fenced else array for key, array in operands.items()),
+        **{f"launch{i}": _description(launch, places) for i, launch in enumerate(launches)},
     )
-    return {key: own_result(array) if key in fenced else array for key, array in zip(outputs, arrays, strict=True)}
+    return {
+        key.name: own_result(array) if key in fenced else array
+        for key, array in zip(results, arrays, strict=True)
+        if key.launch is last
+    }
+
+
+def _description(launch: Launch, places: Mapping[Any, int]) -> dict[str, Any]:
+    reads = {
+        name: operand if isinstance(operand, Result) else (launch, name) for name, operand in launch.operands.items()
+    }
+    writes = {name: launch[name] for name in launch.results}
+
+    def listed(keys: Mapping[str, Any]) -> str:
+        return " ".join(f"{name}:{places[key]}" for name, key in keys.items() if key in places)
+
+    def typed(value: int | float | str) -> Any:
+        return value if isinstance(value, str) else np.float32(value) if isinstance(value, float) else np.int64(value)
+
+    own = {name: typed(value) for name, value in launch.attributes.items()}
+    return {"operation": launch.operation, "reads": listed(reads), "writes": listed(writes), **own}

@@ -7,21 +7,21 @@ a copy if the array is a slice or is stacked, so barriers go only where they are
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from jax import Array, ShapeDtypeStruct, lax
 
 # No caller sees these results, so none can write them over an operand. A scan stacks `pre` for its backward pass.
-_UNSEEN = {"pre", "counter", "edges", "written", "partials", "histograms", "row_dots"}
+UNSEEN = {"pre", "counter", "edges", "written", "partials", "histograms", "row_dots"}
 
 # A scan often stacks these operations' results, and none of their operands is a weight that must stay uncopied.
 _MAY_COPY_OPERANDS = {"weight_gradient", "quantize", "route"}
 
 
-def fences(operation: str, operands: Mapping[str, Array], results: Mapping[str, ShapeDtypeStruct]) -> set[str]:
+def fences(operation: str, operands: Mapping[Any, Array], results: Mapping[Any, ShapeDtypeStruct]) -> set[Any]:
     """The buffers to fence: each result, or else, where that copies less, the operands that it could land on."""
-    fenced = set()
-    for name in results.keys() - _UNSEEN:
-        result = results[name]
+    fenced: set[Any] = set()
+    for name, result in results.items():
         # Slices and bitcasts keep the width of an element.
         rivals = {key: array for key, array in operands.items() if array.dtype.itemsize == result.dtype.itemsize}
         is_cheaper = operation in _MAY_COPY_OPERANDS and sum(array.size for array in rivals.values()) <= result.size

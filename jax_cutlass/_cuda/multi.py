@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core.notes import note
-from jax_cutlass._cuda.call import call
-from jax_cutlass._cuda.operands import kernel_dtype
+from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._cuda.dtypes import kernel_dtype
 from jax_cutlass._formats.base import ceil_div
 
 PROBLEMS_PER_LAUNCH = 818
@@ -22,5 +22,5 @@ def multi_product(
     operands = {f"{name}{i}": array for name, arrays in (("x", xs), ("w", ws)) for i, array in enumerate(arrays)}
     dtype = kernel_dtype(results[0].dtype, xs[0].dtype)
     shapes = {f"out{i}": ShapeDtypeStruct(result.shape, dtype) for i, result in enumerate(results)}
-    outs = call("multi_product", operands, shapes, in_place=None, **transposes)
+    outs = call(Launch("multi_product", operands, shapes, transposes))
     return tuple(out.astype(results[0].dtype) for out in outs.values())

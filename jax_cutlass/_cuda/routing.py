@@ -5,8 +5,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
-from jax_cutlass._cuda.call import call
-from jax_cutlass._cuda.operands import aligned, pad
+from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._formats.base import ceil_div
 
 MAX_COUNTED_EXPERTS = 1408
@@ -38,7 +38,7 @@ def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array
         "group_sizes": ShapeDtypeStruct((num_experts,), jnp.int32),
         "histograms": ShapeDtypeStruct((route_blocks(len(expert_ids)), num_experts + 1), jnp.int32),
     }
-    out = call("route", {"expert_ids": expert_ids}, shapes, top_k=top_k)
+    out = call(Launch("route", {"expert_ids": expert_ids}, shapes, {"top_k": top_k}))
     return out["order"], out["tokens"], out["position"], out["group_sizes"]
 
 
@@ -56,18 +56,13 @@ def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTy
     n = rows.shape[1]
     out = ShapeDtypeStruct((len(position), aligned(n)), out_dtype)
     operands = {"rows": pad(rows), "position": position, "gates": gates}
-    return call("combine", operands, {"out": out})["out"][:, :n]
-
-
-def term_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """That in which to store rows whose sum has `dtype`. In float16 a row can overflow or vanish, and the sum not."""
-    return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
+    return call(Launch("combine", operands, {"out": out}))["out"][:, :n]
 
 
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:
     """`zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, in the kernels' dtypes."""
-    (num_rows, n), in_place = out.shape, {"c": "out"} if c is not None and c.dtype == out.dtype else None
+    num_rows, n = out.shape
     order, edges = sort_rows(scatter, num_rows)
     operands = {"rows": pad(rows), "position": order, "segments": edges, "c": pad(c), "beta": beta}
     padded = ShapeDtypeStruct((num_rows, aligned(n)), out.dtype)
-    return call("combine", operands, {"out": padded}, in_place=in_place)["out"][:, :n]
+    return call(Launch("combine", operands, {"out": padded}))["out"][:, :n]

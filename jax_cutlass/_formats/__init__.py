@@ -7,21 +7,28 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_cutlass._formats.base import Quantized, leaf_specs, logical_spec
+from jax_cutlass._formats.format import FLOAT, FORMATS, FP8, PLAIN_FP8, Format
 from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
 
-Matrix = Array | Fp8Array | Int4Array
+Matrix = Array | Quantized
 Halves = Array | tuple[Array, Array]
 """An array, or a (gate, up) pair that stands for its concatenation along the last axis."""
 
 __all__ = [
+    "FLOAT",
+    "FORMATS",
+    "FP8",
     "FP8_DTYPES",
+    "PLAIN_FP8",
+    "Format",
     "Fp8Array",
     "Halves",
     "Int4Array",
     "Matrix",
     "Quantized",
     "float_dtype",
+    "format_of",
     "halves",
     "is_float",
     "leaf_specs",
@@ -29,9 +36,17 @@ __all__ = [
 ]
 
 
+def format_of(operand: Any) -> Format:
+    """That of an array, a quantized one, or a pair."""
+    first = halves(operand)[0]
+    if isinstance(first, Quantized):
+        return first._format
+    return PLAIN_FP8 if first.dtype in FP8_DTYPES else FLOAT
+
+
 def is_float(operand: Any) -> bool:
-    """Whether `operand` is a plain array of 16 bits or more."""
-    return not isinstance(operand, Quantized) and operand.dtype not in FP8_DTYPES
+    """Whether `operand` is a plain array of 16 bits or more, or a pair of them."""
+    return format_of(operand) == FLOAT
 
 
 def float_dtype(x: Any) -> DTypeLike:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, partition_spec, spec_of
+from jax_cutlass._formats.format import Format
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -41,6 +42,8 @@ class Quantized(abc.ABC):
 
     Lengths come from the leaves, so that they are local inside `shard_map`.
     """
+
+    _format: ClassVar[Format]
 
     contract_axis: int = static()
     """Which logical axis is `k`: -1 or -2."""
@@ -156,6 +159,22 @@ class Quantized(abc.ABC):
     def _oriented(self, array: Array) -> Array:
         """The same for an array's last axes."""
         return array if self.contract_axis == -1 else array.mT
+
+    def _k_order(self) -> Array | None:
+        """`[..., k]`: the logical row of `k` in each stored place, or None if they are in order."""
+        return None
+
+    def _along_other_axis(self) -> Self:
+        """A copy that is stored for summing over the other axis, in a format that `transposes`."""
+        raise NotImplementedError(f"{self._format.name} weights cannot be transposed.")
+
+    @abc.abstractmethod
+    def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
+        """The values, and the other tensors of a `Factor` in C++."""
+
+    @abc.abstractmethod
+    def _attributes(self) -> dict[str, int]:
+        """That struct's integers."""
 
     @abc.abstractmethod
     def _leading(self) -> tuple[int, ...]: ...

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to, static
+from jax_cutlass._formats.format import FP8
 
 BLOCK = 128
 WEIGHT_BLOCK, ACTIVATION_BLOCK = (BLOCK, BLOCK), (1, BLOCK)
@@ -27,6 +28,8 @@ _SMALLEST_SCALE = 2.0**-100
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fp8Array(Quantized):
     """An array of e4m3 values, with a float32 scale for each block. Make one with `quantize_fp8` or `from_parts`."""
+
+    _format = FP8
 
     values_v1: Any
     scales_v1: Any
@@ -67,6 +70,15 @@ class Fp8Array(Quantized):
         return cls(
             values_v1=values, scales_v1=scales, block=block, contract_axis=contract_axis, uneven_lengths=(rows, k)
         )
+
+    def _along_other_axis(self) -> Self:
+        return self._from_stored(self.values_v1.mT, self.scales_v1.mT, self.block, -3 - self.contract_axis)
+
+    def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
+        return self.values_v1, {"scales": self.scales_v1}
+
+    def _attributes(self) -> dict[str, int]:
+        return {"block_rows": self.block[0]}
 
     def _leading(self) -> tuple[int, ...]:
         return self.values_v1.shape[:-2]
@@ -152,11 +164,6 @@ def as_matrix(x: Fp8Array) -> Fp8Array:
     scales = jnp.repeat(scales, x.block[0], -2)[..., : x.shape[-2], :]
     values, scales = (part.reshape(math.prod(part.shape[:-1]), part.shape[-1]) for part in (values, scales))
     return Fp8Array.from_parts(values, scales, block=ACTIVATION_BLOCK)
-
-
-def along_other_axis(w: Fp8Array) -> Fp8Array:
-    """The same weight, stored for contracting its other axis. That copies it."""
-    return Fp8Array._from_stored(w.values_v1.mT, w.scales_v1.mT, w.block, -3 - w.contract_axis)
 
 
 def _reciprocal(x: Array) -> Array:

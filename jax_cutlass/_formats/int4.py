@@ -14,12 +14,14 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes, on_shards, partition_spec, spec_of
 from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to, static
+from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
 
 CHANNELS, DEPTH = 16, 32
 """The sides of a unit, which is 64 words."""
 
 _MIDDLE = 8
+_WHOLE_CHANNEL = 2**30  # A group size that no k reaches
 _WORDS = 64
 _WIDE_INTEGERS = dtypes(jnp.int32, jnp.uint32, jnp.int64, jnp.uint64)
 _HOLD_NIBBLES = (*dtypes(jnp.int8, jnp.int16, jnp.uint16), *_WIDE_INTEGERS, *check.FLOATS)
@@ -33,6 +35,8 @@ _PACKED_ORDER = (0, 3, 2, 6, 4, 7, 5, 1)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Int4Array(Quantized):
     """4-bit integers, with a scale for each group along `k`. Make one with `quantize_int4` or `from_parts`."""
+
+    _format = INT4
 
     packed_v1: Any
     scales_v1: Any
@@ -118,6 +122,18 @@ class Int4Array(Quantized):
 
         centred = values.astype(jnp.float32) - (_MIDDLE if zero_points is None else spread(zero_points))
         return self._unsorted(centred * spread(scales))
+
+    def _k_order(self) -> Array | None:
+        return self.order_v1
+
+    def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
+        packed, scales, zero_points = jax.tree.map(
+            lambda leaf: lax.collapse(leaf, 2), (self.packed_v1, self.scales_v1, self.zero_points_v1)
+        )
+        return packed, {"scales": scales, "zero_points": zero_points}
+
+    def _attributes(self) -> dict[str, int]:
+        return {"group_size": self.group_size or _WHOLE_CHANNEL}
 
     def _leading(self) -> tuple[int, ...]:
         return self.packed_v1.shape[:-3]

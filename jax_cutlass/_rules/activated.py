@@ -2,115 +2,91 @@
 
 import abc
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Kernel, launch, unless_16_bit
-from jax_cutlass._core.kernel import Operands
+from jax_cutlass._activations import Activation
+from jax_cutlass._core import launch, unless_16_bit
 from jax_cutlass._core.rows import iota
-from jax_cutlass._formats import Halves, halves
-from jax_cutlass._rules.activations import GATED, activate
+from jax_cutlass._formats import halves
+from jax_cutlass._product import Product, ProductOperands
 from jax_cutlass._rules.derivative import jvp_through
-from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._rules.dot import DotKernel
+from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.portable import accumulator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _ActivatedKernel(Kernel[Operands]):
-    """Its group sizes come from `Route`."""
+class _ActivatedKernel(Product, DotKernel[ProductOperands]):
+    """Its group sizes and its gather come from `Route`, and `out_dtype` is that of `x`."""
 
-    activation: str
+    activation: Activation = dataclasses.field()  # Required, unlike a plain product's
 
     @abc.abstractmethod
-    def unfused(self, operands: Operands) -> Any:
+    def unfused(self, operands: ProductOperands) -> Any:
         """The results, from plain grouped products. This serves the portable path and higher derivatives."""
 
-    def portable(self, operands: Operands) -> Any:
+    def portable(self, operands: ProductOperands) -> Any:
         return dataclasses.replace(self, implementation="xla").unfused(operands)
 
-    def jvp(self, operands: Operands, tangents: Operands) -> Any:
+    def cuda(self, operands: ProductOperands) -> Any:
+        return _cuda.multiply(self, operands)
+
+    def jvp(self, operands: ProductOperands, tangents: ProductOperands) -> Any:
         return jvp_through(self.unfused, operands, tangents)
 
-    def unsupported(self, operands: Any) -> str | None:
-        return unless_16_bit(operands[0].dtype)
+    def unsupported(self, operands: ProductOperands) -> str | None:
+        return unless_16_bit(operands.x.dtype)
 
-
-class ActivatedOperands(NamedTuple):
-    x: Array
-    w_in: Any
-    """An array, a quantized one, or a pair of either."""
-    group_sizes: Array
-    gather: Array
-    bias: Halves | None
+    def _plain(self) -> GroupedProduct:
+        """The product without its epilogue, and unrounded."""
+        shared = {name: getattr(self, name) for name in ("implementation", "precision", "transpose_w")}
+        return GroupedProduct(out_dtype=accumulator(self.out_dtype), **shared)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivatedProduct(_ActivatedKernel[ActivatedOperands]):
-    """`(activation(pre), pre)` for `pre = x[gather] @ w_in[group] + bias[group]`. `pre` is None unless it is kept."""
-
+class ActivatedProduct(_ActivatedKernel):
     name = "activated_product"
 
-    keep_preactivation: bool
+    def results(self, operands: ProductOperands) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct | None]:
+        m, i = operands.m, self.columns(operands.w)
+        pre = ShapeDtypeStruct((m, i * (1 + self.has_halves)), self.out_dtype)
+        return ShapeDtypeStruct((m, i), self.out_dtype), pre if self.keep_preactivation else None
 
-    def results(self, operands: ActivatedOperands) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct | None]:
-        m, dtype = operands.gather.shape[0], operands.x.dtype
-        width = sum(half.shape[2] for half in halves(operands.w_in))
-        act = ShapeDtypeStruct((m, width // 2 if self.activation in GATED else width), dtype)
-        return act, ShapeDtypeStruct((m, width), dtype) if self.keep_preactivation else None
-
-    def cuda(self, operands: ActivatedOperands) -> tuple[Array, Array | None]:
-        options: dict[str, Any] = {"activation": self.activation, "keep_preactivation": self.keep_preactivation}
-        return _cuda.activated_product(**operands._asdict() | options)
-
-    def unfused(self, operands: ActivatedOperands) -> tuple[Array, Array | None]:
-        dtype = operands.x.dtype
-        pre = preactivation(GroupedProduct(implementation=self.implementation, out_dtype=accumulator(dtype)), operands)
-        return activate(self.activation, pre).astype(dtype), pre.astype(dtype) if self.keep_preactivation else None
+    def unfused(self, operands: ProductOperands) -> tuple[Array, Array | None]:
+        pre = preactivation(self._plain(), operands)
+        act = self.activation.apply(pre).astype(self.out_dtype)
+        return act, pre.astype(self.out_dtype) if self.keep_preactivation else None
 
 
-def preactivation(product: GroupedProduct, operands: ActivatedOperands) -> Array:
-    """`x[gather] @ w_in[group] + bias[group]`, with the halves of a pair side by side."""
-    x, w_in, group_sizes, gather, bias = operands
-    weights = halves(w_in)
-    parts = zip(weights, jax.tree.leaves(bias) or [None] * len(weights), strict=True)
-    return jnp.concatenate([launch(product, ProductOperands(x, w, group_sizes, gather, bias=b)) for w, b in parts], 1)
-
-
-class ActivationGradientOperands(NamedTuple):
-    dy: Array
-    w_out: Any
-    group_sizes: Array
-    pre: Array
-    gather: Array
-    row_scale: Array
+def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:
+    """`x[gather] @ w[group] + bias[group]`, with the halves of a pair side by side."""
+    weights = halves(operands.w)
+    parts = zip(weights, jax.tree.leaves(operands.bias) or [None] * len(weights), strict=True)
+    return jnp.concatenate([launch(product, operands._replace(w=w, bias=bias)) for w, bias in parts], 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivationGradient(_ActivatedKernel[ActivationGradientOperands]):
-    """Takes `dy` back through `row_scale * activation(pre) @ w_out[group]`.
-
-    The results are the gradient of `pre`, `row_scale * activation(pre)`, and the gradient of `row_scale`.
-    """
+class ActivationGradient(_ActivatedKernel):
+    """Takes a cotangent, `x`, back through `row_scale * activation(pre) @ w[group]`."""
 
     name = "activation_gradient"
 
-    def results(self, operands: Any) -> tuple[ShapeDtypeStruct, ...]:
-        pre, i = operands.pre, operands.w_out.shape[1]
-        return pre, ShapeDtypeStruct((pre.shape[0], i), pre.dtype), operands.row_scale
+    derives: bool = True
+    transpose_w: bool = True
 
-    def cuda(self, operands: ActivationGradientOperands) -> tuple[Array, Array, Array]:
-        *arrays, gather, row_scale = operands
-        return _cuda.activation_gradient(*arrays, gather=gather, row_scale=row_scale, activation=self.activation)
+    def results(self, operands: ProductOperands) -> tuple[ShapeDtypeStruct, ...]:
+        scaled = ShapeDtypeStruct((operands.m, self.columns(operands.w)), self.out_dtype)
+        return operands.pre, scaled, operands.row_scale
 
-    def unfused(self, operands: ActivationGradientOperands) -> tuple[Array, Array, Array]:
-        dy, w_out, group_sizes, pre, gather, row_scale = operands
-        product = GroupedProduct(implementation=self.implementation, out_dtype=row_scale.dtype, transpose_w=True)
-        d_act = launch(product, ProductOperands(dy, w_out, group_sizes, gather))
-        scale = jnp.where(iota(len(pre)) < group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
-        act, pull = jax.vjp(functools.partial(activate, self.activation), pre.astype(scale.dtype))
+    def unfused(self, operands: ProductOperands) -> tuple[Array, Array, Array]:
+        """The first two results have the dtype of `pre`."""
+        pre, row_scale = operands.pre, operands.row_scale
+        d_act = launch(self._plain(), operands._replace(pre=None, row_scale=None))
+        scale = jnp.where(iota(len(pre)) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
+        act, pull = jax.vjp(self.activation.apply, pre.astype(scale.dtype))
         return pull(scale * d_act)[0].astype(pre.dtype), (scale * act).astype(pre.dtype), (d_act * act).sum(1)

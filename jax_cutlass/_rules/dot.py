@@ -9,9 +9,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.kernel import Kernel, Operands, unless_16_bit
+from jax_cutlass._product import Arithmetic
 from jax_cutlass._rules.portable import accumulator
 
 Preset = lax.DotAlgorithmPreset
+
+DENSE = "a plain dense product, which XLA hands to cuBLAS"
 
 _BFLOAT16, _FLOAT16 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)
 _OWN = {
@@ -28,8 +31,7 @@ _SAME = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DotKernel(Kernel[Operands]):
-    out_dtype: jnp.dtype
+class DotKernel(Arithmetic, Kernel[Operands]):
     # Read while tracing, as jnp.dot does: a `jax.default_matmul_precision` block has ended by the time of lowering.
     precision: Any = dataclasses.field(default_factory=lambda: jax.default_matmul_precision.value)
 

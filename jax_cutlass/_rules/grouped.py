@@ -17,24 +17,19 @@ from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
-from jax_cutlass._formats import Fp8Array, Int4Array, Quantized, halves, is_float
+from jax_cutlass._formats import PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
+from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
-from jax_cutlass._rules.dot import DotKernel
+from jax_cutlass._rules.dot import DENSE, DotKernel
 from jax_cutlass._rules.float16 import narrowed
-from jax_cutlass._rules.operands import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.portable import accumulator, addend
-
-_DENSE = "a plain dense product, which XLA hands to cuBLAS"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _GroupedKernel(DotKernel[Operands]):
     """What the two kernels share. A derivative inherits the options declared here."""
 
-    deterministic: bool = True
-    quantize: bool = False
-    """Whether float factors are rounded to FP8. Derivatives pass straight through the rounding."""
     beside_fp8: bool = False
     """Whether this is a term of an FP8 product's derivative that has no FP8 factors itself."""
 
@@ -48,7 +43,7 @@ class _GroupedKernel(DotKernel[Operands]):
         return super()._element(dtype)
 
     def is_dense(self, operands: Any) -> bool:
-        return operands.group_sizes is None and not self.quantize and is_float(halves(operands[1])[0])
+        return operands.group_sizes is None and not self.quantize and is_float(operands[1])
 
     @abc.abstractmethod
     def _is_fp8(self, operands: Operands) -> bool:
@@ -60,50 +55,36 @@ class _GroupedKernel(DotKernel[Operands]):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupedProduct(_GroupedKernel[ProductOperands]):
-    """All of `grouped_matmul`, on one device. `num_rows` matters only with a scatter."""
+class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
+    """A product with no activation."""
 
     name = "grouped_product"
 
-    num_rows: int | None = None
-    unique_indices: bool = False
-    transpose_w: bool = False
-
     def results(self, operands: ProductOperands) -> ShapeDtypeStruct:
-        n = halves(operands.w)[0].shape[-2 if self.transpose_w else -1]
-        return ShapeDtypeStruct((operands.m if operands.scatter is None else self.num_rows, n), self.out_dtype)
+        rows = operands.m if operands.scatter is None else self.num_rows
+        return ShapeDtypeStruct((rows, self.columns(operands.w)), self.out_dtype)
 
     def prefers_xla(self, operands: ProductOperands) -> str | None:
-        if not self.is_dense(operands) or operands.num_groups != 1:
+        if operands.group_sizes is not None or self.quantize or isinstance(halves(operands.w)[0], Quantized):
             return None
-        k, n = operands.x.shape[1], self.results(operands).shape[1]
-        faster = operands.x.dtype.itemsize == 2 and _cuda.beats_xla(operands.m, k, n, transpose_w=self.transpose_w)
-        return None if faster else _DENSE
+        needs_copies = operands.num_groups == 1 and operands.x.dtype.itemsize > 2
+        return DENSE if needs_copies or not _cuda.beats_xla(_cuda.sizes_of(self, operands), _cuda.this_gpu()) else None
 
     def _is_fp8(self, operands: ProductOperands) -> bool:
-        w = halves(operands.w)[0]
-        if is_float(w):
-            return self.quantize
-        return not isinstance(w, Int4Array)
+        return self.quantize if is_float(operands.w) else format_of(operands.w).is_fp8
 
     def cuda(self, operands: ProductOperands) -> Array:
-        options: dict[str, Any] = {
-            "num_rows": None if operands.scatter is None else self.num_rows,
-            "unique_indices": self.unique_indices,
-            "deterministic": self.deterministic,
-            "transpose_w": self.transpose_w,
-            "quantize": self.quantize,
-            "out_dtype": self.out_dtype,
-        }
         operands = jax.tree.map(_at_most_32_bits, operands)
         if not self._is_fp8(operands) and (element := self._element(operands.x.dtype)) != operands.x.dtype:
             note(f"on copies rounded to {element}")
             w = operands.w.astype(element) if is_float(operands.w) else operands.w
             operands = operands._replace(x=operands.x.astype(element), w=w)
-        return _cuda.grouped_product(**operands._asdict() | options)
+        return _cuda.multiply(self, operands)
 
     def portable(self, operands: ProductOperands) -> Array:
-        x, w, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, _ = self._joined(self._as_floats(operands))
+        x, w, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = self._joined(
+            self._as_floats(operands)
+        )
         shape = self.results(operands).shape
         if group_sizes is None:
             subscripts = "gmk,gnk->gmn" if self.transpose_w else "gmk,gkn->gmn"
@@ -140,7 +121,7 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
                 tangents = self._joined(tangents._replace(w=tuple(parts)))
             if not is_float(operands.w[0]):
                 operands = operands._replace(w=tuple(half.dequantize(operands.x.dtype) for half in operands.w))
-        x, w, _, _, _, row_scale, bias, alpha, c, beta, _ = operands = self._joined(operands)
+        x, w, _, _, _, row_scale, bias, alpha, c, beta, *_ = operands = self._joined(operands)
         bare = operands._replace(bias=None, c=None, beta=None)
         terms = []
         if tangents.x is not None:
@@ -224,14 +205,15 @@ class GroupedProduct(_GroupedKernel[ProductOperands]):
 
     def _as_floats(self, operands: ProductOperands) -> ProductOperands:
         """The numbers that the kernels multiply, for the portable path."""
-        if is_float(halves(operands.w)[0]) and not self.quantize:
+        if is_float(operands.w) and not self.quantize:
             return operands
         x, parts = operands.x, halves(operands.w)
         if self._is_fp8(operands) and is_float(x):
             x = quantize_blocks(x, ACTIVATION_BLOCK, -1)
         if is_float(parts[0]):
             parts = (quantize_blocks(self._joined(operands).w, WEIGHT_BLOCK, -1),)
-        dtype = accumulator(self._dtype(operands.x))
+        # Bfloat16 holds plain FP8 exactly, and has the faster dot.
+        dtype = jnp.bfloat16 if format_of(x) == PLAIN_FP8 else accumulator(self._dtype(operands.x))
         w = tuple(_widened(part, dtype) for part in parts)
         return operands._replace(x=_widened(x, dtype), w=w if len(w) == 2 else w[0])
 
@@ -263,7 +245,9 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return ShapeDtypeStruct((self.num_groups, operands.a.shape[1], stop - start), self.out_dtype)
 
     def prefers_xla(self, operands: WeightGradientOperands) -> str | None:
-        return _DENSE if self.is_dense(operands) and self.num_groups == 1 else None
+        groups, k, n = self.results(operands).shape
+        sizes = _cuda.Sizes(operands.m, k, n, groups, role="weight gradient")
+        return DENSE if self.is_dense(operands) and not _cuda.beats_xla(sizes, _cuda.this_gpu()) else None
 
     def _is_fp8(self, operands: WeightGradientOperands) -> bool:
         """Ragged groups stay in 16 bits: their blocks along the rows would need each group padded."""
@@ -274,19 +258,16 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         if self._is_fp8(operands):
             a, b = self._in_fp8(operands, lambda rows, block: _cuda.quantize(rows, block, (-2,))[0])
             note("both factors quantized first")
-            out = _cuda.grouped_product(as_matrix(a.mT), b, None, alpha=operands.alpha, out_dtype=self.out_dtype)
+            out = _cuda.multiply(
+                Product(out_dtype=self.out_dtype), ProductOperands(as_matrix(a.mT), b, None, alpha=operands.alpha)
+            )
             return out.reshape(self.results(operands).shape)
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
-        options: dict[str, Any] = {
-            "a": operands.a.astype(element),
-            "b": operands.b.astype(element),
-            "group_sizes": sizes_or_equal(operands.group_sizes, self.num_groups, operands.m),
-            "num_groups": self.num_groups,
-            "b_columns": self.b_columns,
-            "out_dtype": self.out_dtype,
-        }
-        return _cuda.weight_gradient(**operands._asdict() | options)
+        operands = operands._replace(a=operands.a.astype(element), b=operands.b.astype(element))
+        return _cuda.weight_gradient(
+            operands, num_groups=self.num_groups, b_columns=self.b_columns, out_dtype=self.out_dtype
+        )
 
     def _in_fp8(self, operands: WeightGradientOperands, quantize: Callable[..., Fp8Array]) -> tuple[Fp8Array, Fp8Array]:
         """Each equal group's factors, quantized along their rows."""

@@ -14,7 +14,8 @@ from jax_cutlass._core import on_shards
 from jax_cutlass._core.collectives import psum, psum_scatter
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import float_dtype, leaf_specs
-from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands
+from jax_cutlass._product import ProductOperands
+from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.portable import accumulator, addend
 
 OutSharding = NamedSharding | PartitionSpec | None

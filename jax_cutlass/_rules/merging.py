@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.rows import group_edges, in_range, iota, locate, sizes_or_equal, take_rows
-from jax_cutlass._rules.operands import ProductOperands, WeightGradientOperands
+from jax_cutlass._product import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.portable import addend
 
 
@@ -24,7 +24,7 @@ def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, siz
     num_rows, n = kernel.results(one).shape
     stack = functools.partial(_stacked, size=size)
 
-    x, w, _, gather, scatter, row_scale, bias, alpha, c, beta, _ = operands
+    x, w, _, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
     if own_weights:
         w, bias = jax.tree.map(stack, w, mapped.w), stack(bias, mapped.bias)
     if mapped.beta:

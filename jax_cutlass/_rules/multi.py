@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
 from jax_cutlass._core import launch
-from jax_cutlass._rules.dot import DotKernel
+from jax_cutlass._rules.dot import DENSE, DotKernel
 from jax_cutlass._rules.float16 import narrowed
 
 
@@ -36,6 +36,9 @@ class MultiProduct(DotKernel[MultiOperands]):
 
     def unsupported(self, operands: MultiOperands) -> str | None:
         return self._unless_multiplied(operands.xs[0].dtype)
+
+    def prefers_xla(self, operands: MultiOperands) -> str | None:
+        return DENSE if _cuda.this_gpu().outruns_mma_sync else None
 
     def is_dense(self, operands: MultiOperands) -> bool:
         return True

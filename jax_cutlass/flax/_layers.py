@@ -12,8 +12,8 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_cutlass import grouped_matmul, matmul, moe
+from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._formats import Quantized
-from jax_cutlass._rules.activations import GATED, Activation, check_activation
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
 from jax_cutlass.flax._kernel_format import check_format
@@ -129,11 +129,11 @@ def _load_statistics(probabilities: jax.Array, expert_ids: jax.Array, axis_name:
     return MoEAux(num_experts * jnp.sum(counts / slots * probability_sums / (slots / top_k)), group_sizes)
 
 
-def _is_gated(activation: Activation, hidden: int) -> bool:
-    check_activation(activation)
-    if isinstance(activation, str):
-        return activation in GATED
-    return jax.eval_shape(activation, jax.ShapeDtypeStruct((1, 2 * hidden), jnp.float32)).shape[-1] == hidden
+def _is_gated(activation: ActivationLike, hidden: int) -> bool:
+    function = as_activation(activation)
+    if not callable(function):
+        return function.gated
+    return jax.eval_shape(function, jax.ShapeDtypeStruct((1, 2 * hidden), jnp.float32)).shape[-1] == hidden
 
 
 def _projections(owner: Any) -> tuple[Any, Any]:

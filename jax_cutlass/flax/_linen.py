@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import linen
 from jax.typing import DTypeLike
 
+from jax_cutlass._activations import ActivationLike
 from jax_cutlass._core import Implementation
-from jax_cutlass._rules.activations import Activation
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax import _layers
 from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
@@ -75,7 +75,7 @@ class MoE(_Layer):
     num_experts: int
     top_k: int
     _: dataclasses.KW_ONLY
-    activation: Activation = "swiglu"
+    activation: ActivationLike = "swiglu"
     normalize_gates: bool = True
     shared_features: int = 0
     axis_name: AxisName | None = None

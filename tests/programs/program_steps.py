@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.gpu import forced_capability, forced_family
+from jax_cutlass._cuda.plans.gpu import forced_capability, forced_family
 
 TOP_K = 2
 

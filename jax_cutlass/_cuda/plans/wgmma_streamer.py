@@ -1,40 +1,32 @@
-"""Decides which quantized products Hopper gives to the streamer's wgmma variants, and how they run there."""
+"""Plans for the streamer's wgmma variants, which take quantized weights on Hopper."""
 
 import math
 
-from jax_cutlass._cuda import hopper_plan, streamer_plan
-from jax_cutlass._cuda.gpu import Gpu
-from jax_cutlass._cuda.sizes import Sizes
-from jax_cutlass._cuda.streamer_variants import WGMMA_VARIANTS, Plan, WgmmaVariant
+from jax_cutlass._cuda.plans import streamer, variants
+from jax_cutlass._cuda.plans.gpu import Gpu
+from jax_cutlass._cuda.plans.sizes import Sizes
+from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._cuda.plans.variants import WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
-
-MAX_EQUAL_ROWS = 128
-"""Up to this many rows in each of equal groups, these variants beat the large kernels."""
-
-MAX_RAGGED_ROWS = {"fp8 both": 24, "int4": 48}
-"""The same for the average of uneven groups, some of which need several tiles."""
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.is_hopper and sizes.format in MAX_RAGGED_ROWS and streamer_plan.takes(sizes)
+    return gpu.runs_hopper_code and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
 
 
-def suits(sizes: Sizes) -> bool:
-    """Whether the groups are small, or the large kernels' tiles would leave half the card idle."""
-    most_rows = MAX_RAGGED_ROWS[sizes.format] if sizes.is_ragged and sizes.groups > 1 else MAX_EQUAL_ROWS
-    return sizes.mean_rows <= most_rows or hopper_plan.has_few_tiles(sizes)
+def _variants(sizes: Sizes) -> list[WgmmaVariant]:
+    return [variant for variant in variants.WGMMA if variant.pairing == sizes.pairing]
 
 
-def all_plans(sizes: Sizes, gpu: Gpu) -> list[Plan[WgmmaVariant]]:
-    variants = [variant for variant in WGMMA_VARIANTS if variant.format == sizes.format]
-    return [Plan(variant, split) for variant in variants for split in range(1, 9)] + [
-        Plan(variant, stream_blocks=variant.resident_blocks * gpu.multiprocessors)
-        for variant in variants
+def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
+    return [StreamerPlan(variant, split) for variant in _variants(sizes) for split in range(1, 9)] + [
+        StreamerPlan(variant, stream_blocks=variant.resident_blocks * gpu.multiprocessors)
+        for variant in _variants(sizes)
         if variant.has_stream_k
     ]
 
 
-def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan[WgmmaVariant]:
+def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
     plans = all_plans(sizes, gpu)
     if sizes.is_ragged and sizes.groups > 1:
         plans = [plan for plan in plans if plan.launches == 1]  # A layer keeps to four launches.
@@ -64,7 +56,7 @@ _SECOND_LAUNCH, _PER_FINISHED_ROW = 2.5, 0.27
 _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
 
 
-def estimate(plan: Plan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
+def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     """About how long `plan` takes on its busiest multiprocessor, less what every plan takes."""
     variant, rows = plan.variant, sizes.mean_rows
     if sizes.is_ragged and sizes.groups > 1:
@@ -81,7 +73,7 @@ def estimate(plan: Plan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     if plan.stream_blocks:
         steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
     alone, shared = _STEP_TIMES[variant[:4]]
-    weight_bytes = sizes.groups * busy * sizes.k * sizes.n * (0.5 if sizes.format == "int4" else 1)
+    weight_bytes = sizes.groups * busy * sizes.k * sizes.n * sizes.w.bits / 8
     multiplying = max(steps * max(waves * alone, sharing * shared), weight_bytes / gpu.multiprocessors / _MEMORY_RATE)
 
     writing = variant.tokens * variant.channels * _PER_SUM

@@ -18,9 +18,14 @@ class Gpu(NamedTuple):
     compute_capability: str
 
     @property
-    def is_hopper(self) -> bool:
-        """Later GPUs have clusters and TMA too, but run code that was compiled for Ampere and Ada."""
+    def runs_hopper_code(self) -> bool:
+        """Whether kernels may use wgmma, TMA and clusters. Later cards run the code for Ampere and Ada instead."""
         return self.compute_capability == "9.0"
+
+    @property
+    def outruns_mma_sync(self) -> bool:
+        """Whether it has faster tensor-core instructions than any kernel here uses, which XLA's own dots do use."""
+        return extension.version(self.compute_capability) > (9, 0)
 
     @property
     def has_fp8(self) -> bool:
@@ -41,5 +46,5 @@ def this_gpu() -> Gpu:
         Gpu(getattr(device, "core_count", H100.multiprocessors), device.compute_capability)
         for device in extension.cuda_devices()
     ]
-    gpu = min(found, key=lambda gpu: (gpu.has_fp8, gpu.is_hopper), default=H100)
+    gpu = min(found, key=lambda gpu: (gpu.has_fp8, gpu.runs_hopper_code), default=H100)
     return gpu._replace(compute_capability=forced_capability.value or gpu.compute_capability)

@@ -10,19 +10,17 @@ from jax import Array, lax
 
 from jax_cutlass._core import Implementation, launch, vary_together
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import fuses_activation
-from jax_cutlass._cuda.routing import term_dtype
-from jax_cutlass._formats import Halves, halves, is_float
+from jax_cutlass._cuda import fuses_activation, term_dtype
+from jax_cutlass._formats import Halves, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
+from jax_cutlass._product import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.activated import (
-    ActivatedOperands,
     ActivatedProduct,
     ActivationGradient,
-    ActivationGradientOperands,
     preactivation,
 )
 from jax_cutlass._rules.float16 import narrowed
-from jax_cutlass._rules.grouped import GroupedProduct, ProductOperands, WeightGradient, WeightGradientOperands
+from jax_cutlass._rules.grouped import GroupedProduct, WeightGradient
 from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
@@ -64,7 +62,7 @@ def run_experts(options: Options, tokens: Tokens, experts: Experts) -> Array:
 
 
 def _product(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
-    quantize = options.quantize and is_float(halves(w)[0])
+    quantize = options.quantize and is_float(w)
     return GroupedProduct(implementation=options.implementation, out_dtype=dtype, quantize=quantize, **more)
 
 
@@ -90,8 +88,8 @@ def _with_stand_ins(pre: Array, routes: Routes) -> Array:
     return jnp.where(valid, pre, jnp.where(valid[:1], lax.stop_gradient(pre[:1]), plain))
 
 
-def _up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ActivatedOperands:
-    return ActivatedOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, experts.bias_in)
+def _up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOperands:
+    return ProductOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, bias=experts.bias_in)
 
 
 def _down(options: Options, act: Array, tokens: Tokens, experts: Experts, routes: Routes) -> Array:
@@ -133,9 +131,14 @@ def _forward(
     options: Options, tokens: Tokens, experts: Experts, routes: Routes, keep: bool = True
 ) -> tuple[Array, Residuals]:
     passes = _for_each_pass(options, experts, (-2, -1) if keep else (-2,))
-    up = ActivatedProduct(implementation=options.implementation, activation=options.activation, keep_preactivation=keep)
+    up = ActivatedProduct(
+        implementation=options.implementation,
+        out_dtype=tokens.x.dtype,
+        activation=options.activation,
+        keep_preactivation=keep,
+    )
     operands = _up_operands(tokens, passes[0], routes)
-    act, pre = launch(up, operands) if fuses_activation(operands.w_in, up.activation) else up.unfused(operands)
+    act, pre = launch(up, operands) if fuses_activation(operands.w, up.activation) else up.unfused(operands)
     return _down(options, act, tokens, passes[0], routes), Residuals(tokens, experts, passes[-1], routes, pre)
 
 
@@ -144,8 +147,8 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), (activation, _, implementation) = routes, options
     row_gates = take_rows(gates.ravel(), order)
-    gradient = ActivationGradient(implementation=implementation, activation=activation)
-    operands = ActivationGradientOperands(dy, factors.w_out, group_sizes, pre, tokens, row_gates)
+    gradient = ActivationGradient(implementation=implementation, out_dtype=x.dtype, activation=activation)
+    operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
     if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
         d_pre, gated_act, d_row_gates = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
         row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)

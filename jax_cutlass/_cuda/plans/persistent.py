@@ -1,13 +1,14 @@
-"""Chooses how Hopper's large kernels run, from static shapes alone."""
+"""Plans for Hopper's large, persistent kernel."""
 
 import dataclasses
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from jax_cutlass._cuda.operands import ALIGNMENT
-from jax_cutlass._cuda.sizes import Sizes
+from jax_cutlass._cuda.plans.gpu import Gpu
+from jax_cutlass._cuda.plans.plan import Plan
+from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+from jax_cutlass._formats import FLOAT, FP8, Format
 from jax_cutlass._formats.base import ceil_div
 
 TILE = 256
@@ -21,18 +22,18 @@ _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class PersistentPlan(Plan):
     wide: bool
     """Whether each block of a cluster takes half the tile's rows, rather than half its columns."""
     dynamic: bool
     """Whether clusters claim tiles from a counter, which evens out unequal tiles but must first be cleared."""
-    format: str | None = None
-    """That of quantized weights, as `format_of` names it."""
+    format: Format = FLOAT
     splits: int = 1
-    """Among how many tiles a plain product may share k. XLA adds up their sums."""
     unswapped: bool = False
     """Whether an FP8 product's rows take the M side of wgmma."""
-    multiple: ClassVar[int] = ALIGNMENT
+
+    family = "persistent"
+    multiple = ALIGNMENT
 
     @property
     def scratch(self) -> dict[str, ShapeDtypeStruct]:
@@ -47,19 +48,29 @@ class Plan:
         return {"wide": self.wide, "unswapped": self.unswapped}
 
     def __str__(self) -> str:
-        if self.format in ("fp8", "fp8 both", "plain fp8"):
+        if self.format.is_fp8:
             return f"sm90 wgmma fp8 {128 if self.unswapped else 112}x256x128"
-        return f"sm90 wgmma {'int4 ' if self.format else ''}{'128x256' if self.wide else '256x128'}x64"
+        kind = "" if self.format == FLOAT else f"{self.format.name} "
+        return f"sm90 wgmma {kind}{'128x256' if self.wide else '256x128'}x64"
 
 
-def plan_product(sizes: Sizes, *, wide: bool, may_unswap: bool, may_split: bool) -> Plan:
-    """A gather and a gated activation need `wide`: gathered rows cannot be multicast, and a thread uses both halves."""
+def takes(sizes: Sizes, gpu: Gpu) -> bool:
+    return gpu.runs_hopper_code
+
+
+def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
+    if sizes.role == "weight gradient":  # The operand that is gathered is the one that a cluster's blocks do not share.
+        tiles = sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE)
+        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _FEW_TILES)
+    # Gathered rows cannot be multicast, and a thread of a gated activation uses both halves.
+    wide = sizes.gathers or sizes.role != "linear" or sizes.w.is_fp8
     dynamic = _count_tiles(sizes, TILE) > _FEW_TILES
     if not sizes.is_quantized:  # It is never split, so that it needs no temporary memory.
-        return Plan(wide, dynamic)
-    splits = _count_splits(sizes) if may_split else 1
-    unswapped = may_unswap and splits == 1 and sizes.format in ("fp8", "fp8 both")
-    return Plan(wide or "fp8" in sizes.format, dynamic, sizes.format, splits, unswapped)
+        return PersistentPlan(wide, dynamic)
+    scatters = sizes.scatter_rows is not None
+    splits = _count_splits(sizes) if sizes.role == "linear" and not (scatters or sizes.has_two_parts) else 1
+    is_plain = sizes.role != "derivative" and not (scatters or sizes.has_c or sizes.has_float32_out)
+    return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped=is_plain and splits == 1 and sizes.w == FP8)
 
 
 def has_few_tiles(sizes: Sizes) -> bool:
@@ -73,12 +84,7 @@ def _count_tiles(sizes: Sizes, rows: int) -> int:
 
 def _count_splits(sizes: Sizes) -> int:
     """More than one where too few tiles would leave most of the card idle."""
-    rows, depth = (TILE, 64) if sizes.format == "int4" else (_FP8_TILE_ROWS, 128)
+    rows, depth = (_FP8_TILE_ROWS, 128) if sizes.w.is_fp8 else (TILE, 64)
     tiles, steps = _count_tiles(sizes, rows), ceil_div(sizes.k, depth)
     splits = max(1, min(_FEW_TILES // max(tiles, 1), steps // _FEWEST_STEPS))
     return splits if steps - steps // splits >= _STEPS_PER_LAUNCH else 1
-
-
-def plan_weight_gradient(sizes: Sizes, *, gathers_a: bool) -> Plan:
-    """The operand that is gathered is the one that a cluster's blocks do not share."""
-    return Plan(wide=gathers_a, dynamic=sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE) > _FEW_TILES)

@@ -1,0 +1,37 @@
+"""The dtypes that a kernel reads and writes: float32, and one 16-bit type, its element."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_cutlass._cuda.padding import MaybeArray
+from jax_cutlass._formats import is_float
+
+
+def element_of(x: Any, out_dtype: DTypeLike) -> jnp.dtype:
+    """That of a product's tokens, or else, with FP8 factors, that of its result."""
+    if is_float(x) and x.dtype.itemsize == 2:
+        return x.dtype
+    return jnp.dtype(jnp.float16 if out_dtype == jnp.float16 else jnp.bfloat16)
+
+
+def kernel_dtype(dtype: DTypeLike, element: DTypeLike) -> jnp.dtype:
+    """What stands for `dtype` in a kernel that multiplies `element`s. It reads and writes those and float32."""
+    return jnp.dtype(element if dtype == element else jnp.float32)
+
+
+def term_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """That in which to store rows whose sum has `dtype`. In float16 a row can overflow or vanish, and the sum not."""
+    return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
+
+
+def as_kernel_dtype(array: MaybeArray, element: DTypeLike) -> MaybeArray:
+    return None if array is None else array.astype(kernel_dtype(array.dtype, element))
+
+
+def scaled_addend(c: Array, beta: Array | None) -> Array:
+    """`beta * c` in float32, for what the kernels cannot fuse. With a `beta` of 0, NaN in `c` does not show."""
+    c = c.astype(jnp.float32)
+    return c if beta is None else jnp.where(beta == 0, 0, beta * c)

@@ -1,0 +1,58 @@
+"""What every family of kernels offers, and what each of its plans tells the code that emits the call."""
+
+import abc
+import math
+from typing import ClassVar, Protocol
+
+from jax import ShapeDtypeStruct
+
+from jax_cutlass._cuda.plans.gpu import Gpu
+from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+
+NARROW_LOADS = f"narrow loads for sizes that are not multiples of {ALIGNMENT}"
+
+
+class Plan(abc.ABC):
+    """How one product runs. As text, it is what `explain` shows."""
+
+    family: ClassVar[str]
+
+    needs_sizes: ClassVar[bool] = True
+    """Whether equal groups too must be given their sizes."""
+    clears_rows: ClassVar[bool] = True
+    """Whether a scatter starts from `beta * c` itself. If not, an atomic one adds onto a float32 `c`."""
+    max_unique_rows: ClassVar[float] = math.inf
+    """With more work rows, a unique scatter is run as an atomic one."""
+
+    multiple: int = 1
+    """What 16-bit rows are padded to a multiple of."""
+    splits: int = 1
+    """Into how many parts of k the result comes, for XLA to add up."""
+
+    @property
+    def takes_float_x(self) -> bool:
+        """Against FP8 weights."""
+        return False
+
+    @property
+    @abc.abstractmethod
+    def attributes(self) -> dict[str, int]:
+        """The fields of the family's `Plan` in C++."""
+
+    @property
+    @abc.abstractmethod
+    def scratch(self) -> dict[str, ShapeDtypeStruct]: ...
+
+    def row_dot_parts(self, n: int) -> int:
+        """In how many parts an activation's derivative leaves the gradient of `row_scale`."""
+        raise NotImplementedError(f"the {self.family} family takes no derivative.")
+
+
+class Family(Protocol):
+    """A module of this package."""
+
+    def takes(self, sizes: Sizes, gpu: Gpu) -> bool:
+        """Whether it can run the product at all."""
+
+    def plan(self, sizes: Sizes, gpu: Gpu) -> Plan:
+        """Its fastest way to."""

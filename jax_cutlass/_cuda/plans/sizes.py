@@ -1,0 +1,62 @@
+"""The static facts about a product from which its kernel is chosen."""
+
+from typing import Literal, NamedTuple
+
+from jax_cutlass._formats import FLOAT, FORMATS, FP8, Format
+
+ALIGNMENT = 8
+"""Rows of a multiple of this many elements start on 16-byte boundaries, for TMA and for vector loads."""
+
+
+class Sizes(NamedTuple):
+    m: int
+    k: int
+    n: int
+    """The columns of the weights: of both halves, if they are gated."""
+    groups: int = 1
+    num_sizes: int | None = None
+    """The length of `group_sizes`, which covers other devices' groups too. None if the groups are equal."""
+    w: Format = FLOAT
+    x: Format = FLOAT
+    transpose_w: bool = False
+    role: Literal["linear", "activated", "derivative", "weight gradient"] = "linear"
+    """What the epilogue does. In a weight gradient the weights are the result, summed over the rows."""
+    gated: bool = False
+    has_two_parts: bool = False
+    """Whether the weights come as a pair along k."""
+    gathers: bool = False
+    scatter_rows: int | None = None
+    """The result's rows, if there is a scatter."""
+    has_c: bool = False
+    has_float32_out: bool = False
+
+    @property
+    def pairing(self) -> str:
+        """As the tables of variants spell it."""
+        if self.w == FLOAT:
+            return "nk" if self.transpose_w else "kn"
+        return "fp8 both" if self.x == FP8 else self.w.name
+
+    def with_pairing(self, pairing: str) -> "Sizes":
+        w = FORMATS.get(pairing.removesuffix(" both"), FLOAT)
+        return self._replace(w=w, x=w if pairing.endswith(" both") else FLOAT, transpose_w=pairing != "kn")
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.w != FLOAT
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.num_sizes is not None
+
+    @property
+    def mean_rows(self) -> float:
+        return self.m / (self.num_sizes or self.groups or 1)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether the factors' rows start on 16-byte boundaries."""
+        if self.is_quantized:  # Such operands are padded.
+            return True
+        row_lengths = [self.k] if self.transpose_w else [self.k, self.n // 2 if self.gated else self.n]
+        return not any(length % ALIGNMENT for length in row_lengths)

@@ -1,0 +1,105 @@
+"""Plans for the tiled kernels, which run on every card and take any groups and any row length."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+
+from jax_cutlass._cuda.plans import variants
+from jax_cutlass._cuda.plans.gpu import Gpu
+from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan
+from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+from jax_cutlass._cuda.plans.variants import TiledVariant
+from jax_cutlass._formats import PLAIN_FP8
+from jax_cutlass._formats.base import ceil_div
+
+# Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
+MAX_NARROW_ROWS, MAX_NARROW_SIDE = 512, 256
+NEGLIGIBLE_COPY = 1 / 8  # Of what the product reads and writes
+
+_LOAD_COST = 64  # What loading one row of a stage costs, in multiplications of one of its elements
+
+
+@dataclasses.dataclass(frozen=True)
+class TiledPlan(Plan):
+    variant: TiledVariant
+    num_sizes: int
+    arithmetic: str = ""
+    """Nothing for 16 bits, or else the weights' format, or "widened fp8"."""
+    multiple: int = 1
+    on_hopper: bool = False
+
+    family = "tiled"
+
+    @property
+    def scratch(self) -> dict[str, ShapeDtypeStruct]:
+        return {"edges": ShapeDtypeStruct((2, self.num_sizes + 2), jnp.int32)}
+
+    def row_dot_parts(self, n: int) -> int:
+        return ceil_div(n, self.variant.channels)
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "vector")}
+        return tile | {"native_fp8": self.arithmetic == "fp8", "on_hopper": self.on_hopper}
+
+    def __str__(self) -> str:
+        name = " ".join(filter(None, ["tiled mma.sync", self.arithmetic, "x".join(map(str, self.variant[:3]))]))
+        return name + f", {NARROW_LOADS}" * (self.variant.vector == 1)
+
+
+def takes(sizes: Sizes, gpu: Gpu) -> bool:
+    return sizes.w != PLAIN_FP8
+
+
+def plan(sizes: Sizes, gpu: Gpu) -> TiledPlan:
+    if sizes.role == "weight gradient":
+        return _fastest(sizes, gpu, lambda tokens: sizes.groups * ceil_div(sizes.k, tokens), round(sizes.mean_rows))
+    if sizes.is_quantized:
+        arithmetic = "widened fp8" if sizes.w.is_fp8 and not gpu.has_fp8 else sizes.w.name
+        return TiledPlan(_quantized_variant(), _num_sizes(sizes), arithmetic)
+    return _fastest(sizes, gpu, lambda tokens: _row_tiles(sizes, tokens), sizes.k)
+
+
+def fills(sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether a quantized product has tiles for enough of the card. These kernels do not split k."""
+    variant = _quantized_variant()
+    return 3 * _row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) > gpu.multiprocessors
+
+
+def _quantized_variant() -> TiledVariant:
+    return next(variant for variant in variants.TILED if variant.is_quantized)
+
+
+def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int) -> TiledPlan:
+    """The variant that gives a multiprocessor the least to multiply and load."""
+
+    def cost(variant: TiledVariant) -> int:
+        tiles = row_tiles(variant.tokens) * ceil_div(sizes.n, variant.channels)
+        per_element_of_k = variant.tokens * variant.channels + _LOAD_COST * (variant.tokens + variant.channels)
+        return ceil_div(tiles, gpu.multiprocessors) * ceil_div(depth, variant.depth) * variant.depth * per_element_of_k
+
+    pads = not sizes.is_aligned and is_worth_padding(sizes)
+    vector = ALIGNMENT if sizes.is_aligned or pads else 1
+    variant = min((each for each in variants.TILED if each.vector == vector and not each.is_quantized), key=cost)
+    return TiledPlan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1, on_hopper=gpu.runs_hopper_code)
+
+
+def is_worth_padding(sizes: Sizes) -> bool:
+    """Narrow loads slow down both factors, and a block takes a weight gradient's rows one stage after another."""
+    x, w, out = sizes.m * sizes.k, sizes.groups * sizes.k * sizes.n, sizes.m * sizes.n
+    copied = w + x * bool(sizes.k % ALIGNMENT) + out * bool(sizes.n // (1 + sizes.gated) % ALIGNMENT)
+    is_wide = sizes.role == "weight gradient" or min(sizes.k, sizes.n) > MAX_NARROW_SIDE
+    return (sizes.mean_rows > MAX_NARROW_ROWS and is_wide) or copied < NEGLIGIBLE_COPY * (x + w + out)
+
+
+def _num_sizes(sizes: Sizes) -> int:
+    return sizes.groups if sizes.num_sizes is None else sizes.num_sizes
+
+
+def _row_tiles(sizes: Sizes, tokens: int) -> int:
+    """About how many there are. A ragged group's last is half empty."""
+    if not sizes.is_ragged:
+        return sizes.groups * ceil_div(round(sizes.mean_rows), tokens)
+    return round(sizes.groups * max(min(sizes.mean_rows, 1), sizes.mean_rows / tokens + 0.5 * min(sizes.mean_rows, 1)))

@@ -1,0 +1,157 @@
+"""The one path from a `Product` to a launch, in any family and format."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jax_cutlass._core.notes import note
+from jax_cutlass._core.rows import sizes_or_equal
+from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
+from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
+from jax_cutlass._cuda.plans.choose import choose_plan
+from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.plan import Plan
+from jax_cutlass._cuda.plans.sizes import Sizes
+from jax_cutlass._cuda.prepare import factor_attributes, factor_buffers, prepare
+from jax_cutlass._cuda.quantize import as_fp8
+from jax_cutlass._cuda.routing import scatter_in_order
+from jax_cutlass._formats import FP8, format_of, halves
+from jax_cutlass._product import Product, ProductOperands
+
+
+def multiply(product: Product, operands: ProductOperands, plan: Plan | None = None) -> Any:
+    """The results that `Product` describes. Tests and benchmarks may name the `plan`."""
+    gpu = this_gpu()
+    product, operands = prepare(product, operands, gpu)
+    _note_fusions(product, operands)
+    plan = plan or choose_plan(sizes_of(product, operands), gpu)
+    if format_of(operands.w) == FP8 and not plan.takes_float_x:
+        operands = operands._replace(x=as_fp8(operands.x))
+    if plan.needs_sizes:
+        operands = operands._replace(group_sizes=sizes_or_equal(operands.group_sizes, operands.num_groups, operands.m))
+    note(plan)
+    epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
+    return epilogue(_Planned(product, operands, plan, element_of(operands.x, product.out_dtype)))
+
+
+def sizes_of(product: Product, operands: ProductOperands) -> Sizes:
+    x, w = operands.x, operands.w
+    return Sizes(
+        m=operands.m,
+        k=halves(w)[0].shape[2 if product.transpose_w else 1],
+        n=product.columns(w) * (1 + product.has_halves),
+        groups=operands.num_groups,
+        num_sizes=None if operands.group_sizes is None else len(operands.group_sizes),
+        w=format_of(w),
+        x=format_of(x),
+        transpose_w=product.transpose_w,
+        role="linear" if product.activation is None else "derivative" if product.derives else "activated",
+        gated=product.has_halves,
+        has_two_parts=product.has_two_parts(w),
+        gathers=operands.gather is not None,
+        scatter_rows=None if operands.scatter is None else product.num_rows,
+        has_c=operands.c is not None,
+        has_float32_out=product.out_dtype != element_of(x, product.out_dtype),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Planned:
+    product: Product
+    operands: ProductOperands
+    plan: Plan
+    element: jnp.dtype
+
+    @property
+    def n(self) -> int:
+        return self.product.columns(self.operands.w)
+
+    def matrix(self, rows: int, dtype: Any, halves: int = 1) -> ShapeDtypeStruct:
+        """A result as the kernel writes it, with each half padded."""
+        return ShapeDtypeStruct((rows, halves * aligned(self.n, self.plan.multiple)), dtype)
+
+    def padded(self, array: Array | None, *, has_halves: bool = False) -> Array | None:
+        """An operand that spans the result's columns, as the kernel reads it."""
+        if array is None:
+            return None
+        array = as_kernel_dtype(array, self.element)
+        return pad_halves(array, self.plan.multiple) if has_halves else pad(array, self.plan.multiple)
+
+    def launch(
+        self, results: Mapping[str, ShapeDtypeStruct | None], *, atomic: bool = False, **more: Array | None
+    ) -> dict[str, Array]:
+        """`more` has the operands that depend on the epilogue."""
+        product, operands, plan = self.product, self.operands, self.plan
+        buffers = factor_buffers(product, operands.x, operands.w, plan.multiple)
+        buffers |= {name: getattr(operands, name) for name in ("group_sizes", "group_offset", "gather", "row_scale")}
+        is_joined = product.has_halves and not isinstance(operands.bias, tuple)
+        for name, half in zip(("bias", "bias_up"), halves(operands.bias), strict=False):
+            buffers[name] = self.padded(half, has_halves=is_joined)
+        attributes: dict[str, Any] = {"family": plan.family, **plan.attributes}
+        attributes |= factor_attributes(operands.x, operands.w)
+        attributes |= {"element": self.element.name, "transpose_w": product.transpose_w, "atomic": atomic}
+        if activation := product.activation:
+            attributes |= {"function": activation.function, "gated": activation.gated}
+            attributes |= {f"parameter{i}": value for i, value in enumerate(activation.parameters)}
+        return call(
+            Launch("product", buffers | {"alpha": operands.alpha} | more, {**results, **plan.scratch}, attributes)
+        )
+
+
+def _linear(run: _Planned) -> Array:
+    product, plan, m = run.product, run.plan, run.operands.m
+    scatter, c, beta = run.operands.scatter, run.padded(run.operands.c), run.operands.beta
+    num_rows = m if scatter is None or product.num_rows is None else product.num_rows
+    out, sums = run.matrix(num_rows, kernel_dtype(product.out_dtype, run.element)), run.matrix(num_rows, jnp.float32)
+
+    if plan.splits > 1:
+        note(f"k split {plan.splits} ways")
+        result = run.launch({"out": ShapeDtypeStruct((plan.splits, *sums.shape), sums.dtype)})["out"].sum(0)
+        result += 0 if c is None else scaled_addend(c, beta)
+    elif scatter is None:
+        result = run.launch({"out": out}, c=c, beta=beta)["out"]
+    elif product.unique_indices and m <= plan.max_unique_rows:
+        written = ShapeDtypeStruct((num_rows,), jnp.uint8) if plan.clears_rows else None
+        result = run.launch({"out": out, "written": written}, scatter=scatter, c=c, beta=beta)["out"]
+    elif product.deterministic and not product.unique_indices:
+        rows = run.launch({"out": run.matrix(m, term_dtype(out.dtype))})["out"]
+        result = scatter_in_order(rows, scatter, c, beta, out)
+    else:
+        if not plan.clears_rows:
+            c, beta = jnp.zeros(sums.shape, sums.dtype) if c is None else scaled_addend(c, beta), None
+        result = run.launch({"out": sums}, atomic=True, scatter=scatter, c=c, beta=beta)["out"]
+    return result[:, : run.n].astype(product.out_dtype)
+
+
+def _activated(run: _Planned) -> tuple[Array, Array | None]:
+    m, gated, keeps = run.operands.m, run.product.has_halves, run.product.keep_preactivation
+    pre = run.matrix(m, run.element, 1 + gated) if keeps else None
+    results = run.launch({"out": run.matrix(m, run.element), "pre": pre})
+    return results["out"][:, : run.n], _unpadded(results["pre"], run.n, gated) if keeps else None
+
+
+def _derivative(run: _Planned) -> tuple[Array, Array, Array]:
+    m, gated = run.operands.m, run.operands.pre.shape[1] != run.n
+    shapes = {
+        "d_pre": run.matrix(m, run.element, 1 + gated),
+        "out": run.matrix(m, run.element),
+        "row_dots": ShapeDtypeStruct((run.plan.row_dot_parts(run.n), m), jnp.float32),
+    }
+    results = run.launch(shapes, pre=run.padded(run.operands.pre, has_halves=gated))
+    return _unpadded(results["d_pre"], run.n, gated), results["out"][:, : run.n], results["row_dots"].sum(0)
+
+
+def _unpadded(pre: Array, n: int, gated: bool) -> Array:
+    return unpad_halves(pre, n) if gated else pre[:, :n]
+
+
+def _note_fusions(product: Product, operands: ProductOperands) -> None:
+    note("fused gather", when=operands.gather is not None)
+    ordered = "sort and combine" if product.deterministic else "fused atomic scatter"
+    note("fused scatter" if product.unique_indices else ordered, when=operands.scatter is not None)
+    if product.activation:
+        note(f"fused {product.activation.name}" + " derivative" * product.derives)

@@ -1,0 +1,99 @@
+"""A product, as it goes from a public function to a launch: its static options, and its arrays."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_cutlass._activations import Activation
+from jax_cutlass._formats import halves
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arithmetic:
+    """The options that a product's derivatives inherit."""
+
+    out_dtype: jnp.dtype
+    deterministic: bool = True
+    quantize: bool = False
+    """Whether float factors are rounded to FP8. Derivatives pass straight through the rounding."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Product(Arithmetic):
+    """All of `grouped_matmul`, on one device, or else one of the two products that fuse an activation."""
+
+    transpose_w: bool = False
+    num_rows: int | None = None
+    """The result's rows, if there is a scatter."""
+    unique_indices: bool = False
+
+    activation: Activation | None = None
+    """With it, the results are `(activation(pre), pre)` for `pre = x[gather] @ w[group] + bias[group]`."""
+    keep_preactivation: bool = False
+    """If not, that `pre` is None."""
+    derives: bool = False
+    """Whether `x[gather] @ w[group]` is instead the gradient of `row_scale * activation(pre)`.
+
+    The results are then the gradient of `pre`, that scaled activation, and the gradient of `row_scale`.
+    """
+
+    @property
+    def has_halves(self) -> bool:
+        """Whether the weight and the bias have a gate half and an up half, side by side or as a pair."""
+        return self.activation is not None and self.activation.gated and not self.derives
+
+    def has_two_parts(self, w: Any) -> bool:
+        """Whether `w` is a pair that stands for its concatenation along k."""
+        return isinstance(w, tuple) and not self.has_halves
+
+    def columns(self, w: Any) -> int:
+        """The result's."""
+        n = halves(w)[0].shape[-2 if self.transpose_w else -1]
+        return n // 2 if self.has_halves and not isinstance(w, tuple) else n
+
+
+class ProductOperands(NamedTuple):
+    """`grouped_matmul`'s arrays. Indices are int32, and scales have the accumulator's dtype.
+
+    `x` and `w` may be quantized, and `w` may be a pair. No `group_sizes` makes the product dense:
+    the groups share the rows equally, and there is no index, row scale or offset.
+    """
+
+    x: Any
+    w: Any
+    group_sizes: Any
+    gather: Any = None
+    scatter: Any = None
+    row_scale: Any = None
+    bias: Any = None
+    alpha: Any = None
+    c: Any = None
+    beta: Any = None
+    group_offset: Any = None
+    pre: Any = None
+
+    @property
+    def m(self) -> int:
+        return (self.x if self.gather is None else self.gather).shape[0]
+
+    @property
+    def num_groups(self) -> int:
+        return jax.tree.leaves(self.w)[0].shape[0]
+
+
+class WeightGradientOperands(NamedTuple):
+    """As `ProductOperands`, for the weight gradient."""
+
+    a: Any
+    b: Any
+    group_sizes: Any
+    a_index: Any = None
+    b_index: Any = None
+    alpha: Any = None
+    group_offset: Any = None
+
+    @property
+    def m(self) -> int:
+        return (self.a if self.a_index is None else self.a_index).shape[0]
