@@ -24,11 +24,11 @@ Factor read_factor(Arguments& a, const std::string& name, const std::string& rol
 
 std::optional<Activation> read_activation(Arguments& a) {
   if (!a.has("function")) return std::nullopt;
-  return Activation{.function = a.text("function"),
-                    .gated = a.flag("gated"),
-                    .limit = a.real("limit"),
-                    .alpha = a.real("gate_alpha"),
-                    .up_offset = a.real("up_offset")};
+  Activation activation{.function = a.text("function"), .gated = a.flag("gated"), .parameters = {}};
+  for (int i = 0; i < Activation::kMaxParameters; ++i) {
+    if (const std::string name = "parameter" + std::to_string(i); a.has(name)) activation.parameters[i] = a.real(name);
+  }
+  return activation;
 }
 
 persistent::Plan read_persistent_plan(Arguments& a) {

@@ -4,7 +4,6 @@
 #include "ffi/v1.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "kernels/formats/format.h"
 
@@ -42,9 +41,6 @@ void name_activation(Arguments& a) {
   const int function = a.integer("activation");
   require(function >= 0 && function < std::ssize(kFunctions), "the kernels lack this activation");
   a.set("function", kFunctions[function]);
-  a.set("limit", INFINITY);
-  a.set("gate_alpha", 1.f);
-  a.set("up_offset", 0.f);
   a.rename("second_w", "w_up");
   a.rename("second_w_scales", "w_up_scales");
   a.rename("second_w_zero_points", "w_up_zero_points");

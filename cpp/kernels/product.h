@@ -7,11 +7,13 @@
 
 namespace jax_cutlass {
 
-// activation.cuh knows the functions, and what they make of the numbers.
+// activation.cuh knows the functions, and what they make of the parameters.
 struct Activation {
+  static constexpr int kMaxParameters = 3;
+
   std::string_view function;
   bool gated;
-  float limit, alpha, up_offset;
+  float parameters[kMaxParameters];
 };
 
 // `out = alpha * row_scale * (x[gather] @ w[group] + bias[group]) + beta * c`. All but `x`, `w` and `out` are optional.

@@ -98,7 +98,11 @@ Action bits32(const Instruction& in) {
 
 Action float32(const Instruction& in) {
   const std::string_view name = in.words[0];
-  if (in.has("ftz") || in.has("sat") || in.has("NaN")) return {};
+  if (in.has("ftz") || in.has("sat")) return {};
+  if (in.has("NaN")) {
+    const auto choose = name == "min" ? fminf : fmaxf;
+    return lanewise<float, float>(in, [=](float a, float b) { return std::isunordered(a, b) ? NAN : choose(a, b); });
+  }
   if (name == "setp") return comparison<float>(in);
   if (name == "add") return lanewise<float, float>(in, std::plus());
   if (name == "sub") return lanewise<float, float>(in, std::minus());
@@ -144,6 +148,9 @@ Action conversion(const Instruction& in) {
   if (from == "f32" && in.words.size() == 4 && in.has("rn")) {
     if (to.starts_with("f16")) return narrow<__half>(in);
     if (to.starts_with("bf16")) return narrow<__nv_bfloat16>(in);
+  }
+  if (to == "f32" && from == "f32" && in.words.size() == 4 && in.has("sat")) {
+    return lanewise<float>(in, [](float a) { return fminf(fmaxf(a, 0), 1); });
   }
   if (in.words.size() != 3) return {};
   if (to == "f32" && from == "f16") return lanewise<uint16_t>(in, [](uint16_t a) { return values_of<__half>()[a]; });

@@ -24,6 +24,17 @@ CUTLASS_DEVICE float tanh(float x) {
   return x;
 }
 
+// Unlike `fminf` and `fmaxf`, these keep a NaN.
+CUTLASS_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+CUTLASS_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Copies 16 bytes in the background. Unless `valid`, it writes zeros and reads nothing.
 CUTLASS_DEVICE void copy_async(uint32_t destination, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),

@@ -52,12 +52,12 @@ CUTLASS_DEVICE void write_rows(const Params& p, const Columns<Element, Shape::kC
     Values values = term(token, row, 0, bias);
     if (kMayActivate && p.activated) {
       if (p.pre) columns.store(p.pre, index * (1 + p.gated), values);
-      values = columns.each([&](int i) { return p.activation(values[i]); });
+      Values up = columns.each([](int) { return 1.f; });
       if (p.gated) {
-        const Values up = term(token, row, Shape::kChannels / 2, columns.read(terms.bias + Shape::kChannels / 2));
+        up = term(token, row, Shape::kChannels / 2, columns.read(terms.bias + Shape::kChannels / 2));
         if (p.pre) columns.store(p.pre, 2 * index + p.n, up);
-        values = columns.each([&](int i) { return values[i] * up[i]; });
       }
+      p.activation.apply(values.values, [&](int i) { return up[i]; });
     } else if (beta != 0) {
       const Values c = columns.load(p.c, index);
       values = columns.each([&](int i) { return fmaf(beta, c[i], values[i]); });

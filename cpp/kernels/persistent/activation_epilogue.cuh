@@ -54,14 +54,11 @@ struct ActivationEpilogue {
           bias_[1].add_to(second);
         }
         if (params_.keeps_pre) write_both(params_.pre);
-        activate(first);
+        params_.function.apply(first.values, second.values, params_.gated);
         if (!params_.gated) {
-          activate(second);
           write_both(params_.output);
           continue;
         }
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < Patch::kSize; ++i) first[i] *= second[i];
         pieces.acquire<1>();
         context.copy.store<Element>(first, pieces[0]);
         pieces.publish<1>([&](int, uint8_t* data) { params_.output.store(piece(0), data); });
@@ -69,11 +66,6 @@ struct ActivationEpilogue {
     }
 
    private:
-    CUTLASS_DEVICE void activate(Patch& patch) const {
-      CUTLASS_PRAGMA_UNROLL
-      for (float& value : patch.values) value = params_.function(value);
-    }
-
     const ActivationEpilogue& params_;
     PanelBias bias_[2];
   };
@@ -127,21 +119,22 @@ struct ActivationGradientEpilogue {
           const Half gate = has_input ? context.copy.load<Element>(input, part) : Half::filled(0);
           const Half up = has_input && gated ? context.copy.load<Element>(input + kPieceBytes, part) : Half::filled(1);
           Half d_gate, d_up, scaled;
-          CUTLASS_PRAGMA_UNROLL
-          for (int word = 0; word < Half::kSize / 2; ++word) {
-            auto results = [&](int i) {
-              const int own_row = Patch::own_row(part * Half::kSize + i);
-              const float2 function = params_.function.with_derivative(gate[i]);
-              const float sum = patch[part * Half::kSize + i], gradient = scales[own_row] * sum;
-              const float activation = function.x * up[i];
-              dots[own_row] += sum * activation;
-              return float3{gradient * up[i] * function.y, gradient * function.x, scales[own_row] * activation};
-            };
-            const float3 low = results(2 * word), high = results(2 * word + 1);
-            d_gate.words[word] = pack<Element>(low.x, high.x);
-            d_up.words[word] = pack<Element>(low.y, high.y);
-            scaled.words[word] = pack<Element>(low.z, high.z);
-          }
+          params_.function.visit([&](auto function) {
+            CUTLASS_PRAGMA_UNROLL
+            for (int word = 0; word < Half::kSize / 2; ++word) {
+              auto results = [&](int i) {
+                const int own_row = Patch::own_row(part * Half::kSize + i);
+                const Activated at = function(gate[i], up[i]);
+                const float sum = patch[part * Half::kSize + i], gradient = scales[own_row] * sum;
+                dots[own_row] += sum * at.value;
+                return float3{gradient * at.gate_slope, gradient * at.up_slope, scales[own_row] * at.value};
+              };
+              const float3 low = results(2 * word), high = results(2 * word + 1);
+              d_gate.words[word] = pack<Element>(low.x, high.x);
+              d_up.words[word] = pack<Element>(low.y, high.y);
+              scaled.words[word] = pack<Element>(low.z, high.z);
+            }
+          });
           if (has_input) context.copy.store(d_gate, input, part);
           if (has_input && gated) context.copy.store(d_up, input + kPieceBytes, part);
           context.copy.store(scaled, pieces[0], part);

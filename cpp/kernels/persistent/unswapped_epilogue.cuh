@@ -115,7 +115,7 @@ struct UnswappedEpilogue {
           if (params_.keeps_pre) {
             for (int panel : {0, 1}) send(params_.pre, panel, params_.gated ? panel : 0);
           }
-          activate(panels);
+          params_.function.apply(panels[0], panels[1], params_.gated);
         }
         send(params_.output, 0, 0);
         if (!kActivates || !params_.gated) send(params_.output, 1, 0);
@@ -152,15 +152,6 @@ struct UnswappedEpilogue {
         float& value = panels[i / kCount][i % kCount];
         value = dropped[i / 2 % 2] ? 0.f : value * factors[i / 2 % 2];
       }
-    }
-
-    CUTLASS_DEVICE void activate(Panel (&panels)[2]) const {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        panels[0][i] = params_.function(panels[0][i]) * (params_.gated ? panels[1][i] : 1.f);
-      if (params_.gated) return;
-      CUTLASS_PRAGMA_UNROLL
-      for (float& value : panels[1]) value = params_.function(value);
     }
 
     static CUTLASS_DEVICE void write(const Panel& values, uint8_t* data) {

@@ -28,7 +28,7 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels> {
           store<Element>(p.pre, index, value);
           if (p.gated) store<Element>(p.pre, index + p.n, up);
         }
-        value = p.activation(value) * up;
+        p.activation.visit([&](auto function) { value = function(value, up).value; });
       }
       const int64_t index = int64_t{row.target} * p.n + column;
       if (p.atomic) {

@@ -86,13 +86,15 @@ class Epilogue {
         if (tile_.group >= 0) {
           const auto sums = columns.read(chunk_ + token * kPitch), gate = columns.load(p_.pre, gate_index);
           const auto up = gated ? columns.load(p_.pre, gate_index + p_.n) : columns.each([](int) { return 1.f; });
-          columns.for_each([&](int i) {
-            const float2 function = p_.activation.with_derivative(gate[i]);
-            const float sum = row.dropped ? 0.f : sums[i], gradient = row.scale * sum, activation = function.x * up[i];
-            d_gate[i] = gradient * up[i] * function.y;
-            d_up[i] = gradient * function.x;
-            scaled[i] = row.scale * activation;
-            dot += sum * activation;
+          p_.activation.visit([&](auto function) {
+            columns.for_each([&](int i) {
+              const Activated at = function(gate[i], up[i]);
+              const float sum = row.dropped ? 0.f : sums[i], gradient = row.scale * sum;
+              d_gate[i] = gradient * at.gate_slope;
+              d_up[i] = gradient * at.up_slope;
+              scaled[i] = row.scale * at.value;
+              dot += sum * at.value;
+            });
           });
         }
         columns.store(d_pre, gate_index, d_gate);
