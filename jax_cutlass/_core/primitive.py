@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_o
 
 kernel_p = Primitive("jax_cutlass")
 kernel_p.multiple_results = True
+
+# The reasons given so far, by the MLIR context of the program that is being lowered.
+_warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
@@ -57,7 +61,7 @@ def _abstract_eval(*avals: ShapedArray, kernel: Kernel, tree: PyTreeDef) -> list
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: PyTreeDef, on_cuda: bool) -> Any:
     mesh = mesh_of(*ctx.avals_in)
-    auto_sharded = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1 if mesh.empty else has_auto_axes(mesh)
+    auto_sharded = _count_partitions(ctx) > 1 if mesh.empty else has_auto_axes(mesh)
     choice = choose(kernel, abstract_operands(tree, ctx.avals_in), on_cuda=on_cuda, auto_sharded=auto_sharded)
     if choice.obstacle and choice.implementation == "cutlass":
         raise RuntimeError(f'implementation="cutlass" cannot run {kernel.name}: {choice.reason}.')
@@ -70,16 +74,23 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: Py
         return mlir.lower_fun(lambda *leaves: jax.tree.leaves(body(tree.unflatten(leaves))))(ctx, *values)
 
 
+def _count_partitions(ctx: mlir.LoweringRuleContext) -> int:
+    return ctx.module_context.module.operation.attributes["mhlo.num_partitions"].value
+
+
 def _warn_once_per_program(ctx: mlir.LoweringRuleContext, reason: str) -> None:
-    seen = ctx.module_context.cached_primitive_lowerings
-    if (FallbackWarning, reason) not in seen:
-        seen[FallbackWarning, reason] = None
+    seen = _warned.setdefault(ctx.module_context.context, set())
+    if reason not in seen:
+        seen.add(reason)
         message = f'jax_cutlass takes its slower portable path: {reason}. Pass implementation="xla" to accept that.'
         warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
-def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel, tree: PyTreeDef) -> Any:
+def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel, tree: PyTreeDef) -> Any:
     mapped = [axis is not None for axis in axes]
+    if not any(mapped):
+        results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+        return results, [None] * len(results)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
@@ -127,6 +138,6 @@ kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
 kernel_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
 mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")
-batching.primitive_batchers[kernel_p] = _batch
+batching.fancy_primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
 ad.primitive_transposes[kernel_p] = _transpose
