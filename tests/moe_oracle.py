@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
 
-ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "silu")
+ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "relu2", "silu", jc.SwiGLU(1.5, 1.702, 1), jc.SwiGLU(up_offset=-0.5))
 
 
 def silu(z):
@@ -29,6 +29,18 @@ def relu(z):
     return np.maximum(z, 0), (z > 0).astype(z.dtype)
 
 
+def relu2(z):
+    return np.maximum(z, 0) ** 2, 2 * np.maximum(z, 0)
+
+
+def clamped_swiglu(activation, pre):
+    (gate, up), limit = np.split(pre, 2, -1), activation.limit or np.inf
+    value, slope = silu(activation.alpha * np.minimum(gate, limit))
+    value, factor = value / activation.alpha, np.clip(up, -limit, limit) + activation.up_offset
+    passes_gate, passes_up = (np.heaviside(limit - z, 0.5) for z in (gate, np.abs(up)))
+    return value * factor, lambda d: np.concatenate([d * factor * slope * passes_gate, d * value * passes_up], -1)
+
+
 def interleaved_swiglu(pre):
     """A callable activation in gpt-oss's manner: its halves alternate, and the linear one is shifted."""
     return jax.nn.silu(pre[:, 0::2]) * (pre[:, 1::2] + 1)
@@ -39,11 +51,13 @@ def activate(activation, pre):
     if activation is interleaved_swiglu:
         (value, slope), up = silu(pre[:, 0::2]), pre[:, 1::2] + 1
         return value * up, lambda d: np.stack([d * up * slope, d * value], -1).reshape(pre.shape)
+    if isinstance(activation, jc.SwiGLU):
+        return clamped_swiglu(activation, pre)
     if activation in ("swiglu", "geglu"):
         gate, up = np.split(pre, 2, -1)
         value, slope = (silu if activation == "swiglu" else gelu)(gate)
         return value * up, lambda d: np.concatenate([d * up * slope, d * value], -1)
-    value, slope = {"gelu": gelu, "relu": relu, "silu": silu}[activation](pre)
+    value, slope = {"gelu": gelu, "relu": relu, "relu2": relu2, "silu": silu}[activation](pre)
     return value, lambda d: d * slope
 
 
@@ -91,7 +105,7 @@ def make_problem(
 ):
     """Ids are drawn with replacement, so some repeat within a token."""
     rng = np.random.default_rng(seed)
-    width = i if activation in ("gelu", "relu", "silu") else 2 * i
+    width = i if activation in ("gelu", "relu", "relu2", "silu") else 2 * i
 
     def normal(*shape, fan_in=1, dtype=dtype):
         return (rng.standard_normal(shape, np.float32) / np.sqrt(max(fan_in, 1))).astype(dtype)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
@@ -15,7 +16,8 @@ from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, float_array, index_array, with_shape
 from jax_cutlass._formats import Halves, Quantized, halves
-from jax_cutlass._rules.layer import Experts, Options, Tokens, run_experts
+from jax_cutlass._rules.layer import run_experts
+from jax_cutlass._rules.layer_forward import Experts, Options, Tokens
 from jax_cutlass._rules.moe_sharding import AxisName, run_sharded
 from jax_cutlass._rules.route import Route, RouteOperands
 
@@ -85,7 +87,8 @@ def moe(
     tokens = _tokens(x, expert_ids, gates)
     experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, function)
 
-    layer = functools.partial(run_experts, Options(function, wants_fp8(quantize), implementation))
+    options = Options(function, wants_fp8(quantize), implementation, jax.default_matmul_precision.value)
+    layer = functools.partial(run_experts, options)
     splits_columns = isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple))
     return run_sharded(layer, tokens, experts, axis_name=axis_name, elementwise=splits_columns)
 

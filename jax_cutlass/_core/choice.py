@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jax_cutlass._core import extension
-from jax_cutlass._core.kernel import Kernel
+from jax_cutlass._core.kernel import Composite, Kernel
 
 
 class FallbackWarning(UserWarning):
@@ -21,6 +21,8 @@ class Choice(NamedTuple):
 
 def choose(kernel: Kernel, operands: Any, *, on_cuda: bool, auto_sharded: bool) -> Choice:
     """The implementation for one call. Lowering and `explain` both ask here, so that they agree."""
+    if isinstance(kernel, Composite):
+        return Choice("xla", "each of its steps is chosen for")
     if kernel.implementation == "xla":
         return Choice("xla", "requested")
     forced = kernel.implementation == "cutlass"

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_cutlass._core import extension
 from jax_cutlass._core.choice import choose
+from jax_cutlass._core.kernel import Composite
 from jax_cutlass._core.notes import describe
 from jax_cutlass._core.primitive import abstract_operands, kernel_p
 from jax_cutlass._core.sharding import has_auto_axes
@@ -57,7 +58,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     # Types do not record automatic sharding: it shows in the arguments, in constraints and in jit's options.
     hints = jax.tree.leaves([[getattr(a, "sharding", None) for a in leaves], [eqn.params for eqn in equations]])
     meshes = [hint.mesh.abstract_mesh for hint in hints if isinstance(hint, NamedSharding)]
-    return Explanation(_record(eqn, on_cuda, meshes) for eqn in equations if eqn.primitive is kernel_p)
+    calls = [(eqn, _is_auto_sharded(eqn, meshes)) for eqn in equations if eqn.primitive is kernel_p]
+    return Explanation(record for eqn, auto_sharded in calls for record in _records(eqn, on_cuda, auto_sharded))
 
 
 def _runs_on_cuda(arguments: list[Any]) -> bool:
@@ -74,11 +76,17 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
-def _record(equation: JaxprEqn, on_cuda: bool, meshes: list[AbstractMesh]) -> Call:
+def _is_auto_sharded(equation: JaxprEqn, meshes: list[AbstractMesh]) -> bool:
+    own_mesh = equation.outvars[0].aval.sharding.mesh  # type: ignore[attr-defined]
+    return any(map(has_auto_axes, meshes if own_mesh.empty else [own_mesh]))
+
+
+def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
     kernel = equation.params["kernel"]
     operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
-    own_mesh = equation.outvars[0].aval.sharding.mesh  # type: ignore[attr-defined]
-    auto_sharded = any(map(has_auto_axes, meshes if own_mesh.empty else [own_mesh]))
+    if isinstance(kernel, Composite):
+        steps = [eqn for eqn in _equations(jax.make_jaxpr(kernel.steps)(operands).jaxpr) if eqn.primitive is kernel_p]
+        return [record for step in steps for record in _records(step, on_cuda, auto_sharded)]
     choice = choose(kernel, operands, on_cuda=on_cuda, auto_sharded=auto_sharded)
     reason = choice.reason
     if choice.obstacle and choice.implementation == "cutlass":
@@ -92,4 +100,4 @@ def _record(equation: JaxprEqn, on_cuda: bool, meshes: list[AbstractMesh]) -> Ca
     launched = "portable"
     if choice.implementation == "cutlass":
         launched = "none" if choice.obstacle and kernel.refusal(operands) else describe(kernel.cuda, operands)
-    return Call(kernel.name, shapes, choice.implementation, launched, reason)
+    return [Call(kernel.name, shapes, choice.implementation, launched, reason)]

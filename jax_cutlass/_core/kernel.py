@@ -78,13 +78,32 @@ class Kernel(abc.ABC, Generic[Operands]):
     def jvp(self, operands: Operands, tangents: Operands) -> Any:
         """The results' tangents. `tangents` has None for each leaf that is not perturbed.
 
-        A kernel that is only launched under `jax.custom_vjp` needs neither this nor `transpose`.
+        A kernel that is only launched by a `Composite` needs this only for higher derivatives.
         """
         raise NotImplementedError(f"{self.name} has no derivative.")
 
     def transpose(self, operands: Operands, cotangents: Any) -> Operands:
         """The cotangents of the linear operands, which are `jax.ShapeDtypeStruct`s; None for the others."""
         raise NotImplementedError(f"{self.name} has no transpose.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Composite(Kernel[Operands]):
+    """Several launches that transformations see as one operation, so that it can have better rules than theirs."""
+
+    @abc.abstractmethod
+    def steps(self, operands: Operands) -> Any:
+        """The results, from launches of other kernels."""
+
+    @abc.abstractmethod
+    def value_and_jvp(self, operands: Operands, tangents: Operands) -> tuple[Any, Any]:
+        """The results and their tangents, together, so that the first can keep what the second needs."""
+
+    def portable(self, operands: Operands) -> Any:
+        return self.steps(operands)
+
+    def cuda(self, operands: Operands) -> Any:
+        return self.steps(operands)
 
 
 def unless_16_bit(dtype: DTypeLike) -> str | None:

@@ -17,7 +17,7 @@ from jax.tree_util import PyTreeDef
 
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
-from jax_cutlass._core.kernel import Kernel, Operands
+from jax_cutlass._core.kernel import Composite, Kernel, Operands
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
 
 kernel_p = Primitive("jax_cutlass")
@@ -114,9 +114,11 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
 
 
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, tree: PyTreeDef) -> Any:
-    results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+    operands = tree.unflatten(map(jnp.asarray, leaves))
     perturbed = tree.unflatten([None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents])
-    return results, jax.tree.leaves(kernel.jvp(tree.unflatten(map(jnp.asarray, leaves)), perturbed))
+    if isinstance(kernel, Composite):
+        return tuple(map(jax.tree.leaves, kernel.value_and_jvp(operands, perturbed)))
+    return kernel_p.bind(*leaves, kernel=kernel, tree=tree), jax.tree.leaves(kernel.jvp(operands, perturbed))
 
 
 def _transpose(cotangents: Sequence[Any], *leaves: Any, kernel: Kernel, tree: PyTreeDef) -> list[Any]:

@@ -8,8 +8,8 @@ import jax
 from jax_cutlass._core.kernel import Operands
 
 
-def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> Any:
-    """`Kernel.jvp`, by differentiating `equivalent` with respect to the operands that are perturbed."""
+def value_and_jvp(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> tuple[Any, Any]:
+    """`jax.jvp`, with respect to the operands whose tangents are not None."""
     tree: Any
     leaves, tree = jax.tree.flatten(operands)
     perturbed = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
@@ -17,4 +17,9 @@ def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tange
     def of_perturbed(values: dict[int, jax.Array]) -> Any:
         return equivalent(tree.unflatten(values.get(index, leaf) for index, leaf in enumerate(leaves)))
 
-    return jax.jvp(of_perturbed, ({index: leaves[index] for index in perturbed},), (perturbed,))[1]
+    return jax.jvp(of_perturbed, ({index: leaves[index] for index in perturbed},), (perturbed,))
+
+
+def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> Any:
+    """`Kernel.jvp`, by differentiating `equivalent`."""
+    return value_and_jvp(equivalent, operands, tangents)[1]

@@ -22,7 +22,7 @@ def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, siz
     dense = operands.group_sizes is None
     one = _element(operands, mapped)
     num_rows, n = kernel.results(one).shape
-    stack = functools.partial(_stacked, size=size)
+    stack = functools.partial(stacked, size=size)
 
     x, w, _, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
     if own_weights:
@@ -64,13 +64,13 @@ def weight_gradient(kernel: Any, operands: WeightGradientOperands, mapped: Weigh
     a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
     one = _element(operands, mapped)
     if group_sizes is None:
-        merged = WeightGradientOperands(_stacked(a, mapped.a, size), _stacked(b, mapped.b, size), None)
+        merged = WeightGradientOperands(stacked(a, mapped.a, size), stacked(b, mapped.b, size), None)
     else:
         edges = _batched_edges(group_sizes, group_offset, kernel.num_groups, one.m, size)
         rows = _MergedRows(edges, one.m, shared_groups=False)
         merged = WeightGradientOperands(
-            a=_stacked(a, True, size) if mapped.a else a,
-            b=_stacked(b, True, size) if mapped.b else b,
+            a=stacked(a, True, size) if mapped.a else a,
+            b=stacked(b, True, size) if mapped.b else b,
             group_sizes=rows.group_sizes,
             a_index=rows.index(a_index, one.a.shape[0], stacked=mapped.a),
             b_index=rows.index(b_index, one.b.shape[0], stacked=mapped.b),
@@ -126,7 +126,7 @@ def _element(operands: Operands, mapped: Operands) -> Operands:
     return jax.tree.map(lambda a, is_mapped: ShapeDtypeStruct(a.shape[is_mapped:], a.dtype), operands, mapped)
 
 
-def _stacked(array: Array | None, is_mapped: bool, size: int) -> Array | None:
+def stacked(array: Array | None, is_mapped: bool, size: int) -> Array | None:
     """The `size` elements of a batch, joined along their first axis."""
     if array is None:
         return None

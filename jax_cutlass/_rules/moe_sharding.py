@@ -10,7 +10,7 @@ from jax_cutlass._core import on_shards, spec_of
 from jax_cutlass._core.collectives import all_gather, psum, psum_scatter
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import halves, leaf_specs, logical_spec
-from jax_cutlass._rules.layer import Experts, Tokens
+from jax_cutlass._rules.layer_forward import Experts, Tokens
 from jax_cutlass._rules.portable import accumulator
 
 AxisName = str | MeshAxes

@@ -1,0 +1,125 @@
+"""The launches of a mixture-of-experts layer's forward pass, on one device and on flat tokens."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_cutlass._core import Implementation, launch
+from jax_cutlass._core.rows import take_rows
+from jax_cutlass._cuda import fuses_activation, term_dtype
+from jax_cutlass._formats import Halves, is_float
+from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
+from jax_cutlass._product import ProductOperands
+from jax_cutlass._rules.activated import ActivatedProduct, preactivation
+from jax_cutlass._rules.grouped import GroupedProduct
+from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
+
+
+class Tokens(NamedTuple):
+    """`x` is `[..., h]`; `expert_ids`, which are int32, and `gates` are `[..., top_k]`."""
+
+    x: Array
+    expert_ids: Array
+    gates: Array
+
+
+class Experts(NamedTuple):
+    """`moe`'s weights. `bias_in` is a pair exactly when `w_in` is."""
+
+    w_in: Any
+    w_out: Any
+    bias_in: Halves | None
+    bias_out: Array | None
+
+
+class Options(NamedTuple):
+    activation: Any
+    """An `Activation`, or a function."""
+    quantize: bool
+    """Whether float weights, and what they multiply, are rounded to FP8."""
+    implementation: Implementation
+    precision: Any
+    """JAX's default when the layer was called: a `jax.default_matmul_precision` block ends before lowering."""
+
+    def of_product(self) -> dict[str, Any]:
+        return {"implementation": self.implementation, "precision": self.precision}
+
+
+def route(options: Options, tokens: Tokens, experts: Experts) -> Routes:
+    kernel = Route(implementation=options.implementation, num_experts=experts.w_out.shape[0])
+    return launch(kernel, RouteOperands(tokens.expert_ids))
+
+
+def product_with(options: Options, w: Any, dtype: Any) -> GroupedProduct:
+    return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=options.quantize and is_float(w))
+
+
+def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
+    """The layer, for an activation that is a function."""
+    routes = route(options, tokens, experts)
+    pre = preactivation(product_with(options, experts.w_in, tokens.x.dtype), up_operands(tokens, experts, routes))
+    act, shape = options.activation(_with_stand_ins(pre, routes)), (len(pre), experts.w_out.shape[1])
+    if getattr(act, "shape", None) != shape:
+        raise ValueError(
+            f"activation must map the projection {pre.shape} to an array of shape {shape}, whose width is "
+            f"w_out.shape[1], but it gave {getattr(act, 'shape', type(act))}."
+        )
+    return down(options, act.astype(pre.dtype), tokens, experts, routes)
+
+
+def _with_stand_ins(pre: Array, routes: Routes) -> Array:
+    """Fills the masked slots' rows of `pre`, which are 0, with values on which the activation should be finite.
+
+    Their cotangent is 0, but 0 times NaN would reach whatever the activation closes over. They take the first row,
+    which is a valid slot's if there is any, or else distinct positive numbers.
+    """
+    valid = (take_rows(routes.position.ravel(), routes.order) >= 0)[:, None]
+    plain = jnp.linspace(0.25, 0.75, pre.shape[1], dtype=jnp.float32).astype(pre.dtype)[None]
+    return jnp.where(valid, pre, jnp.where(valid[:1], lax.stop_gradient(pre[:1]), plain))
+
+
+def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOperands:
+    return ProductOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, bias=experts.bias_in)
+
+
+def down(options: Options, act: Array, tokens: Tokens, experts: Experts, routes: Routes) -> Array:
+    product = product_with(options, experts.w_out, term_dtype(act.dtype))
+    rows = launch(product, ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out))
+    combine = Combine(implementation=options.implementation, out_dtype=act.dtype)
+    return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
+
+
+def _for_each_pass(options: Options, experts: Experts, contract_axes: tuple[int, ...]) -> list[Experts]:
+    """The experts as the forward pass (-2) and the backward one (-1) multiply by them. Quantizing reads them once."""
+    kernel = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=contract_axes)
+
+    def versions(w: Any) -> Any:
+        if isinstance(w, tuple):
+            return list(zip(*map(versions, w), strict=True))
+        return launch(kernel, QuantizeOperands(w)) if options.quantize and is_float(w) else [w] * len(contract_axes)
+
+    pairs = zip(versions(experts.w_in), versions(experts.w_out), strict=True)
+    return [experts._replace(w_in=w_in, w_out=w_out) for w_in, w_out in pairs]
+
+
+class Residuals(NamedTuple):
+    tokens: Tokens
+    experts: Experts
+    """As they were given."""
+    factors: Experts
+    """As the backward pass multiplies by them."""
+    routes: Routes
+    pre: Any
+
+
+def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> tuple[Array, Residuals]:
+    """The layer, and, if it is to `keep` them, what its derivatives need."""
+    routes, passes = route(options, tokens, experts), _for_each_pass(options, experts, (-2, -1) if keep else (-2,))
+    up = ActivatedProduct(
+        **options.of_product(), out_dtype=tokens.x.dtype, activation=options.activation, keep_preactivation=keep
+    )
+    operands = up_operands(tokens, passes[0], routes)
+    act, pre = launch(up, operands) if fuses_activation(operands.w, up.activation) else up.unfused(operands)
+    return down(options, act, tokens, passes[0], routes), Residuals(tokens, experts, passes[-1], routes, pre)

@@ -1,0 +1,114 @@
+"""The derivative of a mixture-of-experts layer: its tangent, whose transpose is the fused backward pass."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jax_cutlass._core import Composite, launch
+from jax_cutlass._core.rows import take_rows
+from jax_cutlass._cuda import term_dtype
+from jax_cutlass._formats import is_float
+from jax_cutlass._product import ProductOperands, WeightGradientOperands
+from jax_cutlass._rules.activated import ActivationGradient, preactivation
+from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
+from jax_cutlass._rules.float16 import narrowed
+from jax_cutlass._rules.grouped import GroupedProduct, WeightGradient
+from jax_cutlass._rules.layer_forward import Experts, Options, Residuals, Tokens, down, product_with, up_operands
+from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.route import Combine, CombineOperands
+
+
+class TangentOperands(NamedTuple):
+    residuals: Any
+    tangents: Any
+    """Those of the tokens and of the experts, with None for each leaf that is not perturbed."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerTangent(Composite[TangentOperands]):
+    """It is linear in the tangents. Forward mode runs its steps, and reverse mode only its transpose."""
+
+    name = "moe_tangent"
+
+    options: Options
+
+    def results(self, operands: TangentOperands) -> ShapeDtypeStruct:
+        return operands.residuals.tokens.x
+
+    def steps(self, operands: TangentOperands) -> Array:
+        (tokens, experts, _, routes, pre), options = operands.residuals, self.options
+        wide = accumulator(tokens.x.dtype)
+
+        def first(inputs: tuple[Tokens, Experts]) -> Array:
+            return preactivation(product_with(options, experts.w_in, wide), up_operands(*inputs, routes))
+
+        def second(inputs: tuple[Any, ...]) -> Array:
+            return down(options, options.activation.apply(inputs[0]).astype(tokens.x.dtype), *inputs[1:], routes)
+
+        d_pre = jvp_through(first, (tokens, experts), operands.tangents)
+        return jvp_through(second, (pre.astype(wide), tokens, experts), (d_pre, *operands.tangents))
+
+    def value_and_jvp(self, operands: TangentOperands, tangents: TangentOperands) -> tuple[Array, Array]:
+        return value_and_jvp(self.steps, operands, tangents)
+
+    def batch(self, operands: TangentOperands, mapped: TangentOperands, size: int) -> Array:
+        return jax.vmap(self.steps, [jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)])(operands)
+
+    def transpose(self, operands: TangentOperands, cotangents: Array) -> TangentOperands:
+        gradients = dict(jax.tree.leaves_with_path(_backward(self.options, operands.residuals, cotangents)))
+        return TangentOperands(None, tuple(gradients[path] for path, _ in jax.tree.leaves_with_path(operands.tangents)))
+
+
+def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens, Experts]:
+    """Each gradient is a launch of its own, so that XLA drops those that nobody asked for."""
+    (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
+    (order, tokens, position, group_sizes), shared = routes, options.of_product()
+    row_gates = take_rows(gates.ravel(), order)
+    gradient = ActivationGradient(**shared, out_dtype=x.dtype, activation=options.activation)
+    operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
+    if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
+        d_pre, gated_act, d_row_gates = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
+        row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)
+    else:
+        d_pre, gated_act, d_row_gates = launch(gradient, operands)
+    (d_pre, d_pre_unit), (gated_act, act_unit) = narrowed(d_pre, x.dtype), narrowed(gated_act, x.dtype)
+
+    def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
+        if not is_float(parameter):
+            return None
+        kernel = WeightGradient(**shared, out_dtype=parameter.dtype, num_groups=len(parameter), b_columns=columns)
+        return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows)).reshape(parameter.shape)
+
+    def gradient_of_halves(parameter: Any, **rows: Any) -> Any:
+        rows |= {"b": d_pre, "alpha": d_pre_unit}
+        if not isinstance(parameter, tuple):
+            return gradient_of(parameter, None, **rows)
+        (gate, up), i = parameter, parameter[0].shape[-1]
+        return gradient_of(gate, (0, i), **rows), gradient_of(up, (i, 2 * i), **rows)
+
+    # A bias is the weight of an input that is always 1.
+    ones, (gated_ones, gate_unit) = jnp.ones((len(order), 1), x.dtype), narrowed(row_gates[:, None], x.dtype)
+    d_experts = Experts(
+        w_in=gradient_of_halves(w_in, a=x, a_index=tokens),
+        w_out=gradient_of(w_out, a=gated_act, b=dy, b_index=tokens, alpha=act_unit),
+        bias_in=None if bias_in is None else gradient_of_halves(bias_in, a=ones),
+        bias_out=None
+        if bias_out is None
+        else gradient_of(bias_out, a=gated_ones, b=dy, b_index=tokens, alpha=gate_unit),
+    )
+
+    product = GroupedProduct(**shared, out_dtype=term_dtype(x.dtype), transpose_w=True)
+    d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit))
+    dx = launch(Combine(implementation=options.implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))
+
+    d_gates = take_rows(d_row_gates, position.ravel()).reshape(gates.shape)
+    if bias_out is not None and len(bias_out):
+        dtype = dy.dtype if bias_out.dtype == dy.dtype else gates.dtype
+        per_expert = jnp.einsum(
+            "th,eh->te", dy.astype(dtype), bias_out.astype(dtype), preferred_element_type=gates.dtype
+        )
+        d_gates += jnp.where(position >= 0, jnp.take_along_axis(per_expert, expert_ids, 1, mode="clip"), 0)
+    return Tokens(dx, None, d_gates), d_experts  # type: ignore[arg-type]
