@@ -8,7 +8,7 @@ python=${PYTHON:-python3}
 "$python" -c 'import sys; from jax_cutlass._core import extension; sys.exit(extension.unavailable_reason())'
 command -v compute-sanitizer >/dev/null || { echo "Put the CUDA toolkit's compute-sanitizer on PATH." >&2; exit 1; }
 
-timeout 1800 "$python" -m pytest -n auto --maxprocesses 12 --soak tests/test_soak.py tests/programs/test_random_programs.py
+timeout 1800 "$python" -m pytest -n auto --maxprocesses 12 --soak tests/kernels/test_soak.py tests/programs/test_random_programs.py
 
 export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_enable_command_buffer="  # The sanitizer itself can crash on CUDA graphs.
 
@@ -34,12 +34,12 @@ sanitize() {
 export -f sanitize
 export python
 
-tests=$("$python" -m pytest --collect-only -q tests/test_sanitizer.py tests/test_small_m.py::test_for_racecheck | grep ::)
+tests=$("$python" -m pytest --collect-only -q tests/kernels/test_sanitizer.py tests/kernels/test_small_m.py::test_for_racecheck | grep ::)
 failed=0
 for tool in memcheck synccheck racecheck; do
   for card in "" 8.6; do
     chosen=$tests
-    # That test's kernel gets a false report, which sm90/weights_fp8.cuh explains.
+    # That test's kernel gets a false report, which persistent/weights_fp8.cuh explains.
     [ "$tool$card" != racecheck ] || chosen=$(grep -v 'gather out32' <<< "$tests")
     xargs -d '\n' -n 3 -P 3 bash -c 'sanitize "$@"' - $tool "$card" <<< "$chosen" &
   done

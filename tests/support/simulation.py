@@ -3,15 +3,15 @@
 import contextlib
 import ctypes
 import functools
-from pathlib import Path
 
 import jax
 from jax.interpreters import mlir
+from paths import ROOT
 
 from jax_cutlass._core import primitive
 from jax_cutlass._cuda import TARGETS
 
-BUILD = Path(__file__).parent.parent / "build/cmake"
+BUILD = ROOT / "build/cmake"
 SHARED_OBJECT, PTX = BUILD / "tests/simulator/libsimulator.so", BUILD / "ptx"
 
 _simulating = jax.make_user_context(default_value=False)

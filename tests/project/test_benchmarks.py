@@ -4,12 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import jax
 import numpy as np
 import pytest
+from paths import ROOT
 
 import jax_cutlass as jc
 from benchmarks import ratios, report, suites, timing
@@ -31,7 +31,7 @@ def run_benchmarks(folder, *options):
     output = folder / "run.json"
     command = [sys.executable, "-m", "benchmarks", "--output", output, "--lock", folder / "lock", *options]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(folder)}
-    process = subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
+    process = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert output.exists(), process.stdout + process.stderr
     return process, json.loads(output.read_text())
 

@@ -1,12 +1,12 @@
 """The documentation's examples run, and those that compute the same layer agree."""
 
-import pathlib
 import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 from moe_oracle import assert_all_close
+from paths import ROOT
 
 import jax_cutlass as jc
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def run_examples(page):
     if jax.device_count() < 4:
         pytest.skip("the examples make meshes of four of the default devices")
-    text, names = (pathlib.Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8"), {}
+    text, names = (ROOT / "docs" / page).read_text(encoding="utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return names
 

@@ -4,10 +4,10 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import simulation
+from paths import ROOT
 
 pytestmark = pytest.mark.skipif(not simulation.SHARED_OBJECT.exists(), reason="no simulator: run `make build`")
 
@@ -34,8 +34,8 @@ def test_a_broken_kernel_is_caught(kernels, pattern, replacement, fault, tmp_pat
         edits += count
     assert edits
 
-    test = "tests/test_sanitizer.py::test_product[m330k392n136g5-c-beta]"
+    test = "tests/kernels/test_sanitizer.py::test_product[m330k392n136g5-c-beta]"
     command = [sys.executable, "-m", "pytest", "--tb=line", test, *["--capability=8.6"] * (kernels == "ampere")]
     environment = os.environ | {"SIMULATED_PTX": str(tmp_path), "JAX_PLATFORMS": "cpu", "COLUMNS": "500"}
-    run = subprocess.run(command, cwd=Path(__file__).parent.parent, env=environment, capture_output=True, text=True)
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert re.search(fault, run.stdout), run.stdout

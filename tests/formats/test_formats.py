@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from paths import DATA
 from product_oracle import assert_close
 from quantized_problems import block_counts, random_fp8, random_int4, random_weight, spread
 
@@ -17,7 +17,7 @@ from jax_cutlass._formats.fp8 import _reciprocal
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 
 E4M3 = jnp.float8_e4m3fn
-SAVED = Path(__file__).parent / "data/layouts_v1.npz"
+SAVED = DATA / "layouts_v1.npz"
 
 
 @pytest.fixture(

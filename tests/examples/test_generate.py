@@ -1,7 +1,6 @@
 """The text generation example, against Transformers' logits for a tiny model (see data/granite/make.py)."""
 
 import json
-from pathlib import Path
 
 import generate
 import granite
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import time_granite
+from paths import DATA
 from tokenizers import Tokenizer, decoders, models
 
 import jax_cutlass as jc
 
-FOLDER = Path(__file__).parent / "data/granite"
+FOLDER = DATA / "granite"
 TOKENS, LOGITS = (np.load(FOLDER / "expected.npz")[name] for name in ("tokens", "logits"))
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
