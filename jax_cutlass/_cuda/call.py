@@ -33,7 +33,7 @@ Attributes = Mapping[str, int | float | str]
 class Launch:
     """Buffers that are None are left out. An operand may be a result of an earlier launch of the same call.
 
-    `out` takes the place of an operand `c` of its dtype.
+    `out` takes the place of an operand `c` of its shape and dtype.
     """
 
     operation: str
@@ -70,7 +70,8 @@ def call(*launches: Launch) -> dict[str, Array]:
     seen = {key: shape for key, shape in results.items() if key.launch is last and key.name not in UNSEEN}
     fenced = fences(last.operation, operands, seen)
     aliases = {}
-    if (last, "c") in operands and operands[last, "c"].dtype == results[last["out"]].dtype:
+    c, out = operands.get((last, "c")), results.get(last["out"])
+    if c is not None and out is not None and (c.shape, c.dtype) == (out.shape, out.dtype):
         aliases[places[last, "c"]] = places[last["out"]] - len(operands)
         fenced.add((last, "c"))
 

@@ -4,17 +4,17 @@ import itertools
 import json
 import shutil
 import tracemalloc
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import paths
 import pytest
 from checkpoint_folders import GPTQ, gptq_layer, split, write
 from product_oracle import assert_close
 
 import jax_cutlass as jc
 
-DATA = Path(__file__).parents[1] / "data/checkpoints"
+DATA = paths.DATA / "checkpoints"
 FOLDERS = sorted(path.name for path in DATA.iterdir() if (path / "config.json").exists())
 DOWN = "model.layers.0.mlp.down_proj"
 

@@ -5,9 +5,14 @@ import re
 import subprocess
 import sys
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import simulation
 from paths import ROOT
+
+import jax_cutlass as jc
+from jax_cutlass._cuda.plans.gpu import forced_capability
 
 pytestmark = pytest.mark.skipif(not simulation.SHARED_OBJECT.exists(), reason="no simulator: run `make build`")
 
@@ -39,3 +44,11 @@ def test_a_broken_kernel_is_caught(kernels, pattern, replacement, fault, tmp_pat
     environment = os.environ | {"SIMULATED_PTX": str(tmp_path), "JAX_PLATFORMS": "cpu", "COLUMNS": "500"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert re.search(fault, run.stdout), run.stdout
+
+
+@pytest.mark.parametrize(("m", "quantize"), [(300, jnp.asarray), (4, jc.quantize_int4)], ids=["large", "streamer"])
+def test_a_program_for_hopper_says_so_on_another_card(m, quantize):
+    x, w = np.ones((m, 128), jnp.bfloat16), quantize(np.ones((128, 32), jnp.bfloat16))
+    message = r"for a Hopper GPU .* has compute capability 8\.9: export it again"
+    with simulation.simulating(hopper=False), forced_capability("9.0"), pytest.raises(Exception, match=message):
+        jc.matmul(x, w, implementation="cutlass").block_until_ready()

@@ -133,7 +133,13 @@ def check_moe(layer, dtype):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"normalize_gates": False, "activation": "relu"}, {"activation": interleaved_swiglu, "shared_features": 8}],
+    [
+        {},
+        {"normalize_gates": False, "activation": "relu"},
+        {"activation": interleaved_swiglu, "shared_features": 8},
+        {"activation": jc.SwiGLU(None, 1.702, 1), "shared_features": 8},
+        {"activation": "relu2"},
+    ],
     ids=["default", "unnormalised", "callable"],
 )
 def test_moe_matches_the_oracle(options):

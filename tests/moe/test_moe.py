@@ -33,7 +33,7 @@ def check_every_routing(problem, implementation, poison_memory):
 
 
 LAYERS = {
-    **{name: {"activation": name, "bias": name in ("geglu", "gelu")} for name in ACTIVATIONS},
+    **{str(name): {"activation": name, "bias": name in ("geglu", "gelu")} for name in ACTIVATIONS},
     "pair": {"pair": True},
     "pair, float32 biases": {"pair": True, "bias": True, "bias_dtype": np.float32, "activation": "geglu"},
     "float16": {"dtype": np.float16, "gates_dtype": np.float16, "bias": True},

@@ -102,6 +102,16 @@ def test_the_backward_pass_keeps_only_inputs_preactivation_and_routing(pair):
     assert nbytes(residuals) - weights < (nbytes(usual) - weights) / 4
 
 
+@pytest.mark.parametrize("mapped_weights", [False, True])
+def test_a_mapped_layer_is_one_layer(mapped_weights):
+    inputs, ids, _ = arguments(t=1)
+    axes = {name: 0 if mapped_weights or name in ("x", "gates") else None for name in inputs}
+    inputs = {name: a if axes[name] is None else ShapeDtypeStruct((4, *a.shape), a.dtype) for name, a in inputs.items()}
+    mapped, ids = jax.vmap(layer, (axes, 0)), ShapeDtypeStruct((4, *ids.shape), ids.dtype)
+    assert ops(mapped, inputs, ids) == FORWARD and "stablehlo.while" not in cuda_program(mapped, inputs, ids)
+    assert len(ops(with_gradients(mapped), inputs, ids, inputs["x"])) == len(ops(with_gradients(layer), *arguments()))
+
+
 def test_frozen_weights_get_no_gradient_kernel():
     def x_gradient(inputs, ids, dy):
         return with_gradients(layer)(inputs, ids, dy)[1]["x"]

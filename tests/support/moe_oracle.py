@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
 
-ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "relu2", "silu", jc.SwiGLU(1.5, 1.702, 1), jc.SwiGLU(up_offset=-0.5))
+ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "relu2", "silu", jc.SwiGLU(alpha=1.702, up_offset=1))
 
 
 def silu(z):

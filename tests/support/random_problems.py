@@ -59,7 +59,7 @@ def check_quantized_product(rng, implementation, prepare):
 
 
 def check_layer(rng, implementation, prepare):
-    activation = str(rng.choice(moe_oracle.ACTIVATIONS))
+    activation = moe_oracle.ACTIVATIONS[rng.choice(len(moe_oracle.ACTIVATIONS))]
     options = {
         "tokens": (side(rng, 400),),
         "h": 8 + side(rng, 300),
@@ -67,7 +67,7 @@ def check_layer(rng, implementation, prepare):
         "e": 4 + side(rng, 24),
         "top_k": int(rng.integers(1, 5)),
         "activation": activation,
-        "pair": activation.endswith("glu") and rng.random() < 0.5,
+        "pair": "glu" in str(activation).lower() and rng.random() < 0.5,
         "bias": rng.random() < 0.5,
         "dtype": np.float16 if rng.random() < 0.3 else jnp.bfloat16,
     }

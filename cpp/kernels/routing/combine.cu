@@ -102,7 +102,8 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
 }  // namespace
 
 void launch(Stream stream, const Combine& problem) {
-  const int64_t rows = problem.segments ? 1 : problem.out.rows(), slots = problem.position.columns();
+  const int64_t rows = problem.segments ? 1 : problem.out.rows();
+  const int64_t slots = problem.segments ? problem.rows.rows() : problem.position.columns();
   expect(problem.position, {DType::kInt32}, {rows, slots});
   expect(problem.gates, {DType::kFloat32}, {rows, slots});
   expect(problem.segments, {DType::kInt32}, {problem.out.rows() + 1});
