@@ -1,15 +1,27 @@
 """Keeps intermediate values from overflowing or vanishing in float16. Bfloat16 has float32's range, and needs none."""
 
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
+
+from jax_cutlass._core import Composite, launch
+from jax_cutlass._rules.derivative import value_and_jvp
 
 _LARGEST_EXPONENT = 15
 
 
+def is_rescaled(source: DTypeLike, dtype: DTypeLike) -> bool:
+    """Whether `narrowed` takes more than a cast from `source` to `dtype`."""
+    return dtype == jnp.float16 and jnp.dtype(source).itemsize > 1 and source != dtype
+
+
 def narrowed(values: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
     """`values / unit` in `dtype`, and the power of two `unit` that makes them fit. It is None if a cast will do."""
-    if dtype != jnp.float16 or values.dtype.itemsize == 1 or values.dtype == dtype:
+    if not is_rescaled(values.dtype, dtype):
         return values.astype(dtype), None
     values = values.astype(jnp.float32)
     exponent = _exponent(values)
@@ -21,3 +33,69 @@ def _exponent(values: Array) -> Array:
     """That of the least power of two above every finite magnitude in `values`."""
     values = jnp.abs(lax.stop_gradient(values))
     return jnp.clip(jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))[1], -100, 127)
+
+
+def linear_pullback(kernel: Any, operands: Any, cotangents: Any) -> Any:
+    """`kernel.pull_back(operands, cotangents)` as one operation, which JAX can transpose in turn.
+
+    The unit cancels, so the whole is linear. But JAX transposes step by step, and the unit comes from a maximum.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    linear = tuple(leaf if isinstance(leaf, ShapeDtypeStruct) else None for leaf in leaves)
+    known = tuple(leaf if shape is None else None for leaf, shape in zip(leaves, linear, strict=True))
+    pullback = _Pullback(implementation=kernel.implementation, kernel=kernel, tree=tree, linear=linear)
+    gradients = launch(pullback, _PullbackOperands(known, cotangents))
+    return operands._make(field if jax.tree.leaves(field) else None for field in gradients)
+
+
+class _PullbackOperands(NamedTuple):
+    known: Any
+    """The leaves of the kernel's operands, with None for the linear ones."""
+    cotangents: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Pullback(Composite[_PullbackOperands]):
+    name = "float16_pullback"
+
+    kernel: Any
+    tree: Any
+    linear: tuple[ShapeDtypeStruct | None, ...]
+    """For each leaf of the kernel's operands, the shape of its gradient, if it gets one."""
+    batches: tuple[tuple[int, _PullbackOperands], ...] = ()
+    """The size and the `in_axes` of each vmap around it, outermost first."""
+
+    def results(self, operands: _PullbackOperands) -> Any:
+        sizes = tuple(size for size, _ in self.batches)
+        return jax.tree.map(lambda a: ShapeDtypeStruct(sizes + a.shape, a.dtype), self.tree.unflatten(self.linear))
+
+    def steps(self, operands: _PullbackOperands) -> Any:
+        if self.batches:
+            element = dataclasses.replace(self, batches=self.batches[1:])
+            return jax.vmap(element.steps, [self.batches[0][1]])(operands)
+        leaves = (leaf if shape is None else shape for leaf, shape in zip(operands.known, self.linear, strict=True))
+        gradients = jax.tree.leaves(self.kernel.pull_back(self.tree.unflatten(leaves), operands.cotangents))
+        shapes, tree = jax.tree.flatten(self.results(operands))
+        return tree.unflatten(gradient.astype(shape.dtype) for gradient, shape in zip(gradients, shapes, strict=True))
+
+    def value_and_jvp(self, operands: _PullbackOperands, tangents: _PullbackOperands) -> tuple[Any, Any]:
+        return value_and_jvp(self.steps, operands, tangents)
+
+    def batch(self, operands: _PullbackOperands, mapped: _PullbackOperands, size: int) -> Any:
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)
+        return launch(dataclasses.replace(self, batches=((size, axes), *self.batches)), operands)
+
+    def transpose(self, operands: _PullbackOperands, cotangents: Any) -> _PullbackOperands:
+        """A linear function is its own derivative anywhere, and at zero the unit is 1."""
+        leaves, tree = jax.tree.flatten(operands)
+        like = jax.tree.leaves(cotangents)[0]
+        zeros = {
+            i: jnp.zeros_like(like, a.dtype, a.shape) for i, a in enumerate(leaves) if isinstance(a, ShapeDtypeStruct)
+        }
+
+        def of_linear(values: dict[int, Array]) -> Any:
+            return self.steps(tree.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+        (gradients,) = jax.vjp(of_linear, zeros)[1](cotangents)
+        flat, split = tuple(gradients.get(i) for i in range(len(leaves))), len(jax.tree.leaves(operands.known))
+        return _PullbackOperands(flat[:split], flat[split:])

@@ -22,7 +22,7 @@ from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, 
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
 from jax_cutlass._rules.dot import DENSE, DotKernel
-from jax_cutlass._rules.float16 import narrowed
+from jax_cutlass._rules.float16 import is_rescaled, linear_pullback, narrowed
 from jax_cutlass._rules.portable import accumulator, addend
 
 
@@ -148,6 +148,13 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         return _sum(terms)
 
     def transpose(self, operands: ProductOperands, cotangents: Array) -> ProductOperands:
+        dtype = self._dtype(operands.x)
+        rescaled = is_rescaled(cotangents.dtype, dtype)
+        if operands.row_scale is not None and any(isinstance(a, ShapeDtypeStruct) for a in (operands.w, operands.bias)):
+            rescaled |= is_rescaled(operands.row_scale.dtype, dtype)
+        return linear_pullback(self, operands, cotangents) if rescaled else self.pull_back(operands, cotangents)
+
+    def pull_back(self, operands: ProductOperands, cotangents: Array) -> ProductOperands:
         x, w, bias, row_scale = operands.x, operands.w, operands.bias, operands.row_scale
         (dy, unit), none = narrowed(cotangents, self._dtype(x)), ProductOperands(None, None, None)
         operands = operands._replace(alpha=_times(operands.alpha, unit))
@@ -308,6 +315,10 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return _sum(terms)
 
     def transpose(self, operands: WeightGradientOperands, cotangents: Array) -> WeightGradientOperands:
+        rescaled = is_rescaled(cotangents.dtype, operands.a.dtype)
+        return linear_pullback(self, operands, cotangents) if rescaled else self.pull_back(operands, cotangents)
+
+    def pull_back(self, operands: WeightGradientOperands, cotangents: Array) -> WeightGradientOperands:
         a, b, group_sizes, a_index, b_index, alpha, offset = operands
         for_a = isinstance(a, ShapeDtypeStruct)
         (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_cutlass import _cuda
 from jax_cutlass._core import launch
 from jax_cutlass._rules.dot import DENSE, DotKernel
-from jax_cutlass._rules.float16 import narrowed
+from jax_cutlass._rules.float16 import is_rescaled, linear_pullback, narrowed
 
 
 class MultiOperands(NamedTuple):
@@ -67,6 +67,10 @@ class MultiProduct(DotKernel[MultiOperands]):
         )
 
     def transpose(self, operands: MultiOperands, cotangents: tuple[Array, ...]) -> MultiOperands:
+        rescaled = is_rescaled(cotangents[0].dtype, operands.xs[0].dtype)
+        return linear_pullback(self, operands, cotangents) if rescaled else self.pull_back(operands, cotangents)
+
+    def pull_back(self, operands: MultiOperands, cotangents: tuple[Array, ...]) -> MultiOperands:
         xs, ws = operands
         dtype = xs[0].dtype
         dys, units = zip(*(narrowed(cotangent, dtype) for cotangent in cotangents), strict=True)

@@ -79,6 +79,17 @@ def test_float16_gates_stay_in_range_beside_a_callable(implementation, case):
     assert_right(implementation, jax.nn.relu, *uniform_layer(*GATES[case]))
 
 
+def test_the_transpose_of_a_float16_pullback_is_the_tangent(implementation):
+    inputs, dy = uniform_layer(1, 2.0**-5, 2.0**-4, [0.5, 0.25], 1)
+    weights = {name: inputs[name] for name in ("x", "w_in", "w_out", "gates")}
+
+    def layer(weights):
+        return jc.moe(**weights, expert_ids=np.array([[0, 1]]), activation=jax.nn.relu, implementation=implementation)
+
+    (tangent,) = jax.jit(lambda a: jax.linear_transpose(jax.vjp(layer, a)[1], dy)((a,)))(weights)
+    assert_close(tangent, 4 * in_float64(inputs, dy)["y"])  # It is linear in each of the four.
+
+
 @pytest.mark.parametrize("ids", [[0, -1], [7, 0], [-1, -1]])
 def test_a_masked_slot_gives_the_activations_parameters_no_gradient(implementation, ids):
     inputs, _ = uniform_layer(1, 1, 1, [1], 1, jnp.bfloat16)

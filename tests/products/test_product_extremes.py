@@ -46,6 +46,51 @@ def test_a_float32_cotangent_meets_float16_factors_at_any_scale(implementation, 
         assert_close(gradient, 16 * value * dy)
 
 
+def small_integers(seed, *shapes, dtype=np.float16):
+    random = np.random.default_rng(seed)
+    return [random.integers(-2, 3, shape).astype(dtype) for shape in shapes]
+
+
+def rescaling_product(op, implementation):
+    """One whose pullback rescales, and the same in float64."""
+    wide, scale = {"out_dtype": jnp.float32, "implementation": implementation}, np.arange(8, dtype=np.float32) / 2
+    product = {
+        "grouped_matmul": lambda x, w: jc.grouped_matmul(x, w[None], [8], **wide),
+        "matmul": functools.partial(jc.matmul, **wide),
+        "multi_matmul": lambda x, w: jc.multi_matmul([x], [w], **wide)[0],
+        "row_scale": lambda x, w: jc.grouped_matmul(x, w[None], [8], row_scale=scale, implementation=implementation),
+    }[op]
+    return product, lambda x, w: np.float64(x) @ np.float64(w) * (scale[:, None] if op == "row_scale" else 1)
+
+
+@pytest.mark.parametrize("op", ["grouped_matmul", "matmul", "multi_matmul", "row_scale"])
+def test_the_transpose_of_a_float16_pullback_is_the_tangent(implementation, op):
+    product, exact = rescaling_product(op, implementation)
+    x, dx, w, dw = small_integers(0, (8, 16), (8, 16), (16, 8), (16, 8))
+
+    @jax.jit
+    def tangent(x, w, dx, dw):
+        y, pull = jax.vjp(product, x, w)
+        return jax.linear_transpose(pull, y)((dx, dw))[0]
+
+    assert_close(tangent(x, w, dx, dw), exact(dx, w) + exact(x, dw))
+
+
+@pytest.mark.parametrize("op", ["matmul", "row_scale"])
+def test_a_mapped_float16_pullback_is_linear_in_the_cotangent_and_in_the_other_factor(implementation, op):
+    product, exact = rescaling_product(op, implementation)
+    xs, w, dws, dy = small_integers(1, (2, 8, 16), (16, 8), (2, 16, 8), (8, 8))
+    dy = dy.astype(jax.eval_shape(product, xs[0], w).dtype)
+
+    def gradients(xs, dy):
+        return jax.vmap(lambda x: jax.vjp(functools.partial(product, x), w)[1](dy)[0])(xs)
+
+    (for_dy,) = jax.jit(jax.linear_transpose(functools.partial(gradients, xs), dy))(dws)
+    assert_close(for_dy, exact(xs, dws).sum(0))
+    (for_xs,) = jax.jit(jax.linear_transpose(lambda xs: gradients(xs, dy), xs))(dws)
+    assert_close(for_xs, exact(dy, dws.mT))
+
+
 def test_a_dropped_rows_scale_does_not_reach_a_mapped_alpha(implementation):
     x, w = full(1, 3, 8), full(1, 1, 8, 8)
     options = {"gather": [0, -1, 2], "row_scale": np.float32([2, np.nan, np.nan]), "implementation": implementation}
