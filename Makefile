@@ -24,7 +24,7 @@ demo: build .venv/.has-base
 test: build .venv/.has-test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# Needs a GPU and compute-sanitizer. See docs/testing.md.
+# Needs a GPU and compute-sanitizer. See docs/architecture.md.
 trust: build .venv/.has-test
 	PYTHON=$(BIN)/python tests/trust.sh
 

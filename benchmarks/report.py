@@ -1,8 +1,9 @@
 """Writes the results of runs into the README and the docs, as tables and a chart.
 
 It fills in what lies between `<!-- results: KIND SUITE... -->` and `<!-- /results -->`. KIND is `summary`, `tables`,
-`chart` (bars), `curve` (time against m) or `overview` (the summary, as bars). Without a SUITE, `summary` and `overview`
-show the headlines, and the others everything. A page has one picture at most.
+`wall` (tables in which other libraries appear only as in the headlines), `chart` (bars), `curve` (time against m) or
+`overview` (the summary, as bars). Without a SUITE, `summary` and `overview` show the headlines, and the others
+everything. A page has at most one picture of each kind.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from benchmarks.ratios import Row, Table
 ROOT = Path(__file__).resolve().parent.parent
 OVERVIEW = "docs/overview.svg"
 SECTION = re.compile(
-    r"(<!-- results: (summary|tables|chart|curve|overview)((?: \S+)*) -->\n).*?(<!-- /results -->)", re.DOTALL
+    r"(<!-- results: (summary|tables|wall|chart|curve|overview)((?: \S+)*) -->\n).*?(<!-- /results -->)", re.DOTALL
 )
 
 
@@ -75,9 +76,14 @@ def fill_in(page: Path, tables: list[Table]) -> str:
         opening, kind, suites, closing = match.groups()
         shown = [table for table in tables if not suites or table.comparison.suite in suites.split()]
         shown = list(ratios.headlines(shown)) if kind in ("summary", "overview") and not suites else shown
+        if kind == "wall":
+            shown = [
+                *ratios.headlines(shown),
+                *(table for table in shown if ratios.OURS.name in table.comparison.peers),
+            ]
         if not shown:
             return match.group()
-        picture = page.with_suffix(".svg")
+        picture = page.with_name(f"{page.stem}-curve.svg" if kind == "curve" else f"{page.stem}.svg")
         if kind == "chart":
             from benchmarks import chart  # Only the pictures need Matplotlib.
 

@@ -58,6 +58,7 @@ class Quantized(abc.ABC):
 
     @property
     def ndim(self) -> int:
+        """That of the float array."""
         return len(self.shape)
 
     @property

@@ -43,6 +43,7 @@ class Linear(_Layer):
         self._add_parameters((self.in_features, self.out_features), self.kernel_init)
 
     def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """[..., in_features] to [..., out_features]."""
         return _layers.apply_linear(self, x, out_sharding)
 
 
@@ -57,6 +58,7 @@ class GroupedLinear(_Layer):
         self._add_parameters((self.num_groups, self.in_features, self.out_features), per_matrix(self.kernel_init))
 
     def __call__(self, x: jax.Array, group_sizes: jax.Array, **options: Any) -> jax.Array:
+        """[rows, in_features] to [rows, out_features]. `options` are `grouped_matmul`'s, such as `gather`."""
         return _layers.apply_grouped_linear(self, x, group_sizes, options)
 
 
@@ -95,6 +97,7 @@ class MoE(_Layer):
         )
 
     def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
+        """[..., features] to the same shape; with `return_aux`, also a record of `balance_loss` and `group_sizes`."""
         return _layers.apply_moe(self, x, self._active_axis_name(), return_aux)
 
     @linen.nowrap

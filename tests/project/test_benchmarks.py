@@ -136,6 +136,14 @@ def test_the_readmes_chart_shows_the_stored_runs_headlines():
     assert {f"{table.mean:.2f}" for table in headlines} <= set(texts)
 
 
+def test_the_performance_pages_tables_are_those_of_the_stored_runs(tmp_path):
+    runs = [json.loads(path.read_text()) for path in sorted(report.ROOT.glob("benchmarks/results/*.json"))]
+    text = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    page = tmp_path / "performance.md"
+    page.write_text(text, encoding="utf-8")
+    assert report.fill_in(page, list(ratios.tables(runs))) == text, "run python -m benchmarks.report"
+
+
 def test_no_ratio_spans_two_runs():
     runs = [made_up_run(("a", OURS.name, 100, 110)), made_up_run(("a", "PyTorch", 300, 310))]
     assert not list(ratios.tables(runs))

@@ -1,5 +1,6 @@
 """The documentation's examples run, and those that compute the same layer agree."""
 
+import functools
 import re
 
 import jax
@@ -13,6 +14,7 @@ import jax_cutlass as jc
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+@functools.cache
 def run_examples(page):
     if jax.device_count() < 4:
         pytest.skip("the examples make meshes of four of the default devices")
@@ -21,7 +23,7 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["api.md", "sharding.md", "quantized.md", "irregular.md"])
+@pytest.mark.parametrize("page", ["products.md", "quantization.md", "serving.md"])
 def test_the_examples_pass_their_own_assertions(page):
     assert jnp.isfinite(run_examples(page)["y"]).all()
 
@@ -37,10 +39,14 @@ def test_explicit_axes_is_the_remedy_that_explain_names_and_gathers_nothing():
 
 
 @pytest.mark.parametrize(
-    ("page", "variants"),
-    [("moe.md", ["y_ragged_dot", "y_by_hand", "y_explicit", "y_expert_parallel"]), ("flax.md", ["y_linen"])],
-    ids=["moe", "flax"],
+    ("page", "twins"),
+    [
+        ("training.md", {"y_ragged_dot": "y", "y_by_hand": "y", "y_function": "y_fused", "y_linen": "y_nnx"}),
+        ("sharding.md", {"y_explicit": "y_one_device", "y_expert_parallel": "y_one_device"}),
+    ],
+    ids=["training", "sharding"],
 )
-def test_the_examples_run_and_agree(page, variants):
+def test_the_examples_run_and_agree(page, twins):
     names = run_examples(page)
-    assert_all_close({name: names[name] for name in variants}, [names["y"]] * len(variants), jnp.bfloat16)
+    expected = {name: names[twin] for name, twin in twins.items()}
+    assert_all_close({name: names[name] for name in twins}, expected, jnp.bfloat16)
