@@ -140,7 +140,7 @@ def check_moe(layer, dtype):
         {"activation": jc.SwiGLU(None, 1.702, 1), "shared_features": 8},
         {"activation": "relu2"},
     ],
-    ids=["default", "unnormalised", "callable"],
+    ids=["default", "unnormalised", "callable", "SwiGLU", "relu2"],
 )
 def test_moe_matches_the_oracle(options):
     check_moe(make_moe(**options), jnp.float32)
