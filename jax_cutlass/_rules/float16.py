@@ -75,6 +75,7 @@ class _Pullback(Composite[_PullbackOperands]):
             return jax.vmap(element.steps, [self.batches[0][1]])(operands)
         leaves = (leaf if shape is None else shape for leaf, shape in zip(operands.known, self.linear, strict=True))
         gradients = jax.tree.leaves(self.kernel.pull_back(self.tree.unflatten(leaves), operands.cotangents))
+        tree: Any
         shapes, tree = jax.tree.flatten(self.results(operands))
         return tree.unflatten(gradient.astype(shape.dtype) for gradient, shape in zip(gradients, shapes, strict=True))
 
@@ -87,6 +88,7 @@ class _Pullback(Composite[_PullbackOperands]):
 
     def transpose(self, operands: _PullbackOperands, cotangents: Any) -> _PullbackOperands:
         """A linear function is its own derivative anywhere, and at zero the unit is 1."""
+        tree: Any
         leaves, tree = jax.tree.flatten(operands)
         like = jax.tree.leaves(cotangents)[0]
         zeros = {

@@ -45,7 +45,7 @@ class LayerTangent(Composite[TangentOperands]):
         def first(inputs: tuple[Tokens, Experts]) -> Array:
             return preactivation(product_with(options, experts.w_in, wide), up_operands(*inputs, routes))
 
-        def second(inputs: tuple[Any, ...]) -> Array:
+        def second(inputs: tuple[Array, Tokens, Experts]) -> Array:
             return down(options, options.activation.apply(inputs[0]).astype(tokens.x.dtype), *inputs[1:], routes)
 
         d_pre = jvp_through(first, (tokens, experts), operands.tangents)
