@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._activations import Activation, ActivationLike, as_activation
 from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
 from jax_cutlass._core import Implementation, launch, on_shards
-from jax_cutlass._core.arguments import count, float_array, index_array, with_shape
+from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
 from jax_cutlass._formats import Halves, Quantized, halves
 from jax_cutlass._rules.layer import run_experts
 from jax_cutlass._rules.layer_forward import Experts, Options, Tokens
@@ -59,6 +59,7 @@ def moe(
     activation: ActivationLike = "swiglu",
     bias_in: ArrayLike | Sequence[ArrayLike] | None = None,
     bias_out: ArrayLike | None = None,
+    transpose_w: bool = False,
     axis_name: AxisName | None = None,
     quantize: str | None = None,
     implementation: Implementation = None,
@@ -78,6 +79,8 @@ def moe(
         or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
       bias_in: `[e, w_in.shape[-1]]`, or a pair.
       bias_out: `[e, h]`.
+      transpose_w: whether the weights have their last two axes swapped, as PyTorch stores them: `w_in` is then
+        `[e, 2i, h]`, or a pair of `[e, i, h]`, and `w_out` is `[e, h, i]`. Neither is copied.
       axis_name: inside `shard_map`, the mesh axis (or axes) that both tokens and experts are split over. Ids are then
         global, and the layer exchanges the tokens.
       quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, in the backward pass too.
@@ -85,12 +88,15 @@ def moe(
     """
     function = as_activation(activation)
     tokens = _tokens(x, expert_ids, gates)
-    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, function)
+    transpose_w = flag("transpose_w", transpose_w)
+    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, function, transpose_w)
 
-    options = Options(function, wants_fp8(quantize), implementation, jax.default_matmul_precision.value)
+    options = Options(function, wants_fp8(quantize), transpose_w, implementation, jax.default_matmul_precision.value)
     layer = functools.partial(run_experts, options)
     splits_columns = isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple))
-    return run_sharded(layer, tokens, experts, axis_name=axis_name, elementwise=splits_columns)
+    return run_sharded(
+        layer, tokens, experts, axis_name=axis_name, elementwise=splits_columns, is_transposed=options.is_transposed
+    )
 
 
 def _expert_ids(expert_ids: ArrayLike) -> Array:
@@ -118,24 +124,38 @@ def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
     return Tokens(x, ids, with_shape("gates", gates, ids.shape, "that of expert_ids"))
 
 
-def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Any) -> Experts:
+def _experts(
+    x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Any, transpose_w: bool
+) -> Experts:
     w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
-    if w_out.ndim != 3 or w_out.shape[2] != h:
-        raise ValueError(f"w_out must have shape [e, i, h] with h = x.shape[-1] = {h}, got {w_out.shape}.")
-    e, i, _ = w_out.shape
+
+    def stored(*axes: Any) -> tuple[Any, ...]:
+        """A weight's axes, from their usual order to the caller's, or back."""
+        return (axes[0], axes[2], axes[1]) if transpose_w else axes
+
+    def layout(*axes: str) -> str:
+        return f"[{', '.join(stored(*axes))}]"
+
+    if w_out.ndim != 3 or stored(*w_out.shape)[2] != h:
+        raise ValueError(
+            f"w_out must have shape {layout('e', 'i', 'h')} with h = x.shape[-1] = {h}, got {w_out.shape}."
+        )
+    e, i, _ = stored(*w_out.shape)
 
     paired, weights = isinstance(w_in, tuple), halves(w_in)
     if callable(activation):
-        width, layout = (weights[0].shape or (0,))[-1], "[e, h, width]"
+        width, wanted = stored(*weights[0].shape)[2] if weights[0].ndim == 3 else 0, layout("e", "h", "width")
     elif paired and not activation.gated:
-        raise ValueError(f'w_in is a pair, but activation "{activation.name}" has no gate: pass one [e, h, i] array.')
+        one = layout("e", "h", "i")
+        raise ValueError(f'w_in is a pair, but activation "{activation.name}" has no gate: pass one {one} array.')
     else:
-        width, layout = (2 * i, "[e, h, 2i]") if activation.gated and not paired else (i, "[e, h, i]")
-        layout += f' for activation "{activation.name}"'
+        width, name = (2 * i, "2i") if activation.gated and not paired else (i, "i")
+        wanted = f'{layout("e", "h", name)} for activation "{activation.name}"'
     for w in weights:
-        with_shape("each half of w_in" if paired else "w_in", w, (e, h, width), f"{layout}, as w_out is [e, i, h]")
-        check_kinds(x, "w_in", w)
-    check_kinds(x, "w_out", w_out)
+        meaning = f"{wanted}, as w_out is {layout('e', 'i', 'h')}"
+        with_shape("each half of w_in" if paired else "w_in", w, stored(e, h, width), meaning)
+        check_kinds(x, "w_in", w, transpose_w)
+    check_kinds(x, "w_out", w_out, transpose_w)
     if len({isinstance(w, Quantized) and type(w) for w in weights}) > 1:
         raise TypeError(f"the halves of w_in must be quantized alike, got {' and '.join(map(repr, weights))}.")
 
@@ -143,7 +163,13 @@ def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activ
         bias_in = _bias_in(_halves("bias_in", bias_in, float_array), (e, width * len(weights)), paired)
     if bias_out is not None:
         bias_out = with_shape("bias_out", float_array("bias_out", bias_out), (e, h), "[e, h]")
+    if transpose_w:
+        w_in, w_out = jax.tree.map(lambda w: w.mT if _is_quantized(w) else w, (w_in, w_out), is_leaf=_is_quantized)
     return Experts(w_in, w_out, bias_in, bias_out)
+
+
+def _is_quantized(weight: Any) -> bool:
+    return isinstance(weight, Quantized)
 
 
 def _bias_in(bias: Halves, shape: tuple[int, int], paired: bool) -> Halves:

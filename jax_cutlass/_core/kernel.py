@@ -24,6 +24,8 @@ class Kernel(abc.ABC, Generic[Operands]):
     """
 
     name: ClassVar[str]
+    is_worth_saving: ClassVar[bool] = True
+    """Whether `products_saveable` keeps its results."""
 
     implementation: Implementation
 

@@ -40,7 +40,9 @@ def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
 
 def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that keeps the results of this library's products and of XLA's own dots."""
-    return primitive is kernel_p or jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+    if primitive is kernel_p:
+        return params["kernel"].is_worth_saving
+    return jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
 
 
 def abstract_operands(tree: PyTreeDef, leaves: Sequence[Any]) -> Any:
@@ -75,7 +77,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: Py
 
 
 def _count_partitions(ctx: mlir.LoweringRuleContext) -> int:
-    return ctx.module_context.module.operation.attributes["mhlo.num_partitions"].value
+    return ctx.module_context.module.operation.attributes["mhlo.num_partitions"].value  # type: ignore[attr-defined]
 
 
 def _warn_once_per_program(ctx: mlir.LoweringRuleContext, reason: str) -> None:

@@ -1,11 +1,13 @@
 """The launch of a grouped product's weight gradient."""
 
+from typing import NamedTuple
+
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
-from jax_cutlass._cuda.call import Attributes, Launch, call
+from jax_cutlass._cuda.call import Launch, call
 from jax_cutlass._cuda.dtypes import kernel_dtype
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._cuda.plans.choose import choose_plan
@@ -14,24 +16,47 @@ from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._product import WeightGradientOperands
 
 
+class _Factor(NamedTuple):
+    rows: Array
+    gather: Array | None
+    start: int
+    stop: int
+    """With `start`, the columns that are used."""
+
+
 def weight_gradient(
-    operands: WeightGradientOperands, *, num_groups: int, b_columns: tuple[int, int] | None, out_dtype: DTypeLike
+    operands: WeightGradientOperands,
+    *,
+    num_groups: int,
+    b_columns: tuple[int, int] | None,
+    transposed: bool,
+    out_dtype: DTypeLike,
 ) -> Array:
     """`out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad index."""
-    a, b, m = operands.a, operands.b, operands.m
+    m, factors = (
+        operands.m,
+        [
+            _Factor(operands.a, operands.a_index, 0, operands.a.shape[1]),
+            _Factor(operands.b, operands.b_index, *(b_columns or (0, operands.b.shape[1]))),
+        ],
+    )
+    a, b = factors[::-1] if transposed else factors
     group_sizes = sizes_or_equal(operands.group_sizes, num_groups, m)
-    start, stop = b_columns or (0, b.shape[1])
-    k, n = a.shape[1], stop - start
-    sizes = Sizes(m, k, n, num_groups, len(group_sizes), role="weight gradient", gathers=operands.a_index is not None)
+    k, n = a.stop - a.start, b.stop - b.start
+    sizes = Sizes(m, k, n, num_groups, len(group_sizes), role="weight gradient", gathers=a.gather is not None)
     plan = choose_plan(sizes, this_gpu())
-    # Wide loads need the columns to start on a 16-byte boundary in every row.
-    if start % plan.multiple or (sizes.is_aligned and (start | b.shape[1]) % ALIGNMENT):
-        b, start = b[:, start:stop], 0
     note(plan)
     note("ragged k, in 16 bits")
-    note("fused gather", when=operands.a_index is not None or operands.b_index is not None)
-    buffers = operands._replace(a=pad(a, plan.multiple), b=pad(b, plan.multiple), group_sizes=group_sizes)._asdict()
-    out = ShapeDtypeStruct((num_groups, k, aligned(n, plan.multiple)), kernel_dtype(out_dtype, a.dtype))
-    attributes: Attributes = {"family": plan.family, **plan.attributes, "first_b_column": start}
+    note("fused gather", when=a.gather is not None or b.gather is not None)
+
+    buffers = operands._replace(group_sizes=group_sizes)._asdict()
+    attributes: dict[str, int | str] = {"family": plan.family, **plan.attributes}
+    for name, (rows, index, start, stop) in (("a", a), ("b", b)):
+        # Wide loads need the columns to start on a 16-byte boundary in every row.
+        if start % plan.multiple or (sizes.is_aligned and (start | rows.shape[1]) % ALIGNMENT):
+            rows, start = rows[:, start:stop], 0
+        buffers |= {name: pad(rows, plan.multiple), f"{name}_index": index}
+        attributes |= {f"first_{name}_column": start} if start or name == "b" else {}
+    out = ShapeDtypeStruct((num_groups, k, aligned(n, plan.multiple)), kernel_dtype(out_dtype, operands.a.dtype))
     launch = Launch("weight_gradient", buffers, {"out": out, **plan.scratch}, attributes)
     return call(launch)["out"][:, :, :n].astype(out_dtype)

@@ -246,10 +246,13 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
 
     num_groups: int
     b_columns: tuple[int, int] | None = None
+    transposed: bool = False
+    """Whether each `out[j]` is transposed. Without `b_columns`, swapping the factors does the same."""
 
     def results(self, operands: WeightGradientOperands) -> ShapeDtypeStruct:
         start, stop = self.b_columns or (0, operands.b.shape[1])
-        return ShapeDtypeStruct((self.num_groups, operands.a.shape[1], stop - start), self.out_dtype)
+        sides = operands.a.shape[1], stop - start
+        return ShapeDtypeStruct((self.num_groups, *sides[:: -1 if self.transposed else 1]), self.out_dtype)
 
     def prefers_xla(self, operands: WeightGradientOperands) -> str | None:
         groups, k, n = self.results(operands).shape
@@ -273,7 +276,11 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
         operands = operands._replace(a=operands.a.astype(element), b=operands.b.astype(element))
         return _cuda.weight_gradient(
-            operands, num_groups=self.num_groups, b_columns=self.b_columns, out_dtype=self.out_dtype
+            operands,
+            num_groups=self.num_groups,
+            b_columns=self.b_columns,
+            transposed=self.transposed,
+            out_dtype=self.out_dtype,
         )
 
     def _in_fp8(self, operands: WeightGradientOperands, quantize: Callable[..., Fp8Array]) -> tuple[Fp8Array, Fp8Array]:
@@ -282,6 +289,8 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return quantize(a, ACTIVATION_BLOCK), quantize(b, WEIGHT_BLOCK)
 
     def portable(self, operands: WeightGradientOperands) -> Array:
+        if self.transposed:
+            return dataclasses.replace(self, transposed=False).portable(operands).mT
         a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
         b = self._columns(b)
         if group_sizes is None:
@@ -322,7 +331,9 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         a, b, group_sizes, a_index, b_index, alpha, offset = operands
         for_a = isinstance(a, ShapeDtypeStruct)
         (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))
-        kernel = self._derive(GroupedProduct, out_dtype=x.dtype, num_rows=target.shape[0], transpose_w=for_a)
+        kernel = self._derive(
+            GroupedProduct, out_dtype=x.dtype, num_rows=target.shape[0], transpose_w=for_a != self.transposed
+        )
         w, unit = narrowed(cotangents, x.dtype)
         alpha = _times(alpha, unit)
         gradient = launch(kernel, ProductOperands(x, w, group_sizes, gather, scatter, alpha=alpha, group_offset=offset))

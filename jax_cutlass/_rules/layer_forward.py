@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core.rows import take_rows
@@ -39,9 +41,14 @@ class Options(NamedTuple):
     """An `Activation`, or a function."""
     quantize: bool
     """Whether float weights, and what they multiply, are rounded to FP8."""
+    transpose_w: bool
+    """Whether float weights have their last two axes swapped. Quantized ones never do, since theirs swap for free."""
     implementation: Implementation
     precision: Any
     """JAX's default when the layer was called: a `jax.default_matmul_precision` block ends before lowering."""
+
+    def is_transposed(self, w: Any) -> bool:
+        return self.transpose_w and is_float(w)
 
     def of_product(self) -> dict[str, Any]:
         return {"implementation": self.implementation, "precision": self.precision}
@@ -49,22 +56,25 @@ class Options(NamedTuple):
 
 def route(options: Options, tokens: Tokens, experts: Experts) -> Routes:
     kernel = Route(implementation=options.implementation, num_experts=experts.w_out.shape[0])
-    return launch(kernel, RouteOperands(tokens.expert_ids))
+    routes = launch(kernel, RouteOperands(tokens.expert_ids))
+    return jax.tree.map(lambda array: checkpoint_name(array, "moe_routing"), routes)
 
 
 def product_with(options: Options, w: Any, dtype: Any) -> GroupedProduct:
-    return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=options.quantize and is_float(w))
+    quantize, transpose_w = options.quantize and is_float(w), options.is_transposed(w)
+    return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=quantize, transpose_w=transpose_w)
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
     """The layer, for an activation that is a function."""
     routes = route(options, tokens, experts)
     pre = preactivation(product_with(options, experts.w_in, tokens.x.dtype), up_operands(tokens, experts, routes))
-    act, shape = options.activation(_with_stand_ins(pre, routes)), (len(pre), experts.w_out.shape[1])
+    act = options.activation(_with_stand_ins(checkpoint_name(pre, "moe_preactivation"), routes))
+    shape = len(pre), experts.w_out.shape[1 + options.is_transposed(experts.w_out)]
     if getattr(act, "shape", None) != shape:
         raise ValueError(
             f"activation must map the projection {pre.shape} to an array of shape {shape}, whose width is "
-            f"w_out.shape[1], but it gave {getattr(act, 'shape', type(act))}."
+            f"the i of w_out, but it gave {getattr(act, 'shape', type(act))}."
         )
     return down(options, act.astype(pre.dtype), tokens, experts, routes)
 
@@ -93,12 +103,15 @@ def down(options: Options, act: Array, tokens: Tokens, experts: Experts, routes:
 
 def _for_each_pass(options: Options, experts: Experts, contract_axes: tuple[int, ...]) -> list[Experts]:
     """The experts as the forward pass (-2) and the backward one (-1) multiply by them. Quantizing reads them once."""
-    kernel = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=contract_axes)
+    stored_axes = tuple(-3 - axis if options.transpose_w else axis for axis in contract_axes)
+    kernel = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=stored_axes)
 
     def versions(w: Any) -> Any:
         if isinstance(w, tuple):
             return list(zip(*map(versions, w), strict=True))
-        return launch(kernel, QuantizeOperands(w)) if options.quantize and is_float(w) else [w] * len(contract_axes)
+        if not (options.quantize and is_float(w)):
+            return [w] * len(contract_axes)
+        return [version.mT if options.transpose_w else version for version in launch(kernel, QuantizeOperands(w))]
 
     pairs = zip(versions(experts.w_in), versions(experts.w_out), strict=True)
     return [experts._replace(w_in=w_in, w_out=w_out) for w_in, w_out in pairs]
@@ -117,9 +130,14 @@ class Residuals(NamedTuple):
 def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> tuple[Array, Residuals]:
     """The layer, and, if it is to `keep` them, what its derivatives need."""
     routes, passes = route(options, tokens, experts), _for_each_pass(options, experts, (-2, -1) if keep else (-2,))
-    up = ActivatedProduct(
-        **options.of_product(), out_dtype=tokens.x.dtype, activation=options.activation, keep_preactivation=keep
-    )
     operands = up_operands(tokens, passes[0], routes)
+    up = ActivatedProduct(
+        **options.of_product(),
+        out_dtype=tokens.x.dtype,
+        transpose_w=options.is_transposed(operands.w),
+        activation=options.activation,
+        keep_preactivation=keep,
+    )
     act, pre = launch(up, operands) if fuses_activation(operands.w, up.activation) else up.unfused(operands)
+    pre = checkpoint_name(pre, "moe_preactivation") if keep else None
     return down(options, act, tokens, passes[0], routes), Residuals(tokens, experts, passes[-1], routes, pre)

@@ -67,7 +67,9 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     row_gates = take_rows(gates.ravel(), order)
-    gradient = ActivationGradient(**shared, out_dtype=x.dtype, activation=options.activation)
+    gradient = ActivationGradient(
+        **shared, out_dtype=x.dtype, transpose_w=not options.is_transposed(factors.w_out), activation=options.activation
+    )
     operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
     if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
         d_pre, gated_act, d_row_gates = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
@@ -79,14 +81,17 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
         if not is_float(parameter):
             return None
-        kernel = WeightGradient(**shared, out_dtype=parameter.dtype, num_groups=len(parameter), b_columns=columns)
+        transposed = options.transpose_w and parameter.ndim == 3
+        kernel = WeightGradient(
+            **shared, out_dtype=parameter.dtype, num_groups=len(parameter), b_columns=columns, transposed=transposed
+        )
         return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows)).reshape(parameter.shape)
 
     def gradient_of_halves(parameter: Any, **rows: Any) -> Any:
         rows |= {"b": d_pre, "alpha": d_pre_unit}
         if not isinstance(parameter, tuple):
             return gradient_of(parameter, None, **rows)
-        (gate, up), i = parameter, parameter[0].shape[-1]
+        (gate, up), i = parameter, d_pre.shape[1] // 2
         return gradient_of(gate, (0, i), **rows), gradient_of(up, (i, 2 * i), **rows)
 
     # A bias is the weight of an input that is always 1.
@@ -100,7 +105,9 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         else gradient_of(bias_out, a=gated_ones, b=dy, b_index=tokens, alpha=gate_unit),
     )
 
-    product = GroupedProduct(**shared, out_dtype=term_dtype(x.dtype), transpose_w=True)
+    product = GroupedProduct(
+        **shared, out_dtype=term_dtype(x.dtype), transpose_w=not options.is_transposed(factors.w_in)
+    )
     d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit))
     dx = launch(Combine(implementation=options.implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))
 

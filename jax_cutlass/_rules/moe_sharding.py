@@ -31,7 +31,13 @@ def bound_axes(axis_name: AxisName | None) -> MeshAxes:
 
 
 def run_sharded(
-    layer: Layer, tokens: Tokens, experts: Experts, *, axis_name: AxisName | None, elementwise: bool
+    layer: Layer,
+    tokens: Tokens,
+    experts: Experts,
+    *,
+    axis_name: AxisName | None,
+    elementwise: bool,
+    is_transposed: Callable[[Any], bool],
 ) -> Array:
     """Runs `layer` on each device's share. The result is sharded like `x`.
 
@@ -40,8 +46,13 @@ def run_sharded(
     columns of `w_in`. Whatever else is sharded is gathered first, as FSDP wants.
     """
     manual_axes = bound_axes(axis_name)
-    x_spec, w_out_spec = spec_of(tokens.x), logical_spec(experts.w_out)
-    w_in_spec = logical_spec(halves(experts.w_in)[0])
+
+    def stored(weight: Any, *dimensions: MeshAxes) -> tuple[MeshAxes, ...]:
+        """A weight's dimensions, from their usual order to its own, or back."""
+        return (dimensions[0], dimensions[2], dimensions[1]) if is_transposed(weight) else dimensions
+
+    x_spec = spec_of(tokens.x)
+    w_in_spec, w_out_spec = (stored(w, *logical_spec(halves(w)[0])) for w in (experts.w_in, experts.w_out))
     token_axes = sum(x_spec[:-1], ())
     expert_axes = w_out_spec[0] or w_in_spec[0]
     inner_axes = _without(w_out_spec[1], token_axes + expert_axes) or _without(w_in_spec[2], token_axes + expert_axes)
@@ -65,7 +76,8 @@ def run_sharded(
         return psum(y, summed_axes) if summed_axes else y
 
     def spec(weight: Any, *dimensions: MeshAxes) -> Any:
-        return leaf_specs(weight, partition_spec(expert_axes, *dimensions))
+        axes = stored(weight, expert_axes, *dimensions) if len(dimensions) == 2 else (expert_axes, *dimensions)
+        return leaf_specs(weight, partition_spec(*axes))
 
     token_spec = partition_spec(*x_spec[:-1], ())
     expert_specs = Experts(

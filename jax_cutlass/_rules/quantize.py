@@ -22,6 +22,7 @@ class Quantize(Kernel[QuantizeOperands]):
     """`a` as an `Fp8Array` for each of `contract_axes`."""
 
     name = "quantize"
+    is_worth_saving = False  # It is one pass over memory, and a weight's copy is as large as many activations.
 
     block: tuple[int, int]
     contract_axes: tuple[int, ...]

@@ -120,10 +120,34 @@ def test_frozen_weights_get_no_gradient_kernel():
     assert (T, H) in shapes and not {(E, H, 2 * I), (E, I, H)} & set(shapes)
 
 
-@pytest.mark.parametrize(("policy", "up_products"), [(None, 2), (jc.products_saveable, 1)], ids=["recompute", "save"])
-def test_remat_repeats_the_up_product_unless_the_policy_saves_it(policy, up_products):
+POLICIES = {
+    "recompute": (None, 2, 2),
+    "save": (jc.products_saveable, 1, 1),
+    "preactivation": (jax.checkpoint_policies.save_only_these_names("moe_preactivation"), 1, 2),
+    "routing": (jax.checkpoint_policies.save_only_these_names("moe_routing"), 2, 1),
+}
+
+
+def test_the_policy_keeps_no_fp8_copy():
+    inputs, ids, _ = arguments()
+
+    def kept(**options):
+        rematerialised = jax.checkpoint(
+            lambda inputs, ids: jc.moe(**inputs, expert_ids=ids, **options), policy=jc.products_saveable
+        )
+        return nbytes(
+            jax.eval_shape(
+                lambda inputs, ids: jax.vjp(lambda inputs: rematerialised(inputs, ids), inputs)[1], inputs, ids
+            )
+        )
+
+    assert kept(quantize="fp8") == kept()
+
+
+@pytest.mark.parametrize(("policy", "up_products", "sorts"), POLICIES.values(), ids=POLICIES)
+def test_remat_repeats_the_up_product_unless_the_policy_saves_it(policy, up_products, sorts):
     calls = ops(with_gradients(jax.checkpoint(layer, policy=policy)), *arguments())
-    assert calls.count("activated_product") == up_products
+    assert calls.count("activated_product") == up_products and calls.count("route") == sorts
     assert calls.count("grouped_product") == calls.count("combine") == 2
 
 
