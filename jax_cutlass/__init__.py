@@ -10,6 +10,7 @@ from jax_cutlass._api.grouped import grouped_matmul, ragged_dot
 from jax_cutlass._api.moe import Routing, moe, route
 from jax_cutlass._api.multi import multi_matmul
 from jax_cutlass._api.quantize import quantize_fp8
+from jax_cutlass._api.ragged import ragged_dot_general
 from jax_cutlass._checkpoint import load_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._formats.fp8 import Fp8Array
@@ -35,6 +36,7 @@ __all__ = [
     "quantize_fp8",
     "quantize_int4",
     "ragged_dot",
+    "ragged_dot_general",
     "route",
 ]
 

@@ -23,21 +23,27 @@ def wants_fp8(quantize: Any) -> bool:
     return quantize is not None
 
 
-def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False) -> None:
+def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x") -> None:
     """Checks that some kernel multiplies these kinds of array."""
     if isinstance(x, Quantized) and not isinstance(x, Fp8Array):
-        raise TypeError(f"x cannot be an {type(x).__name__}, which is for weights: pass x.dequantize(jnp.bfloat16).")
+        raise TypeError(
+            f"{x_name} cannot be an {type(x).__name__}, which is for weights: pass {x_name}.dequantize(jnp.bfloat16)."
+        )
     if isinstance(x, Fp8Array) and x.contract_axis != -1:
-        raise ValueError("x is quantized along its rows, but k is its last axis: quantize it with contract_axis=-1.")
+        raise ValueError(
+            f"{x_name} is quantized along its rows, but k is its last axis: quantize it with contract_axis=-1."
+        )
     if isinstance(w, Quantized):
-        _check_quantized_weight(x, name, w, transpose_w)
+        _check_quantized_weight(x_name, x, name, w, transpose_w)
     elif isinstance(x, Fp8Array):
-        raise TypeError(f"x is an Fp8Array, so {name} must be one too, got {w.dtype}: pass quantize_fp8({name}).")
+        raise TypeError(
+            f"{x_name} is an Fp8Array, so {name} must be one too, got {w.dtype}: pass quantize_fp8({name})."
+        )
     elif x.dtype != w.dtype and (is_float(x) or is_float(w)):
         # Promoting silently would take a float32 weight off the tensor cores.
         raise TypeError(
-            f"x and {name} must share a dtype, got {x.dtype} and {w.dtype}: "
-            f"cast one of them, as in {name}.astype(x.dtype)."
+            f"{x_name} and {name} must share a dtype, got {x.dtype} and {w.dtype}: "
+            f"cast one of them, as in {name}.astype({x_name}.dtype)."
         )
 
 
@@ -54,10 +60,12 @@ def check_contraction(x: Any, w: Any, transpose_w: bool) -> int:
     return n
 
 
-def _check_quantized_weight(x: Any, name: str, w: Quantized, transpose_w: bool) -> None:
+def _check_quantized_weight(x_name: str, x: Any, name: str, w: Quantized, transpose_w: bool) -> None:
     if not (is_float(x) or (isinstance(x, Fp8Array) and isinstance(w, Fp8Array))):
         kind = "an Fp8Array" if isinstance(x, Fp8Array) else x.dtype
-        raise TypeError(f"{name} is an {type(w).__name__}, which cannot multiply x as {kind}: pass x in 16 bits.")
+        raise TypeError(
+            f"{name} is an {type(w).__name__}, which cannot multiply {x_name} as {kind}: pass {x_name} in 16 bits."
+        )
     if isinstance(w, Fp8Array) and w.block != WEIGHT_BLOCK:
         raise ValueError(f"{name} has block={w.block}, which is for activations: quantize it with block=(128, 128).")
     if w.contract_axis != (-1 if transpose_w else -2):

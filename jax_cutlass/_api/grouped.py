@@ -9,12 +9,12 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass._api.factors import check_contraction, factor, wants_fp8
-from jax_cutlass._api.lax_rules import like_lax
+from jax_cutlass._api.factors import check_contraction, check_kinds, factor, wants_fp8
+from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import group_edges
-from jax_cutlass._formats import float_dtype, is_float, logical_spec
+from jax_cutlass._formats import Quantized, float_dtype, is_float, logical_spec
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
@@ -124,12 +124,12 @@ def grouped_matmul(
         None if c is None else scales[1],
         group_offset,
     )
-    return _grouped(kernel, canonical_sharding(out_sharding, 2, x, w), operands)
+    return _grouped(canonical_sharding(out_sharding, 2, x, w), kernel, operands)
 
 
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: Any,
+    rhs: Any,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -142,15 +142,20 @@ def ragged_dot(
 
     `group_sizes`, `group_offset`, `out_sharding` and `implementation` are as in `grouped_matmul`. Rows beyond the last
     group are 0. Float32 operands take the portable path, unless `precision` is `BF16_BF16_F32` or `F16_F16_F32`.
+
+    `rhs` may be quantized, and then counts as having the dtype of `lhs`. Two FP8 operands run on the FP8 kernels,
+    unless `precision` asks for more.
     """
-    lhs = check.with_rank("lhs", check.as_array("lhs", lhs), 2, "[m, k]")
-    rhs = check.with_rank("rhs", check.as_array("rhs", rhs), 3, "[g, k, n]")
+    lhs = check.with_rank("lhs", lax_operand("lhs", lhs), 2, "[m, k]")
+    rhs = check.with_rank("rhs", lax_operand("rhs", rhs), 3, "[g, k, n]")
     if lhs.shape[1] != rhs.shape[1]:
         raise ValueError(f"lhs [m, k] and rhs [g, k, n] must agree on k, got shapes {lhs.shape} and {rhs.shape}.")
+    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
+        check_kinds(lhs, "rhs", rhs, x_name="lhs")
     group_sizes, group_offset = _groups(group_sizes, group_offset, "rhs", rhs.shape[0])
-    kernel, lhs, rhs = like_lax(lhs, rhs, precision, preferred_element_type, implementation)
+    product = functools.partial(_grouped, canonical_sharding(out_sharding, 2, lhs, rhs))
     operands = ProductOperands(lhs, rhs, group_sizes, group_offset=group_offset)
-    return _grouped(kernel, canonical_sharding(out_sharding, 2, lhs, rhs), operands)
+    return like_lax(product, operands, precision, preferred_element_type, implementation)
 
 
 def _groups(group_sizes: Any, group_offset: Any, weight: str, g: int) -> tuple[Array, Array | None]:
@@ -158,10 +163,16 @@ def _groups(group_sizes: Any, group_offset: Any, weight: str, g: int) -> tuple[A
     if group_offset is None:
         meaning = f"one for each group of {weight}, unless group_offset is given"
         return check.with_shape("group_sizes", sizes, (g,), meaning), None
+    return sizes, checked_offset(group_offset)
+
+
+def checked_offset(group_offset: Any) -> Array | None:
+    if group_offset is None:
+        return None
     offset = check.index_array("group_offset", group_offset)
     if offset.shape not in ((), (1,)):
         raise ValueError(f"group_offset must have shape () or (1,), got {offset.shape}.")
-    return sizes, offset.reshape(())
+    return offset.reshape(())
 
 
 def _result_rows(num_rows: Any, m: int, scatter: Array | None, c: Array | None) -> int:
@@ -178,7 +189,7 @@ def _result_rows(num_rows: Any, m: int, scatter: Array | None, c: Array | None) 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _grouped(kernel: GroupedProduct, out_sharding: NamedSharding | None, operands: ProductOperands) -> Array:
+def _grouped(out_sharding: NamedSharding | None, kernel: GroupedProduct, operands: ProductOperands) -> Array:
     # Indices are global, so the rows that they point into ("x rows" and "out rows") are whole on every device.
     out_labels = ("m" if operands.scatter is None else "out rows", "n")
     labels = ProductOperands(

@@ -17,7 +17,7 @@ from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
-from jax_cutlass._formats import PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float
+from jax_cutlass._formats import FLOAT, PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
@@ -43,7 +43,7 @@ class _GroupedKernel(DotKernel[Operands]):
         return super()._element(dtype)
 
     def is_dense(self, operands: Any) -> bool:
-        return operands.group_sizes is None and not self.quantize and is_float(operands[1])
+        return operands.group_sizes is None and not self.quantize and format_of(operands[1]) in (FLOAT, PLAIN_FP8)
 
     @abc.abstractmethod
     def _is_fp8(self, operands: Operands) -> bool:
@@ -170,6 +170,10 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
             return none._replace(bias=self._weight_gradient(ones, dy, bias.dtype, transposed=False)[:, 0])
         assert isinstance(row_scale, ShapeDtypeStruct), "jvp makes no other operand linear"
         return none._replace(row_scale=self._row_scale_gradient(operands, dy))
+
+    def weight_gradient(self, num_groups: int) -> "WeightGradient":
+        """The kernel with this arithmetic whose groups run along the contracted axis."""
+        return self._derive(WeightGradient, num_groups=num_groups)
 
     def _reversed(self, operands: ProductOperands, dy: Array) -> tuple["GroupedProduct", ProductOperands]:
         """The product that takes `dy` back to the shape of `x`."""

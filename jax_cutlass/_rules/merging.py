@@ -1,4 +1,4 @@
-"""Merges the problems of a `jax.vmap` into one launch."""
+"""Merges the problems of a `jax.vmap`, or of a batch dimension, into one launch."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, siz
 
     sizes = sizes_or_equal(operands.group_sizes, one.num_groups, one.m)
     edges = _batched_edges(sizes, operands.group_offset, one.num_groups, one.m, size)
-    rows = _MergedRows(edges, one.m, shared_groups=not own_weights)
+    rows = MergedRows(edges[:, None] if own_weights else edges[None], one.m)
     gather, scatter = rows.index(gather, one.x.shape[0], stacked=mapped.x), rows.index(scatter, num_rows, stacked=True)
     row_scale = None if row_scale is None else rows.values(row_scale)
     if mapped.alpha:  # A dropped row's scale may be NaN, which must not reach alpha's gradient.
@@ -67,7 +67,7 @@ def weight_gradient(kernel: Any, operands: WeightGradientOperands, mapped: Weigh
         merged = WeightGradientOperands(stacked(a, mapped.a, size), stacked(b, mapped.b, size), None)
     else:
         edges = _batched_edges(group_sizes, group_offset, kernel.num_groups, one.m, size)
-        rows = _MergedRows(edges, one.m, shared_groups=False)
+        rows = MergedRows(edges[:, None], one.m)
         merged = WeightGradientOperands(
             a=stacked(a, True, size) if mapped.a else a,
             b=stacked(b, True, size) if mapped.b else b,
@@ -83,35 +83,36 @@ def weight_gradient(kernel: Any, operands: WeightGradientOperands, mapped: Weigh
     return (alpha[:, None, None, None] * unscaled).astype(kernel.out_dtype)
 
 
-class _MergedRows:
-    """The work rows of `size` problems under vmap, rearranged into the work rows of one problem.
+class MergedRows:
+    """The work rows of several problems, rearranged into the work rows of one problem.
 
-    With `shared_groups`, group `j` of every problem joins one group. Otherwise the problems' groups follow one another.
-    Either way the rows that are in no group go last.
+    The problems come in sets. Group `j` of every problem in a set joins one group, and the sets' groups follow one
+    another, or with `groups_first` take turns. The rows that are in no group go last.
     """
 
-    def __init__(self, edges: Array, m: int, *, shared_groups: bool) -> None:
-        """`edges` is `[size, g + 1]`: `group_edges` of each problem."""
-        self._m, size = m, len(edges)
-        sizes, starts = jnp.diff(edges), edges[:, :-1] + m * iota(size)[:, None]
-        if shared_groups:
-            sizes, starts = sizes.T, starts.T
+    def __init__(self, edges: Array, m: int, *, groups_first: bool = False) -> None:
+        """`edges` is `[sets, problems in a set, g + 1]`: `group_edges` of each problem."""
+        self._m, size = m, math.prod(edges.shape[:2])
+        order = (2, 0, 1) if groups_first else (0, 2, 1)
+        sizes = jnp.diff(edges).transpose(order)
+        starts = (edges[..., :-1] + m * iota(size).reshape(*edges.shape[:2], 1)).transpose(order)
         run, place = locate(sizes.ravel(), size * m)
-        self.group_sizes = sizes.sum(1, dtype=jnp.int32) if shared_groups else sizes.ravel()
-        self._source = jnp.where(run < sizes.size, take_rows(starts.ravel(), run) + place, -1)
+        self.group_sizes = sizes.sum(2, dtype=jnp.int32).ravel()
+        self.source = jnp.where(run < sizes.size, take_rows(starts.ravel(), run) + place, -1)
+        """Each work row's place among those of all the problems, or -1."""
 
     def values(self, per_row: Array, fill: int = 0) -> Array:
         """Rearranges `[m]` or `[size, m]` values, one for each work row."""
-        return take_rows(per_row.ravel(), self._source if per_row.ndim == 2 else self._row(), fill)
+        return take_rows(per_row.ravel(), self.source if per_row.ndim == 2 else self._row(), fill)
 
     def index(self, index: Array | None, length: int, *, stacked: bool) -> Array:
         """Rearranges an index into `length` rows, of which each problem has its own if they are `stacked`."""
         merged = self._row() if index is None else self.values(index, fill=-1)
-        first = self._source // max(self._m, 1) * length if stacked else 0
+        first = self.source // max(self._m, 1) * length if stacked else 0
         return jnp.where(in_range(merged, length), first + merged, -1)
 
     def _row(self) -> Array:
-        return jnp.where(self._source < 0, -1, self._source % max(self._m, 1))
+        return jnp.where(self.source < 0, -1, self.source % max(self._m, 1))
 
 
 def _batched_edges(group_sizes: Array, group_offset: Array | None, num_groups: int, m: int, size: int) -> Array:
