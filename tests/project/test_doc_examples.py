@@ -50,3 +50,17 @@ def test_the_examples_run_and_agree(page, twins):
     names = run_examples(page)
     expected = {name: names[twin] for name, twin in twins.items()}
     assert_all_close({name: names[name] for name in twins}, expected, jnp.bfloat16)
+
+
+def test_accumulated_gradients_are_the_whole_batchs():
+    names = run_examples("training.md")
+    whole = jax.jit(jax.grad(names["summed_loss"]))((names["w_in"], names["w_out"]), names["batch"])
+    expected = dict(zip(("dw_in", "dw_out"), whole, strict=True))
+    assert_all_close({name: names[name] for name in expected}, expected, jnp.bfloat16)
+
+
+def test_the_trained_adapters_give_what_their_merged_weights_give():
+    names = run_examples("training.md")
+    y = jax.jit(names["lora_moe"])(names["adapters"], names["frozen"], *names["batch"])
+    assert names["losses"][-1] < 0.8 * names["losses"][0]  # So the adapters matter to the comparison.
+    assert_all_close({"y": y}, {"y": names["y_merged"]}, jnp.bfloat16)
