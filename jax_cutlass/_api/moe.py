@@ -16,6 +16,7 @@ from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
 from jax_cutlass._formats import Halves, Quantized, halves
+from jax_cutlass._rules.exchange import Exchange, ExchangeName
 from jax_cutlass._rules.layer import run_experts
 from jax_cutlass._rules.layer_forward import Experts, Options, Tokens
 from jax_cutlass._rules.moe_sharding import AxisName, run_sharded
@@ -61,6 +62,8 @@ def moe(
     bias_out: ArrayLike | None = None,
     transpose_w: bool = False,
     axis_name: AxisName | None = None,
+    exchange: ExchangeName = None,
+    capacity_factor: float = 1.25,
     quantize: str | None = None,
     implementation: Implementation = None,
 ) -> Array:
@@ -83,6 +86,11 @@ def moe(
         `[e, 2i, h]`, or a pair of `[e, i, h]`, and `w_out` is `[e, h, i]`. Neither is copied.
       axis_name: inside `shard_map`, the mesh axis (or axes) that both tokens and experts are split over. Ids are then
         global, and the layer exchanges the tokens.
+      exchange: how sharded tokens reach sharded experts, with `axis_name` or on an explicit mesh. "all_gather" sends
+        every token to every shard, "all_to_all" sends each shard only its own slots, and None takes the one that moves
+        fewer bytes.
+      capacity_factor: the size of "all_to_all"'s buffers, over an even share of the slots. Those that do not fit go in
+        further rounds, so it changes time and memory, and never drops a token.
       quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, in the backward pass too.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
@@ -95,7 +103,13 @@ def moe(
     layer = functools.partial(run_experts, options)
     splits_columns = isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple))
     return run_sharded(
-        layer, tokens, experts, axis_name=axis_name, elementwise=splits_columns, is_transposed=options.is_transposed
+        layer,
+        tokens,
+        experts,
+        Exchange(exchange, capacity_factor, implementation),
+        axis_name=axis_name,
+        elementwise=splits_columns,
+        is_transposed=options.is_transposed,
     )
 
 

@@ -13,6 +13,8 @@ from jax_cutlass._core.choice import choose
 from jax_cutlass._core.kernel import Composite
 from jax_cutlass._core.notes import describe
 from jax_cutlass._core.primitive import abstract_operands, kernel_p
+from jax_cutlass._core.remark import Remark
+from jax_cutlass._core.rounds import rounds_p
 from jax_cutlass._core.sharding import has_auto_axes
 
 _AUTO_SHARDED = (
@@ -72,6 +74,8 @@ def _runs_on_cuda(arguments: list[Any]) -> bool:
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
+        if equation.primitive is rounds_p:  # An exchange's further rounds repeat its first, and seldom run.
+            continue
         for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
 
@@ -84,6 +88,12 @@ def _is_auto_sharded(equation: JaxprEqn, meshes: list[AbstractMesh]) -> bool:
 def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
     kernel = equation.params["kernel"]
     operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
+    shapes = " ".join(
+        f"{jax.tree_util.keystr(path, simple=True, separator='.')}={leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+        for path, leaf in jax.tree.leaves_with_path(operands)
+    )
+    if isinstance(kernel, Remark) and (row := kernel.row()):
+        return [Call(kernel.name, shapes, "xla", *row)]
     if isinstance(kernel, Composite):
         steps = [eqn for eqn in _equations(jax.make_jaxpr(kernel.steps)(operands).jaxpr) if eqn.primitive is kernel_p]
         return [record for step in steps for record in _records(step, on_cuda, auto_sharded)]
@@ -93,10 +103,6 @@ def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call
         reason = f"will raise: {reason}"
     if auto_sharded and not (choice.implementation == "xla" and kernel.is_dense(operands)):
         reason = f"{reason}; {_AUTO_SHARDED}"
-    shapes = " ".join(
-        f"{jax.tree_util.keystr(path, simple=True, separator='.')}={leaf.dtype}[{','.join(map(str, leaf.shape))}]"
-        for path, leaf in jax.tree.leaves_with_path(operands)
-    )
     launched = "portable"
     if choice.implementation == "cutlass":
         launched = "none" if choice.obstacle and kernel.refusal(operands) else describe(kernel.cuda, operands)

@@ -39,7 +39,7 @@ def take_rows(array: Array, index: Array | None, fill: int = 0) -> Array:
     if index is None:
         return array
     if array.shape[0] == 0:
-        return jnp.full((index.shape[0], *array.shape[1:]), fill, array.dtype)
+        return jnp.full_like(array, fill, shape=(index.shape[0], *array.shape[1:]))
     return array.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 

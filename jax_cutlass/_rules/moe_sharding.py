@@ -7,14 +7,14 @@ import jax
 from jax import Array, lax
 
 from jax_cutlass._core import on_shards, spec_of
-from jax_cutlass._core.collectives import all_gather, psum, psum_scatter
+from jax_cutlass._core.collectives import psum
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import halves, leaf_specs, logical_spec
+from jax_cutlass._rules.exchange import Exchange, Layer
 from jax_cutlass._rules.layer_forward import Experts, Tokens
 from jax_cutlass._rules.portable import accumulator
 
 AxisName = str | MeshAxes
-Layer = Callable[[Tokens, Experts], Array]
 
 
 def bound_axes(axis_name: AxisName | None) -> MeshAxes:
@@ -34,6 +34,7 @@ def run_sharded(
     layer: Layer,
     tokens: Tokens,
     experts: Experts,
+    exchange: Exchange,
     *,
     axis_name: AxisName | None,
     elementwise: bool,
@@ -70,7 +71,7 @@ def run_sharded(
             share = experts.bias_out.astype(accumulator(tokens.x.dtype)) / lax.axis_size(inner_axes)
             experts = experts._replace(bias_out=share)
         if manual_axes or expert_axes:
-            y = _exchange(layer, tokens, experts, manual_axes + exchange_axes, manual_axes + expert_axes)
+            y = exchange.run(layer, tokens, experts, manual_axes + exchange_axes, manual_axes + expert_axes)
         else:
             y = layer(tokens, experts)
         return psum(y, summed_axes) if summed_axes else y
@@ -88,21 +89,6 @@ def run_sharded(
     )
     y = on_shards(local, (tokens, experts), (token_spec, expert_specs), token_spec)
     return reshard(y, mesh_of(jax.typeof(tokens.x)), partition_spec(*x_spec)) if x_spec[-1] else y
-
-
-def _exchange(layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes) -> Array:
-    """Runs this shard's experts on the tokens of every shard along `token_axes`, and sums the results at their homes.
-
-    Any shard may be sent every slot, so a dropless exchange needs room for all tokens anyway. Sending each token once
-    to each shard needs no sizes in advance, and moves no more than an all-to-all while shards do not exceed top_k.
-    The slots of other shards' experts get ids that name no expert, and so cost no products.
-    """
-    if token_axes:
-        tokens = Tokens._make(all_gather(array[None], token_axes, 0) for array in tokens)
-    # An id that wraps around here lands near the int32 maximum, and so stays invalid.
-    local_ids = tokens.expert_ids - lax.axis_index(expert_axes) * experts.w_out.shape[0]
-    y = layer(tokens._replace(expert_ids=local_ids), experts)
-    return psum_scatter(y, token_axes, 0)[0] if token_axes else y
 
 
 def _without(axes: MeshAxes, others: MeshAxes) -> MeshAxes:

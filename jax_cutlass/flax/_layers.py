@@ -115,6 +115,7 @@ def _apply_experts(
 ) -> jax.Array:
     x, ((w_in, bias_in), (w_out, bias_out)) = _promoted(layer, x, projections)
     options = {"activation": layer.activation, "axis_name": axis_name, **_kernel_options(layer)}
+    options |= {"exchange": layer.exchange, "capacity_factor": layer.capacity_factor}
     return moe(x, w_in, w_out, expert_ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
 
 

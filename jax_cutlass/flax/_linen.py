@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._activations import ActivationLike
 from jax_cutlass._core import Implementation
+from jax_cutlass._rules.exchange import ExchangeName
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax import _layers
 from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
@@ -81,6 +82,8 @@ class MoE(_Layer):
     normalize_gates: bool = True
     shared_features: int = 0
     axis_name: AxisName | None = None
+    exchange: ExchangeName = None
+    capacity_factor: float = 1.25
     use_bias: bool = False
 
     def setup(self) -> None:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._activations import ActivationLike
 from jax_cutlass._core import Implementation
+from jax_cutlass._rules.exchange import ExchangeName
 from jax_cutlass._rules.moe_sharding import AxisName
 from jax_cutlass.flax import _layers
 from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
@@ -118,8 +119,8 @@ class MoE(_Layer):
     The sublayers are `router`, `gate` (for gated activations), `up`, `down` and `shared`, an expert of width
     `shared_features` that every token passes through. A callable `activation` is gated if it halves its input's width.
     `normalize_gates` rescales each token's chosen probabilities to sum to 1. With `axis_name`, call the layer inside
-    `shard_map` with the tokens and the experts split over that axis. Sharding annotations on the initialisers name
-    three axes: (num_experts, features, hidden_features).
+    `shard_map` with the tokens and the experts split over that axis. `exchange` and `capacity_factor` are `moe`'s.
+    Sharding annotations on the initialisers name three axes: (num_experts, features, hidden_features).
     """
 
     def __init__(
@@ -133,6 +134,8 @@ class MoE(_Layer):
         normalize_gates: bool = True,
         shared_features: int = 0,
         axis_name: AxisName | None = None,
+        exchange: ExchangeName = None,
+        capacity_factor: float = 1.25,
         use_bias: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -151,6 +154,8 @@ class MoE(_Layer):
         self.normalize_gates = normalize_gates
         self.shared_features = shared_features
         self.axis_name = axis_name
+        self.exchange = exchange
+        self.capacity_factor = capacity_factor
         _layers.add_moe_sublayers(
             self,
             linear=functools.partial(Linear, rngs=rngs),

@@ -1,9 +1,5 @@
 """`moe` on several CPU devices: right values and gradients, and only the collectives that it needs."""
 
-import collections
-import math
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -11,13 +7,11 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from moe_oracle import (
-    assert_matches_oracle,
     interleaved_swiglu,
     make_problem,
-    routings,
     specs_for,
-    with_gradients,
 )
+from moe_shards import check, make_mesh, mapped_layer, place
 
 import jax_cutlass as jc
 
@@ -26,38 +20,8 @@ T, H, I, E, K = 28, 20, 12, 8, 3  # noqa: E741
 X, SLOTS, W = T * H, T * K, E * H * I
 
 
-def make_mesh(axis_type=AxisType.Explicit):
-    return jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2, devices=jax.devices("cpu")[:4])
-
-
 def sharded_problem(**options):
     return make_problem((T,), H, I, E, K, **{"dtype": np.float32} | options)
-
-
-def place(problem, mesh, specs):
-    return jax.device_put(problem.arguments, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-
-
-def collectives(compiled):
-    """For each kind of collective in a compiled program, the sorted sizes of its results on one device."""
-    found = collections.defaultdict(list)
-    kinds = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
-    for results, kind in re.findall(rf"= (.*) ({kinds})(?:-start)?\(", compiled.as_text()):
-        found[kind] += [math.prod(map(int, shape.split(","))) for shape in re.findall(r"\[([\d,]+)\]", results)]
-    return {kind: sorted(sizes) for kind, sizes in found.items()}
-
-
-def check(problem, layer, mesh, specs, expected_collectives=None):
-    step = jax.jit(with_gradients(layer)).lower(*place(problem, mesh, specs)).compile()
-    for name, case in routings(problem).items():  # With all tokens on one expert, the other shards get none.
-        arguments = place(case, mesh, specs)
-        result = step(*arguments)
-        assert_matches_oracle(case, result, name)
-    if expected_collectives is not None:
-        assert collectives(step) == {kind: sorted(sizes) for kind, sizes in expected_collectives.items()}
-    if mesh.explicit_axes:
-        for actual, like in zip(jax.tree.leaves(result), jax.tree.leaves((arguments[2], arguments[0])), strict=True):
-            assert actual.sharding.is_equivalent_to(like.sharding, like.ndim)
 
 
 # Tokens go out (x, ids, gates) and y comes home; then dy goes out, and the gradients of x and gates come home.
@@ -112,12 +76,6 @@ def test_a_joined_weight_cannot_be_split_between_its_halves():
 def test_auto_sharding_is_right():
     problem = sharded_problem(bias=True)
     check(problem, problem.layer(), make_mesh(AxisType.Auto), specs_for(problem, tokens="a", experts="b"))
-
-
-def mapped_layer(problem, mesh, specs, check_vma=True, **options):
-    return jax.shard_map(
-        problem.layer(**options), mesh=mesh, in_specs=specs[:2], out_specs=specs[2], check_vma=check_vma
-    )
 
 
 def test_expert_parallelism_exchanges_each_token_once():

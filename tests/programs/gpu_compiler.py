@@ -66,16 +66,18 @@ def _configure():
 
 
 @functools.cache
-def _h100():
+def h100s(count):
+    """Devices to build meshes from, eight to a host."""
     card = " ".join(f"{name}: {value}" for name, value in _CARD.items())
     versions = "dnn_version_info {major: 9 minor: 10} runtime_version {major: 13}"
     target = f'gpu_device_info {{{card}}} {versions} platform_name: "CUDA" device_description_str: "NVIDIA H100"'
-    return topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x1").devices[0]
+    topology = f"1x{max(count // 8, 1)}x{min(count, 8)}"
+    return topologies.get_topology_desc("h100", "cuda", target_config=target, topology=topology).devices
 
 
 def compile_for_h100(jitted, *arguments):
     """Only the arguments' shapes and dtypes matter."""
-    sharding = jax.sharding.SingleDeviceSharding(_h100())
+    sharding = jax.sharding.SingleDeviceSharding(h100s(1)[0])
     placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
     executable = jitted.lower(*placed).compile()
     memory = executable.memory_analysis()

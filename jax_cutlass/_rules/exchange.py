@@ -1,0 +1,180 @@
+"""Takes sharded tokens to sharded experts and brings the results home, on manual mesh axes."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_cutlass._core import Implementation, launch, vary_together
+from jax_cutlass._core.collectives import all_gather, psum_scatter
+from jax_cutlass._core.remark import Remark, RemarkOperands
+from jax_cutlass._core.rounds import sum_over_rounds
+from jax_cutlass._core.rows import in_range, iota, take_rows
+from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._rules.layer_forward import Experts, Tokens
+from jax_cutlass._rules.move_rows import MoveOperands, MoveRows
+from jax_cutlass._rules.route import Route, RouteOperands, Routes
+
+Layer = Callable[[Tokens, Experts], Array]
+ExchangeName = Literal["all_gather", "all_to_all"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """`moe`'s options for the exchange."""
+
+    name: ExchangeName
+    capacity_factor: float
+    implementation: Implementation
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str | None) or self.name not in ("all_gather", "all_to_all", None):
+            raise ValueError(f'exchange must be "all_gather", "all_to_all" or None, got {self.name!r}.')
+        factor = self.capacity_factor
+        if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
+            raise TypeError(
+                f"capacity_factor must be a Python number, got {factor!r}. Under jax.jit, make it a static argument."
+            )
+        if not 0 < factor < math.inf:
+            raise ValueError(f"capacity_factor must be positive and finite, got {factor}. No value drops a token.")
+
+    def run(self, layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes) -> Array:
+        """What the experts along `token_axes`, which are some of `expert_axes`, add to this shard's tokens."""
+        if not token_axes:
+            return _on_own_experts(layer, tokens, experts, expert_axes)
+        shape = tokens.x.shape
+        tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
+        plan = self._plan(tokens, lax.axis_size(token_axes), lax.axis_size(expert_axes))
+        tokens = tokens._replace(expert_ids=launch(plan, RemarkOperands(tokens.expert_ids)))
+        if plan.capacity is None:
+            return _by_all_gather(layer, tokens, experts, token_axes, expert_axes).reshape(shape)
+        exchange = _AllToAll(layer, token_axes, expert_axes, plan.capacity, self.implementation)
+        return exchange.run(tokens, experts).reshape(shape)
+
+    def _plan(self, tokens: Tokens, peers: int, expert_shards: int) -> "_Plan":
+        (count, h), top_k = tokens.x.shape, tokens.expert_ids.shape[1]
+        factor = Fraction(str(float(self.capacity_factor)))  # As it was written: 1.1 * 10 is 11.
+        capacity = min(math.ceil(factor * count * top_k / expert_shards), count * top_k)
+
+        # A row goes out and comes back. Its ids and gates only go out.
+        row, slot = 2 * h * tokens.x.dtype.itemsize, 4 + tokens.gates.dtype.itemsize
+        sent = {"all_gather": count * (row + top_k * slot), "all_to_all": capacity * (row + slot)}
+        if self.name is not None:
+            name, reason = self.name, "requested"
+        else:
+            name = "all_to_all" if sent["all_to_all"] < sent["all_gather"] else "all_gather"
+            reason = "the other moves no fewer bytes"
+        return _Plan(
+            capacity=capacity if name == "all_to_all" else None,
+            peers=peers,
+            bytes_sent=(peers - 1) * sent[name],
+            reason=reason,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Plan(Remark):
+    """Which exchange runs. It rides on the ids, for `explain` to find."""
+
+    name = "exchange"
+
+    capacity: int | None
+    """The rows that one shard sends another in a round, or None for an all-gather."""
+    peers: int
+    bytes_sent: int
+    reason: str
+
+    def row(self) -> tuple[str, str]:
+        sent = f"sends {self.elements * self.bytes_sent} bytes forward"
+        if self.capacity is None:
+            kernel = f"all_gather among {self.peers} shards, {sent}"
+        else:
+            kernel = f"all_to_all of {self.capacity} rows to each of {self.peers} shards, {sent} in a round"
+        return kernel, self.reason
+
+
+def _on_own_experts(layer: Layer, tokens: Tokens, experts: Experts, expert_axes: MeshAxes) -> Array:
+    """The slots of other shards' experts get ids that name no expert, and so cost no products."""
+    # An id that wraps around here lands near the int32 maximum, and so stays invalid.
+    local_ids = tokens.expert_ids - lax.axis_index(expert_axes) * experts.w_out.shape[0]
+    return layer(tokens._replace(expert_ids=local_ids), experts)
+
+
+def _by_all_gather(
+    layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes
+) -> Array:
+    """Sends each token once to each shard, so that neither its time nor its buffers depend on the routing."""
+    tokens = Tokens._make(all_gather(array[None], token_axes, 0) for array in tokens)
+    return psum_scatter(_on_own_experts(layer, tokens, experts, expert_axes), token_axes, 0)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _AllToAll:
+    """Sends each slot to its expert's shard, as a token with one choice. A round takes `capacity` to each shard."""
+
+    layer: Layer
+    token_axes: MeshAxes
+    expert_axes: MeshAxes
+    capacity: int
+    implementation: Implementation
+
+    def run(self, tokens: Tokens, experts: Experts) -> Array:
+        held = experts.w_out.shape[0]
+        peer = self._peer_of(tokens.expert_ids, held)
+        route = Route(implementation=self.implementation, num_experts=lax.axis_size(self.token_axes))
+        routes = Routes._make(checkpoint_name(array, "moe_routing") for array in launch(route, RouteOperands(peer)))
+        tokens = tokens._replace(expert_ids=tokens.expert_ids % max(held, 1))
+        # Cast here, a replicated weight's gradient is summed once and not in each round.
+        operands = vary_together((tokens, experts, peer, routes))
+        if self.capacity == peer.size:
+            return self._round(0, *operands)
+
+        fullest = lax.pmax(routes.group_sizes.max(), self.token_axes)
+        further = checkpoint_name((fullest - 1) // self.capacity, "moe_routing")
+        rest, operands = sum_over_rounds(lambda i, operands: self._round(i + 1, *operands), further, operands)
+        return self._round(0, *operands) + rest
+
+    def _peer_of(self, expert_ids: Array, held: int) -> Array:
+        """The place along `token_axes` of each expert's shard, or -1 if none of those shards holds it."""
+        reachable = in_range(expert_ids, held * lax.axis_size(self.expert_axes))
+        shard, peer, stride = expert_ids // max(held, 1), jnp.zeros_like(expert_ids), 1
+        for axis in reversed(self.expert_axes):
+            shard, place = jnp.divmod(shard, lax.axis_size(axis))
+            if axis in self.token_axes:
+                peer, stride = peer + place * stride, stride * lax.axis_size(axis)
+            else:
+                reachable &= place == lax.axis_index(axis)
+        return jnp.where(reachable, peer, -1)
+
+    def _round(self, number: Any, tokens: Tokens, experts: Experts, peer: Array, routes: Routes) -> Array:
+        slots, places = self._pairs(number * self.capacity, peer, routes)
+        owners = jnp.where(slots < 0, -1, slots // max(peer.shape[1], 1))[:, None]
+        move = MoveRows(implementation=self.implementation)
+        gates = MoveOperands(tokens.gates.ravel()[:, None], slots[:, None], places.ravel()[:, None])
+        sent = Tokens(
+            x=launch(move, MoveOperands(tokens.x, owners, places)),
+            expert_ids=take_rows(tokens.expert_ids.ravel(), slots, fill=-1)[:, None],
+            gates=launch(MoveRows(implementation="xla"), gates),
+        )
+        results = self.layer(Tokens._make(map(self._swap, sent)), experts)
+        return launch(move, MoveOperands(self._swap(results), places, owners))
+
+    def _pairs(self, first: Any, peer: Array, routes: Routes) -> tuple[Array, Array]:
+        """Each buffer row's slot and each slot's buffer row, or -1. Each peer is sent its slots from `first` on."""
+        sizes = routes.group_sizes
+        starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
+        ranks = first + iota(self.capacity)[None]
+        sorted_rows = jnp.where(ranks < sizes[:, None], starts[:, None] + ranks, -1)
+        rank = routes.position - take_rows(starts, peer.ravel()).reshape(peer.shape) - first
+        places = jnp.where((peer >= 0) & in_range(rank, self.capacity), peer * self.capacity + rank, -1)
+        return take_rows(routes.order, sorted_rows.ravel(), fill=-1), places
+
+    def _swap(self, rows: Array) -> Array:
+        by_peer = rows.reshape(lax.axis_size(self.token_axes), self.capacity, rows.shape[1])
+        return lax.all_to_all(by_peer, self.token_axes, 0, 0).reshape(rows.shape)

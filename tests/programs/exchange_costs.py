@@ -1,0 +1,71 @@
+"""One GPU's memory and traffic in DeepSeek-V3's layer, forward and backward, from XLA's GPU compiler.
+
+Run as a script, it prints the table of docs/sharding.md.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import gpu_compiler
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_cutlass as jc
+
+TOKENS, H, I, E, TOP_K = 4096, 7168, 2048, 256, 8  # noqa: E741
+_ITEM_BYTES = {"bf16": 2, "f32": 4, "s32": 4}
+
+
+class Costs(NamedTuple):
+    temporary_bytes: int
+    sent_bytes: int
+    """Outside any loop, so with even routing."""
+    own_bytes: int
+    """The rows of the GPU's slots that other GPUs' experts take, out and back in both passes."""
+    text: str
+
+
+def costs(shards, exchange):
+    """Call it in `gpu_compiler.compiler_process`."""
+    split = NamedSharding(Mesh(gpu_compiler.h100s(shards), ("expert",)), P("expert"))
+
+    @jax.shard_map(mesh=split.mesh, in_specs=split.spec, out_specs=split.spec)
+    def step(x, w_in, w_out, gates, ids, dy):
+        def layer(x, w_in, w_out, gates):
+            return jc.moe(x, w_in, w_out, ids, gates, axis_name="expert", exchange=exchange, implementation="cutlass")
+
+        y, pull = jax.vjp(layer, x, w_in, w_out, gates)
+        return y, pull(dy)
+
+    rows, slots = ((shards * TOKENS, H), jnp.bfloat16), (shards * TOKENS, TOP_K)
+    weights = ((E, H, 2 * I), jnp.bfloat16), ((E, I, H), jnp.bfloat16)
+    arguments = rows, *weights, (slots, jnp.float32), (slots, jnp.int32), rows
+    compiled = jax.jit(step).lower(*(jax.ShapeDtypeStruct(*each, sharding=split) for each in arguments)).compile()
+    text, own_bytes = compiled.as_text(), 4 * TOKENS * TOP_K * H * 2 * (shards - 1) // shards
+    return Costs(compiled.memory_analysis().temp_size_in_bytes, _sent_bytes(text, shards), own_bytes, text)
+
+
+def _sent_bytes(text, shards):
+    """Each GPU sends all the parts but its own, of a collective's whole array."""
+    whole = 0
+    for results, kind, start, line in re.findall(r"= (.*) (all-to-all|all-gather|reduce-scatter)(-start)?\((.*)", text):
+        if "/while/" not in line:
+            arrays = re.findall(r"(\w+)\[([\d,]+)\]", results)
+            if start:  # An asynchronous one lists its operands first.
+                arrays = arrays[len(arrays) // 2 :]
+            size = sum(_ITEM_BYTES[dtype] * math.prod(map(int, shape.split(","))) for dtype, shape in arrays)
+            whole += size * shards if kind == "reduce-scatter" else size
+    return whole * (shards - 1) // shards
+
+
+if __name__ == "__main__":
+    print("| Exchange | Shards | Temporaries | Sent | Over its own slots |")
+    with gpu_compiler.compiler_process() as process:
+        for exchange in ("all_to_all", "all_gather"):
+            for shards in (8, 32, 64):
+                temporary, sent, own, _ = process.submit(costs, shards, exchange).result()
+                figures = f"{temporary / 2**30:.1f} GiB | {sent / 1e9:.2f} GB | {sent / own:.2f}x"
+                print(f"| {exchange} | {shards} | {figures} |")
