@@ -305,7 +305,7 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
             out = self._dot("gmk,gmn->gkn", a, b, final=alpha is None)
             return (_scaled(out, alpha) if operands.m else out).astype(self.out_dtype)
         edges = group_edges(group_sizes, group_offset, self.num_groups, operands.m)
-        live = live_rows(edges, operands.m, (a_index, a.shape[0]), (b_index, len(b)))[:, None]
+        live = live_rows(edges, operands.m, (a_index, a.shape[0]), (b_index, b.shape[0]))[:, None]
         a, b = jnp.where(live, take_rows(a, a_index), 0), jnp.where(live, take_rows(b, b_index), 0)
         out = _scaled(portable.sum_outer_products(a, b, edges, dot=self._dot), alpha)
         return jnp.where(jnp.diff(edges)[:, None, None] > 0, out, 0).astype(self.out_dtype)

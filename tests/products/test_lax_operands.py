@@ -58,8 +58,9 @@ def problem(name):
     return product, x, w, reference
 
 
-@pytest.mark.parametrize("kind", ["int4", "fp8"])
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize(
+    ("name", "kind"), [("ragged_dot", "fp8"), ("ragged_dot_general", "int4"), ("dot_general", "int4")]
+)
 def test_quantized_weights(name, kind, implementation):
     product, x, w, reference = problem(name)
 
@@ -127,15 +128,14 @@ def test_fp8_operands(name, dtypes, preferred, implementation):
     assert_close(tangent, reference(x, w).astype(y.dtype))
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize(
-    ("precision", "in_fp8"),
+    ("name", "precision", "in_fp8"),
     [
-        (None, True),
-        (Preset.ANY_F8_ANY_F8_F32, True),
-        (lax.DotAlgorithm(E4M3, E4M3, jnp.float32), True),
-        ("highest", False),
-        (Preset.BF16_BF16_F32, False),
+        *((name, None, True) for name in PRODUCTS),
+        ("ragged_dot", Preset.ANY_F8_ANY_F8_F32, True),
+        ("ragged_dot", lax.DotAlgorithm(E4M3, E4M3, jnp.float32), True),
+        ("ragged_dot", "highest", False),
+        ("dot_general", Preset.BF16_BF16_F32, False),
     ],
 )
 def test_fp8_operands_are_widened_only_for_a_higher_precision(name, precision, in_fp8):

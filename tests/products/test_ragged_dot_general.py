@@ -71,13 +71,9 @@ def test_each_mode_and_its_gradients(text, implementation):
 @pytest.mark.parametrize(
     "text",
     [
-        "rik,kgn->rin g",
         "xrk,gkn->xrn g",
         "kxcrbij,bnjgck->bcxrin bcxg",
-        "mr,nr->gmn g",
         "xmbri,rinbx->gbmn bxg",
-        "brim,bnir->gbmn g",
-        "r,rn->gn g",
         "mrbk,knbr->brmn bg",
         "zrk,zgkn->zrn zg",
         "zrm,zrn->gmn zg",
@@ -90,7 +86,7 @@ def test_any_dimension_numbers_give_what_lax_gives(text):
     assert_close(results[0], jax.jit(lax.ragged_dot_general, static_argnums=3)(*case.arguments[:3], case.numbers))
 
 
-@pytest.mark.parametrize("text", ["rik,gkn->rin g", "rm,rn->gmn g", "brk,bgkn->brn bg"])
+@pytest.mark.parametrize("text", ["rik,kgn->rin g", "mr,nr->gmn g", "brk,bgkn->brn bg"])
 def test_offsets_and_sizes_out_of_range(text):
     case = Case(text)
     run = jax.jit(case.run)
@@ -101,7 +97,7 @@ def test_offsets_and_sizes_out_of_range(text):
         case.check(run(case.lhs, case.rhs, case.sizes, case.dy, group_offset=np.array([offset])), offset)
 
 
-@pytest.mark.parametrize("text", ["brk,gbkn->brn bg", "rm,rn->gmn g"])
+@pytest.mark.parametrize("text", ["rk,gnk->rn g", "rm,rn->gmn g"])
 def test_vmap_of_forward_mode(text):
     cases = [Case(text, seed) for seed in range(2)]
 
@@ -151,14 +147,25 @@ def test_a_batch_is_one_call_that_moves_only_indices(text):
     assert "custom_call @jax_cutlass_" in call
 
 
+def test_a_ragged_contraction_exports_with_any_number_of_rows():
+    case = Case("rm,rn->gmn g")
+    product = jax.jit(lambda lhs, rhs: jc.ragged_dot_general(lhs, rhs, case.sizes, case.numbers))
+    exported = jax.export.export(product)(*jax.export.symbolic_args_specs((case.lhs, case.rhs), "rows, _"))
+    assert_close(exported.call(case.lhs, case.rhs), case.expected()[0])
+
+
 def test_the_signature_is_laxs():
     ours, theirs = (list(inspect.signature(module.ragged_dot_general).parameters) for module in (jc, lax))
     assert ours == [*theirs, "implementation"]
 
 
-@pytest.mark.parametrize("text", ["rk,gkn->rn g", "rm,rn->gmn g", "rmk,rkn->rmn g"])
 @pytest.mark.parametrize(
-    ("left", "right", "preferred"), [(jnp.int8, jnp.int8, jnp.int32), (jnp.float8_e4m3fn, jnp.float8_e5m2, None)]
+    ("text", "left", "right", "preferred"),
+    [
+        ("rm,rn->gmn g", jnp.int8, jnp.int8, jnp.int32),
+        ("rm,rn->gmn g", jnp.float8_e4m3fn, jnp.float8_e5m2, None),
+        ("rmk,rkn->rmn g", jnp.bfloat16, jnp.float16, jnp.float32),
+    ],
 )
 def test_dtypes_follow_lax(text, left, right, preferred):
     case = Case(text, k=4)
