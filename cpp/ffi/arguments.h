@@ -36,6 +36,7 @@ class Arguments {
   std::vector<Tensor> numbered(std::string_view prefix, bool is_written);
 
   int integer(std::string_view name);
+  int integer_or(std::string_view name, int usual) { return has(name) ? integer(name) : usual; }
   bool flag(std::string_view name) { return integer(name) != 0; }
   float real(std::string_view name) { return get<float>(name); }
   std::string_view text(std::string_view name) { return get<std::string_view>(name); }

@@ -11,15 +11,12 @@ namespace {
 // `role` is "x" or "w". A weight's second part is stored as the first is.
 Factor read_factor(Arguments& a, const std::string& name, const std::string& role) {
   const Format format = a.choice<Format>(role + "_format", kFormatNames);
-  auto integer_or = [&](const std::string& attribute, int usual) {
-    return a.has(attribute) ? a.integer(attribute) : usual;
-  };
   return {.format = format,
           .values = name == role ? a.operand(name) : a.optional_operand(name),
           .scales = a.optional_operand(name + "_scales"),
           .zero_points = a.optional_operand(name + "_zero_points"),
-          .block_rows = integer_or(role + "_block_rows", kFp8Block),
-          .group_size = integer_or(role + "_group_size", 0)};
+          .block_rows = a.integer_or(role + "_block_rows", kFp8Block),
+          .group_size = a.integer_or(role + "_group_size", 0)};
 }
 
 std::optional<Activation> read_activation(Arguments& a) {
@@ -106,6 +103,7 @@ Launch read_weight_gradient(Arguments& a) {
                                          .a_index = a.optional_operand("a_index"),
                                          .b_index = a.optional_operand("b_index"),
                                          .alpha = a.optional_operand("alpha"),
+                                         .first_a_column = a.integer_or("first_a_column", 0),
                                          .first_b_column = a.integer("first_b_column"),
                                          .out = a.result("out")});
 }

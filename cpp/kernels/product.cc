@@ -86,7 +86,8 @@ void WeightGradient::check() const {
   for (const Tensor& index : {a_index, b_index}) expect(index, {DType::kInt32}, {m});
   expect(alpha, {DType::kFloat32}, {});
   expect(out, {a.dtype, DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});
-  require(out.rows() <= a.columns() && first_b_column >= 0 && first_b_column + out.columns() <= b.columns(),
+  require(first_a_column >= 0 && first_a_column + out.rows() <= a.columns() && first_b_column >= 0 &&
+              first_b_column + out.columns() <= b.columns(),
           "a or b lacks some of the gradient's columns");
 }
 

@@ -66,12 +66,13 @@ struct Product {
   void expect_aligned_factors() const;
 };
 
-// `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows, on `b`'s columns from `first_b_column`.
+// `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows, on as many of their columns as it
+// needs, from the first ones given.
 // `a` and `b` share a 16-bit type, which `out` has too unless it is float32.
 struct WeightGradient {
   Tensor a, b, group_sizes;
   Tensor group_offset, a_index, b_index, alpha;  // Optional
-  int first_b_column;
+  int first_a_column, first_b_column;
   Tensor out;
 
   int num_groups() const { return out.matrices(); }

@@ -26,11 +26,11 @@ def pad(array: MaybeArray, multiple: int = ALIGNMENT, *, axes: int = 1) -> Maybe
     return padded
 
 
-def pad_halves(array: Array, multiple: int) -> Array:
-    """Pads each half of the last axis."""
-    if array.shape[-1] % (2 * multiple) == 0:
+def pad_halves(array: Array, multiple: int, axis: int = -1) -> Array:
+    """Pads each half of one of the last two axes."""
+    if array.shape[axis] % (2 * multiple) == 0:
         return array
-    return jnp.concatenate([pad(half, multiple) for half in jnp.split(array, 2, -1)], -1)
+    return jnp.concatenate([pad(half, multiple, axes=-axis) for half in jnp.split(array, 2, axis)], axis)
 
 
 def unpad_halves(array: Array, half: int) -> Array:

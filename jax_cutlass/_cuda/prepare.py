@@ -56,7 +56,7 @@ def factor_buffers(product: Product, x: Any, w: Any, multiple: int) -> dict[str,
     weights = dict(zip(("w", "w_rest" if has_two_parts else "w_up"), halves(w), strict=False))
     if format_of(w) == FLOAT:
         if product.has_halves and not isinstance(w, tuple):
-            weights = {"w": pad_halves(w, multiple)}
+            weights = {"w": pad_halves(w, multiple, -2 if product.transpose_w else -1)}
         x = pad_halves(x, multiple) if has_two_parts else pad(x, multiple)
         return {"x": x} | {name: pad(weight, multiple, axes=2) for name, weight in weights.items()}
 

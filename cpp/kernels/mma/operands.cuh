@@ -109,6 +109,7 @@ class Weights16 {
                             Shape::kThreads, Shape::kVector>;
   static_assert(Stage::kBytes % (Shape::kThreads * Shape::kVector * sizeof(Bits16)) == 0,
                 "a stage's weights must divide evenly among the block's threads");
+  static_assert(!kKMajor || Shape::kChannels / 2 % Stage::kRowsPerPass == 0, "a pass must stay in one half of a tile");
 
  public:
   static constexpr int kStageBytes = Stage::kBytes;
@@ -119,6 +120,11 @@ class Weights16 {
     first_ +=
         kKMajor ? int64_t{channel.column} * pitch_ + Stage::column() : int64_t{Stage::row(0)} * pitch_ + channel.column;
     channels_left_ = p.n - channel.column;
+    if (kKMajor && Shape::kTakesTransposedLayers &&
+        p.gated) {  // This thread's later passes start again from its first row, in the up half.
+      up_rows_ = Shape::kChannels / 2;
+      up_offset_ = static_cast<const Bits16*>(p.w_up) - static_cast<const Bits16*>(p.w) - int64_t{up_rows_} * pitch_;
+    }
   }
 
   // Past the end of k both operands are filled with zeros, since 0 times a stray NaN would be NaN.
@@ -129,6 +135,9 @@ class Weights16 {
         kKMajor ? (k + Stage::column() < k_ ? channels_left_ : 0) : (channels_left_ > 0 ? k_ - k - Stage::row(0) : 0);
     Stage::template fill<Shape::kReadsWeightsOnce>(stage, [&](int pass) {
       const int row = pass * Stage::kRowsPerPass;
+      if (kKMajor && row >= Shape::kChannels / 2) {
+        return Source{.address = source + up_offset_ + int64_t{row} * pitch_, .valid = row - up_rows_ < rows_left};
+      }
       return Source{.address = source + int64_t{row} * pitch_, .valid = row < rows_left};
     });
   }
@@ -145,7 +154,8 @@ class Weights16 {
 
  private:
   const Bits16* first_;
-  int pitch_, k_, channels_left_;
+  int pitch_, k_, channels_left_, up_rows_ = 0;
+  int64_t up_offset_ = 0;
 };
 
 // A stage holds the weights, then the tokens.

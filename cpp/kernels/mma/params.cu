@@ -11,7 +11,6 @@ void describe_fp8(const Product& product, Params& params) {
   const bool joined = product.has_joined_halves();
   require(w.values.rows() >= int64_t{params.n} * (1 + joined), "these kernels need every channel of the weights");
   require(!joined || params.n % 16 == 0, "the halves of joined FP8 weights must be multiples of 16 wide");
-  if (joined) params.w_up = up_half(w.values, params.n * w.values.columns());
   params.fp8_scales[0] = BlockScales::of_blocks(w.scales, 0);
   params.fp8_scales[1] = BlockScales::of_blocks((joined ? w : product.w_up).scales, joined ? params.n : 0);
   params.x_scales = BlockScales::of_x(product.x);
@@ -50,8 +49,6 @@ Pairing pairing_of(const Product& product) {
 
 Params params_of(const Product& product) {
   const Tensor &x = product.x.values, &w = product.w.values;
-  require(!product.has_halves() || pairing_of(product) != Pairing::kNK,
-          "a gated product's 16-bit weights must be [k, n]");
   require(product.out.matrices() == 1, "only Hopper's large kernel leaves the parts of a split k apart");
   require(product.out.rows() < 1 << 30, "the result has 2**30 rows or more: split it");
   Params params{.k = int(x.columns()),
@@ -80,7 +77,7 @@ Params params_of(const Product& product) {
                 .pre = product.pre,
                 .out = product.out,
                 .out_rows = int(product.out.rows())};
-  if (product.has_joined_halves()) params.w_up = up_half(w, params.n);
+  if (product.has_joined_halves()) params.w_up = up_half(w, params.n * (product.transpose_w ? w.columns() : 1));
   if (product.w.format != Format::kFloat) (is_fp8(product.w.format) ? describe_fp8 : describe_nibbles)(product, params);
   return params;
 }

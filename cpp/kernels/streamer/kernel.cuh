@@ -14,7 +14,7 @@ struct Shape {
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
   static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();
-  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true;
+  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kTakesTransposedLayers = true;
   static constexpr int kTokenWarps = 1, kTokenBlockStep = 1;
   // A warp's share of a stage, in MMAs along the channels and the tokens
   static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;

@@ -40,9 +40,9 @@ class Epilogue {
   }
 
  private:
-  // Only these formats meet these epilogues.
-  static constexpr bool kMayActivate = Shape::kPairing != Pairing::kNK;
-  static constexpr bool kMayDerive = Shape::kPairing != Pairing::kKN && Shape::kPairing != Pairing::kInt4;
+  static constexpr bool kMayActivate = Shape::kPairing != Pairing::kNK || Shape::kTakesTransposedLayers;
+  static constexpr bool kMayDerive =
+      Shape::kPairing == Pairing::kKN ? Shape::kTakesTransposedLayers : Shape::kPairing != Pairing::kInt4;
 
   template <bool kAdjacent>
   CUTLASS_DEVICE void write_chunk(int first, int rows) const {

@@ -47,13 +47,10 @@ void check(Stream stream, const Plan& plan, const Product& product, const Params
   require(bool(plan.written) == (product.scatter && !product.atomic), "exactly a unique scatter needs written");
   expect(plan.written, {DType::kUInt8}, {product.out.rows()});
   if (plan.native_fp8) require_fp8(stream);
-  if (product.d_pre) {
-    require(pairing == Pairing::kNK || pairing == Pairing::kFp8Both,
-            "a gradient takes [n, k] weights, in 16 or 8 bits");
-    expect(product.row_dots, {DType::kFloat32}, {ceil_div(params.n, plan.channels), kAnyLength});
-  } else {
-    require(!product.activation || pairing != Pairing::kNK, "an activated product's 16-bit weights must be [k, n]");
-  }
+  require(!is_tiny(plan.tokens) || !product.activation || product.transpose_w == bool(product.d_pre),
+          "tiny tiles take no layer whose weights are [n, k]");
+  require(!product.d_pre || pairing != Pairing::kInt4, "a gradient takes no 4-bit weights");
+  expect(product.row_dots, {DType::kFloat32}, {ceil_div(params.n, plan.channels), kAnyLength});
 
   if (product.atomic) expect_aligned(product.out);
   if (plan.vector == 1) return;
@@ -114,9 +111,10 @@ void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const Tensor &a = gradient.a, &b = gradient.b, &out = gradient.out;
   require(plan.tokens > 0 && plan.channels > 0, "a tile's sides must be positive");
   for (const Tensor& matrix : {a, b, out}) expect_aligned(matrix, plan.vector == 1 ? 2 : 16);
-  require(plan.vector == 1 || (a.columns() | b.columns() | out.columns() | gradient.first_b_column) % 8 == 0,
+  const int starts = gradient.first_a_column | gradient.first_b_column;
+  require(plan.vector == 1 || (a.columns() | b.columns() | out.columns() | starts) % 8 == 0,
           "these rows need a variant with narrow loads");
-  GradientParams params{.product = {.a = factor_of(a, gradient.a_index, 0, out.rows()),
+  GradientParams params{.product = {.a = factor_of(a, gradient.a_index, gradient.first_a_column, out.rows()),
                                     .b = factor_of(b, gradient.b_index, gradient.first_b_column, out.columns()),
                                     .alpha = gradient.alpha.as<float>(),
                                     .out = out},

@@ -30,6 +30,8 @@ struct Shape {
   static constexpr Pairing kPairing = F;
   static constexpr bool kIs16Bit = is_16_bit(F);
   static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;
+  // A layer whose weights are [n, k] needs other epilogues for each order, and tiny tiles lack the registers.
+  static constexpr bool kTakesTransposedLayers = !is_tiny(V.tokens);
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kTokenWarps = V.token_warps, kChannelWarps = V.channel_warps, kVector = V.vector;
   static constexpr int kThreads = 32 * kTokenWarps * kChannelWarps, kResidentBlocks = V.resident_blocks;
