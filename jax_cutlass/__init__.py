@@ -11,6 +11,7 @@ from jax_cutlass._api.moe import Routing, moe, route
 from jax_cutlass._api.multi import multi_matmul
 from jax_cutlass._api.quantize import quantize_fp8
 from jax_cutlass._api.ragged import ragged_dot_general
+from jax_cutlass._api.router import choose_experts
 from jax_cutlass._checkpoint import load_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._formats.fp8 import Fp8Array
@@ -24,6 +25,7 @@ __all__ = [
     "Int4Array",
     "Routing",
     "SwiGLU",
+    "choose_experts",
     "dot_general",
     "explain",
     "export_checks",

@@ -29,6 +29,18 @@ Launch read_quantize(Arguments& a) {
                             .transposed_scales = a.optional_result("transposed_scales")});
 }
 
+Launch read_choose_experts(Arguments& a) {
+  return launch_of(ChooseExperts{.logits = a.operand("logits"),
+                                 .bias = a.optional_operand("bias"),
+                                 .is_softmax = a.flag("is_softmax"),
+                                 .normalize = a.flag("normalize"),
+                                 .num_groups = a.integer("num_groups"),
+                                 .top_groups = a.integer("top_groups"),
+                                 .scale = a.real("scale"),
+                                 .gates = a.result("gates"),
+                                 .ids = a.result("ids")});
+}
+
 Launch read_route(Arguments& a) {
   return launch_of(Route{.expert_ids = a.operand("expert_ids"),
                          .top_k = a.integer("top_k"),
@@ -46,15 +58,14 @@ Launch read_combine(Arguments& a) {
                            .gates = a.optional_operand("gates"),
                            .c = a.optional_operand("c"),
                            .beta = a.optional_operand("beta"),
+                           .keys = a.optional_operand("keys"),
+                           .partials = a.optional_result("partials"),
                            .out = a.result("out")});
 }
 
 constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
-    {"product", read_product},
-    {"weight_gradient", read_weight_gradient},
-    {"multi_product", read_multi_product},
-    {"quantize", read_quantize},
-    {"route", read_route},
+    {"product", read_product},   {"weight_gradient", read_weight_gradient}, {"multi_product", read_multi_product},
+    {"quantize", read_quantize}, {"choose_experts", read_choose_experts},   {"route", read_route},
     {"combine", read_combine},
 };
 

@@ -13,13 +13,15 @@ from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
 from jax_cutlass._cuda.products import multiply, sizes_of
 from jax_cutlass._cuda.quantize import quantize
-from jax_cutlass._cuda.routing import combine, route
+from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, route
 from jax_cutlass._cuda.weight_gradient import weight_gradient
 
 __all__ = [
+    "MAX_RANKED_EXPERTS",
     "TARGETS",
     "Sizes",
     "beats_xla",
+    "choose_experts",
     "combine",
     "fuses_activation",
     "multi_product",

@@ -1,4 +1,4 @@
-"""Sorts slots by expert, and sums rows back into their tokens."""
+"""Chooses experts, sorts slots by expert, and sums rows back into their tokens."""
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -12,8 +12,22 @@ from jax_cutlass._formats.base import ceil_div
 MAX_COUNTED_EXPERTS = 1408
 """The most experts whose counts fit in the routing kernel's shared memory."""
 
+MAX_RANKED_EXPERTS = 2048
+"""The same for the router's kernel."""
+
+_RUN = 128  # The slots that a long sum adds up first, side by side with other such runs
+_MAX_SERIAL_ROWS = 1024  # With no more, even one sum of them all is short, and the second launch is spared.
 _SLOTS_PER_BLOCK = 1024
 _MAX_BLOCKS = 128  # Every block reads every block's histogram.
+
+
+def choose_experts(logits: Array, bias: Array | None, top_k: int, **options: float) -> tuple[Array, Array]:
+    """`(gates, ids)`. The options are those of `ChooseExperts` in cpp/kernels/routing/routing.h."""
+    note("scores and top-k, a warp for each token")
+    shape = (len(logits), top_k)
+    results = {"gates": ShapeDtypeStruct(shape, jnp.float32), "ids": ShapeDtypeStruct(shape, jnp.int32)}
+    out = call(Launch("choose_experts", {"logits": logits, "bias": bias}, results, options))
+    return out["gates"], out["ids"]
 
 
 def route_blocks(num_slots: int) -> int:
@@ -25,7 +39,7 @@ def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array
     """`(order, tokens, position, group_sizes)` for flat ids. An id that names no expert has position -1."""
     if num_experts > MAX_COUNTED_EXPERTS:
         note(f"XLA's sort, for more than {MAX_COUNTED_EXPERTS} experts")
-        order, edges = sort_rows(expert_ids, num_experts)
+        _, order, edges = sort_rows(expert_ids, num_experts)
         places = jnp.arange(len(order), dtype=jnp.int32)
         position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
         return order, order // top_k, position, jnp.diff(edges)
@@ -42,12 +56,12 @@ def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array
     return out["order"], out["tokens"], out["position"], out["group_sizes"]
 
 
-def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array]:
-    """The stable order of `keys`, those out of range last, and the `num_keys + 1` edges of each key's run in it."""
+def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
+    """The sorted keys, those out of range last, their stable order, and the `num_keys + 1` edges of each key's run."""
     keys = jnp.where((keys >= 0) & (keys < num_keys), keys, num_keys)
     keys, order = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32), is_stable=True)
     edges = jnp.searchsorted(keys, jnp.arange(num_keys + 1, dtype=jnp.int32), method="scan_unrolled")
-    return order, edges.astype(jnp.int32)
+    return keys, order, edges.astype(jnp.int32)
 
 
 def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
@@ -62,7 +76,9 @@ def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTy
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:
     """`zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, in the kernels' dtypes."""
     num_rows, n = out.shape
-    order, edges = sort_rows(scatter, num_rows)
+    keys, order, edges = sort_rows(scatter, num_rows)
     operands = {"rows": pad(rows), "position": order, "segments": edges, "c": pad(c), "beta": beta}
-    padded = ShapeDtypeStruct((num_rows, aligned(n)), out.dtype)
-    return call(Launch("combine", operands, {"out": padded}))["out"][:, :n]
+    results = {"out": ShapeDtypeStruct((num_rows, aligned(n)), out.dtype)}
+    if len(rows) > _MAX_SERIAL_ROWS:
+        operands["keys"], results["partials"] = keys, ShapeDtypeStruct((len(rows) // _RUN, aligned(n)), jnp.float32)
+    return call(Launch("combine", operands, results))["out"][:, :n]

@@ -24,6 +24,18 @@ CUTLASS_DEVICE float tanh(float x) {
   return x;
 }
 
+CUTLASS_DEVICE float exp(float x) {
+  x *= 1.4426950409f;
+  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// To two units in the last place, and with no call to a slow path.
+CUTLASS_DEVICE float divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Unlike `fminf` and `fmaxf`, these keep a NaN.
 CUTLASS_DEVICE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

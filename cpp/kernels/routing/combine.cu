@@ -11,6 +11,7 @@ constexpr int kThreads = 256;
 constexpr int kColumnsPerThread = 8;
 // Loads in flight for each thread. The sum itself is sequential.
 constexpr int kBatch = 4;
+constexpr int kRun = 128;  // Slots to a row of `partials`
 
 struct Params {
   const void* rows;
@@ -19,8 +20,10 @@ struct Params {
   const float* gates;
   const float* beta;
   const uint8_t* written;
+  const int* keys;
+  float* partials;
   FloatArray c, out;
-  int num_sources, slots_per_row, columns;
+  int num_sources, slots_per_row, columns, num_rows;
   int64_t num_threads;
 };
 
@@ -39,7 +42,51 @@ struct alignas(16) Vector {
   }
 };
 
-template <class Element, class Source>
+// Adds, in order, `row(i)` times `gate(i)` for each `i` in `[begin, end)` whose row is not null.
+template <class Source, class Row, class Gate>
+CUTLASS_DEVICE void add_rows(int64_t begin, int64_t end, float4 (&sums)[2], Row row, Gate gate) {
+  for (int64_t first = begin; first < end; first += kBatch) {
+    Vector<Source> terms[kBatch] = {};
+    float gates[kBatch] = {};
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Source* values = first + i < end ? row(first + i) : nullptr;
+      if (!values) continue;
+      terms[i] = *reinterpret_cast<const Vector<Source>*>(values);
+      gates[i] = gate(first + i);
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      for (int half : {0, 1}) sums[half] = axpy(gates[i], terms[i].half(half), sums[half]);
+    }
+  }
+}
+
+template <class Source>
+CUTLASS_DEVICE void add_slots(const Params& params, int64_t begin, int64_t end, int column, float4 (&sums)[2]) {
+  auto row = [&](int64_t slot) -> const Source* {
+    const int source = params.position[slot];
+    if (!in_range(source, params.num_sources)) return nullptr;
+    return static_cast<const Source*>(params.rows) + int64_t(source) * params.columns + column;
+  };
+  add_rows<Source>(begin, end, sums, row, [&](int64_t slot) { return params.gates ? params.gates[slot] : 1.f; });
+}
+
+// Only the runs that `combine_kernel` will read are written.
+template <class Source>
+__global__ void __launch_bounds__(kThreads) sum_runs_kernel(const Params params, int64_t num_threads) {
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (thread >= num_threads) return;
+  const int threads_per_row = params.columns / kColumnsPerThread;
+  const int64_t begin = thread / threads_per_row * kRun;
+  const int key = params.keys[begin];
+  if (key != params.keys[begin + kRun - 1] || !in_range(key, params.num_rows)) return;
+  float4 sums[2] = {};
+  add_slots<Source>(params, begin, begin + kRun, thread % threads_per_row * kColumnsPerThread, sums);
+  for (int half : {0, 1}) reinterpret_cast<float4*>(params.partials)[2 * thread + half] = sums[half];
+}
+
+template <class Element, class Source, bool kHasRuns>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) {
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (thread >= params.num_threads) return;
@@ -47,25 +94,16 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
   const int row = thread / threads_per_row, column = thread % threads_per_row * kColumnsPerThread;
   if (params.written && params.written[row]) return;
 
-  const int64_t begin = params.segments ? params.segments[row] : int64_t(row) * params.slots_per_row;
+  int64_t begin = params.segments ? params.segments[row] : int64_t(row) * params.slots_per_row;
   const int64_t end = params.segments ? params.segments[row + 1] : begin + params.slots_per_row;
   float4 sums[2] = {};
-  for (int64_t first = begin; first < end; first += kBatch) {
-    Vector<Source> terms[kBatch] = {};
-    float gates[kBatch] = {};
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int source = first + i < end ? params.position[first + i] : -1;
-      if (!in_range(source, params.num_sources)) continue;
-      const Source* values = static_cast<const Source*>(params.rows) + int64_t(source) * params.columns + column;
-      terms[i] = *reinterpret_cast<const Vector<Source>*>(values);
-      gates[i] = params.gates ? params.gates[first + i] : 1.f;
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      for (int half : {0, 1}) sums[half] = axpy(gates[i], terms[i].half(half), sums[half]);
-    }
+  if (const int64_t first_run = ceil_div<int64_t>(begin, kRun); kHasRuns && first_run < end / kRun) {
+    add_slots<Source>(params, begin, first_run * kRun, column, sums);
+    auto partial = [&](int64_t run) { return params.partials + run * params.columns + column; };
+    add_rows<float>(first_run, end / kRun, sums, partial, [](int64_t) { return 1.f; });
+    begin = end / kRun * kRun;
   }
+  add_slots<Source>(params, begin, end, column, sums);
 
   const int64_t index = thread * kColumnsPerThread;
   if (const float beta = params.c ? value_or(params.beta, 1.f) : 0.f; beta != 0) {
@@ -81,6 +119,7 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
   params.c = c;
   params.out = out;
   params.columns = out.columns();
+  params.num_rows = out.rows();
   params.num_threads = out.size() / kColumnsPerThread;
   if (params.num_threads == 0) return;
 
@@ -92,10 +131,17 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
     expect(matrix, {element, DType::kFloat32}, {out.rows(), out.columns()});
     expect_aligned_fours(matrix);
   }
-  with_element(element, [&]<class Element>(Element) {
-    auto kernel = rows.dtype == DType::kFloat32 ? combine_kernel<Element, float> : combine_kernel<Element, Element>;
-    kernel<<<ceil_div<int64_t>(params.num_threads, kThreads), kThreads, 0, stream.handle>>>(params);
-  });
+  auto blocks = [](int64_t threads) { return ceil_div<int64_t>(threads, kThreads); };
+  auto enqueue = [&]<class Element, class Source>(Element, Source) {
+    if (params.partials) {
+      const int64_t threads = params.num_sources / kRun * (out.columns() / kColumnsPerThread);
+      sum_runs_kernel<Source><<<blocks(threads), kThreads, 0, stream.handle>>>(params, threads);
+    }
+    const auto kernel =
+        params.partials ? combine_kernel<Element, Source, true> : combine_kernel<Element, Source, false>;
+    kernel<<<blocks(params.num_threads), kThreads, 0, stream.handle>>>(params);
+  };
+  with_element(element, [&](auto type) { rows.dtype == DType::kFloat32 ? enqueue(type, 0.f) : enqueue(type, type); });
   check_cuda(cudaGetLastError(), "launching the combine kernel");
 }
 
@@ -108,11 +154,18 @@ void launch(Stream stream, const Combine& problem) {
   expect(problem.gates, {DType::kFloat32}, {rows, slots});
   expect(problem.segments, {DType::kInt32}, {problem.out.rows() + 1});
   expect(problem.beta, {DType::kFloat32}, {});
+  require(bool(problem.keys) == bool(problem.partials) && (!problem.keys || problem.segments),
+          "summing in two steps needs segments, keys and partials");
+  expect(problem.keys, {DType::kInt32}, {slots});
+  expect(problem.partials, {DType::kFloat32}, {slots / kRun, problem.out.columns()});
+  expect_aligned(problem.partials);
   run(stream,
       {.position = problem.position.as<int>(),
        .segments = problem.segments.as<int>(),
        .gates = problem.gates.as<float>(),
        .beta = problem.beta.as<float>(),
+       .keys = problem.keys.as<int>(),
+       .partials = problem.partials.as<float>(),
        .num_sources = int(problem.rows.rows()),
        .slots_per_row = int(problem.position.columns())},
       problem.rows, problem.c, problem.out);

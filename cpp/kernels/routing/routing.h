@@ -5,6 +5,16 @@
 
 namespace jax_cutlass {
 
+// The best `top_k` experts of each token, best first, and their gates. `jax_cutlass.choose_experts` has the rules.
+struct ChooseExperts {
+  Tensor logits;  // `[tokens, experts]`
+  Tensor bias;    // Optional
+  bool is_softmax, normalize;
+  int num_groups, top_groups;
+  float scale;
+  Tensor gates, ids;  // `[tokens, top_k]`
+};
+
 // A stable counting sort of `expert_ids`, with the ids that name no expert last.
 struct Route {
   Tensor expert_ids;
@@ -20,6 +30,10 @@ struct Route {
 struct Combine {
   Tensor rows, position;
   Tensor segments, gates, c, beta;  // Optional
+
+  // With these, long segments are summed in two steps: first each run of 128 slots that lies within one, into a row of
+  // the float32 scratch `partials`. `keys` has each slot's segment.
+  Tensor keys, partials;
   Tensor out;
 };
 
@@ -29,6 +43,7 @@ struct Fill {
   Tensor out;
 };
 
+void launch(Stream stream, const ChooseExperts& problem);
 void launch(Stream stream, const Route& problem);
 void launch(Stream stream, const Combine& problem);
 void launch(Stream stream, const Fill& problem);
