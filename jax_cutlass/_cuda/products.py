@@ -54,6 +54,7 @@ def sizes_of(product: Product, operands: ProductOperands) -> Sizes:
         has_two_parts=product.has_two_parts(w),
         gathers=operands.gather is not None,
         scatter_rows=None if operands.scatter is None else product.num_rows,
+        has_unique_scatter=operands.scatter is not None and product.unique_indices,
         has_c=operands.c is not None,
         has_float32_out=product.out_dtype != element_of(x, product.out_dtype),
     )

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
-from jax_cutlass._core.rows import sizes_or_equal
+from jax_cutlass._core.rows import group_edges, iota, sizes_or_equal
 from jax_cutlass._cuda.call import Launch, call
 from jax_cutlass._cuda.dtypes import kernel_dtype
 from jax_cutlass._cuda.padding import aligned, pad
@@ -50,6 +51,9 @@ def weight_gradient(
     note("fused gather", when=a.gather is not None or b.gather is not None)
 
     buffers = operands._replace(group_sizes=group_sizes)._asdict()
+    if plan.splits > 1:
+        note(f"rows split {plan.splits} ways")
+        buffers |= _split_groups(group_edges(group_sizes, operands.group_offset, num_groups, m), plan.splits)
     attributes: dict[str, int | str] = {"family": plan.family, **plan.attributes}
     for name, (rows, index, start, stop) in (("a", a), ("b", b)):
         # Wide loads need the columns to start on a 16-byte boundary in every row.
@@ -57,6 +61,16 @@ def weight_gradient(
             rows, start = rows[:, start:stop], 0
         buffers |= {name: pad(rows, plan.multiple), f"{name}_index": index}
         attributes |= {f"first_{name}_column": start} if start or name == "b" else {}
-    out = ShapeDtypeStruct((num_groups, k, aligned(n, plan.multiple)), kernel_dtype(out_dtype, operands.a.dtype))
-    launch = Launch("weight_gradient", buffers, {"out": out, **plan.scratch}, attributes)
-    return call(launch)["out"][:, :, :n].astype(out_dtype)
+    dtype = kernel_dtype(out_dtype, operands.a.dtype) if plan.splits == 1 else jnp.float32
+    out = ShapeDtypeStruct((num_groups * plan.splits, k, aligned(n, plan.multiple)), dtype)
+    gradient = call(Launch("weight_gradient", buffers, {"out": out, **plan.scratch}, attributes))["out"]
+    if plan.splits > 1:
+        gradient = gradient.reshape(num_groups, plan.splits, *gradient.shape[1:]).sum(1)
+    return gradient[:, :, :n].astype(out_dtype)
+
+
+def _split_groups(edges: Array, splits: int) -> dict[str, Array]:
+    """The sizes and offset of `splits` even parts of each group. The first entry has the rows before them all."""
+    sizes = jnp.diff(edges)[:, None]
+    parts = sizes // splits + (iota(splits)[None] < sizes % splits).astype(jnp.int32)
+    return {"group_sizes": jnp.concatenate([edges[:1], parts.ravel()]), "group_offset": jnp.int32(1)}

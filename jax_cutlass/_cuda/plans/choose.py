@@ -20,6 +20,9 @@ MAX_EQUAL_ROWS = 128
 MAX_RAGGED_ROWS = {8: 24, 4: 48}
 """The same for the average of uneven groups, some of which need several tiles, by the bits of a weight."""
 
+MAX_SEARCH = 2**23
+"""The streamer compares each row of a unique scatter's result with each index. Past this many, it loses."""
+
 MAX_TINY_ROWS = 64
 """With more groups than the streamer takes, and up to this many rows in the average one, the groups are tiny."""
 
@@ -42,7 +45,9 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     """The families that suit these sizes, best first."""
     if not forced_family.value:
-        if wgmma_streamer.takes(sizes, gpu):
+        if sizes.has_unique_scatter and sizes.m * (sizes.scatter_rows or 0) > MAX_SEARCH:
+            pass
+        elif wgmma_streamer.takes(sizes, gpu):
             most_rows = MAX_RAGGED_ROWS[sizes.w.bits] if sizes.is_ragged and sizes.groups > 1 else MAX_EQUAL_ROWS
             if sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes):
                 yield wgmma_streamer

@@ -17,7 +17,8 @@ TILE = 256
 _FEW_TILES = 66  # One for each cluster of an H100.
 _FP8_TILE_ROWS = 224
 _FEWEST_STEPS = 8
-_STEPS_PER_LAUNCH = 16  # What adding up a split's sums costs
+# What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
+_STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
 
 
@@ -59,16 +60,19 @@ def takes(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
-    if sizes.role == "weight gradient":  # The operand that is gathered is the one that a cluster's blocks do not share.
+    if sizes.role == "weight gradient":
         tiles = sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE)
-        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _FEW_TILES)
+        splits = _count_splits(tiles, int(sizes.mean_rows) // 64, _STEPS_PER_ROW_SPLIT)
+        # The operand that is gathered is the one that a cluster's blocks do not share.
+        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _FEW_TILES, splits=splits)
     # Gathered rows cannot be multicast, and a thread of a gated activation uses both halves.
     wide = sizes.gathers or sizes.role != "linear" or sizes.w.is_fp8
-    dynamic = _count_tiles(sizes, TILE) > _FEW_TILES
-    if not sizes.is_quantized:  # It is never split, so that it needs no temporary memory.
-        return PersistentPlan(wide, dynamic)
-    scatters = sizes.scatter_rows is not None
-    splits = _count_splits(sizes) if sizes.role == "linear" and not (scatters or sizes.has_two_parts) else 1
+    dynamic, scatters = _count_tiles(sizes, TILE) > _FEW_TILES, sizes.scatter_rows is not None
+    splits = 1
+    if sizes.role == "linear" and not (scatters or sizes.has_two_parts):
+        rows, depth = (_FP8_TILE_ROWS, 128) if sizes.w.is_fp8 else (TILE, 64)
+        cost = _STEPS_PER_LAUNCH if sizes.is_quantized else _STEPS_PER_16_BIT_SPLIT
+        splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost)
     is_plain = sizes.role != "derivative" and not (scatters or sizes.has_c or sizes.has_float32_out)
     return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped=is_plain and splits == 1 and sizes.w == FP8)
 
@@ -82,9 +86,7 @@ def _count_tiles(sizes: Sizes, rows: int) -> int:
     return max(ceil_div(sizes.m, rows), min(sizes.groups, sizes.m)) * ceil_div(sizes.n, TILE)
 
 
-def _count_splits(sizes: Sizes) -> int:
-    """More than one where too few tiles would leave most of the card idle."""
-    rows, depth = (_FP8_TILE_ROWS, 128) if sizes.w.is_fp8 else (TILE, 64)
-    tiles, steps = _count_tiles(sizes, rows), ceil_div(sizes.k, depth)
+def _count_splits(tiles: int, steps: int, cost: int) -> int:
+    """More than one where too few tiles would leave most of the card idle, and it saves more steps than its `cost`."""
     splits = max(1, min(_FEW_TILES // max(tiles, 1), steps // _FEWEST_STEPS))
-    return splits if steps - steps // splits >= _STEPS_PER_LAUNCH else 1
+    return splits if steps - steps // splits >= cost else 1

@@ -27,7 +27,7 @@ class Plan(abc.ABC):
     multiple: int = 1
     """What 16-bit rows are padded to a multiple of."""
     splits: int = 1
-    """Into how many parts of k the result comes, for XLA to add up."""
+    """In how many parts along k, or a weight gradient's rows, the result comes, for XLA to add up."""
 
     @property
     def takes_float_x(self) -> bool:

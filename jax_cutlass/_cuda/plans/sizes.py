@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     gathers: bool = False
     scatter_rows: int | None = None
     """The result's rows, if there is a scatter."""
+    has_unique_scatter: bool = False
     has_c: bool = False
     has_float32_out: bool = False
 

@@ -15,9 +15,10 @@ from jax_cutlass._formats import PLAIN_FP8
 from jax_cutlass._formats.base import ceil_div
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
-MAX_NARROW_ROWS, MAX_NARROW_SIDE = 512, 256
+MAX_NARROW_ROWS, MAX_NARROW_SIDE = 64, 256
 NEGLIGIBLE_COPY = 1 / 8  # Of what the product reads and writes
 
+_TINY_TOKENS = 32  # Tiles up to this tall lack the epilogues of a layer whose weights are [n, k].
 _LOAD_COST = 64  # What loading one row of a stage costs, in multiplications of one of its elements
 
 
@@ -82,7 +83,10 @@ def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int
 
     pads = not sizes.is_aligned and is_worth_padding(sizes)
     vector = ALIGNMENT if sizes.is_aligned or pads else 1
-    variant = min((each for each in variants.TILED if each.vector == vector and not each.is_quantized), key=cost)
+    fitting = [variant for variant in variants.TILED if variant.vector == vector and not variant.is_quantized]
+    if sizes.role == ("activated" if sizes.transpose_w else "derivative"):
+        fitting = [variant for variant in fitting if variant.tokens > _TINY_TOKENS]
+    variant = min(fitting, key=cost)
     return TiledPlan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1, on_hopper=gpu.runs_hopper_code)
 
 

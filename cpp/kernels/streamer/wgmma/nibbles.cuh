@@ -83,17 +83,23 @@ struct StreamedNibbles {
     const bool is_long = has_long_groups(format);
     const bool is_plain =
         format.bytes == 2 && format.is_float16 == std::is_same_v<Element, Float16> && !format.has_zero_points;
+    // A tall tile multiplies only as many rows as it has, so that it also suits a group that turns out to be small.
     const auto with_height = [&](auto function) {
-      if constexpr (Shape::kTokens <= 32) {
-        if (2 * tile.rows <= Shape::kTokens) return function(Consumer<Element, Shape::kTokens / 2>(format, groups));
+      if constexpr (Shape::kTokens >= 64) {
+        if (4 * tile.rows <= Shape::kTokens) return function(Consumer<Element, Shape::kTokens / 4>(format, groups));
+      }
+      if (2 * tile.rows <= Shape::kTokens) return function(Consumer<Element, Shape::kTokens / 2>(format, groups));
+      if constexpr (Shape::kTokens >= 64) {
+        constexpr int kThreeQuarters = Shape::kTokens / 4 * 3;
+        if (tile.rows <= kThreeQuarters) return function(Consumer<Element, kThreeQuarters>(format, groups));
       }
       function(Consumer<Element, Shape::kTokens>(format, groups));
     };
     if constexpr (Shape::kTokens <= 32) {
       if (is_long) return with_height([&](const auto& consumer) { consumer.scale_sums(piece, ring, sums); });
     } else if (is_long && is_plain) {
-      return Consumer<Element, Shape::kTokens>(format, groups)
-          .template scale_plain_weights<kRunUnits>(piece, ring, sums);
+      return with_height(
+          [&](const auto& consumer) { consumer.template scale_plain_weights<kRunUnits>(piece, ring, sums); });
     }
     if (is_plain && format.units_per_group == 1) {
       return with_height([&](const auto& consumer) { consumer.template scale_plain_weights<1>(piece, ring, sums); });
