@@ -221,4 +221,4 @@ def _grouped(out_sharding: NamedSharding | None, kernel: GroupedProduct, operand
             offset = first + lax.axis_index(layout["g"]) * share.num_groups
         return launch(kernel, share._replace(group_sizes=sizes, group_offset=offset))
 
-    return layout.run(local, kernel, operands, labels)
+    return layout.run(local, kernel, operands, labels, rows="m")

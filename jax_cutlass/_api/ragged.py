@@ -165,7 +165,7 @@ def _ragged(
             layout.split(label, axes.get(label, ()))
     size_labels = (*(dimensions.outer if operands.group_sizes.ndim > 1 else ()), "all groups")
     labels = ProductOperands(dimensions.x, dimensions.w, size_labels)
-    return layout.run(functools.partial(_local, dimensions, layout), kernel, operands, labels)
+    return layout.run(functools.partial(_local, dimensions, layout), kernel, operands, labels, dimensions.ragged)
 
 
 def _local(dimensions: _Dimensions, layout: Layout, kernel: GroupedProduct, share: ProductOperands) -> Array:

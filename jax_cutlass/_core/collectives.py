@@ -19,6 +19,8 @@ def vary_together(tree: Tree) -> Tree:
         return jax.typeof(leaf).manual_axis_type.varying
 
     def cast(leaf: jax.Array) -> jax.Array:
+        if reduced := jax.typeof(leaf).manual_axis_type.reduced & axes:  # Their gradient is left unsummed.
+            leaf = lax.pcast(leaf, tuple(sorted(reduced, key=str)), to="varying")
         missing = tuple(sorted(axes - varying(leaf), key=str))
         return lax.pcast(_summable(leaf), missing, to="varying").astype(leaf.dtype) if missing else leaf
 

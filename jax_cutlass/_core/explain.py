@@ -13,12 +13,16 @@ from jax_cutlass._core.choice import choose
 from jax_cutlass._core.kernel import Composite
 from jax_cutlass._core.notes import describe
 from jax_cutlass._core.primitive import abstract_operands, kernel_p
-from jax_cutlass._core.remark import Remark
+from jax_cutlass._core.remark import AutoSplit, Remark
 from jax_cutlass._core.rounds import rounds_p
 from jax_cutlass._core.sharding import has_auto_axes
 
 _AUTO_SHARDED = (
     "auto-sharded, so XLA will all-gather the operands: use jax.sharding.explicit_axes, an explicit mesh or shard_map"
+)
+_AUTO_SPLIT = (
+    "auto-sharded, so its rows are split and XLA will all-gather sharded weights: use jax.sharding.explicit_axes, an "
+    "explicit mesh or shard_map to keep them in place"
 )
 
 
@@ -60,8 +64,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     # Types do not record automatic sharding: it shows in the arguments, in constraints and in jit's options.
     hints = jax.tree.leaves([[getattr(a, "sharding", None) for a in leaves], [eqn.params for eqn in equations]])
     meshes = [hint.mesh.abstract_mesh for hint in hints if isinstance(hint, NamedSharding)]
-    calls = [(eqn, _is_auto_sharded(eqn, meshes)) for eqn in equations if eqn.primitive is kernel_p]
-    return Explanation(record for eqn, auto_sharded in calls for record in _records(eqn, on_cuda, auto_sharded))
+    split = {id(inner) for eqn in equations for inner in _split_over_auto_axes(eqn)}
+    return Explanation(
+        dataclasses.replace(record, reason=f"{record.reason}; {_AUTO_SPLIT}") if id(eqn) in split else record
+        for eqn in equations
+        if eqn.primitive is kernel_p
+        for record in _records(eqn, on_cuda, _is_auto_sharded(eqn, meshes))
+    )
 
 
 def _runs_on_cuda(arguments: list[Any]) -> bool:
@@ -78,6 +87,12 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             continue
         for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
+
+
+def _split_over_auto_axes(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    for jaxpr in jaxprs_in_params(equation.params):
+        if any(isinstance(inner.params.get("kernel"), AutoSplit) for inner in jaxpr.eqns):
+            yield from _equations(jaxpr)
 
 
 def _is_auto_sharded(equation: JaxprEqn, meshes: list[AbstractMesh]) -> bool:

@@ -26,6 +26,8 @@ class Kernel(abc.ABC, Generic[Operands]):
     name: ClassVar[str]
     is_worth_saving: ClassVar[bool] = True
     """Whether `products_saveable` keeps its results."""
+    warning: ClassVar[str | None] = None
+    """Given once for each program that it is lowered in."""
 
     implementation: Implementation
 

@@ -23,7 +23,12 @@ from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_o
 kernel_p = Primitive("jax_cutlass")
 kernel_p.multiple_results = True
 
-# The reasons given so far, by the MLIR context of the program that is being lowered.
+_UNSEEN_MESH = (
+    "jax_cutlass saw no mesh while this program was traced, so XLA all-gathers the operands of its calls and every "
+    "device repeats their work. Trace it under jax.set_mesh, and see jax.sharding.explicit_axes for sharded weights."
+)
+
+# The warnings given so far, by the MLIR module that is being lowered. JAX shares a context between programs.
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -68,7 +73,14 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: Py
     if choice.obstacle and choice.implementation == "cutlass":
         raise RuntimeError(f'implementation="cutlass" cannot run {kernel.name}: {choice.reason}.')
     if choice.obstacle:
-        _warn_once_per_program(ctx, choice.reason)
+        remedy = 'Pass implementation="xla" to accept that.'
+        _warn_once_per_program(
+            ctx, FallbackWarning(f"jax_cutlass takes its slower portable path: {choice.reason}. {remedy}")
+        )
+    if kernel.warning:
+        _warn_once_per_program(ctx, UserWarning(kernel.warning))
+    if auto_sharded and mesh.empty and choice.implementation == "cutlass":
+        _warn_once_per_program(ctx, UserWarning(_UNSEEN_MESH))
     body = kernel.cuda if choice.implementation == "cutlass" else kernel.portable
     # The body is local to a device. Hiding which manual axes vary spares its loops from casting their carries.
     ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in])
@@ -80,12 +92,11 @@ def _count_partitions(ctx: mlir.LoweringRuleContext) -> int:
     return ctx.module_context.module.operation.attributes["mhlo.num_partitions"].value  # type: ignore[attr-defined]
 
 
-def _warn_once_per_program(ctx: mlir.LoweringRuleContext, reason: str) -> None:
-    seen = _warned.setdefault(ctx.module_context.context, set())
-    if reason not in seen:
-        seen.add(reason)
-        message = f'jax_cutlass takes its slower portable path: {reason}. Pass implementation="xla" to accept that.'
-        warnings.warn(message, FallbackWarning, stacklevel=1)
+def _warn_once_per_program(ctx: mlir.LoweringRuleContext, warning: Warning) -> None:
+    seen = _warned.setdefault(ctx.module_context.module, set())
+    if str(warning) not in seen:
+        seen.add(str(warning))
+        warnings.warn(warning, stacklevel=1)
 
 
 def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel, tree: PyTreeDef) -> Any:

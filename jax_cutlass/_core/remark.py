@@ -36,3 +36,15 @@ class Remark(Composite[RemarkOperands]):
 
     def value_and_jvp(self, operands: RemarkOperands, tangents: RemarkOperands) -> tuple[Array, Array]:
         raise NotImplementedError("Integers have no tangents.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AutoSplit(Remark):
+    """Stands in a `shard_map` that the library has opened over `Auto` axes."""
+
+    name = "auto_split"
+    warning = (
+        "jax_cutlass splits a call's rows over the mesh's Auto axes, but cannot see how its weights lie there, so "
+        "sharded weights are all-gathered. To keep them in place, as expert and tensor parallelism need, wrap the call "
+        "in jax.sharding.explicit_axes, or use an explicit mesh or shard_map."
+    )

@@ -1,10 +1,12 @@
 """Takes operands from explicit meshes to one device's share."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_cutlass._core.collectives import all_gather
@@ -39,13 +41,14 @@ def spec_of(array: jax.Array) -> tuple[MeshAxes, ...]:
 
 
 def reshard(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
-    """`jax.reshard`, whether or not `mesh` is the current one."""
+    """`jax.reshard`, whether or not `mesh` is the current one. `Auto` axes in `spec` are left to XLA."""
+    explicit = [tuple(a for a in mesh_axes(entry) if a not in mesh.auto_axes) or None for entry in spec.partitions]
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.reshard(array, NamedSharding(mesh, spec))
+        return jax.reshard(array, NamedSharding(mesh, spec.update(partitions=tuple(explicit))))
 
 
 def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: Sequence[Any], out_specs: Any) -> Any:
-    """Calls `function` on each device's share of `operands`, as `in_specs` split them. Off explicit meshes, on all.
+    """Calls `function` on each device's share of `operands`, as `in_specs` split them. If they split none, on all.
 
     Specs are pytree prefixes, as for `jax.shard_map`. JAX derives the gradients' collectives from the resharding
     and the map, so this goes outside any `custom_vjp`.
@@ -63,18 +66,23 @@ def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: S
         partition_spec(*map(operator.add, _padded(spec, len(extra)), extra))
         for spec, extra in zip(wanted, gathered, strict=True)
     ]
+    reduced = [_reduced_axes(leaf, spec, splitting) for leaf, spec in zip(leaves, specs, strict=True)]
+    in_map = [PartitionSpec(axes, *spec) if axes else spec for spec, axes in zip(specs, reduced, strict=True)]
 
     def local(shares: list[jax.Array]) -> Any:
+        shares = [share[0] if axes else share for share, axes in zip(shares, reduced, strict=True)]
         return function(*jax.tree.unflatten(tree, map(_gather_share, shares, gathered)))
+
+    stay_auto = mesh.auto_axes and splitting.isdisjoint(mesh.auto_axes)
 
     def mapped(leaves: list[jax.Array]) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
             # JAX cannot lower the residuals of a nested shard_map, so there the backward pass starts from the operands.
             body = jax.checkpoint(local, prevent_cse=False) if mesh.manual_axes else local
             # No names means every axis that vmap has not taken. Some collectives do not lower with fewer.
-            names = {axis for spec in jax.tree.leaves((specs, out_specs)) for axis in _axes_in(spec) if mesh.auto_axes}
-            run = jax.shard_map(body, in_specs=(specs,), out_specs=out_specs, axis_names=names)
-            return run([reshard(leaf, mesh, spec) for leaf, spec in zip(leaves, specs, strict=True)])
+            names = {axis for spec in jax.tree.leaves((in_map, out_specs)) for axis in _axes_in(spec) if stay_auto}
+            run = jax.shard_map(body, in_specs=(in_map,), out_specs=out_specs, axis_names=names)
+            return run([_placed(leaf, mesh, *how) for leaf, *how in zip(leaves, specs, reduced, strict=True)])
 
     # Outside jit, shard_map would run operation by operation and need a concrete mesh.
     return jax.jit(mapped)(leaves)
@@ -86,6 +94,33 @@ def _axes_in(spec: PartitionSpec) -> MeshAxes:
 
 def _padded(spec: PartitionSpec, rank: int) -> list[MeshAxes]:
     return [*map(mesh_axes, spec.partitions), *[()] * (rank - len(spec.partitions))]
+
+
+def _reduced_axes(array: jax.Array, spec: PartitionSpec, splitting: set[str]) -> MeshAxes:
+    """The axes over which `array`'s gradient is a sum that its type asks to leave for later."""
+    return tuple(sorted((jax.typeof(array).sharding.spec.reduced & splitting) - set(_axes_in(spec)), key=str))
+
+
+def _placed(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec, reduced: MeshAxes) -> jax.Array:
+    """`array` as `spec` splits it. With `reduced` axes, it gains a first dimension with a copy for each device there.
+
+    The transpose of that is an unreduced sum. `shard_map` takes `reduced` specs too, but not under `vmap`, nor beside
+    axes that stay automatic.
+    """
+    array = reshard(array, mesh, spec.update(reduced=frozenset(reduced)))
+    if not reduced:
+        return array
+    shape = math.prod(mesh.shape[axis] for axis in reduced), *array.shape
+    sharding = NamedSharding(mesh, partition_spec(reduced, *spec_of(array)))
+    return lax.broadcast_in_dim(array, shape, range(1, len(shape)), out_sharding=sharding)
+
+
+def sum_unreduced(terms: jax.Array) -> jax.Array:
+    """The sum over the first dimension, which has a term on each device, as a type that leaves them where they are."""
+    mesh, (axes, *others) = mesh_of(jax.typeof(terms)), spec_of(terms)
+    spec = partition_spec(*others).update(unreduced=frozenset(axes))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return lax.reduce_sum(terms, (0,), out_sharding=NamedSharding(mesh, spec))
 
 
 def _gathered_inside(array: jax.Array, wanted: PartitionSpec, splitting: set[str]) -> list[MeshAxes]:

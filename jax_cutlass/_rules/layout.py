@@ -1,4 +1,4 @@
-"""Splits a product over an explicit mesh, from the shardings in its operands' types."""
+"""Splits a product over a mesh, from the shardings in its operands' types."""
 
 import dataclasses
 import itertools
@@ -12,9 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._core import on_shards
 from jax_cutlass._core.collectives import psum, psum_scatter
-from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
-from jax_cutlass._formats import float_dtype, leaf_specs
+from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard, sum_unreduced
+from jax_cutlass._formats import Quantized, float_dtype, leaf_specs
 from jax_cutlass._product import ProductOperands
+from jax_cutlass._rules.auto_axes import free_auto_axes, marked, missing_rows, padded
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.portable import accumulator, addend
 
@@ -83,8 +84,52 @@ class Layout:
         kernel: GroupedProduct,
         operands: ProductOperands,
         labels: ProductOperands,
+        rows: Hashable = None,
     ) -> Array:
-        """Calls `local` on each device's share, and sums over the split dimensions that the result lacks."""
+        """Calls `local` on each device's share, and sums over the split dimensions that the result lacks.
+
+        `rows` labels a grouped product's work rows, which are split over the mesh's `Auto` axes too.
+        """
+        missing = None if rows is None else self._split_over_auto_axes(rows, operands, labels)
+        if missing is None:
+            return self._as_asked(self._run(local, kernel, operands, labels))
+
+        def on_some_rows(kernel: GroupedProduct, share: ProductOperands) -> Array:
+            return local(kernel, share._replace(group_sizes=marked(share.group_sizes)))
+
+        operands = ProductOperands._make(
+            padded(operand, names.index(rows), missing) if _has(operand, names, rows) else operand
+            for operand, names in zip(operands, labels, strict=True)
+        )
+        out = self._run(on_some_rows, kernel, operands, labels)
+        if missing and rows in self._out_labels:
+            out = lax.slice_in_dim(out, 0, -missing, axis=self._out_labels.index(rows))
+        return self._as_asked(out)
+
+    def _split_over_auto_axes(self, rows: Hashable, operands: ProductOperands, labels: ProductOperands) -> int | None:
+        """How many rows of padding that needs, or None if they stay as they are."""
+        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(operands)))
+        operand, names = next(pair for pair in zip(operands, labels, strict=True) if _has(*pair, rows))
+        auto_axes = free_auto_axes(mesh)
+        missing = missing_rows(operand.shape[names.index(rows)], mesh, self[rows], auto_axes)
+        if missing is None:
+            return None
+        axes = self._axes | {rows: self[rows] + auto_axes}
+        if isinstance(operand, Quantized):
+            try:
+                leaf_specs(operand, partition_spec(*(axes.get(label, ()) for label in names)))
+            except ValueError:  # A shard would end inside a block.
+                return None
+        self._axes = axes
+        return missing
+
+    def _run(
+        self,
+        local: Callable[[GroupedProduct, ProductOperands], Array],
+        kernel: GroupedProduct,
+        operands: ProductOperands,
+        labels: ProductOperands,
+    ) -> Array:
         summed = sum((axes for label, axes in self._axes.items() if label not in self._out_labels), ())
         specs = ProductOperands._make(
             leaf_specs(operand, partition_spec(*(self[label] for label in names or ())))
@@ -92,9 +137,11 @@ class Layout:
         )
         if not summed:
             out_spec = partition_spec(*(self[label] for label in self._out_labels))
-            return self._as_asked(on_shards(lambda share: local(kernel, share), [operands], [specs], out_spec))
+            return on_shards(lambda share: local(kernel, share), [operands], [specs], out_spec)
 
         scattered = self._scattered(summed)
+        asked = () if self._out_sharding is None or operands.c is not None else self._out_sharding.spec.unreduced
+        unreduced = tuple(axis for axis in summed if axis in asked)
         out_spec = partition_spec(
             *(self[label] + axes for label, axes in zip(self._out_labels, scattered, strict=True))
         )
@@ -109,13 +156,17 @@ class Layout:
             out = local(partial, share)
             for dimension, axes in enumerate(scattered):
                 out = psum_scatter(out, axes, dimension) if axes else out
-            return psum(out, tuple(axis for axis in summed if axis not in sum(scattered, ())))
+            out = psum(out, tuple(axis for axis in summed if axis not in sum(scattered, unreduced)))
+            return out[None].astype(kernel.out_dtype) if unreduced else out
 
         no_addend = {"c": None, "beta": None}
-        out = on_shards(sum_of_shares, [operands._replace(**no_addend)], [specs._replace(**no_addend)], out_spec)
+        shares = [operands._replace(**no_addend)], [specs._replace(**no_addend)]
+        if unreduced:
+            return sum_unreduced(on_shards(sum_of_shares, *shares, PartitionSpec(unreduced, *out_spec)))
+        out = on_shards(sum_of_shares, *shares, out_spec)
         if operands.c is not None:
             out += addend(reshard(operands.c, mesh_of(jax.typeof(out)), out_spec).astype(out.dtype), operands.beta)
-        return self._as_asked(out.astype(kernel.out_dtype))
+        return out.astype(kernel.out_dtype)
 
     def _wanted(self) -> list[MeshAxes]:
         if self._out_sharding is None:
@@ -133,3 +184,7 @@ class Layout:
     def _as_asked(self, out: Array) -> Array:
         asked = self._out_sharding
         return out if asked is None else reshard(out, asked.mesh.abstract_mesh, asked.spec)
+
+
+def _has(operand: Any, names: Labels | None, label: Hashable) -> bool:
+    return operand is not None and label in (names or ())

@@ -1,5 +1,6 @@
 """Spreads a mixture-of-experts layer over devices: over a manual axis, or as the types on an explicit mesh say."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax_cutlass._core import on_shards, spec_of
 from jax_cutlass._core.collectives import psum
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import halves, leaf_specs, logical_spec
+from jax_cutlass._rules.auto_axes import free_auto_axes, marked, missing_rows, padded
 from jax_cutlass._rules.exchange import Exchange, Layer
 from jax_cutlass._rules.layer_forward import Experts, Tokens
 from jax_cutlass._rules.portable import accumulator
@@ -44,7 +46,7 @@ def run_sharded(
 
     An enclosing `shard_map` has split both tokens and experts over `axis_name`. On explicit mesh axes, tokens and
     experts stay where they are. So does `i`, on axes that shard neither, if the activation is `elementwise` in the
-    columns of `w_in`. Whatever else is sharded is gathered first, as FSDP wants.
+    columns of `w_in`. Whatever else is sharded is gathered first, as FSDP wants. `Auto` axes split the tokens.
     """
     manual_axes = bound_axes(axis_name)
 
@@ -80,15 +82,40 @@ def run_sharded(
         axes = stored(weight, expert_axes, *dimensions) if len(dimensions) == 2 else (expert_axes, *dimensions)
         return leaf_specs(weight, partition_spec(*axes))
 
-    token_spec = partition_spec(*x_spec[:-1], ())
     expert_specs = Experts(
         w_in=spec(experts.w_in, (), inner_axes),
         w_out=spec(experts.w_out, inner_axes, ()),
         bias_in=spec(experts.bias_in, inner_axes),
         bias_out=spec(experts.bias_out, ()),
     )
-    y = on_shards(local, (tokens, experts), (token_spec, expert_specs), token_spec)
+    y = _on_token_shards(local, tokens, experts, expert_specs)
     return reshard(y, mesh_of(jax.typeof(tokens.x)), partition_spec(*x_spec)) if x_spec[-1] else y
+
+
+def _on_token_shards(local: Layer, tokens: Tokens, experts: Experts, expert_specs: Experts) -> Array:
+    """`on_shards`, with the tokens split as their type says, and one of their dimensions over any `Auto` axes too."""
+
+    def run(function: Layer, tokens: Tokens, axes: list[MeshAxes]) -> Array:
+        spec = partition_spec(*axes, ())
+        return on_shards(function, (tokens, experts), (spec, expert_specs), spec)
+
+    def on_some_tokens(tokens: Tokens, experts: Experts) -> Array:
+        return local(tokens._replace(expert_ids=marked(tokens.expert_ids)), experts)
+
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((tokens, experts))))
+    shape, axes, auto_axes = tokens.x.shape, list(spec_of(tokens.x)[:-1]), free_auto_axes(mesh)
+    if auto_axes and not any(axis for array in tokens for axis in spec_of(array)):
+        tokens, axes = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens), [()]
+    choices = [(missing_rows(tokens.x.shape[d], mesh, each, auto_axes), d) for d, each in enumerate(axes)]
+    missing, dimension = min(((rows, d) for rows, d in choices if rows is not None), default=(0, None))
+    if dimension is None:
+        return run(local, tokens, axes).reshape(shape)
+    axes[dimension] += auto_axes
+    filled = Tokens._make(
+        padded(array, dimension, missing, fill) for array, fill in zip(tokens, (0, -1, 0), strict=True)
+    )
+    y = run(on_some_tokens, filled, axes)
+    return (lax.slice_in_dim(y, 0, -missing, axis=dimension) if missing else y).reshape(shape)
 
 
 def _without(axes: MeshAxes, others: MeshAxes) -> MeshAxes:
