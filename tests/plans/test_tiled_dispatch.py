@@ -52,9 +52,9 @@ def test_mixed_cards_share_a_plan_that_all_can_run(monkeypatch, cards, planned):
 
 @pytest.mark.parametrize("transpose_w", [False, True])
 @pytest.mark.parametrize(("k", "n"), [(43, 1001), (64, 1001), (1001, 1001)])
-def test_odd_row_lengths_cost_no_copy(k, n, transpose_w):
+def test_odd_row_lengths_cost_few_rows_no_copy(k, n, transpose_w):
     w = bf16(16, n, k) if transpose_w else bf16(16, k, n)
-    found = launches(functools.partial(step, transpose_w=transpose_w), bf16(4096, k), w, int32(16))
+    found = launches(functools.partial(step, transpose_w=transpose_w), bf16(16 * 48, k), w, int32(16))
     assert sorted(found) == ["product", "product", "weight_gradient"]
 
 

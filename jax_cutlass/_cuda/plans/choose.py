@@ -17,8 +17,14 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_RAGGED_ROWS = {8: 24, 4: 48}
+MAX_UNEVEN_ROWS = {8: 32, 4: 56}
 """The same for the average of uneven groups, some of which need several tiles, by the bits of a weight."""
+
+MAX_FUSED_ROWS = {8: 32, 4: 80}
+"""The same with a gather or an activation, which slow the persistent INT4 kernel more than the streamer."""
+
+MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**26
+"""Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than the launch that rounds x costs."""
 
 MAX_SEARCH = 2**23
 """The streamer compares each row of a unique scatter's result with each index. Past this many, it loses."""
@@ -28,8 +34,8 @@ MAX_TINY_ROWS = 64
 
 
 def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan:
-    if sizes.w == FP8 and gpu.runs_hopper_code and sizes.mean_rows > MAX_MEAN_ROWS:
-        sizes = sizes._replace(x=FP8)  # With so many rows, x is worth quantizing.
+    if sizes.w == FP8 and gpu.runs_hopper_code and _is_worth_rounding_x(sizes):
+        sizes = sizes._replace(x=FP8)
     return next(family for family in _in_order(sizes, gpu) if family.takes(sizes, gpu)).plan(sizes, gpu)
 
 
@@ -45,18 +51,32 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     """The families that suit these sizes, best first."""
     if not forced_family.value:
-        if sizes.has_unique_scatter and sizes.m * (sizes.scatter_rows or 0) > MAX_SEARCH:
-            pass
-        elif wgmma_streamer.takes(sizes, gpu):
-            most_rows = MAX_RAGGED_ROWS[sizes.w.bits] if sizes.is_ragged and sizes.groups > 1 else MAX_EQUAL_ROWS
-            if sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes):
-                yield wgmma_streamer
-        elif sizes.mean_rows <= MAX_MEAN_ROWS or _leaves_tiles_few(sizes, gpu):
-            yield streamer
+        if not (sizes.has_unique_scatter and sizes.m * (sizes.scatter_rows or 0) > MAX_SEARCH):
+            yield from _streamers(sizes, gpu)
         if _is_irregular(sizes):
             yield tiled
     yield persistent
     yield tiled
+
+
+def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
+    if wgmma_streamer.takes(sizes, gpu):
+        if sizes.mean_rows <= _most_wgmma_rows(sizes) or persistent.has_few_tiles(sizes):
+            yield wgmma_streamer
+    elif sizes.mean_rows <= MAX_MEAN_ROWS or _leaves_tiles_few(sizes, gpu):
+        yield streamer
+
+
+def _most_wgmma_rows(sizes: Sizes) -> int:
+    if not sizes.is_uneven:
+        return MAX_EQUAL_ROWS
+    return (MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS)[sizes.w.bits]
+
+
+def _is_worth_rounding_x(sizes: Sizes) -> bool:
+    if not sizes.is_uneven:
+        return sizes.mean_rows > MAX_MEAN_ROWS
+    return sizes.mean_rows > MAX_EXACT_ROWS or sizes.weight_bytes_read > MAX_EXACT_BYTES
 
 
 def _leaves_tiles_few(sizes: Sizes, gpu: Gpu) -> bool:

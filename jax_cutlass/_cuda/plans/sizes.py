@@ -1,5 +1,6 @@
 """The static facts about a product from which its kernel is chosen."""
 
+import math
 from typing import Literal, NamedTuple
 
 from jax_cutlass._formats import FLOAT, FORMATS, FP8, Format
@@ -53,6 +54,19 @@ class Sizes(NamedTuple):
     @property
     def mean_rows(self) -> float:
         return self.m / (self.num_sizes or self.groups or 1)
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.is_ragged and self.groups > 1
+
+    @property
+    def busy_groups(self) -> float:
+        """How many groups have a row, if rows fall at random."""
+        return self.groups * (-math.expm1(-self.mean_rows) if self.is_uneven else 1)
+
+    @property
+    def weight_bytes_read(self) -> float:
+        return self.busy_groups * self.k * self.n * self.w.bits / 8
 
     @property
     def is_aligned(self) -> bool:

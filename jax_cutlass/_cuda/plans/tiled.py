@@ -15,7 +15,7 @@ from jax_cutlass._formats import PLAIN_FP8
 from jax_cutlass._formats.base import ceil_div
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
-MAX_NARROW_ROWS, MAX_NARROW_SIDE = 64, 256
+MAX_NARROW_ROWS, MAX_NARROW_SIDE = 48, 256
 NEGLIGIBLE_COPY = 1 / 8  # Of what the product reads and writes
 
 _TINY_TOKENS = 32  # Tiles up to this tall lack the epilogues of a layer whose weights are [n, k].

@@ -88,7 +88,6 @@ WGMMA = (
     WgmmaVariant("fp8 both", 16, 64, 128, 3, is_persistent=True),
     WgmmaVariant("fp8 both", 32, 64, 128, 3, is_persistent=True),
     WgmmaVariant("fp8 both", 32, 128, 128, 2, is_persistent=True),
-    WgmmaVariant("fp8 both", 64, 128, 128, 1, is_persistent=True),
     WgmmaVariant("fp8 both", 64, 64, 128, 2, is_persistent=True),
     WgmmaVariant("fp8 both", 128, 64, 128, 2, is_persistent=False),
     WgmmaVariant("fp8 both", 128, 128, 128, 1, is_persistent=False),
@@ -96,7 +95,6 @@ WGMMA = (
     WgmmaVariant("int4", 16, 128, 256, 2, is_persistent=True, has_stream_k=True),
     WgmmaVariant("int4", 32, 64, 128, 4, is_persistent=True),
     WgmmaVariant("int4", 32, 128, 128, 2, is_persistent=True),
-    WgmmaVariant("int4", 64, 256, 128, 1, is_persistent=True),
     WgmmaVariant("int4", 64, 128, 128, 2, is_persistent=False),
     WgmmaVariant("int4", 128, 128, 128, 1, is_persistent=False),
 )

@@ -28,11 +28,28 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
 
 def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
     plans = all_plans(sizes, gpu)
-    if sizes.is_ragged and sizes.groups > 1:
+    if sizes.is_uneven:
         plans = [plan for plan in plans if plan.launches == 1]  # A layer keeps to four launches.
+        if _has_many_tiles(sizes, gpu):
+            plans = [plan for plan in plans if plan.variant[:4] in _STEADY_TIMES]
+            return min(plans, key=lambda plan: steady_estimate(plan, sizes, gpu))
     else:  # Each further tile of a group reads its weights again, which costs more than `estimate` knows.
         plans = [plan for plan in plans if plan.variant.tokens >= min(sizes.mean_rows, 64)]
+    plans = [plan for plan in plans if plan.variant[:4] in _STEP_TIMES]
     return min(plans, key=lambda plan: estimate(plan, sizes, gpu))
+
+
+def _has_many_tiles(sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether every multiprocessor stays busy, so that the rate of the main loop decides and the launch does not."""
+    return sizes.mean_rows >= 0.5 and sizes.busy_groups * ceil_div(sizes.n, 128) >= gpu.multiprocessors
+
+
+def _row_tiles(sizes: Sizes, tokens: int) -> float:
+    """How many tiles of rows the average group has. An uneven one's last tile is half full."""
+    if not sizes.is_uneven:
+        return math.ceil(sizes.mean_rows / tokens)
+    busy = sizes.busy_groups / sizes.groups
+    return max(busy, sizes.mean_rows / tokens + 0.5 * busy)
 
 
 # Fitted to sweeps on Hopper, in microseconds. A step takes a block the first time if it has a multiprocessor to itself,
@@ -40,10 +57,6 @@ def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
 _STEP_TIMES = {
     ("fp8 both", 16, 64, 128): (0.17, 0.10),
     ("fp8 both", 32, 64, 128): (0.18, 0.105),
-    ("fp8 both", 32, 128, 128): (9, 9),
-    ("fp8 both", 64, 128, 128): (9, 9),
-    ("int4", 32, 128, 128): (9, 9),
-    ("int4", 64, 256, 128): (9, 9),
     ("fp8 both", 64, 64, 128): (0.205, 0.17),
     ("fp8 both", 128, 64, 128): (0.29, 0.26),
     ("fp8 both", 128, 128, 128): (0.42, 0.42),
@@ -63,12 +76,8 @@ _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every mul
 def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     """About how long `plan` takes on its busiest multiprocessor, less what every plan takes."""
     variant, rows = plan.variant, sizes.mean_rows
-    if sizes.is_ragged and sizes.groups > 1:
-        busy = -math.expm1(-rows)
-        row_tiles = max(busy, rows / variant.tokens + 0.5 * busy)
-    else:
-        busy, row_tiles = 1, math.ceil(rows / variant.tokens)
-    blocks = math.ceil(sizes.groups * row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
+    blocks = math.ceil(sizes.groups * _row_tiles(sizes, variant.tokens))
+    blocks *= ceil_div(sizes.n, variant.channels) * plan.split
     steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
 
     usable = int(gpu.multiprocessors * _CLUSTER_PACKING) if plan.split > 2 else gpu.multiprocessors
@@ -77,8 +86,8 @@ def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     if plan.stream_blocks:
         steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
     alone, shared = _STEP_TIMES[variant[:4]]
-    weight_bytes = sizes.groups * busy * sizes.k * sizes.n * sizes.w.bits / 8
-    multiplying = max(steps * max(waves * alone, sharing * shared), weight_bytes / gpu.multiprocessors / _MEMORY_RATE)
+    reading = sizes.weight_bytes_read / gpu.multiprocessors / _MEMORY_RATE
+    multiplying = max(steps * max(waves * alone, sharing * shared), reading)
 
     writing = variant.tokens * variant.channels * _PER_SUM
     if plan.split > 1:
@@ -86,3 +95,35 @@ def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     between_waves = _NEXT_TILE if variant.is_persistent and plan.split == 1 else _NEXT_BLOCK
     finishing = _SECOND_LAUNCH + _PER_FINISHED_ROW * min(rows, variant.tokens) if plan.stream_blocks else 0
     return multiplying + waves * writing + (waves - 1) * between_waves + finishing
+
+
+# Fitted to uneven groups of 0 to 96 rows, at four models' shapes on an H200: a step's time alone and shared, as above,
+# what each row of the tile adds to the latter, and the time between a block's tiles.
+_STEADY_TIMES = {
+    ("fp8 both", 16, 64, 128): (0.03, 0.164, 0.0, 0.0),
+    ("fp8 both", 32, 64, 128): (0.05, 0.194, 0.0004, 0.0),
+    ("fp8 both", 32, 128, 128): (0.30, 0.334, 0.0015, 0.4),
+    ("fp8 both", 64, 64, 128): (0.34, 0.042, 0.0079, 0.5),
+    ("int4", 16, 64, 128): (0.32, 0.177, 0.0027, 0.6),
+    ("int4", 16, 128, 256): (0.32, 0.585, 0.0098, 1.1),
+    ("int4", 32, 64, 128): (0.31, 0.174, 0.0024, 1.2),
+    ("int4", 32, 128, 128): (0.44, 0.335, 0.0048, 1.1),
+    ("int4", 64, 128, 128): (0.38, 0.295, 0.0074, 3.5),
+}
+_STEADY_MEMORY_RATE, _STEADY_PER_PEER = 32_000, 2.0
+
+
+def steady_estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
+    """The same, for uneven groups whose tiles keep the card full."""
+    variant = plan.variant
+    alone, shared, per_row, per_tile = _STEADY_TIMES[variant[:4]]
+    row_tiles = _row_tiles(sizes, variant.tokens)
+    blocks = math.ceil(sizes.groups * row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
+    steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
+    sharing = ceil_div(blocks, gpu.multiprocessors)
+    waves = ceil_div(sharing, variant.resident_blocks)
+
+    multiplying = steps * max(waves * alone, sharing * (shared + per_row * sizes.mean_rows / row_tiles))
+    reading = sizes.weight_bytes_read / gpu.multiprocessors / _STEADY_MEMORY_RATE
+    overlapped = (multiplying**4 + reading**4) ** 0.25  # Where the two are close, neither hides all of the other.
+    return overlapped + waves * (per_tile + _STEADY_PER_PEER * (plan.split - 1))
