@@ -1,11 +1,16 @@
-"""Trains a small mixture-of-experts language model on the bytes of a text file, on a CPU or a GPU.
+"""Trains a small mixture-of-experts language model on the bytes of a text file, on CPUs or GPUs.
 
     python examples/train_moe.py [--text FILE] [--steps N] [--fp8] [--implementation cutlass|xla]
 
 The default text is the language reference that ships with Python.
+
+--data-shards and --expert-shards make a mesh: the batch is split over both axes, and the experts over the second. On
+several hosts, give each process the same options and --distributed. Outside a cluster that JAX knows, such as Slurm,
+also give --coordinator, --processes and each one's --process-id.
 """
 
 import argparse
+import contextlib
 import pathlib
 from pydoc_data.topics import topics
 
@@ -14,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from tqdm import trange
 
 import jax_cutlass as jc
@@ -22,11 +28,18 @@ VOCABULARY = 256
 HEAD_FEATURES = 32
 BALANCE_WEIGHT = 0.01
 DTYPE = jnp.bfloat16  # of the arithmetic; the parameters stay float32
+AXES = ("data", "expert")
+
+
+def is_sharded() -> bool:
+    return not jax.sharding.get_abstract_mesh().empty
 
 
 class Block(nnx.Module):
     def __init__(self, options: argparse.Namespace, rngs: nnx.Rngs) -> None:
-        features = options.features
+        features, expert_init = options.features, nnx.initializers.lecun_normal()
+        if is_sharded():
+            expert_init = nnx.with_partitioning(expert_init, ("expert", None, None))
         self.attention_norm = nnx.RMSNorm(features, dtype=DTYPE, rngs=rngs)
         self.attention = nnx.MultiHeadAttention(
             features // HEAD_FEATURES, features, dtype=DTYPE, decode=False, keep_rngs=False, rngs=rngs
@@ -37,7 +50,9 @@ class Block(nnx.Module):
             2 * features,
             options.experts,
             options.top_k,
+            exchange=options.exchange,
             dtype=DTYPE,
+            kernel_init=expert_init,
             quantize="fp8" if options.fp8 else None,
             implementation=options.implementation,
             rngs=rngs,
@@ -59,7 +74,8 @@ class LanguageModel(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The next byte's logits, and the mean of the layers' balance losses."""
-        x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1])[None])
+        x = self.tokens(tokens, out_sharding=P(AXES) if is_sharded() else None)
+        x += self.positions(jnp.arange(tokens.shape[1])[None])
         balance_losses = []
         for block in self.blocks:
             x, balance_loss = block(x)
@@ -88,9 +104,12 @@ def train(model: LanguageModel, options: argparse.Namespace) -> list[float]:
     windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(options.text, np.uint8), options.context + 1)
     rng = np.random.default_rng(options.seed)
     losses = []
-    with trange(options.steps, unit="step") as progress:
+    with trange(options.steps, unit="step", disable=jax.process_index() > 0) as progress:
         for _ in progress:
             batch = windows[rng.integers(len(windows), size=options.batch)].astype(np.int32)
+            if is_sharded():  # Every process draws the same batch, and takes its own devices' rows.
+                sharding = jax.NamedSharding(jax.sharding.get_mesh(), P(AXES))
+                batch = jax.make_array_from_callback(batch.shape, sharding, batch.__getitem__)
             losses.append(float(train_step(model, optimizer, batch)))
             progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     return losses
@@ -108,10 +127,16 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--implementation", choices=["cutlass", "xla"], help="default: the fastest that can run")
     parser.add_argument("--fp8", action="store_true", help="multiply the experts' weights in FP8")
     sizes = {"steps": 200, "batch": 16, "context": 64, "features": 128, "layers": 2, "experts": 8, "top-k": 2}
+    sizes |= {"data-shards": 1, "expert-shards": 1}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
     parser.add_argument("--learning-rate", type=float, default=3e-3, metavar="RATE", help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--exchange", choices=["all_gather", "all_to_all"], help="default: whichever moves fewer bytes")
+    parser.add_argument("--distributed", action="store_true", help="run as one of several processes")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    parser.add_argument("--processes", type=positive, metavar="N")
+    parser.add_argument("--process-id", type=int, metavar="ID", help="from 0")
     options = parser.parse_args(argv)
 
     try:
@@ -124,13 +149,40 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"--features is {options.features}, but must be a multiple of {HEAD_FEATURES}")
     if options.top_k > options.experts:
         parser.error(f"--top-k is {options.top_k}, but cannot exceed --experts ({options.experts})")
+    if options.experts % options.expert_shards:
+        parser.error(f"--expert-shards is {options.expert_shards}, but must divide --experts ({options.experts})")
+    if options.batch % (devices := options.data_shards * options.expert_shards):
+        parser.error(
+            f"--batch is {options.batch}, but must be a multiple of --data-shards * --expert-shards ({devices})"
+        )
+    if not options.distributed and (options.coordinator, options.processes, options.process_id) != (None,) * 3:
+        parser.error("--coordinator, --processes and --process-id need --distributed")
     return options
+
+
+def on_mesh(options: argparse.Namespace) -> contextlib.AbstractContextManager[object]:
+    shape, found = (options.data_shards, options.expert_shards), jax.device_count()
+    wanted = shape[0] * shape[1]
+    if wanted > found or (wanted < found and jax.process_count() > 1):
+        raise SystemExit(f"--data-shards * --expert-shards is {wanted}, but there are {found} devices.")
+    if wanted == 1:
+        return contextlib.nullcontext()
+    # Devices are listed host by host, so the expert axis, which carries the tokens, crosses as few hosts as it can.
+    devices = np.reshape(jax.devices()[:wanted], shape)
+    return jax.set_mesh(jax.sharding.Mesh(devices, AXES, (jax.sharding.AxisType.Explicit,) * 2))
 
 
 def main(argv: list[str] | None = None) -> None:
     options = parse_options(argv)
-    losses = train(LanguageModel(options, nnx.Rngs(options.seed)), options)
-    print(f"Loss on {jax.devices()[0].device_kind}: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last.")
+    if options.distributed:
+        cluster = options.coordinator, options.processes, options.process_id
+        jax.distributed.initialize(*cluster, cluster_detection_method=None if None in cluster else "deactivate")
+    with on_mesh(options):
+        model = nnx.jit(lambda: LanguageModel(options, nnx.Rngs(options.seed)))()  # No device holds all the experts.
+        losses = train(model, options)
+    if jax.process_index() == 0:
+        device = jax.devices()[0].device_kind
+        print(f"Loss on {device}: {losses[0]:.3f} at the first step, {losses[-1]:.3f} at the last.")
 
 
 if __name__ == "__main__":

@@ -51,14 +51,14 @@ def _bind(terms: Callable[..., Arrays], count: Array, totals: Arrays, passed: Ar
     return results[: len(totals)], results[len(totals) :]
 
 
-def _split(values: Arrays, body: Any, num_passed: int) -> tuple[Any, list[Any], list[Any]]:
-    """The count, the totals, and the body's operands, of which the first `num_passed` are passed on."""
+def _split(values: Arrays, body: Any) -> tuple[Any, list[Any], list[Any]]:
+    """The count, the totals, and the body's operands, which start with those that are passed on."""
     count, *rest = values
     return count, rest[: len(body.out_avals)], rest[len(body.out_avals) :]
 
 
 def _run(*values: Array, body: Any, num_passed: int) -> list[Array]:
-    count, totals, operands = _split(values, body, num_passed)
+    count, totals, operands = _split(values, body)
 
     def add_round(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         i, totals = state
@@ -83,8 +83,8 @@ def _replaced(values: Arrays, places: Sequence[int], new: Arrays) -> list[Any]:
 
 
 def _jvp(values: Arrays, tangents: Arrays, *, body: Any, num_passed: int) -> Any:
-    count, totals, operands = _split(values, body, num_passed)
-    _, d_totals, d_operands = _split(tangents, body, num_passed)
+    count, totals, operands = _split(values, body)
+    _, d_totals, d_operands = _split(tangents, body)
     perturbed = [
         place for place, d in enumerate(d_operands) if not isinstance(d, ad.Zero) and d.dtype != jax.dtypes.float0
     ]
@@ -106,7 +106,7 @@ def _jvp(values: Arrays, tangents: Arrays, *, body: Any, num_passed: int) -> Any
 
 
 def _transpose(cotangents: Arrays, *values: Any, body: Any, num_passed: int) -> list[Any]:
-    count, totals, operands = _split(values, body, num_passed)
+    count, totals, operands = _split(values, body)
     linear = [place for place, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     fixed = [place for place in range(len(operands)) if place not in linear]
     avals = [operands[place].aval for place in linear]
@@ -133,8 +133,8 @@ def _batch(axis: Any, values: Arrays, dimensions: Sequence[int | None], *, body:
     if not named and all(dimension is None for dimension in dimensions):
         results = rounds_p.bind(*values, body=body, num_passed=num_passed)
         return results, [None] * len(results)
-    count, totals, operands = _split(values, body, num_passed)
-    _, total_dimensions, operand_dimensions = _split(dimensions, body, num_passed)
+    count, totals, operands = _split(values, body)
+    _, total_dimensions, operand_dimensions = _split(dimensions, body)
     vmap = functools.partial(jax.vmap, axis_name=axis.name, axis_size=axis.size, spmd_axis_name=axis.spmd_name)
 
     def terms(i: Array, passed: Arrays, others: Arrays) -> Arrays:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import train_moe as example
 from flax import nnx
+from processes import PROCESSES, run_processes
 
 SMALL = ["--steps=40", "--layers=1", "--features=64", "--context=16", "--experts=4"]
 
@@ -20,6 +21,26 @@ def test_learns_a_text_file(tmp_path, capsys):
     first, last = map(float, re.findall(r"\d+\.\d{3}", output.out))
     assert first > 5 and last < 1
     assert "40/40" in output.err
+
+
+def test_two_processes_learn_as_one_device_does(capsys):
+    short = [*SMALL, "--steps=10"]
+    example.main(short)
+    expected = re.findall(r"\d+\.\d{3}", capsys.readouterr().out)
+
+    def arguments(address, rank):
+        cluster = ["--distributed", f"--coordinator={address}", f"--processes={PROCESSES}", f"--process-id={rank}"]
+        return [example.__file__, *short, "--data-shards=2", "--expert-shards=2", "--exchange=all_gather", *cluster]
+
+    first, second = run_processes(arguments)
+    losses = re.search(r"([\d.]+) at the first step, ([\d.]+) at the last", first).groups()
+    np.testing.assert_allclose(np.float32(losses), np.float32(expected), atol=0.02)
+    assert "Loss" not in second
+
+
+def test_a_mesh_needs_its_devices():
+    with pytest.raises(SystemExit, match=f"is 1024, but there are {jax.device_count()} devices"):
+        example.main(["--data-shards=1024", "--batch=1024"])
 
 
 @pytest.mark.gpu
@@ -45,7 +66,18 @@ def test_fp8_ends_within_one_percent_of_bfloat16():
     assert 0 < abs(last_losses("--fp8") / last_losses() - 1) < 0.01
 
 
-@pytest.mark.parametrize("argument", ["--text=no/such/file", "--top-k=9", "--features=40", "--steps=0"])
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "--text=no/such/file",
+        "--top-k=9",
+        "--features=40",
+        "--steps=0",
+        "--expert-shards=3",
+        "--data-shards=3",
+        "--processes=2",
+    ],
+)
 def test_bad_options_are_named(argument, capsys):
     with pytest.raises(SystemExit):
         example.parse_options([argument])

@@ -68,6 +68,7 @@ def test_each_parameter_takes_the_names_of_its_own_axes():
     assert nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(layer))) == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*Auto axes")
 @pytest.mark.parametrize(
     ("axis_type", "names"),
     [(AxisType.Explicit, ("a", None, "b")), (AxisType.Explicit, (None, "a", "b")), (AxisType.Auto, ("a", None, "b"))],
@@ -87,8 +88,9 @@ def expert_spec(path, _):
 @pytest.mark.parametrize("api", ["nnx", "linen"])
 def test_expert_parallelism_matches_one_device(unsharded, api):
     parameters, expected = unsharded
-    graph = nnx.graphdef(nnx.eval_shape(lambda: jc.flax.MoE(*SIZES, **OPTIONS, axis_name="a", rngs=nnx.Rngs(0))))
-    twin = jc.flax.linen.MoE(*SIZES, **OPTIONS, axis_name="a")
+    options = OPTIONS | {"axis_name": "a", "exchange": "all_to_all", "capacity_factor": 0.5}
+    graph = nnx.graphdef(nnx.eval_shape(lambda: jc.flax.MoE(*SIZES, **options, rngs=nnx.Rngs(0))))
+    twin = jc.flax.linen.MoE(*SIZES, **options)
     assert jax.eval_shape(twin.init, jax.random.key(0), X)["params"]["up"]["kernel"].shape == (4, 16, 8)
 
     def apply(parameters, x):
@@ -100,7 +102,9 @@ def test_expert_parallelism_matches_one_device(unsharded, api):
     with jax.set_mesh(make_mesh()):
         mapped = jax.shard_map(apply, in_specs=specs, out_specs=(P("a"), P()))
         step = jax.jit(jax.value_and_grad(lambda *inputs: loss_and_aux(*mapped(*inputs)), has_aux=True))
-        assert_same_step(step(*jax.device_put((parameters, X), specs)), expected)
+        arguments = jax.device_put((parameters, X), specs)
+        assert_same_step(step(*arguments), expected)
+        assert any(call.kernel.startswith("all_to_all of 3 rows") for call in jc.explain(mapped, *arguments))
 
 
 def test_experts_that_were_not_split_are_refused():

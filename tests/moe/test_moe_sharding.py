@@ -73,6 +73,7 @@ def test_a_joined_weight_cannot_be_split_between_its_halves():
         jax.eval_shape(problem.layer(), inputs, ids)
 
 
+@pytest.mark.filterwarnings("ignore:.*Auto axes")
 def test_auto_sharding_is_right():
     problem = sharded_problem(bias=True)
     check(problem, problem.layer(), make_mesh(AxisType.Auto), specs_for(problem, tokens="a", experts="b"))
@@ -101,6 +102,7 @@ def test_inside_shard_map(tokens, axis_name, check_vma, options):
     check(problem, mapped_layer(problem, mesh, specs, check_vma, axis_name=axis_name), mesh, specs)
 
 
+@pytest.mark.filterwarnings("ignore:.*Auto axes")
 @pytest.mark.parametrize(
     ("other", "inner"), [(AxisType.Auto, "b"), (AxisType.Explicit, "b"), (AxisType.Explicit, None)]
 )

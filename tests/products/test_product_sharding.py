@@ -201,6 +201,7 @@ def test_explicit_axis_inside_shard_map(mesh):
     assert_close(jax.jit(jax.grad(lambda w: product(x, w).sum()))(w), np.broadcast_to([[[6]], [[8]]], w.shape))
 
 
+@pytest.mark.filterwarnings("ignore:.*Auto axes")
 def test_explicit_and_auto_axes_together():
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit, AxisType.Auto), devices=jax.devices("cpu")[:4])
     with jax.set_mesh(mesh):
@@ -220,6 +221,7 @@ def test_xla_partitions_an_auto_sharded_dense_product():
     assert custom_calls(jax.vmap(jc.matmul), place(make_mesh(AxisType.Auto), x, ROWS), w) == []
 
 
+@pytest.mark.filterwarnings("ignore:.*Auto axes")
 def test_an_auto_sharded_call_is_right_and_flagged():
     mesh, problem = make_mesh(AxisType.Auto), Problem(48, 16, 24, 4, "gather")
     arrays, dy = problem.draw("wild")

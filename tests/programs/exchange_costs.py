@@ -28,14 +28,14 @@ class Costs(NamedTuple):
     text: str
 
 
-def costs(shards, exchange):
+def costs(shards, exchange, **options):
     """Call it in `gpu_compiler.compiler_process`."""
     split = NamedSharding(Mesh(gpu_compiler.h100s(shards), ("expert",)), P("expert"))
 
     @jax.shard_map(mesh=split.mesh, in_specs=split.spec, out_specs=split.spec)
     def step(x, w_in, w_out, gates, ids, dy):
         def layer(x, w_in, w_out, gates):
-            return jc.moe(x, w_in, w_out, ids, gates, axis_name="expert", exchange=exchange, implementation="cutlass")
+            return jc.moe(x, w_in, w_out, ids, gates, axis_name="expert", exchange=exchange, **options)
 
         y, pull = jax.vjp(layer, x, w_in, w_out, gates)
         return y, pull(dy)

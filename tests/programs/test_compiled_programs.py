@@ -5,8 +5,10 @@ The functions that are handed to `compiler` run in its own process.
 
 import contextlib
 import os
+import re
 from unittest import mock
 
+import exchange_costs
 import gpu_compiler
 import jax
 import jax.numpy as jnp
@@ -182,3 +184,19 @@ def test_barriers_add_little_to_a_scanned_gradient_of_moe(compiler):
     assert unsafe_sharing(guarded.text) == []
     assert guarded.temporary_bytes <= 1.1 * bare.temporary_bytes
     assert guarded.temporary_bytes <= 168 * MIB  # 96 of them are the four layers' inputs and pre-activations.
+
+
+def test_an_all_to_all_s_memory_and_traffic_do_not_grow_with_the_shards(compiler):
+    few, many = (compiler(exchange_costs.costs, shards, "all_to_all", **FORCED) for shards in (8, 64))
+    assert many.temporary_bytes <= few.temporary_bytes <= 4096 * MIB
+    assert all(1.25 <= each.sent_bytes / each.own_bytes <= 1.3 for each in (few, many))
+
+
+def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):
+    text = compiler(exchange_costs.costs, 32, "all_to_all", quantize="fp8", **FORCED).text
+    outside_loops = text[text.index("\nENTRY") :]
+    makers = re.findall(r"= \(?(?:bf16|f32|f8e4m3fn)\[8,\d{4},\d{4}\].*? ([a-z-]+)\(", outside_loops)
+    # Each of the two weights is quantized once, and has its gradient written once.
+    assert [maker for maker in makers if maker not in ("parameter", "get-tuple-element", "bitcast")] == [
+        "custom-call"
+    ] * 4

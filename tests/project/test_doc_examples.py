@@ -64,3 +64,15 @@ def test_the_trained_adapters_give_what_their_merged_weights_give():
     y = jax.jit(names["lora_moe"])(names["adapters"], names["frozen"], *names["batch"])
     assert names["losses"][-1] < 0.8 * names["losses"][0]  # So the adapters matter to the comparison.
     assert_all_close({"y": y}, {"y": names["y_merged"]}, jnp.bfloat16)
+
+
+def test_the_sharded_recipes_give_what_one_device_gives():
+    names = run_examples("sharding.md")
+    initial, x = names["initial"], jax.device_get(names["batch"])
+    steps = jax.tree.map(jnp.subtract, initial, jax.device_get(names["trained"]))
+    assert_all_close(steps, jax.jit(jax.grad(names["loss"]))(initial, x), jnp.bfloat16)
+
+    def total(w_out):
+        return jc.moe(x, names["w_in"], w_out, names["expert_ids"], names["gates"]).astype(jnp.float32).sum()
+
+    assert_all_close(names["dw_accumulated"], jax.jit(jax.grad(total))(names["w_out"]), jnp.bfloat16)
