@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jax_cutlass import grouped_matmul, matmul, moe
+from jax_cutlass import choose_experts, grouped_matmul, matmul, moe
 from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
@@ -53,6 +53,8 @@ def add_moe_sublayers(
         raise ValueError(f"top_k is {layer.top_k}, but must be from 1 to num_experts ({layer.num_experts}).")
     if layer.shared_features < 0:
         raise ValueError(f"shared_features is {layer.shared_features}, but must be a width, or 0 for no shared expert.")
+    # Bad options of the router are refused now, not at the first call.
+    jax.eval_shape(lambda: _choose(layer, jnp.zeros((1, layer.num_experts), jnp.float32), None))
     gated = _is_gated(layer.activation, layer.hidden_features)
 
     def options(*axes: int | None) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def add_moe_sublayers(
 
 
 def apply_moe(
-    layer: Any, x: jax.Array, axis_name: AxisName | None, return_aux: bool
+    layer: Any, x: jax.Array, selection_bias: jax.Array | None, axis_name: AxisName | None, return_aux: bool
 ) -> jax.Array | tuple[jax.Array, MoEAux]:
     if x.shape[-1:] != (layer.features,):
         raise ValueError(f"x has shape {x.shape}, but its last axis must be features ({layer.features}).")
@@ -97,17 +99,33 @@ def apply_moe(
             f"Split the first axis of gate, up and down over axis_name ({axis_name!r}) and nothing else."
         )
 
-    probabilities = jax.nn.softmax(layer.router(x))
-    gates, expert_ids = jax.lax.top_k(probabilities, layer.top_k)
-    if layer.normalize_gates:
-        gates /= gates.sum(-1, keepdims=True)
-
+    logits = layer.router(x)
+    gates, expert_ids = _choose(layer, logits, selection_bias)
     y = _apply_experts(layer, x, _projections(layer), expert_ids, gates, axis_name)
     if layer.shared is not None:
         # As one expert that every token picks, it gets the fused activation and the same sharding rules.
         stacked = jax.tree.map(lambda parameter: parameter[None], _projections(layer.shared))
         y += _apply_experts(layer, x, stacked, jnp.zeros_like(expert_ids[..., :1]), jnp.ones_like(gates[..., :1]), None)
-    return (y, _load_statistics(probabilities, expert_ids, axis_name)) if return_aux else y
+    if not return_aux:
+        return y
+    # Sigmoid scores are shares of their sum here, as in DeepSeek-V3's loss.
+    probabilities = jax.nn.softmax(logits if layer.score == "softmax" else jax.nn.log_sigmoid(logits))
+    return y, _load_statistics(probabilities, expert_ids, axis_name)
+
+
+def _choose(layer: Any, logits: jax.Array, selection_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    return choose_experts(
+        logits,
+        layer.top_k,
+        score=layer.score,
+        bias=selection_bias,
+        num_groups=layer.num_groups,
+        top_groups=layer.top_groups,
+        normalize=bool(layer.normalize_gates),
+        scale=layer.gate_scale,
+        # "cutlass" is about the experts: a layer with more of them than the router's kernel takes must still run.
+        implementation="xla" if layer.implementation == "xla" else None,
+    )
 
 
 def _apply_experts(

@@ -71,7 +71,10 @@ class _SharedExpert(linen.Module):
 
 
 class MoE(_Layer):
-    """The Linen twin of `jax_cutlass.flax.MoE`. `init` ignores `axis_name` and makes every expert."""
+    """The Linen twin of `jax_cutlass.flax.MoE`. `init` ignores `axis_name` and makes every expert.
+
+    `selection_bias` is in the collection `batch_stats`.
+    """
 
     features: int
     hidden_features: int
@@ -80,6 +83,11 @@ class MoE(_Layer):
     _: dataclasses.KW_ONLY
     activation: ActivationLike = "swiglu"
     normalize_gates: bool = True
+    score: str = "softmax"
+    num_groups: int = 1
+    top_groups: int = 1
+    gate_scale: float = 1.0
+    use_selection_bias: bool = False
     shared_features: int = 0
     axis_name: AxisName | None = None
     exchange: ExchangeName = None
@@ -98,10 +106,15 @@ class MoE(_Layer):
             kernel_init=self.kernel_init,
             bias_init=self.bias_init,
         )
+        if self.use_selection_bias:
+            self.selection_bias = self.variable(
+                "batch_stats", "selection_bias", jnp.zeros, self.num_experts, jnp.float32
+            )
 
     def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
         """[..., features] to the same shape; with `return_aux`, also a record of `balance_loss` and `group_sizes`."""
-        return _layers.apply_moe(self, x, self._active_axis_name(), return_aux)
+        selection_bias = self.selection_bias.value if self.use_selection_bias else None
+        return _layers.apply_moe(self, x, selection_bias, self._active_axis_name(), return_aux)
 
     @linen.nowrap
     def _active_axis_name(self) -> AxisName | None:

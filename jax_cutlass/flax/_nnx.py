@@ -114,11 +114,12 @@ class _SharedExpert(nnx.Module):
 
 
 class MoE(_Layer):
-    """A dropless mixture of experts: a softmax router, its `top_k` choices and `moe`.
+    """A dropless mixture of experts: a router, `choose_experts` and `moe`.
 
     The sublayers are `router`, `gate` (for gated activations), `up`, `down` and `shared`, an expert of width
     `shared_features` that every token passes through. A callable `activation` is gated if it halves its input's width.
-    `normalize_gates` rescales each token's chosen probabilities to sum to 1. With `axis_name`, call the layer inside
+    `score`, `num_groups`, `top_groups`, `normalize_gates` and `gate_scale` go to `choose_experts`. `use_selection_bias`
+    adds its `bias`, as the `nnx.BatchStat` `selection_bias`, which starts at 0. With `axis_name`, call the layer inside
     `shard_map` with the tokens and the experts split over that axis. `exchange` and `capacity_factor` are `moe`'s.
     Sharding annotations on the initialisers name three axes: (num_experts, features, hidden_features).
     """
@@ -132,6 +133,11 @@ class MoE(_Layer):
         *,
         activation: ActivationLike = "swiglu",
         normalize_gates: bool = True,
+        score: str = "softmax",
+        num_groups: int = 1,
+        top_groups: int = 1,
+        gate_scale: float = 1.0,
+        use_selection_bias: bool = False,
         shared_features: int = 0,
         axis_name: AxisName | None = None,
         exchange: ExchangeName = None,
@@ -152,6 +158,13 @@ class MoE(_Layer):
         self.top_k = top_k
         self.activation = activation
         self.normalize_gates = normalize_gates
+        self.score = score
+        self.num_groups = num_groups
+        self.top_groups = top_groups
+        self.gate_scale = gate_scale
+        self.use_selection_bias = use_selection_bias
+        if use_selection_bias:
+            self.selection_bias = nnx.BatchStat(jnp.zeros(num_experts, jnp.float32))
         self.shared_features = shared_features
         self.axis_name = axis_name
         self.exchange = exchange
@@ -168,4 +181,5 @@ class MoE(_Layer):
 
     def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
         """[..., features] to the same shape; with `return_aux`, also a record of `balance_loss` and `group_sizes`."""
-        return _layers.apply_moe(self, x, self.axis_name, return_aux)
+        selection_bias = self.selection_bias.get_value() if self.use_selection_bias else None
+        return _layers.apply_moe(self, x, selection_bias, self.axis_name, return_aux)
