@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from moe_oracle import assert_all_close, assert_same_bits, interleaved_swiglu, make_problem, oracle, routings
-from product_lowering import custom_calls, operations_of
+from product_lowering import bf16, custom_calls, int32, operations_of
 from quantized_problems import exact_in_fp8, random_weight
 
 import jax_cutlass as jc
@@ -96,6 +96,16 @@ def kernels(function, *arguments):
 def test_a_decode_step_is_four_launches(features):
     inputs, problem = quantized(features, tokens=(4,), i=128)
     assert kernels(problem.layer(), inputs, problem.expert_ids) == ["route", *["streamed_product"] * 2, "combine"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "h", "i", "rounds"),
+    [(1, 2048, 768, 0), (8, 2048, 768, 2), (64, 256, 128, 0), (65, 256, 128, 2), (512, 256, 128, 2)],
+)
+def test_x_is_rounded_past_a_few_rows_or_a_few_weights(tokens, h, i, rounds):
+    w_in, w_out = (jax.eval_shape(jc.quantize_fp8, bf16(128, *shape)) for shape in ((h, 2 * i), (i, h)))
+    found = kernels(jc.moe, bf16(tokens, h), w_in, w_out, int32(tokens, 8), bf16(tokens, 8))
+    assert found.count("quantize") == rounds and found.count("streamed_product") == 2
 
 
 def test_each_token_is_quantized_once():
