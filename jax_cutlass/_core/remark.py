@@ -1,7 +1,7 @@
 """Carries a fact about a traced call to `explain` or to lowering, through JAX's caches and transformations."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array, ShapeDtypeStruct
 
@@ -10,7 +10,7 @@ from jax_cutlass._core.primitive import launch
 
 
 class RemarkOperands(NamedTuple):
-    indices: Array
+    indices: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

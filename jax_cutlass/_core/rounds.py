@@ -31,7 +31,7 @@ def sum_over_rounds(term: Callable[[Array, Any], Array], count: Array, operands:
     collectives must agree on `count`.
     """
     leaves, tree = jax.tree.flatten(operands)
-    traced = jax.make_jaxpr(lambda i, leaves: term(i, tree.unflatten(leaves)))(jnp.int32(0), leaves)
+    traced = jax.make_jaxpr(lambda i, leaves: term(i, jax.tree.unflatten(tree, leaves)))(jnp.int32(0), leaves)
     if any(jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact) for value in traced.consts):
         # The gradient of a value that the term closes over is summed, in each round, over all devices that share it.
         count = lax.pmax(count, tuple(sorted(jax.typeof(count).manual_axis_type.varying, key=str)))
@@ -40,7 +40,7 @@ def sum_over_rounds(term: Callable[[Array, Any], Array], count: Array, operands:
         return jax.core.eval_jaxpr(traced.jaxpr, closed_over, i, *leaves)
 
     (total,), leaves = _bind(terms, count, [ad.Zero(traced.out_avals[0])], leaves, traced.consts)
-    return total, tree.unflatten(leaves)
+    return total, jax.tree.unflatten(tree, leaves)
 
 
 def _bind(terms: Callable[..., Arrays], count: Array, totals: Arrays, passed: Arrays, others: Arrays) -> Any:

@@ -1,5 +1,6 @@
 """Takes operands from explicit meshes to one device's share."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -82,7 +83,7 @@ def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: S
             # No names means every axis that vmap has not taken. Some collectives do not lower with fewer.
             names = {axis for spec in jax.tree.leaves((in_map, out_specs)) for axis in _axes_in(spec) if stay_auto}
             run = jax.shard_map(body, in_specs=(in_map,), out_specs=out_specs, axis_names=names)
-            return run([_placed(leaf, mesh, *how) for leaf, *how in zip(leaves, specs, reduced, strict=True)])
+            return run(list(map(functools.partial(_placed, mesh), leaves, specs, reduced)))
 
     # Outside jit, shard_map would run operation by operation and need a concrete mesh.
     return jax.jit(mapped)(leaves)
@@ -101,7 +102,7 @@ def _reduced_axes(array: jax.Array, spec: PartitionSpec, splitting: set[str]) ->
     return tuple(sorted((jax.typeof(array).sharding.spec.reduced & splitting) - set(_axes_in(spec)), key=str))
 
 
-def _placed(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec, reduced: MeshAxes) -> jax.Array:
+def _placed(mesh: AbstractMesh, array: jax.Array, spec: PartitionSpec, reduced: MeshAxes) -> jax.Array:
     """`array` as `spec` splits it. With `reduced` axes, it gains a first dimension with a copy for each device there.
 
     The transpose of that is an unreduced sum. `shard_map` takes `reduced` specs too, but not under `vmap`, nor beside

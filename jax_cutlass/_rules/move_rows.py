@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -51,8 +51,8 @@ class MoveRows(Kernel[MoveOperands]):
         d_rows = launch(self, MoveOperands(cotangents, operands.targets, operands.sources))
         return MoveOperands(d_rows, None, None)  # type: ignore[arg-type]
 
-    def batch(self, operands: MoveOperands, mapped: MoveOperands, size: int) -> Array:
-        stack = functools.partial(stacked, size=size)
+    def batch(self, operands: MoveOperands, mapped: Any, size: int) -> Array:
+        stack: Any = functools.partial(stacked, size=size)
         num_results, num_rows = operands.sources.shape[-2], operands.targets.shape[-2]
 
         def merged(index: Array, is_mapped: bool, length: int) -> Array:
