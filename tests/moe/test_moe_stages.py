@@ -97,7 +97,7 @@ def test_activation_gradient(implementation, options):
     assert_all_close(actual, expected, dy.dtype, f"d_pre, scaled_act, d_scale; groups {groups}", epsilons=2)
 
 
-@pytest.mark.parametrize(("h", "top_k", "gated"), [(8, 1, True), (2888, 8, True), (43, 11, False)])
+@pytest.mark.parametrize(("h", "top_k", "gated"), [(8, 1, True), (2888, 1, False), (2888, 8, True), (43, 11, False)])
 def test_combine(implementation, h, top_k, gated):
     problem, routes, _ = routed({"tokens": (37,), "top_k": top_k})
     rows = np.random.default_rng(2).normal(size=(len(routes.order), h)).astype(jnp.bfloat16)

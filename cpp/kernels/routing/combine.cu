@@ -112,6 +112,43 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
   for (int half : {0, 1}) params.out.store4<Element>(index + 4 * half, sums[half]);
 }
 
+// With at most one slot to a row, a thread of `combine_kernel` has one load in flight and the card mostly starts
+// blocks. So here it takes `kBatch` rows. All are 16-bit, and there is no `c`.
+template <class Element>
+__global__ void __launch_bounds__(kThreads) single_slot_kernel(const Params params) {
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int threads_per_row = params.columns / kColumnsPerThread;
+  const int64_t first_row = thread / threads_per_row * kBatch;
+  const int column = thread % threads_per_row;
+
+  bool stores[kBatch];
+  int sources[kBatch];
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kBatch; ++i) {
+    const int64_t row = first_row + i;
+    stores[i] = row < params.num_rows && !(params.written && params.written[row]);
+    sources[i] = stores[i] && params.slots_per_row ? params.position[row] : -1;
+  }
+  uint4 terms[kBatch] = {};
+  float gates[kBatch] = {};
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kBatch; ++i) {
+    if (!in_range(sources[i], params.num_sources)) continue;
+    terms[i] = static_cast<const uint4*>(params.rows)[int64_t(sources[i]) * threads_per_row + column];
+    gates[i] = params.gates ? params.gates[first_row + i] : 1.f;
+  }
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kBatch; ++i) {
+    if (!stores[i]) continue;
+    auto gated = [&](uint32_t word) {
+      const float2 pair = unpack<Element>(word);
+      return pack<Element>(fmaf(gates[i], pair.x, 0.f), fmaf(gates[i], pair.y, 0.f));
+    };
+    const uint4 result = {gated(terms[i].x), gated(terms[i].y), gated(terms[i].z), gated(terms[i].w)};
+    static_cast<uint4*>(params.out.data)[(first_row + i) * threads_per_row + column] = result;
+  }
+}
+
 // `params` has all but what `rows`, `c` and `out` give. Those that are not float32 share one 16-bit type.
 void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, const Tensor& out) {
   require(out.columns() % kColumnsPerThread == 0, "rows to combine must be a multiple of 8 long");
@@ -132,7 +169,14 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
     expect_aligned_fours(matrix);
   }
   auto blocks = [](int64_t threads) { return ceil_div<int64_t>(threads, kThreads); };
+  const bool has_single_slots = !params.segments && params.slots_per_row <= 1 && !c && out.dtype == element &&
+                                (!rows || rows.dtype == element) && uintptr_t(out.data) % sizeof(uint4) == 0;
   auto enqueue = [&]<class Element, class Source>(Element, Source) {
+    if (has_single_slots) {
+      const int64_t threads = ceil_div<int64_t>(out.rows(), kBatch) * (out.columns() / kColumnsPerThread);
+      single_slot_kernel<Element><<<blocks(threads), kThreads, 0, stream.handle>>>(params);
+      return;
+    }
     if (params.partials) {
       const int64_t threads = params.num_sources / kRun * (out.columns() / kColumnsPerThread);
       sum_runs_kernel<Source><<<blocks(threads), kThreads, 0, stream.handle>>>(params, threads);
