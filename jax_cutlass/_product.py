@@ -28,6 +28,8 @@ class Product(Arithmetic):
     num_rows: int | None = None
     """The result's rows, if there is a scatter."""
     unique_indices: bool = False
+    skips_tail: bool = False
+    """Whether, with no scatter, the results' rows that are in no group may hold anything instead of 0."""
 
     activation: Activation | None = None
     """With it, the results are `(activation(pre), pre)` for `pre = x[gather] @ w[group] + bias[group]`."""

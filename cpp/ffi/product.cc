@@ -92,7 +92,8 @@ Launch read_product(Arguments& a) {
                                   .pre = d_pre ? a.operand("pre") : a.optional_result("pre"),
                                   .d_pre = d_pre,
                                   .row_dots = a.optional_result("row_dots"),
-                                  .out = a.result("out")});
+                                  .out = a.result("out"),
+                                  .skips_tail = a.has("skips_tail") && a.flag("skips_tail")});
 }
 
 Launch read_weight_gradient(Arguments& a) {

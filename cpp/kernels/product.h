@@ -45,6 +45,9 @@ struct Product {
 
   Tensor out;  // `[rows, n]`. Several such matrices split k evenly among them, for the caller to add up.
 
+  // Whether nobody reads the results' rows that are in no group, so that a kernel need not fill them.
+  bool skips_tail;
+
   int num_groups() const { return w.values.matrices(); }
   int work_rows() const { return gather ? gather.size() : x.values.rows(); }
   int columns() const { return out.columns(); }

@@ -95,6 +95,8 @@ class _Planned:
         attributes: dict[str, Any] = {"family": plan.family, **plan.attributes}
         attributes |= factor_attributes(operands.x, operands.w)
         attributes |= {"element": self.element.name, "transpose_w": product.transpose_w, "atomic": atomic}
+        if product.skips_tail:
+            attributes["skips_tail"] = True
         if activation := product.activation:
             attributes |= {"function": activation.function, "gated": activation.gated}
             attributes |= {f"parameter{i}": value for i, value in enumerate(activation.parameters)}

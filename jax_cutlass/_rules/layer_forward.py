@@ -60,9 +60,17 @@ def route(options: Options, tokens: Tokens, experts: Experts) -> Routes:
     return jax.tree.map(lambda array: checkpoint_name(array, "moe_routing"), routes)
 
 
-def product_with(options: Options, w: Any, dtype: Any) -> GroupedProduct:
+def skips_tail(dtype: Any) -> bool:
+    """Whether products may leave the masked slots' rows unwritten. Products and `Combine` never use those rows.
+
+    Rescaling float16 looks at every row, and so do JAX's checks for NaN.
+    """
+    return dtype == jnp.bfloat16 and not (jax.debug_nans.value or jax.debug_infs.value)
+
+
+def product_with(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
     quantize, transpose_w = options.quantize and is_float(w), options.is_transposed(w)
-    return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=quantize, transpose_w=transpose_w)
+    return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=quantize, transpose_w=transpose_w, **more)
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
@@ -95,7 +103,7 @@ def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOper
 
 
 def down(options: Options, act: Array, tokens: Tokens, experts: Experts, routes: Routes) -> Array:
-    product = product_with(options, experts.w_out, term_dtype(act.dtype))
+    product = product_with(options, experts.w_out, term_dtype(act.dtype), skips_tail=skips_tail(act.dtype))
     rows = launch(product, ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out))
     combine = Combine(implementation=options.implementation, out_dtype=act.dtype)
     return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
@@ -137,6 +145,7 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
         transpose_w=options.is_transposed(operands.w),
         activation=options.activation,
         keep_preactivation=keep,
+        skips_tail=skips_tail(tokens.x.dtype),
     )
     act, pre = launch(up, operands) if fuses_activation(operands.w, up.activation) else up.unfused(operands)
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None

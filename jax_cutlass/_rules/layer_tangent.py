@@ -16,7 +16,16 @@ from jax_cutlass._rules.activated import ActivationGradient, preactivation
 from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
 from jax_cutlass._rules.float16 import narrowed
 from jax_cutlass._rules.grouped import GroupedProduct, WeightGradient
-from jax_cutlass._rules.layer_forward import Experts, Options, Residuals, Tokens, down, product_with, up_operands
+from jax_cutlass._rules.layer_forward import (
+    Experts,
+    Options,
+    Residuals,
+    Tokens,
+    down,
+    product_with,
+    skips_tail,
+    up_operands,
+)
 from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.route import Combine, CombineOperands
 
@@ -67,8 +76,12 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     row_gates = take_rows(gates.ravel(), order)
+    of_rows = shared | {"skips_tail": skips_tail(x.dtype)}
     gradient = ActivationGradient(
-        **shared, out_dtype=x.dtype, transpose_w=not options.is_transposed(factors.w_out), activation=options.activation
+        **of_rows,
+        out_dtype=x.dtype,
+        transpose_w=not options.is_transposed(factors.w_out),
+        activation=options.activation,
     )
     operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
     if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
@@ -106,7 +119,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     )
 
     product = GroupedProduct(
-        **shared, out_dtype=term_dtype(x.dtype), transpose_w=not options.is_transposed(factors.w_in)
+        **of_rows, out_dtype=term_dtype(x.dtype), transpose_w=not options.is_transposed(factors.w_in)
     )
     d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit))
     dx = launch(Combine(implementation=options.implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))

@@ -15,7 +15,7 @@ void launch_linear(Stream stream, const Plan& plan, const Product& product) {
   const MatrixView out = MatrixView::of(product.out);
   const ProductLoader<Weights> loader(product);
   auto tiles = loader.tiles(plan, product);
-  tiles.covers_all_rows = !product.scatter;
+  tiles.covers_all_rows &= !product.scatter;
   require(out.matrices == 1 || !(product.scatter || product.c || product.w_rest), "this product cannot split k");
   tiles.splits = out.matrices;
   tiles.split_steps = ceil_div(tiles.split_steps, out.matrices);

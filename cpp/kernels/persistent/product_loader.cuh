@@ -54,7 +54,7 @@ struct ProductLoader {
             .slices = x.rows > 0 ? slices : 0,
             .splits = 1,
             .split_steps = ceil_div(slices, kSlicesPerStep),
-            .covers_all_rows = true};
+            .covers_all_rows = !product.skips_tail};
   }
 
   CUTLASS_DEVICE bool gathers() const { return x.index != nullptr; }
