@@ -76,7 +76,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     row_gates = take_rows(gates.ravel(), order)
-    of_rows = shared | {"skips_tail": skips_tail(x.dtype)}
+    of_rows: dict[str, Any] = shared | {"skips_tail": skips_tail(x.dtype)}
     gradient = ActivationGradient(
         **of_rows,
         out_dtype=x.dtype,
