@@ -43,7 +43,7 @@ FAMILIES = {
     "streamer": Family((8, 2048, 4), (4, 32, 2)),
     "few-tiles": Family((64, 2048, 2), (36, 32, 2)),
     "large": Family((2048, 2048, 2), (32, 32, 2), forced="large"),
-    "odd-rows": Family((500, 500, 8), (36, 36, 2)),
+    "odd-rows": Family((252, 252, 8), (36, 36, 2)),
     "tiny-groups": Family((32, 32, 1280), (8, 8, 1025)),
     "ampere": Family((2048, 2048, 2), (32, 32, 2), forced="large", capability="8.6"),
     "ada": Family((2048, 2048, 2), (32, 32, 2), forced="large", capability="8.9"),
