@@ -52,6 +52,13 @@ def _row_tiles(sizes: Sizes, tokens: int) -> float:
     return max(busy, sizes.mean_rows / tokens + 0.5 * busy)
 
 
+def _blocks_and_steps(plan: StreamerPlan[WgmmaVariant], sizes: Sizes) -> tuple[int, int]:
+    """How many blocks the tiles and their splits make, and how many steps along k each takes."""
+    variant = plan.variant
+    tiles = math.ceil(sizes.groups * _row_tiles(sizes, variant.tokens)) * ceil_div(sizes.n, variant.channels)
+    return tiles * plan.split, ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
+
+
 # Fitted to sweeps on Hopper, in microseconds. A step takes a block the first time if it has a multiprocessor to itself,
 # and takes the second out of one that it shares.
 _STEP_TIMES = {
@@ -76,9 +83,7 @@ _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every mul
 def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     """About how long `plan` takes on its busiest multiprocessor, less what every plan takes."""
     variant, rows = plan.variant, sizes.mean_rows
-    blocks = math.ceil(sizes.groups * _row_tiles(sizes, variant.tokens))
-    blocks *= ceil_div(sizes.n, variant.channels) * plan.split
-    steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
+    blocks, steps = _blocks_and_steps(plan, sizes)
 
     usable = int(gpu.multiprocessors * _CLUSTER_PACKING) if plan.split > 2 else gpu.multiprocessors
     sharing = ceil_div(blocks + plan.split * (plan.split > 2 and variant.resident_blocks == 1), usable)
@@ -118,8 +123,7 @@ def steady_estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) ->
     variant = plan.variant
     alone, shared, per_row, per_tile = _STEADY_TIMES[variant[:4]]
     row_tiles = _row_tiles(sizes, variant.tokens)
-    blocks = math.ceil(sizes.groups * row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
-    steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
+    blocks, steps = _blocks_and_steps(plan, sizes)
     sharing = ceil_div(blocks, gpu.multiprocessors)
     waves = ceil_div(sharing, variant.resident_blocks)
 
