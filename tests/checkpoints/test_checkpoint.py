@@ -141,7 +141,7 @@ def test_links_as_in_the_hubs_cache(tmp_path):
 
 
 def test_the_docs_take_a_folder_to_a_layer(tmp_path):
-    page, names = (DATA.parents[2] / "docs/serving.md").read_text(encoding="utf-8"), {}
+    page, names = (DATA.parents[2] / "docs/checkpoints.md").read_text(encoding="utf-8"), {}
     exec(page.split("```python")[1].split("```")[0], names)
     tensors = {"model.layers.0.mlp.gate.weight": np.zeros((2, 128), np.float32)}
     for expert, name in itertools.product(range(2), ("gate", "up", "down")):
