@@ -14,6 +14,7 @@ from jax_cutlass._api.ragged import ragged_dot_general
 from jax_cutlass._api.router import choose_experts
 from jax_cutlass._checkpoint import load_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
+from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
 
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "Fp4Array",
     "Fp8Array",
     "Int4Array",
     "Routing",
@@ -35,6 +37,7 @@ __all__ = [
     "moe",
     "multi_matmul",
     "products_saveable",
+    "quantize_fp4",
     "quantize_fp8",
     "quantize_int4",
     "ragged_dot",

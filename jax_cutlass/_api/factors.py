@@ -6,7 +6,7 @@ from jax import lax
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Quantized, is_float
-from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK
 
 
 def factor(name: str, value: Any) -> Any:
@@ -66,8 +66,10 @@ def _check_quantized_weight(x_name: str, x: Any, name: str, w: Quantized, transp
         raise TypeError(
             f"{name} is an {type(w).__name__}, which cannot multiply {x_name} as {kind}: pass {x_name} in 16 bits."
         )
-    if isinstance(w, Fp8Array) and w.block != WEIGHT_BLOCK:
-        raise ValueError(f"{name} has block={w.block}, which is for activations: quantize it with block=(128, 128).")
+    if isinstance(w, Fp8Array) and w.block == ACTIVATION_BLOCK:
+        raise ValueError(
+            f"{name} has block={w.block}, which is for activations: quantize it with block=(128, 128) or (1, None)."
+        )
     if w.contract_axis != (-1 if transpose_w else -2):
         raise ValueError(
             f"{name} is quantized along axis {w.contract_axis}, but this product sums over its other axis. Pass "

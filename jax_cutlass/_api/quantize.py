@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import Implementation, launch, on_shards, spec_of
 from jax_cutlass._core import arguments as check
-from jax_cutlass._core.sharding import partition_spec
+from jax_cutlass._core.sharding import mesh_of, partition_spec, reshard
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK, Fp8Array, check_blocks
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
@@ -15,7 +15,7 @@ from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 def quantize_fp8(
     a: ArrayLike,
     *,
-    block: tuple[int, int] = WEIGHT_BLOCK,
+    block: tuple[int, int | None] = WEIGHT_BLOCK,
     contract_axis: int | None = None,
     implementation: Implementation = None,
 ) -> Fp8Array:
@@ -24,8 +24,9 @@ def quantize_fp8(
     Args:
         a: A float array of two or more axes. A block that holds NaN or infinity becomes NaN.
         block: `(128, 128)` for a weight. `(1, 128)`, for an activation, gives each row its own scales.
-        contract_axis: Which of the last two axes a product will sum over. By default it is -2 for a weight, as in
-            `[k, n]`, and -1 for an activation.
+            `(1, None)` is one scale for all of `k`: for each channel of a weight, or each token of an activation.
+        contract_axis: Which of the last two axes a product will sum over. By default it is -1 with `(1, 128)`, and
+            otherwise -2, as in a weight `[k, n]`.
         implementation: As in `grouped_matmul`. Both give the same bits.
     """
     a = check.float_array("a", a)
@@ -36,7 +37,11 @@ def quantize_fp8(
         return launch(kernel, QuantizeOperands(share))[0]
 
     (whole,) = kernel.results(QuantizeOperands(jax.ShapeDtypeStruct(a.shape, a.dtype)))  # type: ignore[arg-type]
-    spec = partition_spec(*spec_of(a))
-    return on_shards(
-        local, [without_gradient("quantize_fp8", a)], [spec], whole._specs_on(jax.typeof(a).sharding.mesh, spec)
-    )
+    mesh, axes = mesh_of(jax.typeof(a)), list(spec_of(a))
+    wanted = whole._specs_on(mesh, partition_spec(*axes))
+    gathers_k = block[1] is None and bool(axes[axis])  # Its one scale depends on every shard.
+    if gathers_k:
+        axes[axis] = ()
+    spec = partition_spec(*axes)
+    out = on_shards(local, [without_gradient("quantize_fp8", a)], [spec], whole._specs_on(mesh, spec))
+    return jax.tree.map(lambda leaf, to: reshard(leaf, mesh, to), out, wanted) if gathers_k else out

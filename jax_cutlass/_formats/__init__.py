@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._formats.base import Quantized, leaf_specs, logical_spec
 from jax_cutlass._formats.format import FLOAT, FORMATS, FP8, PLAIN_FP8, Format
+from jax_cutlass._formats.fp4 import Fp4Array
 from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
 
@@ -22,6 +23,7 @@ __all__ = [
     "FP8_DTYPES",
     "PLAIN_FP8",
     "Format",
+    "Fp4Array",
     "Fp8Array",
     "Halves",
     "Int4Array",

@@ -165,8 +165,13 @@ class Quantized(abc.ABC):
         """`[..., k]`: the logical row of `k` in each stored place, or None if they are in order."""
         return None
 
+    @property
+    def _transposes(self) -> bool:
+        """Whether `_along_other_axis` exists. A format's flag can hold for only some of its arrays."""
+        return self._format.transposes
+
     def _along_other_axis(self) -> Self:
-        """A copy that is stored for summing over the other axis, in a format that `transposes`."""
+        """A copy that is stored for summing over the other axis, if it `_transposes`."""
         raise NotImplementedError(f"{self._format.name} weights cannot be transposed.")
 
     @abc.abstractmethod

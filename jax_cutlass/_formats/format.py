@@ -22,5 +22,6 @@ FLOAT = Format("float", bits=16)
 PLAIN_FP8 = Format("plain fp8", bits=8)
 FP8 = Format("fp8", bits=8, half_multiple=64)
 INT4 = Format("int4", bits=4, half_multiple=16, transposes=False)
+FP4 = Format("fp4", bits=4, half_multiple=16, transposes=False)
 
-FORMATS = {format.name: format for format in (FLOAT, PLAIN_FP8, FP8, INT4)}
+FORMATS = {format.name: format for format in (FLOAT, PLAIN_FP8, FP8, INT4, FP4)}

@@ -1,4 +1,4 @@
-"""INT4 weights, packed in the order in which the tensor cores take them."""
+"""INT4 weights."""
 
 import dataclasses
 import functools
@@ -12,34 +12,24 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
-from jax_cutlass._core.sharding import MeshAxes, on_shards, partition_spec, spec_of
-from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to, static
+from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._formats import nibbles
+from jax_cutlass._formats.base import ceil_div, static
 from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
-
-CHANNELS, DEPTH = 16, 32
-"""The sides of a unit, which is 64 words."""
+from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
 
 _MIDDLE = 8
 _WHOLE_CHANNEL = 2**30  # A group size that no k reaches
-_WORDS = 64
-_WIDE_INTEGERS = dtypes(jnp.int32, jnp.uint32, jnp.int64, jnp.uint64)
-_HOLD_NIBBLES = (*dtypes(jnp.int8, jnp.int16, jnp.uint16), *_WIDE_INTEGERS, *check.FLOATS)
-# A unit's channel is (half, lane / 4) and its k is (word, half, lane % 4, pair). A lane has two words, and a word's
-# nibbles go (pair, half of k, half of the channels), from the low end.
-_CHANNEL_DIGITS, _DEPTH_DIGITS = (2, 8), (2, 2, 4, 2)
-_PACKED_ORDER = (0, 3, 2, 6, 4, 7, 5, 1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Int4Array(Quantized):
+class Int4Array(Nibbles):
     """4-bit integers, with a scale for each group along `k`. Make one with `quantize_int4` or `from_parts`."""
 
     _format = INT4
 
-    packed_v1: Any
-    scales_v1: Any
     zero_points_v1: Any
     order_v1: Any
     group_size: int | None = static()
@@ -89,24 +79,14 @@ class Int4Array(Quantized):
     @property
     def g_idx(self) -> Array | None:
         """`[..., k]`: each row's group, or None if they are in order."""
-        order = self._restored("order_v1", jnp.int32, _WIDE_INTEGERS)
+        order = self._restored("order_v1", jnp.int32, WIDE_INTEGERS)
         return None if order is None else jnp.argsort(order).astype(jnp.int32) // self._blocks()[1]
 
     def _stored_parts(self) -> tuple[Array, Array, Array | None]:
         self._check_whole_blocks()
-        *leading, n, k = self._stored_shape()
-        strips, units, _ = self.packed_v1.shape[-3:]
-        nibbles = self.packed_v1[..., None] >> _shifts(self.packed_v1.ndim + 1) & 15
-        sides = np.take((strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS), _PACKED_ORDER).tolist()
-        values = _transposed(nibbles.astype(jnp.uint8).reshape(*leading, *sides), np.argsort(_PACKED_ORDER).tolist())
-
-        def by_channel(stored: Array) -> Array:
-            groups = stored.shape[-2]
-            channels = _transposed(stored.reshape(*leading, strips, groups, 8, 2), (0, 3, 2, 1))
-            return channels.reshape(*leading, strips * CHANNELS, groups)[..., :n, :]
-
-        zero_points = None if self.zero_points_v1 is None else by_channel(self.zero_points_v1)
-        return values.reshape(*leading, *self._padded_lengths())[..., :n, :k], by_channel(self.scales_v1), zero_points
+        n, k = self._stored_shape()[-2:]
+        zero_points = None if self.zero_points_v1 is None else nibbles.by_channel(self.zero_points_v1, n)
+        return nibbles.unpack(self.packed_v1, n, k), nibbles.by_channel(self.scales_v1, n), zero_points
 
     def _unsorted(self, stored: Array) -> Array:
         if self.order_v1 is None:
@@ -135,26 +115,14 @@ class Int4Array(Quantized):
     def _attributes(self) -> dict[str, int]:
         return {"group_size": self.group_size or _WHOLE_CHANNEL}
 
-    def _leading(self) -> tuple[int, ...]:
-        return self.packed_v1.shape[:-3]
-
-    def _padded_lengths(self) -> tuple[int, int]:
-        return self.packed_v1.shape[-3] * CHANNELS, self.packed_v1.shape[-2] * DEPTH
-
-    def _padding(self) -> tuple[int, int]:
-        return CHANNELS, DEPTH
-
-    def _has_its_axes(self) -> bool:
-        return len(self.packed_v1.shape) >= 3 and self.packed_v1.shape[-1] == _WORDS
-
     def _in_stored_dtypes(self) -> Self:
         scale_dtype = self.scales_v1.dtype if self.scales_v1.dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
         return dataclasses.replace(
             self,
-            packed_v1=self._restored("packed_v1", jnp.int32, _WIDE_INTEGERS),
+            packed_v1=self._restored("packed_v1", jnp.int32, WIDE_INTEGERS),
             scales_v1=self._restored("scales_v1", scale_dtype, check.FLOATS),
-            zero_points_v1=self._restored("zero_points_v1", jnp.uint8, _HOLD_NIBBLES),
-            order_v1=self._restored("order_v1", jnp.int32, _WIDE_INTEGERS),
+            zero_points_v1=self._restored("zero_points_v1", jnp.uint8, HOLD_BYTES),
+            order_v1=self._restored("order_v1", jnp.int32, WIDE_INTEGERS),
         )
 
     def _blocks(self) -> tuple[int, int]:
@@ -197,23 +165,15 @@ def quantize_int4(w: ArrayLike, *, group_size: int | None = 128, symmetric: bool
     w, symmetric = check.float_array("w", w), check.flag("symmetric", symmetric)
     if w.ndim < 2:
         raise ValueError(f"w must have shape [..., k, n], got {w.shape}.")
-    local = functools.partial(_quantize, size=_group_size(group_size, w.shape[-2]), symmetric=symmetric)
-    w = without_gradient("quantize_int4", w)
-    *leading, k, n = spec_of(w)
-    if not any((*leading, k, n)):
-        return local(w)
-    whole = jax.eval_shape(local, jax.ShapeDtypeStruct(w.shape, w.dtype))
-    spec = partition_spec(*leading, k if whole.group_size else (), n)
-    return on_shards(local, [w], [spec], whole._specs_on(jax.typeof(w).sharding.mesh, spec))
+    size = _group_size(group_size, w.shape[-2])
+    local = functools.partial(_quantize, size=size, symmetric=symmetric)
+    return nibbles.quantize_shards(local, without_gradient("quantize_int4", w), splits_k=size is not None)
 
 
 @functools.partial(jax.jit, static_argnames=("size", "symmetric"))
 def _quantize(w: Array, size: int | None, symmetric: bool) -> Int4Array:
-    *leading, k, n = w.shape
-    length = size or max(k, 1)
-    count = ceil_div(k, size) if size else 1
-    groups = jnp.pad(w, [*[(0, 0)] * len(leading), (0, count * length - k), (0, 0)]).astype(jnp.float32)
-    groups = groups.reshape(*leading, count, length, n)
+    k = w.shape[-2]
+    groups = nibbles.in_groups(w, ceil_div(k, size) if size else 1, size or max(k, 1))
     low, high = groups.min(-2, initial=0), groups.max(-2, initial=0)
     if symmetric:  # The scale's sign gives the extra level, -8, to the side that reaches further.
         scales = jnp.where(high > -low, -1, 1).astype(jnp.float32) * jnp.maximum(
@@ -232,43 +192,23 @@ def _quantize(w: Array, size: int | None, symmetric: bool) -> Int4Array:
 
     middle = jnp.full_like(low, _MIDDLE) if symmetric else level(-low / divisors)
     values = level(jnp.round(groups / divisors[..., None, :]) + middle[..., None, :]).astype(jnp.uint8)
-    values = values.reshape(*leading, count * length, n)[..., :k, :]
-    return _packed(values, stored, None if symmetric else middle.astype(jnp.uint8), None, size)
+    return _packed(nibbles.ungrouped(values, k), stored, None if symmetric else middle.astype(jnp.uint8), None, size)
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _packed(values: Array, scales: Array, zero_points: Array | None, order: Array | None, size: int | None) -> Any:
-    *leading, k, n = values.shape
-    strips, units = ceil_div(n, CHANNELS), ceil_div(k, DEPTH)
+    k, n = values.shape[-2:]
     if order is not None:
         values = jnp.take_along_axis(values, order[..., None], -2)
-    digits = pad_to(values.mT, CHANNELS, DEPTH).reshape(*leading, strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS)
-    nibbles = _transposed(digits, _PACKED_ORDER).reshape(*leading, strips, units, _WORDS, 8)
-
-    def by_strip(per_group: Array) -> Array:
-        groups = per_group.shape[-2]
-        channels = pad_to(per_group, CHANNELS).reshape(*leading, groups, strips, *_CHANNEL_DIGITS)
-        return _transposed(channels, (1, 0, 3, 2)).reshape(*leading, strips, groups, CHANNELS)
-
     return Int4Array(
-        packed_v1=(nibbles.astype(jnp.int32) << _shifts(nibbles.ndim)).sum(-1, dtype=jnp.int32),
-        scales_v1=by_strip(scales.astype(jnp.float32) if scales.dtype.itemsize > 4 else scales),
-        zero_points_v1=None if zero_points is None else by_strip(zero_points),
+        packed_v1=nibbles.pack(values),
+        scales_v1=nibbles.by_strip(scales.astype(jnp.float32) if scales.dtype.itemsize > 4 else scales),
+        zero_points_v1=None if zero_points is None else nibbles.by_strip(zero_points),
         order_v1=order,
         group_size=size,
         contract_axis=-2,
         uneven_lengths=(n if n % CHANNELS else None, k if k % (size or DEPTH) else None),
     )
-
-
-def _shifts(rank: int) -> Array:
-    return jnp.arange(0, 32, 4, dtype=jnp.int32).reshape(*[1] * (rank - 1), 8)
-
-
-def _transposed(array: Array, order: Any) -> Array:
-    """Permutes the last axes."""
-    leading = array.ndim - len(order)
-    return array.transpose(*range(leading), *(leading + axis for axis in order))
 
 
 def _group_size(group_size: Any, k: int) -> int | None:
@@ -283,16 +223,7 @@ def _group_size(group_size: Any, k: int) -> int | None:
 
 
 def _nibbles(name: str, value: Any) -> Array:
-    array = value if isinstance(value, Array | np.ndarray) else np.asarray(value)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}: use quantize_int4 for a float array.")
-    if isinstance(array, jax.core.Tracer):  # It cannot be checked, but it must not reach into its neighbours' bits.
-        return jnp.clip(array.astype(jnp.int32), 0, 15).astype(jnp.uint8)
-    if array.size and not 0 <= int(array.min()) <= int(array.max()) <= 15:
-        raise ValueError(
-            f"{name} must be from 0 to 15, got {int(array.min())} to {int(array.max())}: add 8 to signed integers."
-        )
-    return jnp.asarray(array.astype(np.uint8))
+    return nibbles.as_nibbles(name, value, "quantize_int4", "add 8 to signed integers")
 
 
 def _order(g_idx: Any, shape: tuple[int, ...], size: int) -> Array | None:

@@ -10,7 +10,7 @@ from jax import Array
 from jax_cutlass import _cuda
 from jax_cutlass._core import Kernel, launch
 from jax_cutlass._core.notes import note
-from jax_cutlass._formats.fp8 import Fp8Array, quantize_blocks
+from jax_cutlass._formats.fp8 import Block, Fp8Array, quantize_blocks
 
 
 class QuantizeOperands(NamedTuple):
@@ -24,7 +24,7 @@ class Quantize(Kernel[QuantizeOperands]):
     name = "quantize"
     is_worth_saving = False  # It is one pass over memory, and a weight's copy is as large as many activations.
 
-    block: tuple[int, int]
+    block: Block
     contract_axes: tuple[int, ...]
 
     def results(self, operands: QuantizeOperands) -> tuple[Fp8Array, ...]:
@@ -36,7 +36,7 @@ class Quantize(Kernel[QuantizeOperands]):
 
     def cuda(self, operands: QuantizeOperands) -> tuple[Fp8Array, ...]:
         a = operands.a.astype(jnp.float32) if operands.a.dtype.itemsize > 4 else operands.a
-        note(f"{self.block[0]}x{self.block[1]} blocks")
+        note(f"{self.block[0]}x{self.block[1] or 'k'} blocks")
         note("both orientations", when=len(self.contract_axes) == 2)
         return _cuda.quantize(a, self.block, self.contract_axes)
 

@@ -1,0 +1,125 @@
+"""What the 4-bit formats share: codes packed in the order in which the tensor cores take them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_cutlass._core import arguments as check
+from jax_cutlass._core.sharding import on_shards, partition_spec, spec_of
+from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to
+
+CHANNELS, DEPTH = 16, 32
+"""The sides of a unit, which is 64 words. A strip is the units of 16 channels."""
+
+WIDE_INTEGERS = dtypes(jnp.int32, jnp.uint32, jnp.int64, jnp.uint64)
+HOLD_BYTES = (*dtypes(jnp.int8, jnp.int16, jnp.uint16), *WIDE_INTEGERS, *check.FLOATS)
+
+_WORDS = 64
+# A unit's channel is (half, lane / 4) and its k is (word, half, lane % 4, pair). A lane has two words, and a word's
+# nibbles go (pair, half of k, half of the channels), from the low end.
+_CHANNEL_DIGITS, _DEPTH_DIGITS = (2, 8), (2, 2, 4, 2)
+_PACKED_ORDER = (0, 3, 2, 6, 4, 7, 5, 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Nibbles(Quantized):
+    """A weight of 4-bit codes, with scales for groups along `k`."""
+
+    packed_v1: Any
+    scales_v1: Any
+
+    def _leading(self) -> tuple[int, ...]:
+        return self.packed_v1.shape[:-3]
+
+    def _padded_lengths(self) -> tuple[int, int]:
+        return self.packed_v1.shape[-3] * CHANNELS, self.packed_v1.shape[-2] * DEPTH
+
+    def _padding(self) -> tuple[int, int]:
+        return CHANNELS, DEPTH
+
+    def _has_its_axes(self) -> bool:
+        return len(self.packed_v1.shape) >= 3 and self.packed_v1.shape[-1] == _WORDS
+
+
+def pack(codes: Array) -> Array:
+    """`[..., k, n]` codes as `[..., strips, units, 64]` words."""
+    *leading, k, n = codes.shape
+    strips, units = ceil_div(n, CHANNELS), ceil_div(k, DEPTH)
+    digits = pad_to(codes.mT, CHANNELS, DEPTH).reshape(*leading, strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS)
+    nibbles = _transposed(digits, _PACKED_ORDER).reshape(*leading, strips, units, _WORDS, 8)
+    return (nibbles.astype(jnp.int32) << _shifts(nibbles.ndim)).sum(-1, dtype=jnp.int32)
+
+
+def unpack(words: Array, n: int, k: int) -> Array:
+    """The codes of `pack`, as `[..., n, k]`."""
+    *leading, strips, units, _ = words.shape
+    nibbles = words[..., None] >> _shifts(words.ndim + 1) & 15
+    sides = np.take((strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS), _PACKED_ORDER).tolist()
+    codes = _transposed(nibbles.astype(jnp.uint8).reshape(*leading, *sides), np.argsort(_PACKED_ORDER).tolist())
+    return codes.reshape(*leading, strips * CHANNELS, units * DEPTH)[..., :n, :k]
+
+
+def by_strip(per_group: Array, together: int = 1) -> Array:
+    """`[..., groups, n]` as `[..., strips, groups / together, 16 * together]`, with each lane's entries adjacent."""
+    *leading, groups, n = (padded := pad_to(per_group, together, CHANNELS)).shape
+    strips, runs = n // CHANNELS, groups // together
+    digits = padded.reshape(*leading, runs, together, strips, *_CHANNEL_DIGITS)
+    return _transposed(digits, (2, 0, 4, 1, 3)).reshape(*leading, strips, runs, CHANNELS * together)
+
+
+def by_channel(stored: Array, n: int) -> Array:
+    """The entries of `by_strip`, as `[..., n, groups]`."""
+    *leading, strips, runs, width = stored.shape
+    together = width // CHANNELS
+    digits = _transposed(stored.reshape(*leading, strips, runs, 8, together, 2), (0, 4, 2, 1, 3))
+    return digits.reshape(*leading, strips * CHANNELS, runs * together)[..., :n, :]
+
+
+def as_nibbles(name: str, value: Any, quantizer: str, if_signed: str) -> Array:
+    """Integers from 0 to 15, as uint8. The last two arguments are for the errors' remedies."""
+    array = value if isinstance(value, Array | np.ndarray) else np.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}: use {quantizer} for a float array.")
+    if isinstance(array, jax.core.Tracer):  # It cannot be checked, but it must not reach into its neighbours' bits.
+        return jnp.clip(array.astype(jnp.int32), 0, 15).astype(jnp.uint8)
+    if array.size and not 0 <= int(array.min()) <= int(array.max()) <= 15:
+        raise ValueError(f"{name} must be from 0 to 15, got {int(array.min())} to {int(array.max())}: {if_signed}.")
+    return jnp.asarray(array.astype(np.uint8))
+
+
+def in_groups(w: Array, count: int, length: int) -> Array:
+    """`[..., k, n]` in float32, padded with zeros to `[..., count, length, n]`."""
+    *leading, k, n = w.shape
+    padded = jnp.pad(w, [*[(0, 0)] * len(leading), (0, count * length - k), (0, 0)])
+    return padded.astype(jnp.float32).reshape(*leading, count, length, n)
+
+
+def ungrouped(groups: Array, k: int) -> Array:
+    *leading, count, length, n = groups.shape
+    return groups.reshape(*leading, count * length, n)[..., :k, :]
+
+
+def quantize_shards(local: Callable[..., Any], w: Array, *per_matrix: Array, splits_k: bool = True) -> Any:
+    """`local(w, *per_matrix)` on each device's share of `w`. The other arrays have only its leading axes."""
+    *leading, k, n = spec_of(w)
+    if not any((*leading, k, n)):
+        return local(w, *per_matrix)
+    whole = jax.eval_shape(local, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (w, *per_matrix)))
+    spec = partition_spec(*leading, k if splits_k else (), n)
+    specs = [spec, *[partition_spec(*leading)] * len(per_matrix)]
+    return on_shards(local, [w, *per_matrix], specs, whole._specs_on(jax.typeof(w).sharding.mesh, spec))
+
+
+def _shifts(rank: int) -> Array:
+    return jnp.arange(0, 32, 4, dtype=jnp.int32).reshape(*[1] * (rank - 1), 8)
+
+
+def _transposed(array: Array, order: Any) -> Array:
+    """Permutes the last axes."""
+    leading = array.ndim - len(order)
+    return array.transpose(*range(leading), *(leading + axis for axis in order))
