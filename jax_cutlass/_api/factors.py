@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._core import arguments as check
@@ -23,7 +24,14 @@ def wants_fp8(quantize: Any) -> bool:
     return quantize is not None
 
 
-def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x") -> None:
+def is_master_weight(x: Any, w: Any) -> bool:
+    """Whether `w` is float32 beside a 16-bit `x`, which rounding both to FP8 allows."""
+    return w.dtype == jnp.float32 and x.dtype in (jnp.bfloat16, jnp.float16)
+
+
+def check_kinds(
+    x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x", quantize: bool = False
+) -> None:
     """Checks that some kernel multiplies these kinds of array."""
     if isinstance(x, Quantized) and not isinstance(x, Fp8Array):
         raise TypeError(
@@ -39,7 +47,7 @@ def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name:
         raise TypeError(
             f"{x_name} is an Fp8Array, so {name} must be one too, got {w.dtype}: pass quantize_fp8({name})."
         )
-    elif x.dtype != w.dtype and (is_float(x) or is_float(w)):
+    elif x.dtype != w.dtype and (is_float(x) or is_float(w)) and not (quantize and is_master_weight(x, w)):
         # Promoting silently would take a float32 weight off the tensor cores.
         raise TypeError(
             f"{x_name} and {name} must share a dtype, got {x.dtype} and {w.dtype}: "
@@ -47,7 +55,7 @@ def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name:
         )
 
 
-def check_contraction(x: Any, w: Any, transpose_w: bool) -> int:
+def check_contraction(x: Any, w: Any, transpose_w: bool, quantize: bool) -> int:
     """Checks that `x` and `w` can be multiplied, and returns the result's width `n`."""
     k, n = w.shape[:-3:-1] if transpose_w else w.shape[-2:]
     if x.shape[-1] != k:
@@ -56,7 +64,7 @@ def check_contraction(x: Any, w: Any, transpose_w: bool) -> int:
             f"x and w must agree on k, but x {x.shape} has k={x.shape[-1]} and w {w.shape} has k={k} "
             f"with transpose_w={transpose_w}.{hint}"
         )
-    check_kinds(x, "w", w, transpose_w)
+    check_kinds(x, "w", w, transpose_w, quantize=quantize)
     return n
 
 

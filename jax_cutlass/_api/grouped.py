@@ -14,7 +14,7 @@ from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import group_edges
-from jax_cutlass._formats import Quantized, float_dtype, is_float, logical_spec
+from jax_cutlass._formats import Quantized, float_dtype, logical_spec, meets_fp8
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
@@ -71,7 +71,8 @@ def grouped_matmul(
         group_offset: A scalar or `[1]`. With it, `group_sizes` covers all groups, while `w` and `bias` hold groups
             `[offset, offset + g)`. The rows of the others keep their places and are in no group.
         transpose_w: Whether `w` has `k` last. Neither order is copied.
-        quantize: `"fp8"` rounds float factors to FP8 on the fly, in the backward pass too.
+        quantize: `"fp8"` rounds float factors to FP8 on the fly, at every batch size and in the backward pass too.
+            `w` may then be float32 beside a 16-bit `x`.
         out_dtype: By default the dtype of `x`, or bfloat16 if that is FP8.
         out_sharding: The result's sharding on an explicit mesh, as in `jnp.dot`.
         implementation: `"cutlass"` runs the kernels or raises, `"xla"` runs the portable path, and None takes the
@@ -83,7 +84,8 @@ def grouped_matmul(
     transpose_w = check.flag("transpose_w", transpose_w)
     x = check.with_rank("x", factor("x", x), 2, "[rows, k]")
     w = check.with_rank("w", factor("w", w), 3, "[g, n, k]" if transpose_w else "[g, k, n]")
-    g, n, scale_dtype = w.shape[0], check_contraction(x, w, transpose_w), accumulator(float_dtype(x))
+    in_fp8 = wants_fp8(quantize) and meets_fp8(w)
+    g, n, scale_dtype = w.shape[0], check_contraction(x, w, transpose_w, in_fp8), accumulator(float_dtype(x))
     group_sizes, group_offset = _groups(group_sizes, group_offset, "w", g)
 
     if gather is not None:
@@ -104,7 +106,7 @@ def grouped_matmul(
     kernel = GroupedProduct(
         implementation=implementation,
         out_dtype=check.result_dtype(out_dtype, float_dtype(x)),
-        quantize=wants_fp8(quantize) and is_float(w),
+        quantize=in_fp8,
         num_rows=None if scatter is None else num_rows,
         unique_indices=check.flag("unique_indices", unique_indices),
         deterministic=check.flag("deterministic", deterministic),

@@ -91,15 +91,16 @@ def moe(
         fewer bytes.
       capacity_factor: the size of "all_to_all"'s buffers, over an even share of the slots. Those that do not fit go in
         further rounds, so it changes time and memory, and never drops a token.
-      quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, in the backward pass too.
+      quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, at every batch size and in the
+        backward pass too. Weights may then be float32 beside a 16-bit `x`.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
     function = as_activation(activation)
     tokens = _tokens(x, expert_ids, gates)
     transpose_w = flag("transpose_w", transpose_w)
-    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, function, transpose_w)
-
     options = Options(function, wants_fp8(quantize), transpose_w, implementation, jax.default_matmul_precision.value)
+    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
+
     layer = functools.partial(run_experts, options)
     splits_columns = isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple))
     return run_sharded(
@@ -138,9 +139,8 @@ def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
     return Tokens(x, ids, with_shape("gates", gates, ids.shape, "that of expert_ids"))
 
 
-def _experts(
-    x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Any, transpose_w: bool
-) -> Experts:
+def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, options: Options) -> Experts:
+    activation, transpose_w = options.activation, options.transpose_w
     w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
 
     def stored(*axes: Any) -> tuple[Any, ...]:
@@ -168,8 +168,8 @@ def _experts(
     for w in weights:
         meaning = f"{wanted}, as w_out is {layout('e', 'i', 'h')}"
         with_shape("each half of w_in" if paired else "w_in", w, stored(e, h, width), meaning)
-        check_kinds(x, "w_in", w, transpose_w)
-    check_kinds(x, "w_out", w_out, transpose_w)
+        check_kinds(x, "w_in", w, transpose_w, quantize=options.quantize)
+    check_kinds(x, "w_out", w_out, transpose_w, quantize=options.quantize)
     if len({isinstance(w, Quantized) and type(w) for w in weights}) > 1:
         raise TypeError(f"the halves of w_in must be quantized alike, got {' and '.join(map(repr, weights))}.")
 

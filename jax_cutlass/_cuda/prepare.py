@@ -29,7 +29,7 @@ def prepare(product: Product, operands: ProductOperands, gpu: Gpu) -> tuple[Prod
         w, product = _k_last(product, x, w), dataclasses.replace(product, transpose_w=True)
     if format_of(w) == FP8 and product.has_two_parts(w) and not gpu.runs_hopper_code:
         w = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *w)  # Both were just made, from whole blocks.
-    if format_of(w) == FP8 and is_float(x) and x.dtype.itemsize > 2:
+    if format_of(w) == FP8 and is_float(x) and (product.quantize or x.dtype.itemsize > 2):
         x = as_fp8(x)
     operands = operands._replace(x=x, w=w)
     if isinstance(w, Quantized) and w._k_order() is not None and 0 not in (operands.num_groups, *x.shape):

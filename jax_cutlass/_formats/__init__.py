@@ -35,6 +35,7 @@ __all__ = [
     "is_float",
     "leaf_specs",
     "logical_spec",
+    "meets_fp8",
 ]
 
 
@@ -49,6 +50,11 @@ def format_of(operand: Any) -> Format:
 def is_float(operand: Any) -> bool:
     """Whether `operand` is a plain array of 16 bits or more, or a pair of them."""
     return format_of(operand) == FLOAT
+
+
+def meets_fp8(w: Any) -> bool:
+    """Whether `quantize="fp8"` rounds what this weight, or pair, multiplies."""
+    return format_of(w) in (FLOAT, FP8)
 
 
 def float_dtype(x: Any) -> DTypeLike:

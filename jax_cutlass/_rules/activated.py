@@ -44,7 +44,7 @@ class _ActivatedKernel(Product, DotKernel[ProductOperands]):
 
     def _plain(self) -> GroupedProduct:
         """The product without its epilogue, and unrounded."""
-        shared = {name: getattr(self, name) for name in ("implementation", "precision", "transpose_w")}
+        shared = {name: getattr(self, name) for name in ("implementation", "precision", "quantize", "transpose_w")}
         return GroupedProduct(out_dtype=accumulator(self.out_dtype), **shared)
 
 

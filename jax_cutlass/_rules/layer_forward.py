@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import fuses_activation, term_dtype
-from jax_cutlass._formats import Halves, is_float
+from jax_cutlass._formats import Halves, is_float, meets_fp8
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.activated import ActivatedProduct, preactivation
@@ -40,7 +40,7 @@ class Options(NamedTuple):
     activation: Any
     """An `Activation`, or a function."""
     quantize: bool
-    """Whether float weights, and what they multiply, are rounded to FP8."""
+    """Whether float weights, and what they or FP8 ones multiply, are rounded to FP8."""
     transpose_w: bool
     """Whether float weights have their last two axes swapped. Quantized ones never do, since theirs swap for free."""
     implementation: Implementation
@@ -49,6 +49,9 @@ class Options(NamedTuple):
 
     def is_transposed(self, w: Any) -> bool:
         return self.transpose_w and is_float(w)
+
+    def rounds_for(self, w: Any) -> bool:
+        return self.quantize and meets_fp8(w)
 
     def of_product(self) -> dict[str, Any]:
         return {"implementation": self.implementation, "precision": self.precision}
@@ -69,7 +72,7 @@ def skips_tail(dtype: Any) -> bool:
 
 
 def product_with(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
-    quantize, transpose_w = options.quantize and is_float(w), options.is_transposed(w)
+    quantize, transpose_w = options.rounds_for(w), options.is_transposed(w)
     return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=quantize, transpose_w=transpose_w, **more)
 
 
@@ -142,6 +145,7 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     up = ActivatedProduct(
         **options.of_product(),
         out_dtype=tokens.x.dtype,
+        quantize=options.rounds_for(operands.w),
         transpose_w=options.is_transposed(operands.w),
         activation=options.activation,
         keep_preactivation=keep,

@@ -80,6 +80,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     gradient = ActivationGradient(
         **of_rows,
         out_dtype=x.dtype,
+        quantize=options.rounds_for(factors.w_out),
         transpose_w=not options.is_transposed(factors.w_out),
         activation=options.activation,
     )
@@ -119,7 +120,10 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     )
 
     product = GroupedProduct(
-        **of_rows, out_dtype=term_dtype(x.dtype), transpose_w=not options.is_transposed(factors.w_in)
+        **of_rows,
+        out_dtype=term_dtype(x.dtype),
+        quantize=options.rounds_for(factors.w_in),
+        transpose_w=not options.is_transposed(factors.w_in),
     )
     d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit))
     dx = launch(Combine(implementation=options.implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))

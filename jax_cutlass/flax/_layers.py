@@ -13,6 +13,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_cutlass import choose_experts, grouped_matmul, matmul, moe
 from jax_cutlass._activations import ActivationLike, as_activation
+from jax_cutlass._api.factors import is_master_weight
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
@@ -29,13 +30,14 @@ class MoEAux(NamedTuple):
 
 
 def apply_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
-    x, kernel, bias = _promoted(layer, x, *_parameters(layer))
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer), layer.quantize)
     return matmul(x, kernel, bias=bias, out_sharding=out_sharding, **_kernel_options(layer))
 
 
 def apply_grouped_linear(layer: Any, x: jax.Array, group_sizes: jax.Array, options: dict[str, Any]) -> jax.Array:
-    x, kernel, bias = _promoted(layer, x, *_parameters(layer))
-    return grouped_matmul(x, kernel, group_sizes, bias=bias, **_kernel_options(layer) | options)
+    options = _kernel_options(layer) | options
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer), options["quantize"])
+    return grouped_matmul(x, kernel, group_sizes, bias=bias, **options)
 
 
 def add_moe_sublayers(
@@ -131,7 +133,7 @@ def _choose(layer: Any, logits: jax.Array, selection_bias: jax.Array | None) -> 
 def _apply_experts(
     layer: Any, x: jax.Array, projections: Any, expert_ids: jax.Array, gates: jax.Array, axis_name: AxisName | None
 ) -> jax.Array:
-    x, ((w_in, bias_in), (w_out, bias_out)) = _promoted(layer, x, projections)
+    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, *projections, layer.quantize)
     options = {"activation": layer.activation, "axis_name": axis_name, **_kernel_options(layer)}
     options |= {"exchange": layer.exchange, "capacity_factor": layer.capacity_factor}
     return moe(x, w_in, w_out, expert_ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
@@ -156,12 +158,13 @@ def _is_gated(activation: ActivationLike, hidden: int) -> bool:
 
 
 def _projections(owner: Any) -> tuple[Any, Any]:
-    """((w_in, bias_in), (w_out, bias_out)), in the forms that `moe` takes."""
+    """((w_in, w_out), (bias_in, bias_out)), in the forms that `moe` takes."""
     w_in, bias_in = _parameters(owner.up)
     if owner.gate is not None:
         w_gate, bias_gate = _parameters(owner.gate)
         w_in, bias_in = (w_gate, w_in), None if bias_in is None else (bias_gate, bias_in)
-    return (w_in, bias_in), _parameters(owner.down)
+    w_out, bias_out = _parameters(owner.down)
+    return (w_in, w_out), (bias_in, bias_out)
 
 
 def _parameters(layer: Any) -> tuple[Any, Any]:
@@ -173,15 +176,27 @@ def _parameters(layer: Any) -> tuple[Any, Any]:
     return kernel, bias
 
 
-def _promoted(layer: Any, x: jax.Array, *parameters: Any) -> Any:
-    """All in the layer's dtype, by Flax's rules. Quantized weights stay as they are, and then `x` sets the default."""
-    leaves, structure = jax.tree.flatten((x, *parameters), is_leaf=lambda leaf: isinstance(leaf, Quantized))
+def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, quantize: str | None) -> Any:
+    """All in the layer's dtype, by Flax's rules. Quantized weights stay as they are, and then `x` sets the default.
+
+    So do float32 kernels that will be rounded to FP8, which need no 16-bit copy.
+    """
+    leaves, structure = jax.tree.flatten((x, kernels, biases), is_leaf=_is_quantized)
     floats = tuple(None if isinstance(leaf, Quantized) else leaf for leaf in leaves)
     quantized = any(leaf is None for leaf in floats)
     promoted = promote_dtype(floats, dtype=jnp.result_type(x) if quantized and layer.dtype is None else layer.dtype)
-    return jax.tree.unflatten(
+    x, cast_kernels, biases = jax.tree.unflatten(
         structure, [leaf if cast is None else cast for leaf, cast in zip(leaves, promoted, strict=True)]
     )
+
+    def factor(kernel: Any, cast: Any) -> Any:
+        return kernel if quantize and not _is_quantized(kernel) and is_master_weight(x, kernel) else cast
+
+    return x, jax.tree.map(factor, kernels, cast_kernels, is_leaf=_is_quantized), biases
+
+
+def _is_quantized(leaf: Any) -> bool:
+    return isinstance(leaf, Quantized)
 
 
 def _kernel_options(layer: Any) -> dict[str, Any]:
