@@ -63,7 +63,7 @@ class Int4Array(Nibbles):
         scales = check.with_shape("scales", scales, shape, meaning)
         if zero_points is not None:
             zero_points = check.with_shape("zero_points", _nibbles("zero_points", zero_points), shape, meaning)
-        order = None if g_idx is None else _order(g_idx, (*leading, k), size or k)
+        order = None if g_idx is None else row_order(g_idx, (*leading, k), size or k)
         return _packed(values, scales, zero_points, order, size)
 
     def to_parts(self) -> tuple[Array, Array, Array | None]:
@@ -105,6 +105,10 @@ class Int4Array(Nibbles):
 
     def _k_order(self) -> Array | None:
         return self.order_v1
+
+    def _with_k_order(self, order: Array) -> Self:
+        """For an array that was made from rows in `row_order`. Unlike a `g_idx`, that may be traced."""
+        return dataclasses.replace(self, order_v1=order)
 
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
         packed, scales, zero_points = jax.tree.map(
@@ -226,7 +230,7 @@ def _nibbles(name: str, value: Any) -> Array:
     return nibbles.as_nibbles(name, value, "quantize_int4", "add 8 to signed integers")
 
 
-def _order(g_idx: Any, shape: tuple[int, ...], size: int) -> Array | None:
+def row_order(g_idx: Any, shape: tuple[int, ...], size: int) -> np.ndarray | None:
     """The rows of `k`, sorted by group, or None if they are already."""
     if isinstance(g_idx, jax.core.Tracer):
         raise TypeError("g_idx must be known while tracing, since it is checked: build the Int4Array outside jit.")
@@ -237,4 +241,4 @@ def _order(g_idx: Any, shape: tuple[int, ...], size: int) -> Array | None:
         raise ValueError(f"g_idx must put group_size ({size}) rows in each group, and the rest in the last.")
     if (groups == in_order).all():
         return None
-    return jnp.asarray(np.broadcast_to(np.argsort(groups, kind="stable").astype(np.int32), shape))
+    return np.broadcast_to(np.argsort(groups, kind="stable").astype(np.int32), shape)
