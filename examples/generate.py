@@ -1,51 +1,36 @@
-"""Answers a prompt with a Granite mixture-of-experts model, or measures its perplexity on a text.
+"""Answers a prompt with Granite MoE or gpt-oss, or measures the model's perplexity on a text.
 
 python examples/generate.py --weights int4 "Why is the sky blue?"
+python examples/generate.py --model openai/gpt-oss-20b "Why is the sky blue?"
 """
 
 import argparse
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import gpt_oss
+import granite
 import jax
 import jax.numpy as jnp
-from granite import Granite, LayerCache, load, read_config
+from decoding import generate
 from tokenizers import Tokenizer
 from tqdm import trange
+from transformer import Model, read_settings
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CHAT = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
+ARCHITECTURES = {"granitemoe": granite, "gpt_oss": gpt_oss}  # Each has `read_config`, `load` and `CHAT`.
 WINDOW = 512
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def next_token(
-    model: Granite, tokens: jax.Array, cache: list[LayerCache], start: jax.Array
-) -> tuple[jax.Array, list[LayerCache]]:
-    hidden, cache = model(tokens, cache, start)
-    return model.logits(hidden[:, -1:]).argmax(-1), cache
-
-
-def generate(model: Granite, prompt: Sequence[int], count: int, stop: int) -> Iterator[int]:
-    """Up to `count` tokens, each the likeliest, until `stop`."""
-    tokens, cache, start = jnp.array([prompt]), model.empty_cache(1, len(prompt) + count), 0
-    for step in range(count):
-        tokens, cache = next_token(model, tokens, cache, start)
-        if (token := tokens.item()) == stop:
-            return
-        yield token
-        start = len(prompt) + step
-
-
 @jax.jit
-def window_logits(model: Granite, tokens: jax.Array) -> jax.Array:
+def window_logits(model: Model, tokens: jax.Array) -> jax.Array:
     return model.logits(model(tokens, model.empty_cache(*tokens.shape), 0)[0])
 
 
-def perplexity(model: Granite, tokens: Sequence[int]) -> float:
+def perplexity(model: Model, tokens: Sequence[int]) -> float:
     """Over every token but the first, in windows of `WINDOW` that do not see each other."""
     count, total = len(tokens) - 1, 0.0
     width = min(WINDOW, count)
@@ -62,7 +47,14 @@ def find_model(name: str) -> Path:
         return Path(name)
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    # gpt-oss has its weights a second time in a subfolder.
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
+
+
+def find_architecture(folder: Path) -> ModuleType:
+    if (name := read_settings(folder, {}).get("model_type")) not in ARCHITECTURES:
+        raise ValueError(f"{folder / 'config.json'} has model_type={name!r}: use one of {list(ARCHITECTURES)}.")
+    return ARCHITECTURES[name]
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -87,27 +79,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face hub")
-    parser.add_argument("--weights", choices=["bf16", "fp8", "int4"], default="bf16")
+    parser.add_argument("--weights", choices=["bf16", "fp8", "int4"], default="bf16", help="packed experts stay so")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--perplexity", type=Path, metavar="FILE", help="score this UTF-8 text, and generate nothing")
     options = parser.parse_args(arguments)
     if options.tokens < 1:
         parser.error("--tokens must be at least 1")
     try:
-        text = options.perplexity.read_text("utf-8-sig") if options.perplexity else CHAT.format(options.prompt)
+        text = options.perplexity.read_text("utf-8-sig") if options.perplexity else None
     except (OSError, UnicodeError) as error:
         parser.error(f"--perplexity must be a UTF-8 text file: {error}")
     try:
         folder = find_model(options.model)
-        config = read_config(folder)
+        architecture = find_architecture(folder)
+        config = architecture.read_config(folder)
         tokenizer = read_tokenizer(folder)
     except (OSError, ValueError) as error:
-        parser.error(f"--model must be a Granite MoE model's folder or hub name: {' '.join(str(error).split())}")
-    tokens = tokenizer.encode(text).ids
+        parser.error(f"--model must be Granite MoE or gpt-oss, by folder or hub name: {' '.join(str(error).split())}")
+    tokens = tokenizer.encode(architecture.CHAT.format(options.prompt) if text is None else text).ids
     if len(tokens) < 2:
         parser.error("--perplexity needs a text of two tokens or more")
 
-    model = load(folder, options.weights)
+    model = architecture.load(folder, options.weights)
     if options.perplexity:
         print(f"Perplexity {perplexity(model, tokens):.3f} over {len(tokens) - 1} tokens")
         return

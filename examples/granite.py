@@ -1,6 +1,5 @@
 """IBM's Granite mixture-of-experts language models, on `jc.flax` layers. `generate.py` runs them."""
 
-import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,34 +7,28 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from tqdm import trange
+from transformer import DTYPE, read_settings, rotate
 
 import jax_cutlass as jc
 
-DTYPE = jnp.bfloat16
+CHAT = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 
 # Keys and values of one layer, each [batch, capacity, key-value heads, head size].
 LayerCache = tuple[jax.Array, jax.Array]
 
 
 def read_config(folder: Path) -> SimpleNamespace:
-    config = SimpleNamespace(**json.loads((folder / "config.json").read_text()))
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     supported = {"model_type": "granitemoe", "hidden_act": "silu", "attention_bias": False, "rope_type": "default"}
-    for name, value in (supported | {"tie_word_embeddings": True, "quantization_config": None}).items():
-        if (found := (vars(config) | rope).get(name, value)) != value:
-            raise ValueError(f"{folder / 'config.json'} has {name}={found!r}: use a model with {value!r}.")
-    config.rope_theta = rope.get("rope_theta") or config.rope_theta
+    supported |= {"tie_word_embeddings": True, "quantization_config": None}
+    config = SimpleNamespace(**read_settings(folder, supported))
     config.head_size = config.hidden_size // config.num_attention_heads
     return config
 
 
-def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
-    """Rotary position embedding of [batch, tokens, heads, head size]."""
-    half = x.shape[-1] // 2
+def rotation(positions: jax.Array, head_size: int, theta: float) -> tuple[jax.Array, jax.Array]:
+    half = head_size // 2
     angles = positions.astype(jnp.float32)[:, None, None] * theta ** -(jnp.arange(half, dtype=jnp.float32) / half)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 def norm(config: SimpleNamespace, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -55,14 +48,15 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array, cache: LayerCache, start: jax.Array) -> tuple[jax.Array, LayerCache]:
         positions = start + jnp.arange(x.shape[1])
+        turn = rotation(positions, self.head_size, self.theta)
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, self.head_size)
         shared = cache[0].shape[2]
         q, k, v = heads[:, :, : -2 * shared], heads[:, :, -2 * shared : -shared], heads[:, :, -shared:]
-        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], rotate(k, positions, self.theta), start, axis=1)
+        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], rotate(k, *turn), start, axis=1)
         values = jax.lax.dynamic_update_slice_in_dim(cache[1], v, start, axis=1)
         visible = jnp.arange(keys.shape[1]) <= positions[:, None]
         attended = jax.nn.dot_product_attention(
-            rotate(q, positions, self.theta), keys, values, mask=visible[None, None], scale=self.attention_scale
+            rotate(q, *turn), keys, values, mask=visible[None, None], scale=self.attention_scale
         )
         # The residual stream is float32, so that 48 sums do not each round it.
         x += self.residual_scale * self.out(attended.reshape(x.shape)).astype(jnp.float32)

@@ -3,20 +3,18 @@
 The weights are random, so nothing is downloaded, and experts are chosen more evenly than in the trained model.
 """
 
-import argparse
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from decoding import next_token
 from flax import nnx
-from generate import next_token
-from granite import DTYPE, Granite
+from granite import Granite
+from stopwatch import random_prompt, timer
+from transformer import DTYPE
 
 import jax_cutlass as jc
 
@@ -37,7 +35,6 @@ CONFIG = SimpleNamespace(
     embedding_multiplier=12.0,
     logits_scaling=6.0,
 )
-ROUNDS, CALLS = 5, 10
 
 
 class PlainLinear(nnx.Module):
@@ -90,38 +87,10 @@ def versions(model: Granite) -> Iterator[tuple[str, Granite]]:
         yield f"jax_cutlass, {weights}", jc.flax.quantize_model(model, weights)
 
 
-def timer(compilers: Executor, model: Granite, tokens: np.ndarray, start: int, capacity: int) -> Callable[[], float]:
-    """Starts to compile a step, and returns what measures its median milliseconds."""
-    weights, structure = jax.tree.flatten(model)  # Flattening the model at each call would take longer than a step.
-
-    def step(weights: list[jax.Array], cache: Any, tokens: jax.Array) -> Any:
-        return next_token(structure.unflatten(weights), tokens, cache, start)[::-1]
-
-    cache, placed = model.empty_cache(len(tokens), capacity), jax.device_put(tokens)
-    compiled = compilers.submit(jax.jit(step, donate_argnums=1).lower(weights, cache, placed).compile)
-
-    def one_round() -> float:
-        nonlocal cache
-        began = time.perf_counter()
-        for _ in range(CALLS):
-            cache, token = compiled.result()(weights, cache, placed)
-        token.block_until_ready()
-        return (time.perf_counter() - began) / CALLS * 1e3
-
-    return lambda: statistics.median([one_round() for _ in range(1 + ROUNDS)][1:])
-
-
 def main(arguments: Sequence[str] | None = None, config: SimpleNamespace = CONFIG) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--batch", type=int, default=1, help="sequences at once; default: %(default)s")
-    parser.add_argument("--prompt", type=int, default=2048, help="tokens in each; default: %(default)s")
-    options = parser.parse_args(arguments)
-    if min(options.batch, options.prompt) < 1:
-        parser.error("--batch and --prompt must be at least 1")
-
-    model = jax.tree.map(lambda weight: weight.astype(DTYPE), Granite(config, nnx.Rngs(0)))
-    prompt = np.random.default_rng(0).integers(config.vocab_size, size=(options.batch, options.prompt), dtype=np.int32)
-    phases = (prompt, 0, options.prompt + 1), (prompt[:, :1], options.prompt, options.prompt + 1)
+    prompt = random_prompt(__doc__, arguments, config.vocab_size)
+    model, length = jax.tree.map(lambda weight: weight.astype(DTYPE), Granite(config, nnx.Rngs(0))), prompt.shape[1]
+    phases = (next_token, prompt, 0, length + 1), (next_token, prompt[:, :1], length, length + 1)
     print("Compiling...", flush=True)
     with ThreadPoolExecutor() as compilers:  # Nothing is timed until all are done.
         timers = {name: [timer(compilers, each, *phase) for phase in phases] for name, each in versions(model)}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stopwatch
 import time_granite
 from paths import DATA
 from tokenizers import Tokenizer, decoders, models
@@ -48,7 +49,7 @@ def test_each_generated_token_is_the_likeliest_and_the_stop_token_ends_them():
 
 def test_a_prompt_is_answered_in_text(capsys):
     generate.main([f"--model={FOLDER}", "--tokens=3", "1 2"])
-    prompt = generate.read_tokenizer(FOLDER).encode(generate.CHAT.format("1 2")).ids
+    prompt = generate.read_tokenizer(FOLDER).encode(granite.CHAT.format("1 2")).ids
     answer = generate.generate(granite.load(FOLDER), prompt, 3, stop=-1)
     assert capsys.readouterr().out.split() == list(map(str, answer))
 
@@ -90,7 +91,7 @@ def test_the_timed_plain_model_is_the_same_model(ragged, count):
 
 
 def test_every_version_is_timed(capsys, monkeypatch):
-    monkeypatch.setattr(time_granite, "CALLS", 1)
+    monkeypatch.setattr(stopwatch, "CALLS", 1)
     config = granite.read_config(FOLDER)
     config.num_hidden_layers = 1
     time_granite.main(["--prompt=8"], config)
