@@ -52,7 +52,7 @@ def _class(name: str, cls: type) -> Iterator[str]:
     yield "\n".join(f"- `{key}`: {text}" for key, text in public.items())
 
     for key, member in members.items():
-        is_public = key == "__call__" or not (key.startswith("_") or key == "setup")
+        is_public = key in ("__call__", "__getitem__") or not (key.startswith("_") or key == "setup")
         is_method = inspect.isfunction(member) or isinstance(member, classmethod)
         if is_public and is_method and _is_ours(member):  # A field's default may be a function of JAX's.
             yield f"#### `{name}.{key}`"

@@ -17,6 +17,7 @@ from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
+from jax_cutlass._formats.joining import concatenate, stack
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "Routing",
     "SwiGLU",
     "choose_experts",
+    "concatenate",
     "dot_general",
     "explain",
     "export_checks",
@@ -43,6 +45,7 @@ __all__ = [
     "ragged_dot",
     "ragged_dot_general",
     "route",
+    "stack",
 ]
 
 

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, partition_spec, spec_of
 from jax_cutlass._formats.format import Format
+from jax_cutlass._formats.indexing import leading_key, take
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -91,6 +92,14 @@ class Quantized(abc.ABC):
             return jax.tree.map(lambda leaf: spec.update(spec=leaf), specs)
         return self._specs_on(jax.sharding.get_abstract_mesh(), spec)
 
+    def __getitem__(self, key: Any) -> Self:
+        """Indexes the leading axes, as in a JAX array. Indices may be traced."""
+        self._check_axes()
+        key = leading_key(key, self.shape, repr(self))
+        return jax.tree.map(lambda leaf: take(leaf, key), self) if key else self
+
+    __iter__ = None  # Code that walks a model's containers must not take this for one.
+
     def __repr__(self) -> str:
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self) or [None]) or not self._has_its_axes():
             fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
@@ -103,6 +112,8 @@ class Quantized(abc.ABC):
         entries: list[MeshAxes] = [*map(mesh_axes, spec), *[()] * (self.ndim - len(spec))]
         *leading, first, second = entries
         rows, k = self._logical(first, second)
+        if k:
+            self._check_splits_k()
         for axes, length, block in zip((rows, k), self._stored_shape()[-2:], self._blocks(), strict=True):
             shards = math.prod(mesh.shape.get(axis, 1) for axis in axes)
             if shards > 1 and length % (shards * block):
@@ -111,6 +122,16 @@ class Quantized(abc.ABC):
                     f"inside a block of {block}. Split another axis, or quantize after splitting."
                 )
         return self._leaf_specs(lambda *last: partition_spec(*leading, *last), rows, k)
+
+    def _check_splits_k(self) -> None:  # noqa: B027
+        """Raises if `k` cannot be split at all."""
+
+    def _with_lengths(self, rows: int, k: int) -> Self:
+        """With the `uneven_lengths` that go with these."""
+        rows_block, k_block = self._blocks()
+        return dataclasses.replace(
+            self, uneven_lengths=(rows if rows % rows_block else None, k if k % k_block else None)
+        )
 
     def _checked(self) -> Self:
         """This array with leaves as the kernels read them, whatever a `jax.tree.map` has done to them, or an error."""

@@ -28,7 +28,7 @@ E8M0 = jnp.dtype(jnp.float8_e8m0fnu)
 _MX_GROUP, _NV_GROUP = 32, 16
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SIGN = 8
-_E8M0_BIAS, _E8M0_NAN = 127, 255
+E8M0_BIAS, E8M0_NAN = 127, 255
 _STORED_BITS = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
 """Where the bits of each of a half-word's four codes are stored, counting from the start of that half and wrapping."""
 
@@ -98,18 +98,21 @@ class Fp4Array(Nibbles):
         return None
 
     def _stored_parts(self) -> tuple[Array, Array]:
-        """The codes, `[..., n, k]`, and the scales' bytes, `[..., n, groups]`."""
         self._check_whole_blocks()
         n, k = self._stored_shape()[-2:]
         scales = nibbles.by_channel(self.scales_v1, n)[..., : ceil_div(k, self.group_size)]
         return nibbles.unpack(_move_bits(self.packed_v1, back=True), n, k), scales
+
+    def _with_parts(self, *parts: Any) -> Self:
+        codes, scales = parts
+        return dataclasses.replace(_packed(codes.mT, scales.mT, self.global_scale_v1), contract_axis=self.contract_axis)
 
     def _dequantize_stored(self) -> Array:
         codes, scales = self._stored_parts()
         scales = jnp.repeat(scales, self.group_size, -1)[..., : codes.shape[-1]]
         if self.format == "mxfp4":
             return _decoded(codes, scales)
-        return _decoded(codes, _E8M0_BIAS) * scales.view(E4M3).astype(jnp.float32) * self.global_scale_v1[..., None]
+        return _decoded(codes, E8M0_BIAS) * scales.view(E4M3).astype(jnp.float32) * self.global_scale_v1[..., None]
 
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
         scales = {"scales": lax.collapse(self.scales_v1, 2), "channel_scales": self.global_scale_v1}
@@ -139,12 +142,10 @@ class Fp4Array(Nibbles):
 
     def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
         overall = self.global_scale_v1
-        return dataclasses.replace(
-            self,
-            packed_v1=spec(rows, k, ()),
-            scales_v1=spec(rows, k, ()),
-            global_scale_v1=None if overall is None else spec(() if overall.shape[-1] == 1 else rows),
-        )
+        if overall is not None:
+            overall = spec(rows if overall.shape[-1] == self._stored_shape()[-2] else ())
+        units = spec(rows, k, ())
+        return dataclasses.replace(self, packed_v1=units, scales_v1=units, global_scale_v1=overall)
 
     def _options(self) -> str:
         return f"format={self.format!r}"
@@ -174,8 +175,8 @@ def _quantize_mxfp4(w: Array) -> Fp4Array:
     largest = (groups.view(jnp.int32) & 0x7FFFFFFF).max(-2, initial=0)
     # 6 is 1.5 * 2**2, so a significand over 1.5 takes the next power. Past 252, rounding up would overflow float32.
     exponents = jnp.clip(((largest + 0x3FFFFF) >> 23) - 2, 0, 252)
-    inverses = ((2 * _E8M0_BIAS - exponents) << 23).view(jnp.float32)
-    scales = jnp.where(jnp.isfinite(largest.view(jnp.float32)), exponents, _E8M0_NAN).astype(jnp.uint8)
+    inverses = ((2 * E8M0_BIAS - exponents) << 23).view(jnp.float32)
+    scales = jnp.where(jnp.isfinite(largest.view(jnp.float32)), exponents, E8M0_NAN).astype(jnp.uint8)
     return _packed(nibbles.ungrouped(_encoded(groups * inverses[..., None, :]), k), scales, None)
 
 
@@ -239,7 +240,7 @@ def _decoded(codes: Array, e8m0: ArrayLike) -> Array:
     fraction = jnp.where(magnitude > 1, (magnitude & 1) << 22, 0)
     bits = jnp.where(exponent > 0, exponent << 23 | fraction, (0x800000 | fraction) >> jnp.maximum(1 - exponent, 0))
     bits = jnp.where(magnitude == 0, 0, jnp.where(exponent >= 255, 0x7F800000, bits))
-    return jnp.where(scales == _E8M0_NAN, 0x7FC00000, bits | (codes & _SIGN) << 28).view(jnp.float32)
+    return jnp.where(scales == E8M0_NAN, 0x7FC00000, bits | (codes & _SIGN) << 28).view(jnp.float32)
 
 
 def _as_codes(values: Any) -> Array:

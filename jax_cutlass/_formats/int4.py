@@ -88,6 +88,18 @@ class Int4Array(Nibbles):
         zero_points = None if self.zero_points_v1 is None else nibbles.by_channel(self.zero_points_v1, n)
         return nibbles.unpack(self.packed_v1, n, k), nibbles.by_channel(self.scales_v1, n), zero_points
 
+    def _with_parts(self, *parts: Any) -> Self:
+        values, scales, zero_points = jax.tree.map(jnp.matrix_transpose, parts)
+        packed = _packed(values, scales, zero_points, None, self.group_size)
+        return dataclasses.replace(packed, order_v1=self.order_v1, contract_axis=self.contract_axis)
+
+    def _zero_points(self) -> Array:
+        """The leaf, or one of eights if there is none."""
+        if self.zero_points_v1 is not None:
+            return self.zero_points_v1
+        eights = jnp.full((1, self._stored_shape()[-2]), _MIDDLE, jnp.uint8)
+        return jnp.broadcast_to(nibbles.by_strip(eights), self.scales_v1.shape)
+
     def _unsorted(self, stored: Array) -> Array:
         if self.order_v1 is None:
             return stored
@@ -141,19 +153,21 @@ class Int4Array(Nibbles):
         if self.order_v1 is not None:
             check.with_shape("an Int4Array's order", self.order_v1, (*self._leading(), k), remedy)
 
-    def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
-        if k and self.order_v1 is not None:
+    def _check_splits_k(self) -> None:
+        if self.order_v1 is not None:
             raise ValueError(
                 f"{self!r} cannot be split along k: with g_idx, a shard's groups hold rows from all over that axis. "
                 "Split n or the leading axes."
             )
+
+    def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
         scales = spec(rows, k if self.group_size else (), ())
         return dataclasses.replace(
             self,
             packed_v1=spec(rows, k, ()),
             scales_v1=scales,
             zero_points_v1=None if self.zero_points_v1 is None else scales,
-            order_v1=None if self.order_v1 is None else spec(()),
+            order_v1=None if self.order_v1 is None else spec(k),
         )
 
     def _options(self) -> str:

@@ -1,8 +1,9 @@
 """What the 4-bit formats share: codes packed in the order in which the tensor cores take them."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,14 @@ class Nibbles(Quantized):
 
     packed_v1: Any
     scales_v1: Any
+
+    @abc.abstractmethod
+    def _stored_parts(self) -> tuple[Any, ...]:
+        """The codes, `[..., n, k]` in stored order, and what each group has, `[..., n, groups]`."""
+
+    @abc.abstractmethod
+    def _with_parts(self, *parts: Any) -> Self:
+        """This array with other `_stored_parts`."""
 
     def _leading(self) -> tuple[int, ...]:
         return self.packed_v1.shape[:-3]

@@ -11,6 +11,7 @@ from product_problems import Problem
 
 import jax_cutlass as jc
 
+FOUR_BITS = "int4", "mxfp4", "nvfp4"
 FP8_EPSILON = 1e-3  # The tensor cores sum a block's products with few bits.
 
 
@@ -32,9 +33,12 @@ def exact_in_fp8(rng, like, sides=(1, 128), scale=1 / 8):
 
 def random_fp8(rng, like, block, contract_axis):
     """An `Fp8Array` shaped like `like`, with NaN where that has it, and its numbers."""
-    sides = block if contract_axis == -1 else block[::-1]
+    sides = block[0], block[1] or max(like.shape[contract_axis], 1)
+    sides = sides if contract_axis == -1 else sides[::-1]
     values = np.where(np.isnan(like), np.nan, rng.standard_normal(like.shape) * 40).astype(jnp.float8_e4m3fn)
-    scales = (2 ** rng.uniform(-11, -7, block_counts(like.shape, sides))).astype(np.float32)
+    counts = list(block_counts(like.shape, sides))
+    counts[contract_axis] = counts[contract_axis] if block[1] else 1
+    scales = (2 ** rng.uniform(-11, -7, counts)).astype(np.float32)
     build = functools.partial(jc.Fp8Array.from_parts, block=block, contract_axis=contract_axis)
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(jax.jit(build)(values, scales)), np.float64(values) * spread(scales, sides, like.shape)
@@ -60,6 +64,28 @@ def random_int4(rng, like, group_size=128, *, zeros=False, order=False, scale_dt
     return array, (values - (per_row(zero_points) if zeros else 8)) * per_row(scales)
 
 
+def fp4_numbers(codes, scales, global_scale=1.0):
+    """What `Fp4Array.from_parts` is given stands for, by ml_dtypes. A global scale broadcasts to the result."""
+    sides = 32 if scales.dtype == jnp.float8_e8m0fnu else 16, 1
+    values = np.uint8(codes).view(jnp.float4_e2m1fn).astype(np.float64)
+    return values * spread(scales.astype(np.float64), sides, codes.shape) * global_scale
+
+
+def random_fp4(rng, like, format, *, apart=False):
+    """The same for an `Fp4Array`. NVFP4's scales have either sign, and `apart` gives each channel a global scale."""
+    *leading, k, n = like.shape
+    codes, shape = rng.integers(16, size=like.shape), (*leading, -(-k // (32 if format == "mxfp4" else 16)), n)
+    if format == "mxfp4":
+        scales, dtype, overall = 2.0 ** rng.integers(-7, -3, shape), jnp.float8_e8m0fnu, None
+    else:
+        scales, dtype = rng.choice([-1, 1], shape) * 2 ** rng.uniform(5, 8, shape), jnp.float8_e4m3fn
+        overall = np.float32(2 ** rng.uniform(-13, -11, (*leading, n if apart else 1)))
+    scales = np.where(np.isnan(like).any((-2, -1), keepdims=True), np.nan, scales).astype(dtype)
+    with jax.default_device(jax.devices("cpu")[0]):
+        array = jax.device_get(jax.jit(jc.Fp4Array.from_parts)(codes, scales, overall))
+    return array, fp4_numbers(codes, scales, 1.0 if overall is None else overall[..., None, :])
+
+
 def random_weight(rng, like, features):
     """A `[..., k, n]` weight in the format that the words of `features` name, and its numbers."""
     words = features.split()
@@ -67,15 +93,20 @@ def random_weight(rng, like, features):
         size = next((int(word[1:]) or None for word in words if word[0] == "g" and word[1:].isdigit()), 128)
         dtype = np.float32 if "scales32" in words else np.float16 if "scales16" in words else jnp.bfloat16
         return random_int4(rng, like, size, zeros="zeros" in words, order="order" in words, scale_dtype=dtype)
+    if "mxfp4" in words or "nvfp4" in words:
+        return random_fp4(rng, like, "mxfp4" if "mxfp4" in words else "nvfp4", apart="apart" in words)
     if "fp8" in words:
-        return random_fp8(rng, like, (128, 128), -2)
+        return random_fp8(rng, like, (1, None) if "channel" in words else (128, 128), -2)
     values = exact_in_fp8(rng, like, (128, 128), 1 / 128)
     return values, values
 
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedProblem(Problem):
-    """Its features name a format: "fp8", with "x8" or "x128" for a quantized `x`; "int4"; "train"; or "plain"."""
+    """Its features name a format: "fp8", "fp8 channel", one of `FOUR_BITS`, "train" or "plain".
+
+    With "fp8", "x8" or "x128" makes `x` quantized too, and "token" beside "x8" gives it one scale for each row.
+    """
 
     @property
     def options(self):
@@ -89,8 +120,9 @@ class QuantizedProblem(Problem):
         w, w_numbers = map(turn, random_weight(rng, turn(arrays["w"]), self.features))
         x = x_numbers = arrays["x"]
         if self.has("x8", "x128"):
-            x, x_numbers = random_fp8(rng, x, (1 if self.has("x8") else 128, 128), -1)
-        elif not self.has("int4"):
+            block = 1 if self.has("x8") else 128, None if self.has("token") else 128
+            x, x_numbers = random_fp8(rng, x, block, -1)
+        elif not self.has(*FOUR_BITS):
             x = x_numbers = exact_in_fp8(rng, x)
             dy = exact_in_fp8(rng, dy)
         if self.has("plain"):
@@ -111,8 +143,8 @@ class QuantizedProblem(Problem):
         return jax.jit(function)
 
     def assert_right(self, got, numbers, dy, **context):
-        # The large INT4 kernel rounds each weight to 16 bits, and so does any sum of rows.
-        rounds = self.has("int4", "scatter") or len(got) > 1
+        # A 4-bit kernel may round each weight to 16 bits, as does any sum of rows.
+        rounds = self.has(*FOUR_BITS, "scatter") or len(got) > 1
         # With an FP8 x the result's dtype decides that of the cotangents, and float32 makes them bfloat16.
         element = jnp.bfloat16 if self.has("x8", "x128", "plain") and self.has("out32") else self.dtype
         epsilon = max(FP8_EPSILON, float(jnp.finfo(element).eps) if rounds else 0)

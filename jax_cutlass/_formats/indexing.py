@@ -1,0 +1,83 @@
+"""Indexes the leading axes of a quantized array's leaves."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jax_cutlass._core.sharding import MeshAxes, mesh_of, partition_spec, spec_of
+
+Key = tuple[Any, ...]
+
+
+def leading_key(key: Any, shape: tuple[int, ...], name: str) -> Key:
+    """`key` with no `...`, and without the `:` at its end, if it leaves the last two axes of `shape` alone."""
+    entries = [np.asarray(each) if isinstance(each, list) else each for each in (key if type(key) is tuple else [key])]
+    ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis]
+    spare = len(shape) - sum(map(_axes_taken, entries))
+    if len(ellipses) > 1 or spare < 0:
+        raise IndexError(f"{name} takes at most {len(shape)} indices and one `...`, got {key!r}.")
+    for place in ellipses:
+        entries[place : place + 1] = [slice(None)] * spare
+    while entries and isinstance(entries[-1], slice) and entries[-1] == slice(None):
+        entries.pop()
+    if sum(map(_axes_taken, entries)) > len(shape) - 2:
+        raise ValueError(
+            f"only the leading axes of {name} can be indexed, since the last two are stored in blocks, got {key!r}. "
+            "Index its .to_parts() or its .dequantize() instead."
+        )
+    axis = 0
+    for entry in entries:
+        if _is_int(entry) and not -shape[axis] <= entry < shape[axis]:
+            raise IndexError(f"index {entry} is out of bounds for axis {axis} of {name}.")
+        axis += _axes_taken(entry)
+    return tuple(entries)
+
+
+def take(leaf: Any, key: Key) -> Any:
+    """`leaf[key]`. On an explicit mesh, the axes that remain stay sharded if they can."""
+    if isinstance(leaf, np.ndarray) and all(entry is None or isinstance(entry, int | slice) for entry in key):
+        return leaf[key]
+    leaf = jnp.asarray(leaf)
+    if not any(spec_of(leaf)):
+        return leaf[key]
+    mesh = mesh_of(jax.typeof(leaf))
+    shape = jax.eval_shape(lambda: jnp.zeros(leaf.shape, leaf.dtype)[key]).shape
+    kept = zip(_remaining(spec_of(leaf), key, len(shape)), shape, strict=True)
+    spec = partition_spec(*(() if n % math.prod(mesh.shape[axis] for axis in axes) else axes for axes, n in kept))
+
+    def taken(leaf: jax.Array) -> jax.Array:
+        with jax.sharding.use_abstract_mesh(mesh):
+            options: Any = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, spec)}
+            return jax.sharding.auto_axes(lambda leaf: leaf[key], **options)(leaf)
+
+    # Outside jit, that needs a current mesh.
+    return (jax.jit(taken) if jax.sharding.get_abstract_mesh().empty else taken)(leaf)
+
+
+def _remaining(spec: tuple[MeshAxes, ...], key: Key, rank: int) -> list[MeshAxes]:
+    """The mesh axes of each dimension of the result. Those that come from index arrays have none."""
+    kept: list[MeshAxes] = []
+    axis, picked = 0, []
+    for entry in key:
+        if entry is None or isinstance(entry, slice):
+            kept.append(() if entry is None else spec[axis])
+        else:
+            picked.append(len(kept))
+        axis += _axes_taken(entry)
+    kept += spec[axis:]
+    place = picked[0] if len(set(picked)) == 1 else 0  # As in NumPy, index arrays that stand apart go first.
+    return [*kept[:place], *[()] * (rank - len(kept)), *kept[place:]]
+
+
+def _is_int(entry: Any) -> bool:
+    return isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+
+
+def _axes_taken(entry: Any) -> int:
+    if entry is None or entry is Ellipsis or isinstance(entry, bool):
+        return 0
+    return entry.ndim if getattr(entry, "dtype", None) == np.bool_ else 1
