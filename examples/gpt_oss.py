@@ -113,7 +113,7 @@ class Block(NamedTuple):
         heads = self.qkv(norm(config, x, self.attention_norm)).reshape(batch, count, -1, size).swapaxes(1, 2)
         q, k, v = heads[:, : -2 * shared], heads[:, -2 * shared : -shared], heads[:, -shared:]
         queries = rotate(q, *turn).reshape(batch, shared, -1, count, size)
-        entries, sinks = jnp.concatenate([rotate(k, *turn), v], axis=-1), self.sinks.reshape(shared, -1)
+        entries, sinks = jnp.stack([rotate(k, *turn), v]), self.sinks.reshape(shared, -1)
         attended, cache = sink_attention.attend(queries, entries, cache, start, sinks, window)
         # The residual stream is float32. Its sums join the next norm's kernel.
         x += self.out(jnp.moveaxis(attended, 3, 1).reshape(batch, count, -1))
