@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from transformer import Cache, Model
 
-PIECE = 2048  # A prompt is read this many tokens at a time, or its attention scores could fill the device.
+MAX_SCORES = 2**23  # Of one attention head. A prompt is read in pieces, or its scores could fill the device.
 BURST = 16  # Tokens that the device makes before the host looks at them.
 
 
@@ -33,9 +33,10 @@ def next_burst(model: Model, token: jax.Array, cache: Cache, start: jax.Array) -
 
 def generate(model: Model, prompt: Sequence[int], count: int, stop: int | Sequence[int]) -> Iterator[int]:
     """Up to `count` tokens, each the likeliest, until a `stop` token."""
-    cache = model.empty_cache(1, len(prompt) + count + BURST)  # The last burst runs on to its end.
-    for start in range(0, len(prompt), PIECE):
-        tokens, cache = next_token(model, np.int32([prompt[start : start + PIECE]]), cache, start)
+    capacity = len(prompt) + count + BURST  # The last burst runs on to its end.
+    cache, piece = model.empty_cache(1, capacity), MAX_SCORES // capacity
+    for start in range(0, len(prompt), piece):
+        tokens, cache = next_token(model, np.int32([prompt[start : start + piece]]), cache, start)
     pending = tokens.tolist()[0]
     for step in range(count):
         if (token := pending.pop(0)) in np.atleast_1d(stop):

@@ -99,6 +99,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tokens = tokenizer.encode(architecture.CHAT.format(options.prompt) if text is None else text).ids
     if len(tokens) < 2:
         parser.error("--perplexity needs a text of two tokens or more")
+    if text is None and len(tokens) + options.tokens > config.max_position_embeddings:
+        parser.error(
+            f"--tokens={options.tokens} and the prompt's {len(tokens)} pass the model's context of "
+            f"{config.max_position_embeddings} tokens: ask for fewer, or shorten the prompt"
+        )
 
     model = architecture.load(folder, options.weights)
     if options.perplexity:

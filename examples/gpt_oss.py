@@ -37,6 +37,7 @@ class Config:
     head_dim: int
     num_local_experts: int
     num_experts_per_tok: int
+    max_position_embeddings: int
     rope_theta: float
     factor: float
     original_max_position_embeddings: int

@@ -26,6 +26,7 @@ CONFIG = Config(
     head_dim=64,
     num_local_experts=32,
     num_experts_per_tok=4,
+    max_position_embeddings=131072,
     rope_theta=150000.0,
     factor=32.0,
     original_max_position_embeddings=4096,

@@ -75,6 +75,12 @@ def test_bad_options_are_named(argument, capsys):
     assert argument.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
+def test_an_answer_past_the_context_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        generate.main([f"--model={FOLDER}", "--tokens=2048"])
+    assert "context of 2048 tokens" in capsys.readouterr().err
+
+
 def test_another_architecture_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(ValueError, match="model_type='llama'"):
