@@ -36,7 +36,10 @@ class Config:
         if groups and (method_of(self.quantization) == "compressed-tensors" or base.format == "pack-quantized"):
             self._defaults, others = self._read_groups(groups)
         else:
-            self._defaults, others = [base], self._read_overrides(modules)
+            self._defaults, others = [base], self._read_overrides(modules) + self._read_quantized_layers()
+        experts = self.quantization.get("expert_dtype") or self.of_model("expert_dtype")
+        if method_of(self.quantization) == "fp8" and experts in ("fp4", None):  # DeepSeek-V4 does not always say.
+            others.append(Settings("mxfp4"))
         self.settings = list(dict.fromkeys([*self._defaults, *others]))
         self._check_limit(len(self.settings), MAX_SETTINGS, "different settings for its layers")
 
@@ -97,6 +100,14 @@ class Config:
             self._tables.append((Patterns(self.file, list(patterns), key == "extra_config"), list(patterns.values())))
         return found
 
+    def _read_quantized_layers(self) -> list[Settings]:
+        """ModelOpt's, for a model that mixes formats."""
+        table = entries(self.quantization, "quantized_layers")
+        self._check_limit(len(table), MAX_ENTRIES, "entries in quantized_layers")
+        named = {name: flat_settings({"quant_algo": own.get("quant_algo")}) for name, own in table.items()}
+        self._named |= named
+        return list(named.values())
+
     def _read_groups(self, groups: list[dict[str, Any]]) -> tuple[list[Settings], list[Settings]]:
         """compressed-tensors's exact names come first, then its patterns in sorted order, then its classes."""
         self._check_limit(len(groups), MAX_ENTRIES, "config_groups")
@@ -141,9 +152,14 @@ def _find(folder: Path) -> tuple[Path, dict[str, Any], dict[str, Any]]:
             side = read_json(folder / name, MAX_CONFIG_BYTES)
             if config:
                 return file, model, _merged(file, config, name, side)
-            inner = side.get("quantization")
-            return folder / name, model, {"quant_method": method} | (inner if isinstance(inner, dict) else side)
-    return file, model, config
+            return folder / name, model, {"quant_method": method} | _unwrapped(side)
+    return file, model, config | _unwrapped(config) if method_of(config) == "modelopt" else config
+
+
+def _unwrapped(config: dict[str, Any]) -> dict[str, Any]:
+    """ModelOpt may keep its settings one level down."""
+    inner = config.get("quantization")
+    return inner if isinstance(inner, dict) else config
 
 
 def _merged(file: Path, config: dict[str, Any], name: str, side: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from jax_cutlass._checkpoint.config import Config
 from jax_cutlass._checkpoint.layers import Layer
+from jax_cutlass._checkpoint.settings import method_of
 
 
 def is_stored_transposed(layer: Layer) -> bool:
@@ -23,6 +25,19 @@ def is_stored_transposed(layer: Layer) -> bool:
     return usual != layer.config.of_model("hidden_size") == other
 
 
+def per_channel(scales: np.ndarray, leading: tuple[int, ...], n: int) -> np.ndarray:
+    """`[..., n, 1]`, from one scale for the tensor, or from each matrix's scales for equal runs of its channels."""
+    if scales.size <= 1:
+        return np.broadcast_to(scales.reshape(-1).sum(dtype=scales.dtype), (*leading, n, 1))
+    runs = scales.reshape(*leading, -1, 1)
+    return runs.repeat(n // runs.shape[-2], -2)
+
+
+def is_interleaved(config: Config, name: str) -> bool:
+    """Whether a quantized weight is gpt-oss's first projection, whose channels alternate between gate and up."""
+    return method_of(config.quantization) == "mxfp4" and name.endswith("gate_up_proj")
+
+
 def gate_half_first(interleaved: np.ndarray) -> np.ndarray:
-    """gpt-oss alternates gate and up along the last axis of a bias."""
+    """For such a weight's bias."""
     return np.concatenate([interleaved[..., ::2], interleaved[..., 1::2]], -1)

@@ -2,18 +2,29 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_cutlass._checkpoint.fp8 import open_fp8
-from jax_cutlass._checkpoint.gptq import open_gptq_or_awq
-from jax_cutlass._checkpoint.layers import Layer, Reader, Unreadable
-from jax_cutlass._checkpoint.pack_quantized import open_pack_quantized
-from jax_cutlass._formats import Matrix
+from jax_cutlass._checkpoint.fp4 import Fp4Reader, is_fp4
+from jax_cutlass._checkpoint.fp8 import Fp8Reader
+from jax_cutlass._checkpoint.gptq import GptqReader
+from jax_cutlass._checkpoint.int8 import Int8Reader
+from jax_cutlass._checkpoint.layers import Layer, Unreadable
+from jax_cutlass._checkpoint.pack_quantized import PackQuantizedReader
+from jax_cutlass._checkpoint.sources import Reader
+
+
+def _signed_bytes(layer: Layer) -> Reader:
+    """DeepSeek-V4 stores its FP4 codes as int8."""
+    holds_fp4 = layer.config.fitting(layer.module, is_fp4) and not Int8Reader.may_read(layer)
+    return Fp4Reader(layer) if holds_fp4 else Int8Reader(layer)
+
 
 _FORMATS: dict[tuple[str, str], Callable[[Layer], Reader]] = {
-    ("qweight", "I32"): open_gptq_or_awq,
-    ("_packed", "I32"): open_pack_quantized,
-    ("", "F8_E4M3"): open_fp8,
+    ("qweight", "I32"): GptqReader,
+    ("_packed", "I32"): PackQuantizedReader,
+    ("", "I8"): _signed_bytes,
+    **{("", kind): Fp8Reader for kind in ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")},
+    **{(role, kind): Fp4Reader for role in ("", "_packed", "_blocks") for kind in ("U8", "F4")},
 }
-"""By the role and the dtype of a layer's codes. Each claims its parts, and runs no pattern until it reads."""
+"""By the role and the dtype of a layer's codes."""
 
 
 def check_layer(layer: Layer) -> Iterable[str]:
@@ -21,21 +32,17 @@ def check_layer(layer: Layer) -> Iterable[str]:
     if layer.role == "qweight" and not layer.config.quantization:
         raise ValueError(str(layer.foreign()))
     try:
-        _open(layer)  # Keeping every layer's reader would have the garbage collector take a third of the time.
+        reader_of(layer)  # Keeping every layer's reader would have the garbage collector take a third of the time.
     except Unreadable:
         return layer.parts
     return layer.claimed
 
 
-def read_layer(layer: Layer) -> Matrix:
-    return _open(layer)()
-
-
-def _open(layer: Layer) -> Reader:
-    opener = _FORMATS.get((layer.role, layer.codes.kind))
-    if opener is None:
+def reader_of(layer: Layer) -> Reader:
+    make = _FORMATS.get((layer.role, layer.codes.kind))
+    if make is None:
         raise layer.foreign()
-    reader = opener(layer)
+    reader = make(layer)
     for role, part in layer.parts.items():
         if role not in layer.claimed and role not in layer.checked:
             raise layer.unreadable(f"has {part.name} beside it, which is no part of its format")

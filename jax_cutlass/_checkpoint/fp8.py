@@ -1,77 +1,116 @@
-"""Reads FP8 layers with a scale for each 128 x 128 block, fused experts included."""
+"""Reads FP8 layers, fused experts included, with a scale for each block, each channel or the whole tensor."""
+
+import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._checkpoint.experts import is_stored_transposed
-from jax_cutlass._checkpoint.layers import Layer, Reader
+from jax_cutlass._checkpoint import decoders
+from jax_cutlass._checkpoint.experts import is_stored_transposed, per_channel
+from jax_cutlass._checkpoint.layers import Layer
 from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._formats import Fp8Array, Matrix
-from jax_cutlass._formats.base import ceil_div
-from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
+from jax_cutlass._checkpoint.settings import Settings, method_of
+from jax_cutlass._checkpoint.sources import Layout, Part, Reader, Shape, Source, count_blocks
+from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, WEIGHT_BLOCK
 
-_SCALES = ("_scale_inv", "_scale", "scale", "_weight_scale_inv", "_weight_scale")
+SCALES = ("_scale_inv", "_scale", "scale", "_weight_scale_inv", "_weight_scale")
 
 
-def open_fp8(layer: Layer) -> Reader:
-    values, config = layer.codes, layer.config
-    choices = config.fitting(layer.module, _is_fp8)
-    if len(values.shape) < 2 or not choices:
-        raise layer.foreign()
-    roles = [role for role in _SCALES if role in layer.parts]
-    if not roles:
-        raise layer.unreadable(f"needs {layer.name}{_SCALES[0]} beside it, which is missing")
-    scales, copies = layer.need(roles[0]), [layer.parts[role] for role in roles[1:]]
-    fitting = config.fitting(layer.module, _fits, values.shape, scales.shape)
-    exponents = scales.kind == "U8" and "ue8m0" in (config.quantization.get("scale_fmt"), config.of_model("scale_fmt"))
-    zeros = layer.parts.get("_zero_point")
-    layer.checked = (*_SCALES, "_zero_point", "_shape")
+class Fp8Reader(Reader):
+    def __init__(self, layer: Layer) -> None:
+        self._layer, self._choices = layer, layer.config.fitting(layer.module, _is_fp8)
+        if len(layer.codes.shape) < 2 or not self._choices:
+            raise layer.foreign()
+        roles = [role for role in SCALES if role in layer.parts]
+        if not roles:
+            raise layer.unreadable(f"needs {layer.name}{SCALES[0]} beside it, which is missing")
+        self._scales, self._copies = layer.need(roles[0]), [layer.parts[role] for role in roles[1:]]
+        layer.checked = (*SCALES, "_zero_point", "_shape")
 
-    def read() -> Matrix:
-        if not fitting or not (scales.is_float or exponents):
-            config.checked(choices[0].block)
-            wanted = f"floating{list(_blocks(values.shape, WEIGHT_BLOCK))}"
-            raise layer.unreadable(f"has the scales {scales.name}, {scales.type}, where 128x128 blocks have {wanted}")
-        if (block := layer.decide(fitting, "block")) != WEIGHT_BLOCK:
-            raise layer.unreadable(f"has blocks of {block}, as {config.file.name} says")
-        if zeros is None and layer.decide(fitting, "symmetric") is False:
-            raise layer.missing("_zero_point", f", since {config.file.name} says that it is not symmetric")
-        if zeros and zeros.read().any():
+    def shape(self) -> Shape:
+        *leading, rows, columns = self._layer.codes.shape
+        return (*leading, columns, rows) if is_stored_transposed(self._layer) else (*leading, rows, columns)
+
+    def source(self, dequantize: bool) -> Source:
+        layer, codes, transposed = self._layer, self._layer.codes, is_stored_transposed(self._layer)
+        block: Any = CHANNEL_BLOCK
+        if fitting := layer.config.fitting(layer.module, _fits, codes.shape, self._scales.shape):
+            stored = layer.decide(fitting, "block")
+            factors = self._factors(fitting).reshape(count_blocks(codes.shape, stored))
+            block, factors = (stored[::-1], factors.mT) if transposed else (stored, factors)
+        else:
+            factors = self._by_channel(transposed)
+        parts = {"codes": Part(codes, Layout(transposed=transposed)), "scales": Part(factors, Layout.of_blocks(block))}
+        if dequantize:
+            return Source(self.shape(), decoders.Scaled(block), parts)
+        if codes.kind != "F8_E4M3":
+            raise layer.no_kernel(f"is {codes.type}")
+        if block not in (WEIGHT_BLOCK, CHANNEL_BLOCK):
+            raise layer.no_kernel(f"has blocks of {block}, as {layer.config.file.name} says")
+        return Source(self.shape(), decoders.Fp8(block), parts)
+
+    def _by_channel(self, transposed: bool) -> np.ndarray:
+        """The scales as `[..., n, 1]`, where they are not those of blocks."""
+        layer, scales, (*leading, n, _) = self._layer, self._scales, self.shape()
+        fitting = [settings for settings in self._choices if settings.block is None]
+        shapes = [(*leading, n), (*leading, 1, n) if transposed else (*leading, n, 1), (*leading, 1, 1), (*leading,)]
+        if method_of(layer.config.quantization) == "fbgemm_fp8":  # Its down_proj's do not follow the stored axes.
+            shapes.append((*leading, n, 1))
+        if fitting and layer.name.endswith("gate_up_proj") and n % 2 == 0:
+            shapes += [(*leading, 2), (*leading, 2, 1)]
+        if scales.shape not in shapes and math.prod(scales.shape) != 1:
+            raise self._misfit()
+        return per_channel(self._factors(fitting or self._choices), tuple(leading), n)
+
+    def _factors(self, fitting: list[Settings]) -> np.ndarray:
+        layer, scales, zeros = self._layer, self._scales, self._layer.parts.get("_zero_point")
+        if zeros is None:
+            layer.check_symmetric(fitting)
+        elif zeros.read().any():
             raise layer.unreadable(f"has the zero points {zeros.name}")
+        exponents = scales.kind == "U8" and (
+            layer.config.of_model("scale_fmt") == "ue8m0" or layer.decide(fitting, "exponents")
+        )
+        if not (scales.is_float or exponents):
+            raise self._misfit()
         factors = _floats(scales, exponents)
-        for copy in copies:
+        for copy in self._copies:
             if not np.array_equal(_floats(copy, exponents), factors):
                 raise layer.unreadable(f"has two sets of scales that differ, {scales.name} and {copy.name}")
         if layer.decide(fitting, "divides"):
-            factors = _reciprocals(scales, factors)
-        if is_stored_transposed(layer):
-            return Fp8Array.from_parts(values.read(), factors, contract_axis=-2).mT
-        return Fp8Array.from_parts(values.read(), factors, contract_axis=-1)
+            return reciprocals(scales, factors, 'weight_scale_semantics "inverse"')
+        return factors
 
-    return read
+    def _misfit(self) -> ValueError:
+        layer, scales = self._layer, self._scales
+        wanted = "a float for each channel, or one for the tensor"
+        if block := layer.config.checked(self._choices[0].block):
+            wanted = f"floating{list(count_blocks(layer.codes.shape, block))}, for {block[0]}x{block[1]} blocks"
+        return layer.unreadable(
+            f"has the scales {scales.name}, {scales.type}, where {layer.config.file.name} asks for {wanted}"
+        )
+
+
+def reciprocals(scales: Tensor, divisors: np.ndarray, who: str) -> np.ndarray:
+    with np.errstate(divide="ignore", over="ignore"):
+        factors = 1 / divisors
+    if np.isinf(factors).any():
+        raise scales.error(f"holds a 0, but {who} says to divide by it")
+    return np.asarray(factors)
 
 
 def _is_fp8(settings: Settings) -> bool:
     return settings.format == "fp8"
 
 
-def _fits(settings: Settings, values: tuple[int, ...], scales: tuple[int, ...]) -> bool:
-    return _is_fp8(settings) and type(settings.block) is tuple and scales == _blocks(values, settings.block)
-
-
-def _blocks(values: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
-    return *values[:-2], *map(ceil_div, values[-2:], block)
+def _fits(settings: Settings, codes: Shape, scales: Shape) -> bool:
+    if not _is_fp8(settings) or type(settings.block) is not tuple:
+        return False
+    *leading, rows, columns = blocks = count_blocks(codes, settings.block)
+    return scales in (blocks, (*leading, rows, 1, columns, 1))  # The second is ModelOpt's.
 
 
 def _floats(scales: Tensor, exponents: bool) -> np.ndarray:
     stored = scales.read()
     return (stored.view(jnp.float8_e8m0fnu) if exponents and scales.kind == "U8" else stored).astype(np.float32)
-
-
-def _reciprocals(scales: Tensor, divisors: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore", over="ignore"):
-        factors = 1 / divisors
-    if np.isinf(factors).any():
-        raise scales.error('holds a 0, but weight_scale_semantics "inverse" says to divide by it')
-    return factors

@@ -4,58 +4,111 @@ import warnings
 
 import numpy as np
 
-from jax_cutlass._checkpoint import int4
-from jax_cutlass._checkpoint.layers import Layer, Reader
-from jax_cutlass._checkpoint.safetensors import Tensor
+from jax_cutlass._checkpoint import integers
+from jax_cutlass._checkpoint.bits import Packing
+from jax_cutlass._checkpoint.layers import Layer
 from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._formats import Matrix
+from jax_cutlass._checkpoint.sources import Reader, Shape, Source
 from jax_cutlass._formats.base import ceil_div
 
-_FORMATS = ("gptq", "gptq_v2", "awq")
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of a word's 8 columns lies
-
-Shape = tuple[int, ...]
+_WIDTHS = {"gptq": (2, 3, 4, 8), "gptq_v2": (2, 3, 4, 8), "awq": (4,)}
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-def open_gptq_or_awq(layer: Layer) -> Reader:
-    words = layer.codes
-    if len(words.shape) != 2:
-        raise layer.foreign()
-    zeros, g_idx = layer.optional("qzeros"), layer.optional("g_idx")
-    shapes = [part and part.shape for part in (words, layer.parts.get("scales"), zeros, g_idx)]
-    fitting, settings = int4.fitting_settings(layer, _FORMATS, _fits, *shapes)
-    awq = settings.format == "awq"
-    k, n = _sides(settings, words.shape)
-    if not fitting and (bits := _width(*shapes[1:3])) in (2, 3, 8):
-        raise layer.unreadable(f"has {bits} bits, by its shapes, though {layer.config.file.name} does not say so")
-    groups, why = int4.count_groups(k, settings.group_size), int4.blame(layer, k, settings)
-    scales = layer.claim("scales", (groups, n), "floating", why)
-    if zeros:
-        int4.check_words(layer.claim("qzeros", (groups, ceil_div(n, 8)), "integer", why))
-    if g_idx:
-        layer.claim("g_idx", (k,), "integer")
+class GptqReader(Reader):
+    def __init__(self, layer: Layer) -> None:
+        words, file = layer.codes, layer.config.file.name
+        if len(words.shape) != 2:
+            raise layer.foreign()
+        zeros, g_idx = layer.optional("qzeros"), layer.optional("g_idx")
+        shapes = [part and part.shape for part in (words, layer.parts.get("scales"), zeros, g_idx)]
+        fitting, settings = integers.fitting_settings(layer, tuple(_WIDTHS), _fits, *shapes)
+        self._layer, self._fitting, self._zeros, self._awq = layer, fitting, zeros, settings.format == "awq"
+        self._check_width(settings)
+        if not fitting and (bits := _width(*shapes[1:3])) in (2, 3, 8) and bits != settings.bits:
+            raise layer.unreadable(f"has {bits} bits, by its shapes, though {file} does not say so")
+        n, k = _sides(settings, words.shape)
+        groups, why = integers.count_groups(k, settings.group_size), integers.blame(layer, k, settings)
+        self._scales = layer.claim("scales", (groups, n), "floating", why)
+        if zeros and layer.claim("qzeros", (groups, ceil_div(n * settings.bits, 32)), "integer", why).kind != "I32":
+            raise zeros.error(f"is {zeros.type}, but must be int32", layer.fault)
+        if g_idx:
+            layer.claim("g_idx", (k,), "integer")
 
-    def read() -> Matrix:
-        size, order = (
-            int4.decide_group_size(layer, fitting, k, groups),
-            int4.read_order(layer, fitting, "g_idx", groups),
+    def shape(self) -> Shape:
+        return _sides(integers.decide_bits(self._layer, self._fitting)[1][0], self._layer.codes.shape)
+
+    def source(self, dequantize: bool) -> Source:
+        layer, (_, k), groups = self._layer, self.shape(), self._scales.shape[0]
+        bits, fitting = integers.decide_bits(layer, self._fitting)
+        self._check_width(fitting[0])
+        packing = Packing(bits, -2, _AWQ_PLACES) if self._awq else Packing(bits, straddles=True)
+        return integers.integer_source(
+            layer,
+            self.shape(),
+            packing,
+            integers.decide_group_size(layer, fitting, k, groups),
+            g_idx=integers.read_g_idx(layer, fitting, "g_idx", groups),
+            scales=self._scales,
+            zero_points=self._zero_points(fitting, packing._replace(axis=-1)),
+            transposed=True,
+            dequantize=dequantize,
         )
-        values = int4.nibbles(words.read(), int(awq), _AWQ_NIBBLES if awq else None)
-        return int4.int4_array(layer, values, scales.read(), _zero_points(layer, fitting, zeros, n), size, order)
 
-    return read
+    def _check_width(self, settings: Settings) -> None:
+        if settings.bits not in _WIDTHS[settings.format]:
+            file = self._layer.config.file.name
+            raise self._layer.unreadable(f"has {settings.bits} bits in the format {settings.format!r}, as {file} says")
+
+    def _zero_points(self, fitting: list[Settings], packing: Packing) -> np.ndarray | None:
+        """None stands for the middle. GPTQ's tools take a config that does not say as symmetric."""
+        layer, zeros, n, middle = self._layer, self._zeros, self._scales.shape[1], 2 ** (packing.bits - 1)
+        if zeros is None:
+            symmetric = layer.decide(fitting, "symmetric")
+            if symmetric or (symmetric is None and "qzeros" in layer.parts):
+                return None
+            raise layer.missing("qzeros", f", since {layer.config.file.name} does not say that it is symmetric")
+        words, kind = zeros.view("U32").read(), layer.decide(fitting, "format")
+        # Most layers are symmetric, and then a run of words speaks for them all.
+        run, length = packing.step
+        if words.size and n % run == 0 and (words == words[0, 0]).all() and length == 1:
+            words, n = words[:1, :1], run
+        stored = packing.unpack(words)[:, :n]
+        # v1 stores the middle less 1. Some folders, Qwen3.5's among them, have the other version's label.
+        mislabelled = kind != "awq" and (stored == (middle if kind == "gptq" else middle - 1)).all()
+        if mislabelled and layer.decide(fitting, "symmetric") is not False:
+            return None
+        if kind == "gptq":
+            if (stored == 2 * middle - 1).any():
+                warnings.warn(
+                    f"{zeros.file}: tensor {zeros.name} has zero points of 0, which GPTQ v1 stores ambiguously. They "
+                    "are read as GPTQModel writes them; files from AutoGPTQ have lost those beside them.",
+                    stacklevel=2,
+                )
+            stored = _plus_one(words, packing)[:, :n]
+        if (stored == middle).all():
+            return None
+        return stored if stored.shape == self._scales.shape else np.resize(stored, self._scales.shape)
 
 
-def _sides(settings: Settings, words: Shape) -> tuple[int, int]:
+def _plus_one(words: np.ndarray, packing: Packing) -> np.ndarray:
+    """v1 subtracts 1 from every number in a word at once, with borrows. Where they straddle words, it does not."""
+    largest = 2**packing.bits - 1
+    if packing.step.elements > 1:
+        return packing.unpack(words) + 1 & largest
+    return packing.unpack(words + np.uint32(0xFFFFFFFF // largest))
+
+
+def _sides(settings: Settings, words: Shape) -> Shape:
     rows, columns = words
-    return (rows, 32 * columns // settings.bits) if settings.format == "awq" else (32 * rows // settings.bits, columns)
+    return (32 * columns // settings.bits, rows) if settings.format == "awq" else (columns, 32 * rows // settings.bits)
 
 
 def _fits(settings: Settings, words: Shape, scales: Shape | None, zeros: Shape | None, g_idx: Shape | None) -> bool:
-    if not int4.is_integer_format(settings, _FORMATS):
+    if not integers.is_integer_format(settings, tuple(_WIDTHS)):
         return False
-    k, n = _sides(settings, words)
-    groups = int4.count_groups(k, settings.group_size)
+    n, k = _sides(settings, words)
+    groups = integers.count_groups(k, settings.group_size)
     return (
         scales == (groups, n) and zeros in (None, (groups, ceil_div(n * settings.bits, 32))) and g_idx in (None, (k,))
     )
@@ -63,27 +116,3 @@ def _fits(settings: Settings, words: Shape, scales: Shape | None, zeros: Shape |
 
 def _width(scales: Shape | None, zeros: Shape | None) -> float | None:
     return 32 * zeros[-1] // scales[-1] if scales and zeros and scales[-1] >= 8 else None
-
-
-def _zero_points(layer: Layer, fitting: list[Settings], zeros: Tensor | None, n: int) -> np.ndarray | None:
-    """None stands for 8. GPTQ's tools take a config that does not say as symmetric."""
-    if zeros is None:
-        symmetric = layer.decide(fitting, "symmetric")
-        if symmetric or (symmetric is None and "qzeros" in layer.parts):
-            return None
-        raise layer.missing("qzeros", f", since {layer.config.file.name} does not say that it is symmetric")
-    words, kind = zeros.read().view(np.uint32), layer.decide(fitting, "format")
-    stored = int4.nibbles(words, 1, _AWQ_NIBBLES if kind == "awq" else None)[:, :n]
-    # A symmetric layer's are 8, which v1 stores as 7. Some folders, Qwen3.5's among them, have the other's label.
-    mislabelled = kind != "awq" and (stored == (8 if kind == "gptq" else 7)).all()
-    if mislabelled and layer.decide(fitting, "symmetric") is not False:
-        return None
-    if kind != "gptq":
-        return stored
-    if (stored == 15).any():
-        warnings.warn(
-            f"{zeros.file}: tensor {zeros.name} has zero points of 0, which GPTQ v1 stores ambiguously. They are read "
-            "as GPTQModel writes them; files from AutoGPTQ have lost those beside them.",
-            stacklevel=4,
-        )
-    return int4.nibbles(words + np.uint32(0x11111111), 1)[:, :n]  # It was subtracted from the word, with borrows.

@@ -1,15 +1,12 @@
 """Gathers the tensors that make up each quantized weight, whether or not its format can be read."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from jax_cutlass._checkpoint.config import Config
 from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._formats import Matrix
-
-Reader = Callable[[], Matrix]
+from jax_cutlass._checkpoint.settings import FORMATS, Settings
 
 # A tensor's role is the end of its name. Those with "_" follow the weight's name, as in "weight_scale" and
 # "down_proj_scale", and the others replace the "weight" in it. The tensor that has the weight's own name has role "".
@@ -20,7 +17,7 @@ _SIBLINGS = {
     *("bitmask", "shape", "row_offsets", "meta", "scale_packed", "codebooks"),
 }
 _SUFFIX = re.compile(r"(?:_weight)?_(?:scale_inv|scale_2|global_scale|scales?|zero_point|g_idx|shape|packed|blocks)$")
-_READABLE = "4-bit GPTQ, AWQ and compressed-tensors pack-quantized, and e4m3 FP8 in 128x128 blocks, can be read"
+_READABLE = "GPTQ, AWQ, compressed-tensors's integers, FP8, MXFP4 and NVFP4 can be read, as their own tools store them"
 
 
 class Unreadable(ValueError):
@@ -36,11 +33,13 @@ class Layer:
         self.claimed = {role}
         self.checked: tuple[str, ...] = ()
         """Parts that its reader accounts for, but that stay in the folder as tensors of their own."""
+        self.fault: type[ValueError] = ValueError
+        """What a part that is missing or misshapen raises. Only in 4-bit integers is that surely damage."""
 
     def claim(self, role: str, shape: tuple[int, ...], kind: Literal["floating", "integer"], why: str = "") -> Tensor:
         tensor = self.need(role)
         if tensor.shape != shape or not (tensor.is_float if kind == "floating" else tensor.is_integer):
-            raise tensor.error(f"is {tensor.type}, but must be {kind}{list(shape)}{why}")
+            raise tensor.error(f"is {tensor.type}, but must be {kind}{list(shape)}{why}", self.fault)
         return tensor
 
     def need(self, role: str) -> Tensor:
@@ -48,6 +47,9 @@ class Layer:
             raise self.missing(role)
         self.claimed.add(role)
         return self.parts[role]
+
+    def need_one_of(self, roles: Sequence[str]) -> Tensor:
+        return self.need(next(filter(self.parts.__contains__, roles), roles[0]))
 
     def optional(self, role: str) -> Tensor | None:
         """Some writers store a tensor with no elements for one that they do not need."""
@@ -58,10 +60,19 @@ class Layer:
     def missing(self, role: str, why: str = "") -> ValueError:
         name = self.name + role if role.startswith("_") else f"{self.module}.{role}"
         state = "empty" if role in self.parts else "missing"
-        return self.codes.error(f"needs {name} beside it{why}, which is {state}")
+        return self.codes.error(f"needs {name} beside it{why}, which is {state}", self.fault)
 
-    def decide(self, fitting: Sequence[Settings], field: str) -> object:
+    def decide(self, fitting: Sequence[Settings], field: str) -> Any:
         return self.config.decide(self.module, fitting, field)
+
+    def check_symmetric(self, fitting: Sequence[Settings]) -> None:
+        """For a layer that has no zero points."""
+        if self.decide(fitting, "symmetric") is False:
+            raise self.missing("_zero_point", f", since {self.config.file.name} says that it is not symmetric")
+
+    def no_kernel(self, cause: str) -> ValueError:
+        remedy = f"read({self.name!r}, dequantize=True) gives it in bfloat16"
+        return self.codes.error(f"{cause}. No kernel takes that, but the checkpoint's {remedy}", Unreadable)
 
     def unreadable(self, cause: str) -> ValueError:
         return self.codes.error(f"{cause}. Only {_READABLE}", Unreadable)
@@ -89,7 +100,7 @@ def find_layers(tensors: dict[str, Tensor], unlisted: Iterable[Tensor], config: 
         name, role = _place(tensor.name)
         if name in weights and role and role not in _CODES:
             weights[name].setdefault(role, tensor)
-    known = any(settings.format in ("gptq", "gptq_v2", "awq", "pack-quantized", "fp8") for settings in config.settings)
+    known = any(settings.format in FORMATS for settings in config.settings)
     foreign = bool(config.quantization) and not known
     roles = {name: _role_of_codes(name, parts, config, foreign) for name, parts in weights.items()}
     return [Layer(name, weights[name], role, config, tensors) for name, role in roles.items() if role is not None]

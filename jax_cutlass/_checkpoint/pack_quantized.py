@@ -2,58 +2,90 @@
 
 import numpy as np
 
-from jax_cutlass._checkpoint import int4
-from jax_cutlass._checkpoint.layers import Layer, Reader
+from jax_cutlass._checkpoint import integers
+from jax_cutlass._checkpoint.bits import Packing
+from jax_cutlass._checkpoint.layers import Layer, Unreadable
 from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._formats import Matrix
+from jax_cutlass._checkpoint.sources import Reader, Shape, Source
 from jax_cutlass._formats.base import ceil_div
 
 _FORMATS = ("pack-quantized",)
+_ONE_VALUE = ((), (1,))
 
 
-def open_pack_quantized(layer: Layer) -> Reader:
-    words = layer.codes
-    if len(words.shape) != 2 or not layer.config.fitting(layer.module, _is_packed):
-        raise layer.foreign()
-    n, k = layer.claim("_shape", (2,), "integer").read().tolist()
-    scales = layer.need("_scale")
-    if scales.shape in ((), (1,)):
-        raise layer.unreadable("has one scale for the whole tensor")
-    fitting, settings = int4.fitting_settings(layer, _FORMATS, _fits, n, k, words.shape, scales.shape)
-    if k < 0 or words.shape != (n, ceil_div(k, 8)):
-        raise words.error(f"has shape {list(words.shape)}, which is not 4 bits for each of the {n} x {k} weights")
-    groups, why = int4.count_groups(k, settings.group_size), int4.blame(layer, k, settings)
-    layer.claim("_scale", (n, groups), "floating", why)
-    zeros = layer.optional("_zero_point")
-    packed_zeros = zeros is not None and zeros.kind == "I32"
-    if zeros:
-        layer.claim("_zero_point", (ceil_div(n, 8) if packed_zeros else n, groups), "integer", why)
-    if layer.optional("_g_idx"):
-        layer.claim("_g_idx", (k,), "integer")
+class PackQuantizedReader(Reader):
+    def __init__(self, layer: Layer) -> None:
+        words = layer.codes
+        if len(words.shape) != 2 or not layer.config.fitting(layer.module, _is_packed):
+            raise layer.foreign()
+        n, k = layer.claim("_shape", (2,), "integer").read().tolist()
+        scales = layer.need("_scale")
+        if whole := scales.shape in _ONE_VALUE:
+            layer.fault = Unreadable
+        shapes = n, k, words.shape, (n, 1) if whole else scales.shape
+        fitting, settings = integers.fitting_settings(layer, _FORMATS, _fits, *shapes)
+        if k < 0 or words.shape[0] != n or words.shape[1] not in _lengths(k, settings.bits):
+            cause = (
+                f"has shape {list(words.shape)}, which is not {settings.bits} bits for each of the {n} x {k} weights"
+            )
+            raise words.error(cause, layer.fault)
+        groups, why = integers.count_groups(k, settings.group_size), integers.blame(layer, k, settings)
+        layer.claim("_scale", scales.shape if whole and groups == 1 else (n, groups), "floating", why)
+        if zeros := layer.optional("_zero_point"):
+            lengths = _lengths(n, settings.bits) if zeros.kind == "I32" else (n,)
+            shape = (lengths[-1] if zeros.shape[:1] == lengths[-1:] else lengths[0], groups)
+            layer.claim("_zero_point", zeros.shape if whole and zeros.shape in _ONE_VALUE else shape, "integer", why)
+        if layer.optional("_g_idx"):
+            layer.claim("_g_idx", (k,), "integer")
+        self._layer, self._fitting, self._shape, self._groups = layer, fitting, (n, k), groups
 
-    def zero_points() -> np.ndarray | None:
-        if zeros:  # Packed numbers are stored with 8 added. Old releases left the zero points signed, and unpacked.
-            return int4.nibbles(zeros.read(), 0)[:n].T if packed_zeros else zeros.read().T.astype(np.int64) + 8
-        if not layer.decide(fitting, "symmetric"):
-            raise layer.missing("_zero_point", f", since {layer.config.file.name} says that it is not symmetric")
-        return None
+    def shape(self) -> Shape:
+        return self._shape
 
-    def read() -> Matrix:
-        size = int4.decide_group_size(layer, fitting, k, groups)
-        order = int4.read_order(layer, fitting, "_g_idx", groups)
-        values = int4.nibbles(words.read(), 1)[:, :k].T
-        return int4.int4_array(layer, values, scales.read().T, zero_points(), size, order)
+    def source(self, dequantize: bool) -> Source:
+        layer, (n, k), scales = self._layer, self._shape, self._layer.parts["_scale"]
+        bits, fitting = integers.decide_bits(layer, self._fitting)
+        if bits > 8:
+            raise layer.unreadable(f"has {bits} bits, as {layer.config.file.name} says")
+        return integers.integer_source(
+            layer,
+            self._shape,
+            _packing(bits, k, layer.codes.shape[1], axis=-1),
+            integers.decide_group_size(layer, fitting, k, self._groups),
+            g_idx=integers.read_g_idx(layer, fitting, "_g_idx", self._groups),
+            scales=np.broadcast_to(scales.read(), (n, 1)) if scales.shape in _ONE_VALUE else scales,
+            zero_points=self._zero_points(fitting, bits),
+            transposed=False,
+            dequantize=dequantize,
+        )
 
-    return read
+    def _zero_points(self, fitting: list[Settings], bits: int) -> np.ndarray | None:
+        """Packed numbers are stored with the middle added. Old releases left the zero points signed, and unpacked."""
+        layer, (n, _) = self._layer, self._shape
+        zeros = layer.optional("_zero_point")
+        if zeros is None:
+            layer.check_symmetric(fitting)
+            return None
+        if zeros.kind == "I32" and len(zeros.shape) == 2:
+            return _packing(bits, n, zeros.shape[0], axis=-2).unpack(zeros.view("U32").read())[:n]
+        return np.broadcast_to(zeros.read().astype(np.int64) + 2 ** (bits - 1), (n, self._groups))
 
 
 def _is_packed(settings: Settings) -> bool:
     return settings.format in _FORMATS
 
 
-def _fits(settings: Settings, n: int, k: int, words: tuple[int, ...], scales: tuple[int, ...]) -> bool:
-    if not int4.is_integer_format(settings, _FORMATS):
+def _lengths(count: int, bits: int) -> Shape:
+    """The words that hold `count` numbers. These straddle words, except in old releases."""
+    return ceil_div(count * bits, 32), ceil_div(count, max(32 // bits, 1))
+
+
+def _packing(bits: int, count: int, words: int, axis: int) -> Packing:
+    return Packing(bits, axis, straddles=words == _lengths(count, bits)[0])
+
+
+def _fits(settings: Settings, n: int, k: int, words: Shape, scales: Shape) -> bool:
+    if not integers.is_integer_format(settings, _FORMATS):
         return False
-    # Values straddle words, except in old releases.
-    lengths = ceil_div(k * settings.bits, 32), ceil_div(k, max(32 // settings.bits, 1))
-    return words[0] == n and words[1] in lengths and scales == (n, int4.count_groups(k, settings.group_size))
+    groups = integers.count_groups(k, settings.group_size)
+    return words[0] == n and words[1] in _lengths(k, settings.bits) and scales == (n, groups)

@@ -1,9 +1,13 @@
 """Reads a safetensors file, and holds it to that format's rules. The safetensors package cannot give NumPy FP8."""
 
+import contextlib
+import io
 import json
 import math
+import mmap
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +30,12 @@ _DTYPES = {kind: np.dtype(dtype) for kind, dtype in _TYPES.items()}
 _NAMES = {kind: dtype.name for kind, dtype in _DTYPES.items()}
 _BITS = {kind: 8 * dtype.itemsize for kind, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
+_POPULATE: dict[str, int] = (
+    {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE, "prot": mmap.PROT_READ}
+    if hasattr(mmap, "MAP_POPULATE")
+    else {"access": mmap.ACCESS_READ}
+)
+
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit
 _MAX_RANK, _MAX_ELEMENTS = 64, 2**56  # What NumPy can describe, even if it is empty
 
@@ -39,6 +49,12 @@ class Tensor(NamedTuple):
     begin: int
     end: int
     file_size: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        if self.kind not in _DTYPES:
+            raise self.error(f"has the dtype {self.kind}, which cannot be read")
+        return _DTYPES[self.kind]
 
     @property
     def bits(self) -> int:
@@ -63,15 +79,49 @@ class Tensor(NamedTuple):
     def error(self, cause: str, kind: Any = ValueError) -> ValueError:
         return kind(f"{self.file}: tensor {self.name} {cause}.")
 
+    def view(self, kind: str | None = None, shape: tuple[int, ...] | None = None) -> "Tensor":
+        """The same bytes."""
+        return self._replace(kind=kind or self.kind, shape=self.shape if shape is None else shape)
+
     def read(self) -> np.ndarray:
-        if self.kind not in _DTYPES:
-            raise self.error(f"has the dtype {self.kind}, which cannot be read")
-        data = np.empty(self.end - self.begin, np.uint8)
-        with self.file.open("rb") as stream:
+        """All of a small tensor, for which a mapping would cost more than it saves."""
+        dtype, data = self.dtype, np.empty(self.end - self.begin, np.uint8)
+        with self._open() as stream:
             stream.seek(self.begin)
-            if stream.readinto(data.data) < len(data) or os.fstat(stream.fileno()).st_size != self.file_size:
-                raise self.error("is no longer in its place: the file has changed since it was opened")
-        return data.view(_DTYPES[self.kind]).reshape(self.shape)
+            if stream.readinto(data.data) < len(data):
+                raise self._moved()
+        return data.view(dtype).reshape(self.shape)
+
+    def copy_to(self, out: np.ndarray, index: tuple[int | slice, ...]) -> int:
+        """`out[...] = self[index]`, and the bytes copied. It maps only the span that it needs, and then releases it."""
+        if not out.size:
+            return 0
+        first, strides, stride = self.begin, [], out.itemsize
+        for length, entry in zip(self.shape[::-1], index[::-1], strict=True):
+            taken = range(length)[entry]
+            first += stride * (taken.start if isinstance(taken, range) else taken)
+            strides += [stride * taken.step] if isinstance(taken, range) else []
+            stride *= length
+        span = out.itemsize + sum((length - 1) * step for length, step in zip(out.shape, strides[::-1], strict=True))
+        skipped, raw = first % mmap.ALLOCATIONGRANULARITY, f"u{out.itemsize}"  # NumPy copies its own dtypes fastest.
+        # One call is quicker than a fault for every page, but would read the other processes' columns too.
+        options = _POPULATE if span <= 2 * out.nbytes else {"access": mmap.ACCESS_READ}
+        with (
+            self._open() as stream,
+            mmap.mmap(stream.fileno(), skipped + span, offset=first - skipped, **options) as pages,
+        ):
+            np.copyto(out.view(raw), np.ndarray(out.shape, raw, pages, skipped, strides[::-1]))
+        return out.nbytes
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[io.BufferedReader]:
+        with self.file.open("rb") as stream:
+            if os.fstat(stream.fileno()).st_size != self.file_size:
+                raise self._moved()
+            yield stream
+
+    def _moved(self) -> ValueError:
+        return self.error("is no longer in its place: the file has changed since it was opened")
 
 
 def read_header(file: Path) -> dict[str, Tensor]:

@@ -13,10 +13,12 @@ _AUTO_ROUND = {
     "auto_round:awq": "awq",
     "auto_round:llm_compressor": "pack-quantized",
 }
+FORMATS = ("gptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "fp8", "mxfp4", "nvfp4")
+"""Those that have a reader."""
 FLAT_KEYS = {
     *("quant_method", "method", "quant_algo", "format", "checkpoint_format", "is_marlin_format", "version"),
     *("packing_format", "backend", "data_type", "bits", "w_bit", "group_size", "q_group_size", "sym", "zero_point"),
-    *("desc_act", "static_groups", "weight_block_size", "weight_scale_semantics"),
+    *("desc_act", "static_groups", "weight_block_size", "weight_scale_semantics", "scale_fmt"),
 }
 """All that `flat_settings` reads, and so all that a layer's own entry inherits."""
 _JSON_TYPES = {str: "string", list: "list", dict: "object", bool: "boolean", int: "number", float: "number"}
@@ -30,7 +32,7 @@ class Malformed(NamedTuple):
 
 class Settings(NamedTuple):
     format: str
-    """One of "gptq", "gptq_v2", "awq", "pack-quantized", "fp8" for blocks, or the name of what it is instead."""
+    """One of `FORMATS`, or the name of what it is instead."""
     bits: Any = None
     group_size: Any = -1
     """-1 is a whole channel."""
@@ -39,8 +41,23 @@ class Settings(NamedTuple):
     reordered: Any = False
     """Whether the groups' rows are scattered, so that a layer needs its `g_idx`."""
     block: Any = None
+    """For bytes: what shares a scale. None is a channel or the whole tensor, as the scales' shape says."""
     divides: Any = False
     """Whether FP8's scales divide."""
+    exponents: bool = False
+    """Whether FP8's scales are powers of two, if they are stored as uint8."""
+
+
+_MODELOPT = {
+    "fp8": Settings("fp8"),
+    "fp8_per_channel_per_token": Settings("fp8"),
+    "fp8_pb_wo": Settings("fp8", block=(128, 128)),
+    "mxfp8": Settings("fp8", block=(1, 32), exponents=True),
+    "nvfp4": Settings("nvfp4"),
+    "w4a16_nvfp4": Settings("nvfp4"),
+    "mxfp4": Settings("mxfp4"),
+    "w4a8_mxfp4_fp8": Settings("mxfp4"),
+}
 
 
 def method_of(config: Mapping[str, Any]) -> str:
@@ -73,11 +90,16 @@ def flat_settings(config: Mapping[str, Any]) -> Settings:
         block, semantics = _block(config, "weight_block_size"), _word(config, "weight_scale_semantics")
         unknown = Malformed(f'weight_scale_semantics is {semantics!r}, and only "inverse" is known')
         divides = {"none": False, "inverse": True}.get(semantics, unknown)
-        return Settings("fp8" if block else "fp8 with no weight_block_size", block=block, divides=divides)
+        return Settings("fp8", block=block, divides=divides, exponents=_word(config, "scale_fmt") == "ue8m0")
+    if method == "fbgemm_fp8":
+        return Settings("fp8")
+    if method == "mxfp4":
+        return Settings("mxfp4")
     if method == "compressed-tensors":
         return Settings(f"{method} {_word(config, 'format')} with no config_groups")
     if "quant_algo" in config:
-        return Settings(f"modelopt {_word(config, 'quant_algo')}")
+        algorithm = _word(config, "quant_algo")
+        return _MODELOPT.get(algorithm, Settings(f"modelopt {algorithm}"))
     return Settings(f"quant_method {method}")
 
 
@@ -88,15 +110,25 @@ def group_settings(config: Mapping[str, Any], group: Mapping[str, Any]) -> Setti
     block, bits = _block(weights, "block_structure"), _integer(weights, "num_bits")
     open_kind = kind in ("mixed-precision", "none")
     whole_bytes = open_kind or kind in ("float-quantized", "naive-quantized", "pack-quantized")
-    if block and whole_bytes and weights.get("type") != "int":
-        kind = "fp8"
+    size = _integer(weights, "group_size") or -1
+    groups = None if size == -1 else (1, size) if type(size) is int and size > 0 else Malformed(f"group_size is {size}")
+    if kind in ("mxfp4-pack-quantized", "nvfp4-pack-quantized"):
+        kind = kind.partition("-")[0]
+    elif open_kind and (numbers, bits) == ("float", 4) and size in (16, 32):
+        kind = "nvfp4" if size == 16 else "mxfp4"
+    elif (block and whole_bytes and weights.get("type") != "int") or (
+        (numbers, bits) == ("float", 8) and (whole_bytes or kind == "mxfp8-quantized")
+    ):
+        kind, block = "fp8", block or groups
     elif numbers == "int" and not block and (open_kind or kind == "pack-quantized"):
         kind = "pack-quantized"
+    elif numbers == "int" and kind in ("int-quantized", "naive-quantized"):
+        kind, block = "int-quantized", block or groups
     else:
         kind = f"{kind} {numbers} by {_word(weights, 'strategy')}"
     reordered = _word(weights, "actorder") in ("group", "dynamic", "true")
     symmetric = True if weights.get("symmetric") is None else _flag(weights, "symmetric")
-    return Settings(kind, bits, _integer(weights, "group_size") or -1, symmetric, reordered, block)
+    return Settings(kind, bits, size, symmetric, reordered, block, exponents=block == (1, 32))
 
 
 def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> tuple[str, Any]:

@@ -1,7 +1,5 @@
 """No weight comes back without what belongs to it, and no format that cannot be read stops a folder."""
 
-import json
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -30,40 +28,31 @@ BYTES, SIGNED, EMPTY = ones(8, 64, dtype=np.uint8), ones(8, 64, dtype=np.int8), 
 FUSED = ones(2, 256, 128, dtype=E4M3)
 MODELOPT = {"quant_method": "modelopt"}
 FLOAT8 = {"num_bits": 8, "type": "float"}
+NVFP4 = named("a", weight=BYTES, weight_scale=ones(8, 8, dtype=E4M3), weight_scale_2=ones())
 
 OTHER_FORMATS = {
     "8-bit GPTQ": (gptq_layer(bits=8), GPTQ | {"bits": 8}, "has 8 bits, as config.json says"),
     "8 bits that no config names": (gptq_layer(bits=8), GPTQ, "has 8 bits, by its shapes"),
-    "3-bit GPTQ": (gptq_layer(bits=3), GPTQ | {"bits": 3}, "has 3 bits"),
+    "3-bit GPTQ": (gptq_layer(0x006DB6DB, bits=3), GPTQ | {"bits": 3}, "has 3 bits"),
     "16-bit words": (gptq_layer(qweight=ones(32, 8, dtype=np.int16)), GPTQ, r"int16\[32, 8\]"),
     "groups of 16": (gptq_layer(groups=8), GPTQ | {"group_size": 16}, "has groups of 16"),
     "Marlin": (gptq_layer(), GPTQ | {"is_marlin_format": True}, "the format 'marlin'"),
     "Marlin's names": (named("a", B=ones(8, 16, dtype=np.int32), s=ones(1, 8)), GPTQ | {"format": "marlin"}, "marlin"),
     "GEMV": (gptq_layer(), GPTQ | {"quant_method": "awq", "version": "gemv"}, "the format 'awq gemv'"),
     "8-bit packed": (packed_layer(bits=8), compressed(group(num_bits=8)), "has 8 bits"),
-    "one packed scale": (packed_layer(weight_scale=ones(1)), compressed(group(group_size=None)), "one scale"),
-    "MXFP4": (named("a", weight_packed=BYTES, weight_scale=BYTES), compressed(format="mxfp4-pack-quantized"), "mxfp4"),
-    "NVFP4": (
-        named("a", weight_packed=BYTES, weight_scale=ones(8, 8, dtype=E4M3), weight_global_scale=ones(1)),
-        compressed(format="nvfp4-pack-quantized"),
-        "nvfp4",
+    "MXFP4 in other groups": (
+        named("a", weight_packed=BYTES, weight_scale=BYTES),
+        compressed(format="mxfp4-pack-quantized"),
+        "mxfp4's groups of 32",
     ),
-    "ModelOpt's NVFP4": (
-        named("a", weight=BYTES, weight_scale=ones(8, 8, dtype=E4M3), weight_scale_2=ones()),
-        MODELOPT | {"quant_algo": "NVFP4"},
-        "modelopt nvfp4",
-    ),
-    "ModelOpt's FP8": (fp8_layer(weight_scale=ones()), MODELOPT | {"quant_algo": "FP8"}, "modelopt fp8"),
-    "DeepSeek-V4's experts": (named("a", weight=SIGNED, scale=ones(8, 4, dtype=E8M0)), FP8, r"int8\[8, 64\]"),
-    "FP8 by tensor": (fp8_layer(weight_scale=ones()), {"quant_method": "fp8"}, "no weight_block_size"),
-    "FP8 by tensor among blocks": (fp8_layer(weight_scale=ones()), FP8, r"a.weight_scale, float32\[\]"),
-    "FP8 by channel": (
-        fp8_layer(weight_scale=ones(8, 1)),
-        compressed(group(**FLOAT8, strategy="channel"), format="float-quantized"),
-        "by channel",
+    "FP4 that no config names": (named("a", weight=SIGNED, scale=ones(8, 4, dtype=E8M0)), GPTQ, r"int8\[8, 64\]"),
+    "ModelOpt's other FP4": (NVFP4, MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "modelopt nvfp4_awq"),
+    "FP8 in groups": (
+        fp8_layer(weight_scale=ones(8, 2)),
+        compressed(group(**FLOAT8, group_size=64), format="float-quantized"),
+        r"blocks of \(1, 64\)",
     ),
     "other blocks": (fp8_layer(weight_scale=ones(1, 2)), FP8 | {"weight_block_size": [64, 64]}, r"\(64, 64\)"),
-    "FBGEMM": (fp8_layer(weight_scale=ones(8, 1)), {"quant_method": "fbgemm_fp8"}, "fbgemm_fp8"),
     "e5m2": (fp8_layer(weight=ones(8, 128, dtype=jnp.float8_e5m2), weight_scale=ones(1, 1)), FP8, "e5m2"),
     "INT8": (named("a", weight=SIGNED, weight_scale=ones(8, 1)), compressed(format="int-quantized"), "int-quantized"),
     "sparse": (
@@ -92,6 +81,22 @@ INCOMPLETE = {
     "a global scale": (packed_layer(weight_global_scale=ones(1)), compressed(), "a.weight_global_scale beside it"),
     "a scale for the input": (gptq_layer(pre_quant_scale=ones(128)), GPTQ, "a.pre_quant_scale beside it"),
     "two weights": (gptq_layer(weight=ones(8, 128)), GPTQ, "a.weight beside it"),
+    "NVFP4's global scale": (
+        named("a", weight=BYTES, weight_scale=ones(8, 8, dtype=E4M3)),
+        MODELOPT | {"quant_algo": "NVFP4"},
+        "needs a.weight_scale_2",
+    ),
+    "NVFP4's scale for the input": (
+        NVFP4 | {"a.pre_quant_scale": ones(128)},
+        MODELOPT | {"quant_algo": "NVFP4"},
+        "a.pre_quant_scale beside it",
+    ),
+    "a global divisor of 0": (
+        named("a", weight_packed=BYTES, weight_scale=ones(8, 8, dtype=E4M3), weight_global_scale=0 * ones(1)),
+        compressed(format="nvfp4-pack-quantized"),
+        "holds a 0",
+    ),
+    "MXFP4 scales that are no powers of two": (named("a", weight=SIGNED, scale=3 * ones(8, 4)), FP8, "no power of two"),
     "FP8's scales": (fp8_layer(), FP8, "needs a.weight_scale_inv"),
     "FP8's zero points": (fp8_layer(weight_scale=ones(1, 1), weight_zero_point=ones(1, 1)), FP8, "zero points"),
     "two scales": (fp8_layer(weight_scale=ones(1, 1), weight_scale_inv=2 * ones(1, 1)), FP8, "two sets of scales"),
@@ -117,22 +122,15 @@ def test_a_layer_is_refused_alone(tmp_path, case):
     [
         ({"": FUSED}, FP8),
         ({"": FUSED, "_scale_inv": ones(2, 2, 1)}, {}),
-        ({"": FUSED, "_scale_inv": ones(2, 2, 1)}, {"quant_method": "fp8"}),  # One for each half, not each block
         ({"": FUSED, "_scale": ones(2, 1, 128)}, {"quant_method": "fbgemm_fp8"}),
         ({"": FUSED, "_weight_scale": ones()}, MODELOPT),
         ({"": BYTES[None], "_weight_scale": FUSED, "_weight_scale_2": ones()}, MODELOPT),
-        ({"": SIGNED[None], "_scale_inv": ones(1, 8, 4, dtype=E8M0)}, FP8),
         ({"_blocks": BYTES[None], "_scales": BYTES[None]}, {}),
     ],
 )
 def test_fused_experts_never_come_as_raw_codes(tmp_path, parts, config):
     write(tmp_path, {f"e.gate_up_proj{end}": array for end, array in parts.items()}, **config)
     assert len(assert_refused(tmp_path, "e.gate_up_proj.* Only", "e.gate_up_proj")) == 1
-
-
-def test_modelopts_own_file(tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    assert_refused(write(tmp_path, fp8_layer(weight_scale=ones())), "'modelopt fp8', as hf_quant_config.json says")
 
 
 def test_the_integers_of_an_unknown_format(tmp_path):
@@ -163,7 +161,7 @@ NO_ZEROS = {"qzeros": EMPTY}
     ],
 )
 def test_a_mixed_folder_gives_the_layers_that_it_can(tmp_path, tensors, config):
-    assert len(assert_refused(write(tmp_path, tensors, **config), "tensor a.* Only")) == 2
+    assert len(assert_refused(write(tmp_path, tensors, **config), "tensor a.*(No kernel|groups of 32)")) == 2
     assert_close(values(tmp_path, "b.weight"), np.ones((8, 128)))
 
 

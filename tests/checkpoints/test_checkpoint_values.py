@@ -2,6 +2,7 @@
 
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoint_folders import (
@@ -10,7 +11,6 @@ from checkpoint_folders import (
     E8M0,
     FP8,
     GPTQ,
-    assert_refused,
     compressed,
     fp8_layer,
     gptq_layer,
@@ -27,7 +27,10 @@ import jax_cutlass as jc
 
 EMPTY = np.zeros(0, np.int32)
 AWQ = GPTQ | {"quant_method": "awq"}
+MODELOPT = {"quant_method": "modelopt"}
 FOUR = 4 * ones(1, 1)
+ROWS = np.arange(1, 9, dtype=np.float32)[:, None]
+FLOAT8 = {"num_bits": 8, "type": "float", "group_size": None}
 
 
 def awq_layer(zeros):
@@ -63,6 +66,16 @@ CASES = {
     "the same scales twice": (fp8_layer(weight_scale_inv=FOUR, weight_scale=FOUR), FP8, 4),
     "the activations' scale": (fp8_layer(weight_scale=FOUR, input_scale=3 * FOUR), FP8, 4),
     "FP8 zero points of 0": (fp8_layer(weight_scale=FOUR, weight_zero_point=0 * FOUR), FP8, 4),
+    "one packed scale": (packed_layer(weight_scale=3 * ones(1)), compressed(group(group_size=None)), 3),
+    "FP8 by tensor": (fp8_layer(weight_scale=2 * ones()), {"quant_method": "fp8"}, 2),
+    "FP8 by tensor among blocks": (fp8_layer(weight_scale=2 * ones()), FP8, 2),
+    "FP8 by channel": (fp8_layer(weight_scale=ROWS), compressed(group(**FLOAT8), format="float-quantized"), ROWS),
+    "FBGEMM": (fp8_layer(weight_scale=ROWS), {"quant_method": "fbgemm_fp8"}, ROWS),
+    "ModelOpt's channels": (
+        fp8_layer(weight_scale=ROWS[:, 0]),
+        MODELOPT | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        ROWS,
+    ),
 }
 
 
@@ -70,6 +83,108 @@ CASES = {
 def test_the_right_value(tmp_path, case):
     tensors, config, want = CASES[case]
     assert_close(values(write(tmp_path, tensors, **config)), np.full((8, 128), want))
+
+
+def filled(value, *shape, dtype=np.uint8):
+    return np.full(shape, value, np.uint8).view(dtype)
+
+
+CODES, NV_SCALES = filled(0xE3, 8, 64), filled(0x3C, 8, 8, dtype=E4M3)
+INT8 = {"num_bits": 8, "group_size": None}
+WORKED_BYTES = {
+    "MXFP4": (
+        named("a", weight_packed=CODES, weight_scale=filled(0x7D, 8, 4)),
+        compressed(format="mxfp4-pack-quantized"),
+        [0.375, -1],
+    ),
+    "DeepSeek-V4's FP4": (
+        named("a", weight=CODES.view(np.int8), scale=filled(0x7D, 8, 4, dtype=E8M0)),
+        FP8 | {"expert_dtype": "fp4"},
+        [0.375, -1],
+    ),
+    "DeepSeek-V4's FP8": (
+        named("a", weight=filled(0xC4, 8, 128, dtype=E4M3), scale=filled(0x7D, 1, 1, dtype=E8M0)),
+        FP8,
+        [-0.75],
+    ),
+    "ModelOpt's NVFP4": (
+        named("a", weight=CODES, weight_scale=NV_SCALES, weight_scale_2=ones() / 8, input_scale=3 * ones()),
+        MODELOPT | {"quant_algo": "NVFP4"},
+        [0.28125, -0.75],
+    ),
+    "compressed-tensors's NVFP4": (
+        named("a", weight_packed=CODES, weight_scale=NV_SCALES, weight_global_scale=8 * ones(1)),
+        compressed(format="nvfp4-pack-quantized"),
+        [0.28125, -0.75],
+    ),
+    "8-bit GPTQ": (
+        gptq_layer(0x7F7F7F7F, bits=8, qweight=np.full((32, 8), 0xFF807F00, np.uint32)),
+        GPTQ | {"bits": 8},
+        [-128, -1, 0, 127],
+    ),
+    "8-bit packed": (
+        packed_layer(bits=8, weight_packed=np.full((8, 32), 0xFF807F00, np.uint32)),
+        compressed(group(num_bits=8)),
+        [-128, -1, 0, 127],
+    ),
+    "3 bits that straddle words": (
+        packed_layer(weight_packed=np.tile(np.uint32([0xC0000000, 1, 0]), (8, 4))),
+        compressed(group(num_bits=3)),
+        [-4] * 10 + [3] + [-4] * 21,
+    ),
+    "3 bits, ten to a word": (
+        packed_layer(weight_packed=np.full((8, 13), 7, np.uint32)),
+        compressed(group(num_bits=3)),
+        [3] + [-4] * 9,
+    ),
+    "INT8": (
+        named("a", weight=filled(0xFF, 8, 128, dtype=np.int8), weight_scale=2 * ones(8, 1)),
+        compressed(group(**INT8), format="int-quantized"),
+        [-2],
+    ),
+    "INT8 with zero points": (
+        named("a", weight=filled(0xFF, 8, 128, dtype=np.int8), weight_scale=ones(1), weight_zero_point=np.int8([-4])),
+        compressed(group(**INT8, symmetric=False), format="int-quantized"),
+        [3],
+    ),
+    "e5m2": (fp8_layer(weight=ones(8, 128, dtype=jnp.float8_e5m2), weight_scale=FOUR), FP8, [4]),
+}
+
+
+@pytest.mark.parametrize("case", WORKED_BYTES)
+def test_bytes_whose_meaning_is_known(tmp_path, case):
+    tensors, config, run = WORKED_BYTES[case]
+    checkpoint, want = jc.load_checkpoint(write(tmp_path, tensors, **config)), np.tile(np.resize(run, 128), (8, 1))
+    got = checkpoint.read("a.weight", dequantize=True)
+    assert got.dtype == jnp.bfloat16 and checkpoint.shape("a.weight") == (8, 128)
+    assert_close(got, want)
+    if "FP" in case:
+        assert_close(checkpoint["a.weight"].dequantize(), want)
+
+
+def test_modelopts_own_file(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert_close(values(write(tmp_path, fp8_layer(weight_scale=2 * ones()))), 2)
+
+
+def test_a_scale_for_each_half_of_fused_experts(tmp_path):
+    scales = np.float32([[1, 2], [3, 4]])[..., None]
+    write(
+        tmp_path, named("e", gate_up_proj=ones(2, 6, 8, dtype=E4M3), gate_up_proj_scale_inv=scales), quant_method="fp8"
+    )
+    assert_close(values(tmp_path, "e.gate_up_proj"), scales.repeat(3, 1).repeat(8, 2))
+
+
+def test_fbgemms_fused_experts(tmp_path):
+    gate_up, down = (
+        np.arange(1, 13, dtype=np.float32).reshape(2, 1, 6),
+        np.arange(1, 9, dtype=np.float32).reshape(2, 4, 1),
+    )
+    tensors = named("e", gate_up_proj=ones(2, 4, 6, dtype=E4M3), gate_up_proj_scale=gate_up)
+    tensors |= named("e", down_proj=ones(2, 3, 4, dtype=E4M3), down_proj_scale=down)
+    write(tmp_path, tensors, quant_method="fbgemm_fp8")
+    assert_close(values(tmp_path, "e.gate_up_proj"), gate_up.mT.repeat(4, 2))
+    assert_close(values(tmp_path, "e.down_proj"), down.repeat(3, 2))
 
 
 def test_a_name_is_no_prefix(tmp_path):
@@ -131,11 +246,13 @@ def test_fused_experts_come_as_e_n_k(tmp_path, names, hidden, model, transposed)
         assert_close(checkpoint[f"e.{name}"].dequantize(), want[name])
 
 
-def test_gpt_osss_bias_has_the_gate_half_first(tmp_path):
-    blocks, scales = ones(1, 4, 4, 16, dtype=np.uint8), ones(1, 4, 4, dtype=np.uint8)
+def test_gpt_oss_comes_with_the_gate_half_first(tmp_path):
+    blocks, scales = ones(1, 4, 4, 16, dtype=np.uint8), np.uint8([[127, 128, 129, 130]])[..., None].repeat(4, -1)
     bias = np.float32([[0, 1, 2, 3]])
     tensors = named("e", gate_up_proj_blocks=blocks, gate_up_proj_scales=scales, gate_up_proj_bias=bias)
-    checkpoint = assert_refused(write(tmp_path, tensors, quant_method="mxfp4"), "mxfp4", "e.gate_up_proj")
+    checkpoint = jc.load_checkpoint(write(tmp_path, tensors, quant_method="mxfp4"))
+    assert list(checkpoint) == ["e.gate_up_proj", "e.gate_up_proj_bias"]
+    assert_close(checkpoint["e.gate_up_proj"].dequantize()[0, :, 0], [0.5, 2, 1, 4])
     assert_close(checkpoint["e.gate_up_proj_bias"], [[0, 2, 1, 3]])
 
 

@@ -1,0 +1,45 @@
+"""Numbers that are packed into words."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_cutlass._checkpoint.sources import Step
+
+_WORD = 32
+
+
+class Packing(NamedTuple):
+    """Numbers of `bits` each, which fill a word from its low end."""
+
+    bits: int
+    axis: int = -1
+    """Which of a matrix's axes they run along."""
+    places: tuple[int, ...] | None = None
+    """Where in a word each of its numbers lies, if they are not in order."""
+    straddles: bool = False
+    """Whether a 32-bit word's spare bits hold the start of the next number."""
+
+    @property
+    def step(self) -> Step:
+        """For 32-bit words."""
+        common = math.gcd(self.bits, _WORD)
+        return Step(_WORD // common, self.bits // common) if self.straddles else Step(_WORD // self.bits, 1)
+
+    def unpack(self, words: Any) -> Any:
+        """A NumPy or JAX matrix of unsigned words, as uint8 numbers. The last words' padding comes too."""
+        xp = words.__array_namespace__()
+        words = words if self.axis == -1 else words.mT
+        if self.straddles and _WORD % self.bits:
+            count, length = self.step
+            words = xp.pad(words, [(0, 0), (0, -words.shape[1] % length)])
+            runs = words.reshape(len(words), words.shape[1] // length, length)
+            first, shifts = np.divmod(np.arange(count, dtype=np.uint32) * self.bits, _WORD)
+            low, high = runs[..., first], runs[..., np.minimum(first + 1, length - 1)]
+            numbers = low >> shifts[None, None] | high << 1 << (_WORD - 1 - shifts)[None, None]
+        else:
+            places = np.array(self.places or range(8 * words.dtype.itemsize // self.bits), words.dtype)
+            numbers = words[..., None] >> (places * self.bits)[None, None]
+        numbers = (numbers.astype(np.uint8) & 2**self.bits - 1).reshape(len(words), math.prod(numbers.shape[1:]))
+        return numbers if self.axis == -1 else numbers.mT

@@ -1,0 +1,138 @@
+"""Streams stored matrices to the devices, in batches that are read while the last one is repacked."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jax_cutlass._checkpoint.repacking import Batch, Form, Program, allocate, matrix_type, repack
+from jax_cutlass._checkpoint.shares import Box, Shares
+from jax_cutlass._checkpoint.sources import Shape, Source
+from jax_cutlass._checkpoint.staging import Copier, Copies
+from jax_cutlass._formats import Matrix
+from jax_cutlass._formats.base import ceil_div
+
+BATCH_BYTES = 64 << 20
+"""For one device. A batch is also at most a quarter of the share, and at least one matrix."""
+
+
+class _Matrix(NamedTuple):
+    source: Source
+    origin: Shape
+    """In the source's leading axes."""
+    place: Shape
+    """In the share's."""
+
+
+def read_matrices(
+    label: str, sources: Sequence[Source], stacked: bool, transpose: bool, sharding: NamedSharding | None
+) -> Matrix:
+    """The sources have one shape, and give floats of one dtype or quantized arrays of one class."""
+    *leading, n, k = sources[0].shape
+    shape = *[len(sources)] * stacked, *leading, *((k, n) if transpose else (n, k))
+    shares, own_forms = Shares(shape, sharding), list(map(Form.of, sources))
+    forms = tuple(dict.fromkeys(own_forms))
+    whole = None if sharding is None else _whole(forms, (n, k), shape[:-2], transpose, sharding)
+    result = None
+    if shares.boxes:
+        with shares.running():
+            result = _Stream(shares, sources, own_forms, stacked, transpose).run(label)
+    if whole is None:
+        return result  # type: ignore[return-value]
+    leaves, tree = jax.tree.flatten(whole)
+    shards = [[shard.data for shard in leaf.addressable_shards] for leaf in jax.tree.leaves(result)]
+    return jax.tree.unflatten(tree, list(map(shares.assemble, shards or [[]] * len(leaves), leaves)))
+
+
+def _whole(forms: tuple[Form, ...], sides: Shape, leading: Shape, transpose: bool, sharding: NamedSharding) -> Any:
+    """The result's leaves, with their shardings. Raises, before anything is read, if a share would cut a block."""
+
+    def typed(form: Form, common: tuple[Form, ...]) -> Any:
+        matrix = matrix_type(Program(form, common, sides, sides, transpose))
+        array = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype), matrix)
+        shardings = sharding if isinstance(array, jax.ShapeDtypeStruct) else array.partition_spec(sharding)
+        return jax.tree.map(lambda leaf, own: leaf.update(sharding=own), array, shardings)
+
+    if len(forms) > 1:  # Each is decoded in its own blocks, which may be larger than those of the common form.
+        for form in forms:
+            typed(form, (form,))
+    return typed(forms[0], forms)
+
+
+class _Stream:
+    def __init__(
+        self, shares: Shares, sources: Sequence[Source], forms: list[Form], stacked: bool, transpose: bool
+    ) -> None:
+        self._shares, self._transpose, self._sides = shares, transpose, sources[0].shape[-2:]
+        self._forms = tuple(dict.fromkeys(forms))
+        self._matrices: dict[Form, dict[Box, list[_Matrix]]] = {
+            form: {box: [] for box in shares.boxes} for form in self._forms
+        }
+        for box in shares.boxes:
+            for index, place in zip(itertools.product(*box[:-2]), np.ndindex(shares.shape[:-2]), strict=True):
+                which = index[0] if stacked else 0
+                self._matrices[forms[which]][box].append(_Matrix(sources[which], index[stacked:], place))
+
+    def run(self, label: str) -> Any:
+        shares, leading = self._shares, self._shares.shape[:-2]
+        programs = [self._program(form) for form in self._forms]
+        nbytes = sum(_matrix_bytes(p) * sum(map(len, self._matrices[p.form].values())) for p in programs)
+        with Copier(label, nbytes) as copier:
+            batches = (batch for program in programs for batch in self._batches(program, copier))
+            upcoming = next(batches, None)
+            result = allocate(shares.mesh, programs[0], leading) if leading else None
+            while upcoming:
+                program, batch, copies = upcoming
+                copier.finish(copies)
+                jax.block_until_ready(result)  # The batch before this one is then done with its host buffers.
+                upcoming = next(batches, None)
+                result = repack(shares.mesh, program, result, shares.put(batch))
+            return jax.block_until_ready(result)
+
+    def _program(self, form: Form) -> Program:
+        windows = [self._window(form, box) for box in self._shares.boxes]
+        window = tuple(max(map(len, sides)) for sides in zip(*windows, strict=True))
+        return Program(form, self._forms, window, self._stored(self._shares.shape), self._transpose)
+
+    def _stored(self, axes: Any) -> Any:
+        """The entries for `n` and `k`, out of one for each of the result's axes."""
+        return axes[:-3:-1] if self._transpose else axes[-2:]
+
+    def _window(self, form: Form, box: Box) -> list[range]:
+        """The share's weights along `n` and `k`, widened to whole runs of every part."""
+        window = []
+        for axis, (held, length) in enumerate(zip(self._stored(box), self._sides, strict=True)):
+            run = math.lcm(*(step.weights for part in form.parts if (step := part.layout[axis])))  # type: ignore[union-attr]
+            window.append(range(held.start // run * run, min(ceil_div(held.stop, run) * run, length)))
+        return window
+
+    def _batches(self, program: Program, copier: Copier) -> Iterator[tuple[Program, dict[Box, Batch], Copies]]:
+        """Starts to read each as it yields it. They take turns in two sets of buffers."""
+        matrices, total = self._matrices[program.form], math.prod(self._shares.shape[:-2])
+        size = max(1, min(BATCH_BYTES // max(_matrix_bytes(program), 1), total // 4))
+        starts = range(0, max(map(len, matrices.values())), size)
+        buffers = [{box: self._empty_batch(program, box, size) for box in matrices} for _ in starts[:2]]
+        for start, batches in zip(starts, itertools.cycle(buffers), strict=False):
+            copies = []
+            for box, batch in batches.items():
+                n, k = self._window(program.form, box)
+                batch.count[0] = len(own := matrices[box][start : start + size])
+                for slot, (source, index, place) in enumerate(own):
+                    batch.places[slot] = place
+                    for name, part in source.parts.items():
+                        copies += copier.start_window(batch.parts[name][slot], part, index, part.layout.window(n, k))
+            yield program, batches, copies
+
+    def _empty_batch(self, program: Program, box: Box, size: int) -> Batch:
+        parts = {name: np.zeros((size, *a.shape), a.dtype) for name, a in program.form.windows(*program.window).items()}
+        window = zip(self._stored(box), self._window(program.form, box), strict=True)
+        corner = np.array([held.start - widened.start for held, widened in window], np.int32)
+        return Batch(parts, np.zeros((size, len(box) - 2), np.int32), np.zeros(1, np.int32), corner)
+
+
+def _matrix_bytes(program: Program) -> int:
+    return sum(math.prod(a.shape) * a.dtype.itemsize for a in program.form.windows(*program.window).values())

@@ -1,0 +1,121 @@
+"""The programs that turn batches of stored matrices into a device's share of a result, in place."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jax_cutlass._checkpoint.shares import on_each
+from jax_cutlass._checkpoint.sources import Decoder, Layout, Shape, Source
+from jax_cutlass._formats import Matrix
+from jax_cutlass._formats.joining import stack
+
+
+class PartForm(NamedTuple):
+    name: str
+    dtype: np.dtype
+    sides: Shape
+    layout: Layout
+
+
+class Form(NamedTuple):
+    """All that a program must know of a stored matrix."""
+
+    decoder: Decoder
+    parts: tuple[PartForm, ...]
+
+    @classmethod
+    def of(cls, source: Source) -> "Form":
+        parts = (PartForm(name, p.data.dtype, p.data.shape[-2:], p.layout) for name, p in source.parts.items())
+        return cls(source.decoder, tuple(parts))
+
+    def windows(self, n: int, k: int) -> dict[str, jax.ShapeDtypeStruct]:
+        """What is sent to a device for `[n, k]` weights."""
+
+        def shape(part: PartForm) -> Shape:
+            sides = zip(part.layout.window(range(n), range(k)), part.sides, strict=True)
+            return tuple(length if side.stop is None else side.stop for side, length in sides)
+
+        return {part.name: jax.ShapeDtypeStruct(shape(part), part.dtype) for part in self.parts}
+
+
+class Program(NamedTuple):
+    form: Form
+    forms: tuple[Form, ...]
+    """Those of all the matrices in the result, which is in a form common to them."""
+    window: Shape
+    """The `[n, k]` weights that are decoded. Only for floats may that be more than the share."""
+    share: Shape
+    transpose: bool
+
+
+class Batch(NamedTuple):
+    """For one device."""
+
+    parts: dict[str, Any]
+    places: Any
+    """`[size, leading axes]`: where each matrix goes in the share."""
+    count: Any
+    """`[1]`: how many of the matrices are real."""
+    corner: Any
+    """`[2]`: where the share starts in the window."""
+
+
+def matrix_type(program: Program) -> Any:
+    """The shapes of the leaves of one matrix's share."""
+    corner = jax.ShapeDtypeStruct((2,), np.int32)
+    return jax.eval_shape(functools.partial(_matrix, program), program.form.windows(*program.window), corner)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def allocate(mesh: Mesh | None, program: Program, leading: Shape) -> Any:
+    def zeros() -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), matrix_type(program))
+
+    return on_each(mesh, zeros)()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def repack(mesh: Mesh | None, program: Program, result: Any, batch: Batch) -> Any:
+    """Puts a batch into `result`, a matrix at a time. With no result, the batch's only matrix is the result."""
+
+    def local(result: Any, batch: Batch) -> Any:
+        def matrix(i: Any) -> Matrix:
+            parts = {name: lax.dynamic_index_in_dim(part, i, keepdims=False) for name, part in batch.parts.items()}
+            return _matrix(program, parts, batch.corner)
+
+        def place(i: Array, result: Any) -> Any:
+            def update(whole: Array, leaf: Array) -> Array:
+                start = [*batch.places[i], *[np.int32(0)] * leaf.ndim]
+                return lax.dynamic_update_slice(whole, lax.expand_dims(leaf, range(whole.ndim - leaf.ndim)), start)
+
+            return jax.tree.map(update, result, matrix(i))
+
+        return matrix(0) if result is None else lax.fori_loop(0, batch.count[0], place, result)
+
+    return on_each(mesh, local)(result, batch)
+
+
+def _decoded(form: Form, window: Shape, parts: dict[str, Array]) -> Matrix:
+    oriented = {part.name: parts[part.name].mT if part.layout.transposed else parts[part.name] for part in form.parts}
+    return form.decoder(oriented, *window)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _matrix(program: Program, parts: dict[str, Array], corner: Array) -> Matrix:
+    matrix: Any = _decoded(program.form, program.window, parts)
+    if program.window != program.share:
+        matrix = lax.dynamic_slice(matrix, corner, program.share)
+    if len(program.forms) > 1 and not isinstance(matrix, Array):
+        # Stacking finds the common form. The others only stand in, and the compiler drops them.
+        matrices = [matrix if form == program.form else _stand_in(form, program.window) for form in program.forms]
+        matrix = stack(matrices)[program.forms.index(program.form)]
+    return matrix.mT if program.transpose else matrix
+
+
+def _stand_in(form: Form, window: Shape) -> Matrix:
+    return _decoded(form, window, {name: jnp.zeros(a.shape, a.dtype) for name, a in form.windows(*window).items()})
