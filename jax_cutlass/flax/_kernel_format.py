@@ -14,7 +14,7 @@ from jax_cutlass._formats import Quantized
 
 
 class QuantizedWeight(nnx.Variable):
-    """Holds an `Fp8Array` or an `Int4Array`. It is no `nnx.Param`, so gradients and optimisers leave it out."""
+    """Holds a quantized array. It is no `nnx.Param`, so gradients and optimisers leave it out."""
 
 
 @dataclasses.dataclass(frozen=True)

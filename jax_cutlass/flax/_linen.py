@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._activations import ActivationLike
 from jax_cutlass._core import Implementation
+from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.exchange import ExchangeName
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax import _layers
@@ -29,7 +30,13 @@ class _Layer(linen.Module):
 
     @linen.nowrap
     def _add_parameters(self, shape: tuple[int, ...], kernel_init: Initializer) -> None:
-        self.kernel = self.param("kernel", kernel_init, shape, self.param_dtype)
+        given = linen.meta.unbox(self.get_variable("params", "kernel"))
+        if not isinstance(given, Quantized):
+            self.kernel = self.param("kernel", kernel_init, shape, self.param_dtype)
+        elif given.shape == shape:  # Linen's own check would compare its leaves with the float shape.
+            self.kernel = given
+        else:
+            raise ValueError(f"kernel has shape {given.shape}, but the layer {'/'.join(self.path)!r} needs {shape}.")
         bias_shape = (*shape[:-2], shape[-1])
         self.bias = self.param("bias", self.bias_init, bias_shape, self.param_dtype) if self.use_bias else None
 

@@ -6,13 +6,19 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from jax_cutlass import quantize_fp8, quantize_int4
+from jax_cutlass import quantize_fp4, quantize_fp8, quantize_int4
 from jax_cutlass.flax._kernel_format import QuantizedWeight, format_of
 from jax_cutlass.flax._nnx import GroupedLinear, Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-_QUANTIZERS: dict[str, Callable[..., Any]] = {"int4": quantize_int4, "fp8": quantize_fp8}
+_QUANTIZERS: dict[str, Callable[..., Any]] = {
+    "int4": quantize_int4,
+    "fp8": quantize_fp8,
+    "fp4": quantize_fp4,
+    "mxfp4": quantize_fp4,
+    "nvfp4": functools.partial(quantize_fp4, format="nvfp4"),
+}
 
 
 def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = None, **options: Any) -> Model:
@@ -21,12 +27,12 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
     Args:
         model: Its `Linear` and `GroupedLinear` layers are converted, those inside `MoE` too, and so are Flax's own
             `nnx.Linear` layers, which become this library's. A kernel that is quantized already keeps its format.
-        format: "int4" or "fp8".
+        format: "int4", "fp8", "mxfp4" or "nvfp4". "fp4" is "mxfp4", as in `quantize_fp4`.
         where: An NNX filter, which is given each such layer and its path. By default, all but those named `router`.
-        **options: For `quantize_int4` or `quantize_fp8`, such as `group_size`.
+        **options: For `quantize_int4` or `quantize_fp8`, such as `group_size` or `block`.
     """
     if format not in _QUANTIZERS:
-        raise ValueError(f'format must be "int4" or "fp8", got {format!r}.')
+        raise ValueError(f'format must be "int4", "fp8", "mxfp4" or "nvfp4", got {format!r}.')
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}.")
     quantize = functools.partial(_QUANTIZERS[format], **options)

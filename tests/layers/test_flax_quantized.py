@@ -32,7 +32,10 @@ def quantized_paths(model):
     return {"/".join(map(str, path[:-1])) for path, _ in nnx.to_flat_state(nnx.state(model, jc.flax.QuantizedWeight))}
 
 
-@pytest.mark.parametrize(("format", "options", "epsilons"), [("int4", {"group_size": 32}, 3), ("fp8", {}, 14)])
+@pytest.mark.parametrize(
+    ("format", "options", "epsilons"),
+    [("int4", {"group_size": 32}, 3), ("fp8", {}, 14), ("fp8", {"block": (1, None)}, 14), ("nvfp4", {}, 3)],
+)
 def test_a_converted_model_computes_with_its_rounded_weights(format, options, epsilons, implementation):
     model = Model(implementation=implementation)
     converted = jc.flax.quantize_model(model, format, **options)
@@ -45,6 +48,25 @@ def test_a_converted_model_computes_with_its_rounded_weights(format, options, ep
     nnx.update(model, jax.tree.map(lambda weight: weight.get_value().dequantize(), rounded, **is_weight))
     call = nnx.jit(lambda model: model(X))
     assert_all_close(call(converted), call(model), jnp.bfloat16, epsilons=epsilons)
+
+
+@pytest.mark.parametrize(("format", "made"), [("fp4", "mxfp4"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4")])
+def test_the_names_of_fp4(format, made):
+    converted = nnx.eval_shape(lambda: jc.flax.quantize_model(Model(), format))
+    assert converted.moe.up.kernel.get_value().format == made
+
+
+def test_a_linen_layer_takes_quantized_kernels():
+    layer = jc.flax.linen.MoE(128, 64, 4, 2, shared_features=32, dtype=jnp.bfloat16)
+    floats = jax.jit(layer.init)(jax.random.key(0), X)
+
+    def converted(convert):
+        return jax.tree.map_with_path(lambda path, w: w if path[1].key == "router" else convert(w), floats)
+
+    apply, packed = jax.jit(layer.apply), converted(jc.quantize_fp4)
+    assert_all_close(apply(packed, X), apply(converted(lambda w: jc.quantize_fp4(w).dequantize()), X), jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"kernel has shape \(4, 128, 64\), but .* needs \(4, 128, 32\)"):
+        layer.clone(hidden_features=32).apply(packed, X)
 
 
 def test_where_chooses_layers():
