@@ -1,8 +1,12 @@
 """Support for `jax.export`."""
 
-from jax.export import DisabledSafetyCheck
+import json
+from typing import Any
+
+from jax.export import DisabledSafetyCheck, register_pytree_node_serialization
 
 from jax_cutlass import _cuda
+from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array
 
 
 def export_checks() -> list[DisabledSafetyCheck]:
@@ -11,3 +15,17 @@ def export_checks() -> list[DisabledSafetyCheck]:
     The process that runs the exported function must import `jax_cutlass`, which registers them.
     """
     return [DisabledSafetyCheck.custom_call(target) for target in _cuda.TARGETS]
+
+
+def _static_fields(stored: bytes) -> tuple[Any, ...]:
+    return tuple(tuple(field) if isinstance(field, list) else field for field in json.loads(stored))
+
+
+# A stored program holds the structure of its arguments: these names, and the static fields in their order.
+for _kind in (Fp4Array, Fp8Array, Int4Array):
+    register_pytree_node_serialization(
+        _kind,
+        serialized_name=f"jax_cutlass.{_kind.__name__}.v1",
+        serialize_auxdata=lambda fields: json.dumps(fields).encode(),
+        deserialize_auxdata=_static_fields,
+    )

@@ -26,6 +26,8 @@ def quantized(kind):
     values = rng.integers(0, 16, (1, 128, 128))
     if kind == "fp8":
         return jc.Fp8Array.from_parts(values.astype(jnp.float8_e4m3fn), np.full((1, 1, 1), 0.25, np.float32))
+    if kind == "fp4":
+        return jc.Fp4Array.from_parts(values, np.full((1, 8, 128), 1.5, jnp.float8_e4m3fn), 0.25)
     scales, zero_points = np.full((1, 4, 128), 0.25, np.float32), rng.integers(0, 16, (1, 4, 128))
     return jc.Int4Array.from_parts(values, scales, zero_points, group_size=32, g_idx=np.arange(128) % 4)
 
@@ -63,6 +65,7 @@ def uses(kind, implementation=None):
     [
         ("x", {"values_v1": jnp.float32, "scales_v1": jnp.bfloat16}),
         ("fp8", {"values_v1": jnp.bfloat16, "scales_v1": jnp.bfloat16}),
+        ("fp4", {"packed_v1": jnp.uint32, "scales_v1": jnp.bfloat16, "global_scale_v1": jnp.bfloat16}),
         (
             "int4",
             {
@@ -90,6 +93,9 @@ def test_a_cast_that_keeps_the_values_changes_no_result(implementation, kind, ca
         *((kind, "scales_v1", dtype) for kind in ("fp8", "int4") for dtype in (jnp.float8_e4m3fn, jnp.int32)),
         *(("int4", "packed_v1", dtype) for dtype in (jnp.bfloat16, jnp.float32, jnp.int16)),
         *(("int4", "zero_points_v1", dtype) for dtype in (jnp.int4, jnp.float8_e5m2)),
+        ("fp4", "packed_v1", jnp.float32),
+        ("fp4", "scales_v1", jnp.float8_e4m3fn),
+        ("fp4", "global_scale_v1", jnp.float16),
         *(("int4", "order_v1", dtype) for dtype in (jnp.bfloat16, jnp.int8)),
     ],
 )
@@ -104,11 +110,11 @@ def test_a_cast_that_loses_values_is_refused(kind, leaf, dtype):
     [lambda a: a[..., None], lambda a: a.reshape(1, -1)[0, None], lambda a: jnp.concatenate([a, a], -1)],
     ids=["expanded", "flattened", "doubled"],
 )
-@pytest.mark.parametrize("kind", ["x", "fp8", "int4"])
+@pytest.mark.parametrize("kind", ["x", "fp8", "int4", "fp4"])
 def test_a_reshaped_leaf_is_refused(kind, change):
     for (key,), leaf in jax.tree.leaves_with_path(quantized(kind)):
         for use in uses(kind) if change(leaf).shape != leaf.shape else ():
-            with pytest.raises(ValueError, match=r"(Fp8|Int4)Array"):
+            with pytest.raises(ValueError, match=r"(Fp8|Int4|Fp4)Array"):
                 jax.eval_shape(use, changed(kind, key.name, change))
 
 
@@ -125,7 +131,7 @@ def test_padded_channels_cannot_be_joined():
         jax.tree.map(lambda leaf: jnp.concatenate([leaf, leaf]), w).dequantize()
 
 
-@pytest.mark.parametrize("quantizer", [jc.quantize_fp8, jc.quantize_int4])
+@pytest.mark.parametrize("quantizer", [jc.quantize_fp8, jc.quantize_int4, jc.quantize_fp4])
 @pytest.mark.filterwarnings("error")
 def test_a_gradient_that_reaches_a_quantizer_warns(quantizer):
     w = np.ones((128, 16), jnp.bfloat16)

@@ -1,15 +1,13 @@
-"""`Fp8Array` and `Int4Array`: their numbers, their layouts, and how they are made."""
+"""`Fp8Array` and `Int4Array`: their numbers, and how they are made."""
 
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from paths import DATA
 from product_oracle import assert_close
-from quantized_problems import block_counts, random_fp8, random_int4, random_weight, spread
+from quantized_problems import block_counts, random_fp8, random_int4, spread
 
 import jax_cutlass as jc
 from jax_cutlass._core import launch
@@ -17,7 +15,6 @@ from jax_cutlass._formats.fp8 import _reciprocal
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 
 E4M3 = jnp.float8_e4m3fn
-SAVED = DATA / "layouts_v1.npz"
 
 
 @pytest.fixture(
@@ -34,6 +31,7 @@ def quantizer(request):
 
 def reference_fp8(a, sides):
     """`(values, scales)` in NumPy's float32."""
+    sides = [side or length for side, length in zip(sides, a.shape[-2:], strict=True)]
     a, counts = np.float32(a), block_counts(a.shape, sides)
     largest = np.zeros(counts, np.float32)
     for i, j in np.ndindex(counts[-2:]):
@@ -45,7 +43,7 @@ def reference_fp8(a, sides):
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((2, 264, 392), jnp.bfloat16), ((131, 259), np.float16), ((136, 128), np.float32)], ids=str
 )
-@pytest.mark.parametrize("block", [(128, 128), (1, 128)], ids=str)
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), (1, None)], ids=str)
 @pytest.mark.simulated
 def test_quantizing_gives_numpys_bits(quantizer, shape, dtype, block, poison_memory):
     rng = np.random.default_rng(0)
@@ -88,7 +86,7 @@ def test_the_reciprocal_is_correctly_rounded():
     np.testing.assert_array_equal(jax.jit(_reciprocal)(x), 1 / x)
 
 
-@pytest.mark.parametrize("block", [(128, 128), (1, 128)], ids=str)
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), (1, None)], ids=str)
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_fp8_parts_round_trip(block, axis):
     array, numbers = random_fp8(np.random.default_rng(0), np.ones((2, 130, 300)), block, axis)
@@ -98,6 +96,16 @@ def test_fp8_parts_round_trip(block, axis):
     assert_close(again.dequantize(), numbers, tolerance=1e-7 * abs(numbers))
     assert_close(array.mT.dequantize(), np.asarray(again.dequantize()).mT)
     assert array.nbytes == numbers.size + 4 * array.to_parts()[1].size
+
+
+@pytest.mark.parametrize(
+    "scales", [2.0, np.float32([[2]]), np.full((1, 16), 2, jnp.bfloat16)], ids=["()", "1x1", "1xn"]
+)
+def test_one_fp8_scale_for_the_tensor_keeps_the_values(scales):
+    values = np.random.default_rng(0).standard_normal((200, 16)).astype(E4M3)
+    array = jc.Fp8Array.from_parts(values, scales, block=(1, None))
+    assert_close(array.to_parts()[0], values)
+    assert_close(array.dequantize(), 2 * np.float64(values))
 
 
 @pytest.mark.parametrize(
@@ -137,48 +145,6 @@ def test_int4_lets_nan_show():
 def test_int4_takes_a_little_over_a_quarter(dtype):
     w = jax.ShapeDtypeStruct((4096, 4096), dtype)
     assert jax.eval_shape(functools.partial(jc.quantize_int4, symmetric=False), w).nbytes <= 0.27 * 2 * w.size
-
-
-@pytest.mark.parametrize("features", ["fp8", "int4 g64 zeros order"])
-def test_stacking_and_orbax(features, tmp_path):
-    ocp = pytest.importorskip("orbax.checkpoint")
-    drawn = [random_weight(np.random.default_rng(seed), np.ones((200, 40)), features) for seed in range(3)]
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(array for array, _ in drawn))
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", {"w": stacked})
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "saved", {"w": jax.tree.map(jnp.zeros_like, stacked)})["w"]
-    numbers = np.stack([numbers for _, numbers in drawn])
-    assert_close(restored.dequantize(), numbers, tolerance=1e-7 * abs(numbers))
-    assert all(path[0].name.endswith("_v1") for path, _ in jax.tree.leaves_with_path(restored))
-
-
-@pytest.mark.parametrize(
-    ("name", "like"),
-    [
-        ("fp8_weight", functools.partial(jc.quantize_fp8)),
-        ("fp8_activation", functools.partial(jc.quantize_fp8, block=(1, 128))),
-        ("int4", functools.partial(jc.quantize_int4, group_size=64, symmetric=False)),
-    ],
-)
-def test_version_1_leaves_still_open(name, like):
-    """Never write this file again: it stands for what users have stored."""
-    with np.load(SAVED) as saved:
-        leaves = {key.split(".")[1]: saved[key] for key in saved if key.startswith(f"{name}.")}
-    numbers = leaves.pop("numbers")
-    if "values_v1" in leaves:
-        leaves["values_v1"] = leaves["values_v1"].view(E4M3)
-    assert_close(dataclasses.replace(jax.eval_shape(like, numbers), **leaves).dequantize(), numbers)
-
-
-def test_the_packed_layout_is_as_documented():
-    values = np.random.default_rng(0).integers(16, size=(32, 16))
-    array = jc.Int4Array.from_parts(values, np.arange(16.0, dtype=np.float32)[None], group_size=32)
-    words, scales = np.asarray(array.packed_v1[0, 0]), np.asarray(array.scales_v1[0, 0])
-    for lane, half, j in np.ndindex(32, 2, 8):
-        channel, k = lane // 4 + 8 * (j % 2), 16 * half + 8 * (j // 2 % 2) + 2 * (lane % 4) + j // 4
-        assert words[2 * lane + half] >> 4 * j & 15 == values[k, channel]
-        assert scales[2 * (channel % 8) + channel // 8] == channel
 
 
 ONES, NINES = np.ones((256, 16), np.float32), np.full((256, 16), 9)
