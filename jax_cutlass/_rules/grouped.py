@@ -18,7 +18,7 @@ from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._formats import FLOAT, PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, activation_block, as_matrix, quantize_blocks
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
 from jax_cutlass._rules.dot import DENSE, DotKernel
@@ -223,7 +223,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
             return operands
         x, parts = operands.x, halves(operands.w)
         if self._is_fp8(operands) and is_float(x):
-            x = quantize_blocks(x, activation_block(parts[0]), -1)
+            x = quantize_blocks(x, ACTIVATION_BLOCK, -1)
         if is_float(parts[0]):
             parts = (quantize_blocks(self._joined(operands).w, WEIGHT_BLOCK, -1),)
         # Bfloat16 holds plain FP8 exactly, and has the faster dot.

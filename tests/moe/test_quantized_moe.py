@@ -1,4 +1,4 @@
-"""`moe` on FP8 and INT4 weights, against the float64 oracle on the same numbers."""
+"""`moe` on quantized weights, against the float64 oracle on the same numbers."""
 
 import dataclasses
 import re
@@ -16,7 +16,7 @@ from jax_cutlass._cuda.plans.gpu import forced_family
 
 WEIGHTS = ("w_in", "w_out")
 # These inputs are exact in FP8, but the activation and its gradient are rounded by up to 1 in 16.
-EPSILONS = {"fp8": 8, "train": 8, "int4": 3}
+EPSILONS = {"fp8": 8, "train": 8, "int4": 3, "mxfp4": 3, "nvfp4": 3}
 LAYERS = {
     "fp8 joined": {"i": 192, "bias": True},
     "fp8 pair": {"i": 256, "pair": True, "activation": "geglu"},
@@ -28,6 +28,11 @@ LAYERS = {
     "int4 g32 zeros": {"i": 144, "bias": True},
     "int4 scales16 pair": {"i": 136, "pair": True},
     "int4 g64 order ungated": {"i": 136, "activation": "gelu"},
+    "mxfp4 joined": {"i": 80, "bias": True, "activation": jc.SwiGLU(alpha=1.702, up_offset=1)},
+    "nvfp4 apart joined": {"i": 48},
+    "nvfp4 pair": {"i": 72, "pair": True},
+    "fp8 channel joined": {"i": 64, "bias": True},
+    "fp8 tensor pair": {"i": 72, "pair": True},
 }
 
 
@@ -71,6 +76,34 @@ def check(implementation, features, options, poison_memory):
 @pytest.mark.parametrize("features", LAYERS)
 def test_matches_the_oracle_and_repeats(implementation, features, poison_memory):
     check(implementation, features, LAYERS[features], poison_memory)
+
+
+@pytest.mark.parametrize(
+    "experts",
+    [
+        ["int4 g64 order", "int4 g64", "int4 g64 order", "int4 g64 order"],  # One was only rounded.
+        ["int4 g128", "int4 g32 zeros scales16", "int4 g0", "int4 g64 zeros"],
+    ],
+    ids=["g_idx", "groups"],
+)
+def test_experts_that_were_quantized_differently(implementation, experts):
+    problem, rng = make_problem(h=256, i=128, e=len(experts)), np.random.default_rng(0)
+    inputs = dict(problem.inputs)
+    for name in WEIGHTS:
+        arrays, numbers = zip(*(random_weight(rng, inputs[name][0], each) for each in experts), strict=True)
+        inputs[name], problem.inputs[name] = jc.stack(arrays), np.stack(numbers)
+    y = jax.jit(problem.layer(implementation=implementation))(inputs, problem.expert_ids)
+    assert_all_close(y, oracle(problem)[0], jnp.bfloat16)
+
+
+@pytest.mark.parametrize("formats", [("mxfp4", "nvfp4"), ("nvfp4", "nvfp4 apart"), ("fp8", "fp8 channel")], ids=str)
+def test_halves_with_different_scales(implementation, formats):
+    problem, rng = make_problem(h=144, i=64, pair=True), np.random.default_rng(0)
+    problem.inputs["x"] = exact_in_fp8(rng, problem.inputs["x"])
+    drawn = [random_weight(rng, like, each) for like, each in zip(problem.inputs["w_in"], formats, strict=True)]
+    pair, problem.inputs["w_in"] = zip(*drawn, strict=True)
+    y = jax.jit(problem.layer(implementation=implementation))(problem.inputs | {"w_in": pair}, problem.expert_ids)
+    assert_all_close(y, oracle(problem)[0], jnp.bfloat16)
 
 
 @pytest.mark.gpu

@@ -28,7 +28,10 @@ def exactly(kind, w):
     """`w`, which is `[..., 128, n]`, quantized with no error."""
     if kind == "int4":
         return jc.Int4Array.from_parts((w + 8).astype(jnp.uint8), jnp.ones_like(w[..., :1, :]), group_size=128)
-    return jc.Fp8Array.from_parts(w.astype(E4M3), jnp.ones_like(w[..., :1, :1]))
+    if kind == "fp4":
+        return jc.quantize_fp4(w)
+    block = (1, None) if kind == "channel" else (128, 128)
+    return jc.Fp8Array.from_parts(w.astype(E4M3), jnp.ones_like(w[..., :1, :1]), block=block)
 
 
 def by_group(x, w):
@@ -59,7 +62,12 @@ def problem(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("ragged_dot", "fp8"), ("ragged_dot_general", "int4"), ("dot_general", "int4")]
+    ("name", "kind"),
+    [
+        *(("ragged_dot", kind) for kind in ("fp8", "fp4")),
+        *(("ragged_dot_general", kind) for kind in ("int4", "channel")),
+        *(("dot_general", kind) for kind in ("int4", "fp4")),
+    ],
 )
 def test_quantized_weights(name, kind, implementation):
     product, x, w, reference = problem(name)

@@ -1,5 +1,7 @@
 """Quantized arrays on several CPU devices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,10 @@ def place(array, spec):
     return jax.device_put(array, array.partition_spec(spec) if hasattr(array, "partition_spec") else spec)
 
 
-@pytest.mark.parametrize("features", ["fp8", "fp8 x8 transposed", "int4 g64 zeros", "int4 g0", "train"])
+@pytest.mark.parametrize(
+    "features",
+    ["fp8", "fp8 x8 transposed", "fp8 channel x8 token", "int4 g64 zeros", "int4 g0", "nvfp4 apart", "train"],
+)
 @pytest.mark.parametrize("split", ["g", "k", "n"])
 def test_products_on_an_explicit_mesh(mesh, features, split):
     problem = QuantizedProblem(24, 256, 256, 4, f"{features} bias")
@@ -41,7 +46,16 @@ def test_products_on_an_explicit_mesh(mesh, features, split):
     problem.assert_right(got, numbers, dy)
 
 
-@pytest.mark.parametrize("quantize", [jc.quantize_fp8, jc.quantize_int4])
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        jc.quantize_fp8,
+        functools.partial(jc.quantize_fp8, block=(1, None)),
+        jc.quantize_int4,
+        functools.partial(jc.quantize_fp4, format="nvfp4"),
+    ],
+    ids=["fp8", "channel", "int4", "nvfp4"],
+)
 def test_a_sharded_layer_matches_a_whole_one(mesh, quantize):
     problem = make_problem(h=128, i=256, pair=True)
     specs = {"w_in": P("data", None, "model"), "w_out": P("data", "model"), "x": P("data"), "gates": P("data")}
@@ -54,7 +68,7 @@ def test_a_sharded_layer_matches_a_whole_one(mesh, quantize):
     assert_all_close(y, np.asarray(draw(layer, problem.inputs, problem.expert_ids)), jnp.bfloat16)
 
 
-@pytest.mark.parametrize("features", ["fp8", "int4 order"])
+@pytest.mark.parametrize("features", ["fp8", "fp8 channel", "int4 order", "mxfp4", "nvfp4"])
 def test_shapes_are_local_inside_shard_map(mesh, features):
     w, numbers = draw(random_weight, np.random.default_rng(0), np.ones((200, 256)), features)
 
@@ -72,6 +86,7 @@ def test_shapes_are_local_inside_shard_map(mesh, features):
     [
         ("fp8", (128, 384), P(None, "model"), "inside a block of 128"),
         ("int4", (384, 16), P("model"), "inside a block of 128"),
+        ("mxfp4", (96, 16), P("model"), "inside a block of 32"),
         ("int4 order", (256, 16), P("model"), "with g_idx"),
     ],
 )

@@ -51,7 +51,14 @@ FAMILIES = {
 }
 GROUPED = ("grouped_matmul", "gather", "scatter", "unique", "atomic", "route", "quantize_fp8")
 OPERATIONS = ("matmul", *GROUPED, "dot_general", "ragged_dot", "multi_matmul", "moe")
-FORMATS = ("bf16", "f16", "Fp8Array", "quantize", "e4m3", "Int4Array")
+QUANTIZERS = {
+    "Fp8Array": jc.quantize_fp8,
+    "channel": functools.partial(jc.quantize_fp8, block=(1, None)),
+    "Int4Array": functools.partial(jc.quantize_int4, symmetric=False),
+    "mxfp4": jc.quantize_fp4,
+    "nvfp4": functools.partial(jc.quantize_fp4, format="nvfp4"),
+}
+FORMATS = ("bf16", "f16", "quantize", "e4m3", *QUANTIZERS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +84,14 @@ class Step:
         return self.format in ("bf16", "f16")
 
     @property
+    def has_fp8_scales(self):
+        return self.format in ("Fp8Array", "channel")
+
+    @property
+    def has_4_bit_weights(self):
+        return self.format in QUANTIZERS and not self.has_fp8_scales
+
+    @property
     def has_float_weights(self):
         return self.is_16_bit or self.format == "quantize"
 
@@ -99,12 +114,13 @@ class Step:
     @property
     def is_valid(self):
         operation = self.operation
-        needs_16_bits = operation in ("dot_general", "ragged_dot", "multi_matmul")
+        is_lax = operation in ("dot_general", "ragged_dot")
+        needs_16_bits = operation == "multi_matmul" or (is_lax and self.format not in QUANTIZERS)
         return not (
             ((needs_16_bits or self.family in ("odd-rows", "tiny-groups")) and not self.is_16_bit)
             or (operation in ("matmul", "multi_matmul") and self.family == "tiny-groups")
             or (operation == "moe" and self.format == "e4m3")
-            or (operation == "quantize_fp8" and self.format != "Fp8Array")
+            or (operation == "quantize_fp8" and not self.has_fp8_scales)
             or (self.derivative and not self.is_differentiable)
             or (self.derivative == "dw" and not (self.is_square and self.has_float_weights))
             or (self.derivative == "dw" and "swiglu" in self.options)
@@ -162,10 +178,9 @@ class Step:
         return jax.device_put(arrays)
 
     def _in_format(self, w, implementation):
-        if self.format == "Fp8Array":
-            return jax.jit(functools.partial(jc.quantize_fp8, implementation=implementation))(w)
-        if self.format == "Int4Array":
-            return jax.jit(functools.partial(jc.quantize_int4, symmetric=False))(w)
+        if self.format in QUANTIZERS:
+            options = {"implementation": implementation} if self.has_fp8_scales else {}
+            return jax.jit(functools.partial(QUANTIZERS[self.format], **options))(w)
         return w.astype(jnp.float8_e4m3fn) if self.format == "e4m3" else w
 
     def __call__(self, operands, implementation):
@@ -187,7 +202,7 @@ class Step:
         options = chosen | {"quantize": "fp8" if self.format == "quantize" else None}
         match self.operation:
             case "dot_general":
-                batches = x.reshape(len(w), -1, x.shape[1])
+                batches = x.reshape(w.shape[0], -1, x.shape[1])
                 return jc.dot_general(batches, w, (((2,), (1,)), ((0,), (0,))), **chosen).reshape(x.shape), None
             case "ragged_dot":
                 return jc.ragged_dot(x, w, more["group_sizes"], **chosen), None
@@ -209,7 +224,7 @@ class Step:
                 other = jc.route(more.pop("expert_ids"), w.shape[0], **chosen)
                 more |= {"group_sizes": other.group_sizes, "gather": other.tokens, "scatter": other.order}
             case "quantize_fp8":
-                x = jc.quantize_fp8(x, block=(1, 128), **chosen)
+                x = jc.quantize_fp8(x, block=(1, w.block[1]), contract_axis=-1, **chosen)
                 other = x.to_parts()
         options |= {
             "unique_indices": self.operation in ("unique", "route"),

@@ -177,13 +177,13 @@ class Program:
         if not xla_adds and self.step.operation != "atomic":
             return 0
         # A last bit that differs can move the next step's FP8 operand by a whole step of its own.
-        return 0.015 if self.step.is_16_bit or self.step.format == "Int4Array" else 0.08
+        return 0.015 if self.step.is_16_bit or self.step.has_4_bit_weights else 0.08
 
 
 # A value that is listed more than once is drawn more often: it leaves XLA more to share.
 CHOICES = {
     "operation": (*OPERATIONS, "grouped_matmul", "moe", "moe", "moe"),
-    "format": FORMATS,
+    "format": (*FORMATS, "bf16", "f16"),
     "family": (*FAMILIES, "large", "large", "streamer"),
     "derivative": ("", "", "", "dx", "dw", "dw"),
     "construct": (*CONSTRUCTS, "scan", "fori_loop"),
@@ -195,6 +195,8 @@ THEMES = [
     {"operation": "atomic", "family": "streamer", "derivative": "", "reads": "c", "construct": "map"},
     {"operation": "moe", "format": "bf16", "family": "large", "construct": "checkpoint", "writes": "carry"},
     {"operation": "moe", "family": "streamer", "derivative": "", "writes": "same"},
+    {"operation": "moe", "format": "mxfp4", "family": "streamer", "derivative": "", "construct": "scan"},
+    {"operation": "quantize_fp8", "format": "channel", "family": "large"},
 ]
 """Seeds take these in turn, so that the first `len(THEMES)` programs have every value of every choice."""
 

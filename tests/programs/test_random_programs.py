@@ -39,14 +39,14 @@ def test_a_program(seed, poison_memory):
     check(seed, "cutlass", poison_memory, toy=False)
 
 
-@pytest.mark.parametrize("seed", programs([9, 23]))
+@pytest.mark.parametrize("seed", programs([19, 30]))
 def test_a_toy_program_on_the_portable_path(seed, poison_memory):
     check(seed, "xla", poison_memory, toy=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.simulated
-@pytest.mark.parametrize("seed", programs([10, 12, 40, 45, 47]))
+@pytest.mark.parametrize("seed", programs([10, 12, 40, 48, 51]))
 def test_a_toy_program_on_the_kernels(seed, poison_memory):
     check(seed, "cutlass", poison_memory, toy=True)
 

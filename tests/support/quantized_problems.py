@@ -31,13 +31,15 @@ def exact_in_fp8(rng, like, sides=(1, 128), scale=1 / 8):
     return np.where(np.isnan(like), np.nan, values).astype(like.dtype)
 
 
-def random_fp8(rng, like, block, contract_axis):
-    """An `Fp8Array` shaped like `like`, with NaN where that has it, and its numbers."""
+def random_fp8(rng, like, block, contract_axis, *, whole=False):
+    """An `Fp8Array` shaped like `like`, with NaN where that has it, and its numbers. A `whole` matrix has one scale."""
     sides = block[0], block[1] or max(like.shape[contract_axis], 1)
     sides = sides if contract_axis == -1 else sides[::-1]
     values = np.where(np.isnan(like), np.nan, rng.standard_normal(like.shape) * 40).astype(jnp.float8_e4m3fn)
     counts = list(block_counts(like.shape, sides))
     counts[contract_axis] = counts[contract_axis] if block[1] else 1
+    if whole:
+        sides, counts[-2:] = [max(length, 1) for length in like.shape[-2:]], (1, 1)
     scales = (2 ** rng.uniform(-11, -7, counts)).astype(np.float32)
     build = functools.partial(jc.Fp8Array.from_parts, block=block, contract_axis=contract_axis)
     with jax.default_device(jax.devices("cpu")[0]):
@@ -96,14 +98,15 @@ def random_weight(rng, like, features):
     if "mxfp4" in words or "nvfp4" in words:
         return random_fp4(rng, like, "mxfp4" if "mxfp4" in words else "nvfp4", apart="apart" in words)
     if "fp8" in words:
-        return random_fp8(rng, like, (1, None) if "channel" in words else (128, 128), -2)
+        block = (1, None) if "channel" in words or "tensor" in words else (128, 128)
+        return random_fp8(rng, like, block, -2, whole="tensor" in words)
     values = exact_in_fp8(rng, like, (128, 128), 1 / 128)
     return values, values
 
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedProblem(Problem):
-    """Its features name a format: "fp8", "fp8 channel", one of `FOUR_BITS`, "train" or "plain".
+    """Its features name a format: "fp8", "fp8 channel", "fp8 tensor", one of `FOUR_BITS`, "train" or "plain".
 
     With "fp8", "x8" or "x128" makes `x` quantized too, and "token" beside "x8" gives it one scale for each row.
     """
