@@ -20,7 +20,10 @@ def factor(name: str, value: Any) -> Any:
 
 def wants_fp8(quantize: Any) -> bool:
     if quantize not in (None, "fp8"):
-        raise ValueError(f'quantize must be "fp8" or None, got {quantize!r}. For INT4, pass quantize_int4(w) as w.')
+        raise ValueError(
+            f'quantize must be "fp8" or None, got {quantize!r}. For 4 bits, pass quantize_int4(w) or '
+            "quantize_fp4(w) as w."
+        )
     return quantize is not None
 
 

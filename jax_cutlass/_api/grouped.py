@@ -56,7 +56,7 @@ def grouped_matmul(
 
     Args:
         x: `[rows, k]`: floats, or FP8 if `w` is.
-        w: `[g, k, n]`, or `[g, n, k]` with `transpose_w`, in the dtype of `x`; or an `Fp8Array` or `Int4Array`.
+        w: `[g, k, n]`, or `[g, n, k]` with `transpose_w`, in the dtype of `x`; or a quantized array.
         group_sizes: `[g]` integers. A negative size counts as 0, and groups are cut off at `m`.
         gather: `[m]` integers: the row of `x` that each work row reads.
         scatter: `[m]` integers: the row of the result that each work row is added to.

@@ -74,7 +74,7 @@ def moe(
     Args:
       x: `[..., h]`. The result has its shape, dtype and sharding.
       w_in: `[e, h, 2i]` with the gate half first, or the pair `(w_gate, w_up)`, for a gated activation.
-        `[e, h, i]` for the others. Each weight has `x`'s dtype, or is an `Fp8Array` or `Int4Array`.
+        `[e, h, i]` for the others. Each weight has `x`'s dtype, or is a quantized array.
       w_out: `[e, i, h]`.
       expert_ids: integers, `[..., top_k]`. Ids may repeat. One that names no expert adds nothing.
       gates: floats, `[..., top_k]`.
