@@ -133,7 +133,8 @@ def _choose(layer: Any, logits: jax.Array, selection_bias: jax.Array | None) -> 
 def _apply_experts(
     layer: Any, x: jax.Array, projections: Any, expert_ids: jax.Array, gates: jax.Array, axis_name: AxisName | None
 ) -> jax.Array:
-    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, *projections, layer.quantize)
+    kernels, biases = projections
+    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, kernels, biases, layer.quantize)
     options = {"activation": layer.activation, "axis_name": axis_name, **_kernel_options(layer)}
     options |= {"exchange": layer.exchange, "capacity_factor": layer.capacity_factor}
     return moe(x, w_in, w_out, expert_ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
