@@ -15,7 +15,7 @@ Key = tuple[Any, ...]
 
 def leading_key(key: Any, shape: tuple[int, ...], name: str) -> Key:
     """`key` with no `...`, and without the `:` at its end, if it leaves the last two axes of `shape` alone."""
-    entries = [np.asarray(each) if isinstance(each, list) else each for each in (key if type(key) is tuple else [key])]
+    entries = [_as_index(entry) for entry in (key if type(key) is tuple else [key])]
     ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis]
     spare = len(shape) - sum(map(_axes_taken, entries))
     if len(ellipses) > 1 or spare < 0:
@@ -31,7 +31,7 @@ def leading_key(key: Any, shape: tuple[int, ...], name: str) -> Key:
         )
     axis = 0
     for entry in entries:
-        if _is_int(entry) and not -shape[axis] <= entry < shape[axis]:
+        if _holds_known_integers(entry) and np.any((entry < -shape[axis]) | (entry >= shape[axis])):
             raise IndexError(f"index {entry} is out of bounds for axis {axis} of {name}.")
         axis += _axes_taken(entry)
     return tuple(entries)
@@ -73,8 +73,13 @@ def _remaining(spec: tuple[MeshAxes, ...], key: Key, rank: int) -> list[MeshAxes
     return [*kept[:place], *[()] * (rank - len(kept)), *kept[place:]]
 
 
-def _is_int(entry: Any) -> bool:
-    return isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+def _as_index(entry: Any) -> Any:
+    return np.asarray(entry, None if entry else np.int32) if isinstance(entry, list) else entry
+
+
+def _holds_known_integers(entry: Any) -> bool:
+    """JAX's arrays are clamped instead, as JAX does it, so that the host never waits for one."""
+    return isinstance(entry, int | np.integer | np.ndarray) and np.asarray(entry).dtype.kind in "iu"
 
 
 def _axes_taken(entry: Any) -> int:

@@ -55,7 +55,19 @@ def _parts(arrays: Iterable[Any]) -> list[Any]:
             f"arrays must be all plain, or all of one quantized class, got {' and '.join(sorted(kinds))}: "
             "join their .dequantize(), or quantize them alike."
         )
-    return parts
+    return parts if isinstance(parts[0], Quantized) else _in_one_dtype(parts)
+
+
+def _in_one_dtype(parts: list[Any]) -> list[Any]:
+    """JAX's own promotion would round integers to a float dtype."""
+    dtypes = {part.dtype for part in parts}
+    if len(dtypes) == 1:
+        return parts
+    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
+        raise TypeError(
+            f"arrays must be all floats, or share a dtype, got {' and '.join(sorted(map(str, dtypes)))}: cast them."
+        )
+    return [part.astype(jnp.float64 if np.dtype(np.float64) in dtypes else jnp.float32) for part in parts]
 
 
 def _check_shapes(parts: Sequence[Any], axis: int | None) -> None:

@@ -124,6 +124,10 @@ def test_plain_arrays_join():
     a = np.arange(6, dtype=np.float32).reshape(2, 3)
     np.testing.assert_array_equal(jc.stack(a + i for i in range(2)), [a, a + 1])
     np.testing.assert_array_equal(jc.concatenate([a, a + 1], -1), np.hstack([a, a + 1]))
+    mixed = np.array(2**20, jnp.bfloat16), np.array(1 + 2**-10, np.float16), np.array(-3, E4M3)
+    np.testing.assert_array_equal(jc.stack(mixed), [2**20, 1 + 2**-10, -3])
+    with pytest.raises(TypeError, match="all floats, or share a dtype, got bfloat16 and int32"):
+        jc.stack([mixed[0], np.int32(257)])
 
 
 @pytest.mark.parametrize(
@@ -208,6 +212,8 @@ def test_indexing_the_leading_axes(features):
     for got, key in zip(traced(w, 2, np.array([1, 1, 0])), [*KEYS, 2, ([1, 1, 0], 2)], strict=True):
         np.testing.assert_array_equal(got, np.float32(numbers[key]))
     assert_holds(w.mT[1], numbers[1].mT)
+    assert_holds(w[jnp.int32(9)], numbers[3])
+    assert w[[]].shape == (0, 3, 40, 5)
 
 
 def test_indexing_keeps_shardings(mesh):
@@ -229,6 +235,7 @@ def test_indexing_keeps_shardings(mesh):
         (np.ones((2, 64), bool), ValueError, "only the leading axes"),
         (np.s_[0, :, :, :], IndexError, "at most 3 indices"),
         (2, IndexError, "index 2 is out of bounds for axis 0"),
+        ([0, -3], IndexError, "out of bounds for axis 0"),
     ],
 )
 def test_other_indices_are_refused(key, error, message):
