@@ -19,7 +19,7 @@ from jax_cutlass._checkpoint.layers import find_layers, module_of
 from jax_cutlass._checkpoint.matrices import read_matrices
 from jax_cutlass._checkpoint.plain import narrowed, read_plain
 from jax_cutlass._checkpoint.rotations import Rotations
-from jax_cutlass._checkpoint.safetensors import Tensor
+from jax_cutlass._checkpoint.safetensors import Tensor, sharing_mappings
 from jax_cutlass._checkpoint.shares import as_sharding
 from jax_cutlass._checkpoint.sources import Part, Source
 from jax_cutlass._core import arguments as check
@@ -64,7 +64,7 @@ class Checkpoint(Mapping[str, Matrix]):
         stacked, listed = not isinstance(names, str), _listed(names)
         transpose, dequantize = check.flag("transpose", transpose), check.flag("dequantize", dequantize)
         label = f"{listed[0]} and {len(listed) - 1} more" if len(listed) > 1 else listed[0]
-        with jax.core.eval_context():  # Inside jit too, the result is a constant.
+        with sharing_mappings(), jax.core.eval_context():  # Inside jit too, the result is a constant.
             stored = [self._stored(name, dequantize) for name in listed]
             _check_alike(listed, stored, "shape", lambda one: one.shape)
             shape, options = stored[0].shape, (stacked, transpose, as_sharding(sharding))

@@ -69,10 +69,9 @@ class GptqReader(Reader):
                 return None
             raise layer.missing("qzeros", f", since {layer.config.file.name} does not say that it is symmetric")
         words, kind = zeros.view("U32").read(), layer.decide(fitting, "format")
-        # Most layers are symmetric, and then a run of words speaks for them all.
-        run, length = packing.step
-        if words.size and n % run == 0 and (words == words[0, 0]).all() and length == 1:
-            words, n = words[:1, :1], run
+        usual = (middle - (kind == "gptq")) * _ones(packing)
+        if packing.step.elements == 1 and (words == usual).all():  # Most layers are symmetric, and unpacking is slow.
+            return None
         stored = packing.unpack(words)[:, :n]
         # v1 stores the middle less 1. Some folders, Qwen3.5's among them, have the other version's label.
         mislabelled = kind != "awq" and (stored == (middle if kind == "gptq" else middle - 1)).all()
@@ -86,17 +85,19 @@ class GptqReader(Reader):
                     stacklevel=2,
                 )
             stored = _plus_one(words, packing)[:, :n]
-        if (stored == middle).all():
-            return None
-        return stored if stored.shape == self._scales.shape else np.resize(stored, self._scales.shape)
+        return stored
+
+
+def _ones(packing: Packing) -> int:
+    """The word whose numbers are all 1, if none straddles words."""
+    return 0xFFFFFFFF // (2**packing.bits - 1)
 
 
 def _plus_one(words: np.ndarray, packing: Packing) -> np.ndarray:
     """v1 subtracts 1 from every number in a word at once, with borrows. Where they straddle words, it does not."""
-    largest = 2**packing.bits - 1
     if packing.step.elements > 1:
-        return packing.unpack(words) + 1 & largest
-    return packing.unpack(words + np.uint32(0xFFFFFFFF // largest))
+        return packing.unpack(words) + 1 & 2**packing.bits - 1
+    return packing.unpack(words + np.uint32(_ones(packing)))
 
 
 def _sides(settings: Settings, words: Shape) -> Shape:

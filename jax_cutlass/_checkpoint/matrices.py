@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax_cutlass._checkpoint.repacking import Batch, Form, Program, allocate, matrix_type, repack
 from jax_cutlass._checkpoint.shares import Box, Shares
 from jax_cutlass._checkpoint.sources import Shape, Source
-from jax_cutlass._checkpoint.staging import Copier, Copies
+from jax_cutlass._checkpoint.staging import Copier, Copies, Piece, window_pieces
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.base import ceil_div
 
@@ -117,15 +117,21 @@ class _Stream:
         starts = range(0, max(map(len, matrices.values())), size)
         buffers = [{box: self._empty_batch(program, box, size) for box in matrices} for _ in starts[:2]]
         for start, batches in zip(starts, itertools.cycle(buffers), strict=False):
-            copies = []
-            for box, batch in batches.items():
-                n, k = self._window(program.form, box)
-                batch.count[0] = len(own := matrices[box][start : start + size])
-                for slot, (source, index, place) in enumerate(own):
-                    batch.places[slot] = place
-                    for name, part in source.parts.items():
-                        copies += copier.start_window(batch.parts[name][slot], part, index, part.layout.window(n, k))
-            yield program, batches, copies
+            pieces = (
+                piece
+                for box, batch in batches.items()
+                for piece in self._fill(batch, program.form, box, matrices[box][start : start + size])
+            )
+            yield program, batches, copier.start(pieces)
+
+    def _fill(self, batch: Batch, form: Form, box: Box, matrices: list[_Matrix]) -> Iterator[Piece]:
+        """Writes their places in the batch, and gives what is to be copied there."""
+        windows = {part.name: part.layout.window(*self._window(form, box)) for part in form.parts}
+        batch.count[0] = len(matrices)
+        for slot, (source, origin, place) in enumerate(matrices):
+            batch.places[slot] = place
+            for name, part in source.parts.items():
+                yield from window_pieces(batch.parts[name][slot], part, origin, windows[name])
 
     def _empty_batch(self, program: Program, box: Box, size: int) -> Batch:
         parts = {name: np.zeros((size, *a.shape), a.dtype) for name, a in program.form.windows(*program.window).items()}

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 from jax_cutlass._checkpoint.safetensors import Tensor
 from jax_cutlass._checkpoint.shares import Box, Shares
-from jax_cutlass._checkpoint.staging import Copier
+from jax_cutlass._checkpoint.staging import Copier, Piece, view_of
 
 
 def narrowed(tensor: Tensor) -> Tensor | np.ndarray:
@@ -40,7 +40,7 @@ def read_plain(
         out, held = (share.mT, (*box[:-2], box[-1], box[-2])) if transpose else (share, box)
         index = tuple(slice(side.start, side.stop) for side in held[stacked:])
         pairs = [(out[at, ...], tensors[which]) for at, which in enumerate(held[0])] if stacked else [(out, tensors[0])]
-        copier.finish([copy for piece, tensor in pairs for copy in copier.start(piece, tensor, index)])
+        copier.finish(copier.start(Piece(own, view_of(tensor)[*index, ...]) for own, tensor in pairs))
         # A copy in flight holds its host buffer, so a loop that ran ahead would hold many at once.
         return jax.block_until_ready([jax.device_put(share, device) for device in shares.devices_of(box)])
 

@@ -1,13 +1,13 @@
 """Reads a safetensors file, and holds it to that format's rules. The safetensors package cannot give NumPy FP8."""
 
 import contextlib
-import io
+import functools
 import json
 import math
 import mmap
-import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +30,8 @@ _DTYPES = {kind: np.dtype(dtype) for kind, dtype in _TYPES.items()}
 _NAMES = {kind: dtype.name for kind, dtype in _DTYPES.items()}
 _BITS = {kind: 8 * dtype.itemsize for kind, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
-_POPULATE: dict[str, int] = (
-    {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE, "prot": mmap.PROT_READ}
-    if hasattr(mmap, "MAP_POPULATE")
-    else {"access": mmap.ACCESS_READ}
-)
+_MAP: ContextVar[Callable[[Path], mmap.mmap]] = ContextVar("map")
+_OPEN_FILES = 16
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit
 _MAX_RANK, _MAX_ELEMENTS = 64, 2**56  # What NumPy can describe, even if it is empty
@@ -84,44 +81,35 @@ class Tensor(NamedTuple):
         return self._replace(kind=kind or self.kind, shape=self.shape if shape is None else shape)
 
     def read(self) -> np.ndarray:
-        """All of a small tensor, for which a mapping would cost more than it saves."""
-        dtype, data = self.dtype, np.empty(self.end - self.begin, np.uint8)
-        with self._open() as stream:
-            stream.seek(self.begin)
-            if stream.readinto(data.data) < len(data):
-                raise self._moved()
-        return data.view(dtype).reshape(self.shape)
+        return self.mapped().copy()
 
-    def copy_to(self, out: np.ndarray, index: tuple[int | slice, ...]) -> int:
-        """`out[...] = self[index]`, and the bytes copied. It maps only the span that it needs, and then releases it."""
-        if not out.size:
-            return 0
-        first, strides, stride = self.begin, [], out.itemsize
-        for length, entry in zip(self.shape[::-1], index[::-1], strict=True):
-            taken = range(length)[entry]
-            first += stride * (taken.start if isinstance(taken, range) else taken)
-            strides += [stride * taken.step] if isinstance(taken, range) else []
-            stride *= length
-        span = out.itemsize + sum((length - 1) * step for length, step in zip(out.shape, strides[::-1], strict=True))
-        skipped, raw = first % mmap.ALLOCATIONGRANULARITY, f"u{out.itemsize}"  # NumPy copies its own dtypes fastest.
-        # One call is quicker than a fault for every page, but would read the other processes' columns too.
-        options = _POPULATE if span <= 2 * out.nbytes else {"access": mmap.ACCESS_READ}
-        with (
-            self._open() as stream,
-            mmap.mmap(stream.fileno(), skipped + span, offset=first - skipped, **options) as pages,
-        ):
-            np.copyto(out.view(raw), np.ndarray(out.shape, raw, pages, skipped, strides[::-1]))
-        return out.nbytes
+    def mapped(self) -> np.ndarray:
+        """A view of the file's pages. They stay mapped for as long as it lives."""
+        pages = _MAP.get(_map)(self.file)
+        if len(pages) != self.file_size:
+            raise _changed(self.file)
+        return np.ndarray(self.shape, self.dtype, pages, self.begin)
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[io.BufferedReader]:
-        with self.file.open("rb") as stream:
-            if os.fstat(stream.fileno()).st_size != self.file_size:
-                raise self._moved()
-            yield stream
 
-    def _moved(self) -> ValueError:
-        return self.error("is no longer in its place: the file has changed since it was opened")
+@contextlib.contextmanager
+def sharing_mappings() -> Iterator[None]:
+    """Within it, tensors of one file share a mapping. Mapping a file takes longer than reading a small tensor."""
+    token = _MAP.set(functools.lru_cache(_OPEN_FILES)(_map))
+    try:
+        yield
+    finally:
+        _MAP.reset(token)
+
+
+def _map(file: Path) -> mmap.mmap:
+    with file.open("rb") as stream:
+        if not stream.peek(1):
+            raise _changed(file)
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _changed(file: Path) -> ValueError:
+    return ValueError(f"{file}: the file has changed since it was opened. Open the folder again.")
 
 
 def read_header(file: Path) -> dict[str, Tensor]:

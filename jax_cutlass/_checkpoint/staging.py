@@ -1,10 +1,12 @@
 """Copies pieces of stored tensors into host buffers, on several threads."""
 
-import math
+import itertools
+import mmap
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -12,12 +14,17 @@ from tqdm.auto import tqdm
 from jax_cutlass._checkpoint.safetensors import Tensor
 from jax_cutlass._checkpoint.sources import Part
 
-PIECE_BYTES = 4 << 20
-"""What one thread maps and copies at a time."""
+PIECE_BYTES = 2 << 20
+"""About what one thread copies at a time."""
 QUIET_SECONDS, QUIET_BYTES = 2, 64 << 20
 _THREADS = min(8, os.cpu_count() or 1)
 
 Copies = list[Future[int]]
+
+
+class Piece(NamedTuple):
+    out: np.ndarray
+    values: np.ndarray
 
 
 class Copier:
@@ -36,49 +43,62 @@ class Copier:
         if self._bar is not None:
             self._bar.close()
 
-    def start(self, out: np.ndarray, data: Tensor | np.ndarray, index: tuple[int | slice, ...]) -> Copies:
-        """Starts `out[...] = data[index]`. The index has an entry for every axis."""
-        if isinstance(data, np.ndarray):
-            return [self._pool.submit(_assign, out, data[index])]
-        return [self._pool.submit(data.copy_to, *piece) for piece in _pieces(out, data, index)]
-
-    def start_window(self, out: np.ndarray, part: Part, matrix: tuple[int, ...], window: tuple[slice, slice]) -> Copies:
-        """The same for a window on one of a part's matrices. Where that passes its edge, `out` is left as it was."""
-        rows, columns = (range(length)[side] for length, side in zip(part.data.shape[-2:], window, strict=True))
-        out = out[: len(rows), : len(columns)]
-        if not part.interleaved:
-            return self.start(out, part.data, (*matrix, *window))
-        half = part.data.shape[-2] // 2
-        gates = len(range(rows.start, min(rows.stop, half)))
-        first_up = 2 * (rows.start + gates - half) + 1
-        gate, up = slice(2 * rows.start, 2 * (rows.start + gates), 2), slice(first_up, 2 * (rows.stop - half), 2)
-        copies = self.start(out[:gates], part.data, (*matrix, gate, window[1])) if gates else []
-        return copies + (self.start(out[gates:], part.data, (*matrix, up, window[1])) if gates < len(rows) else [])
+    def start(self, pieces: Iterable[Piece]) -> Copies:
+        copies, task, nbytes = [], [], 0
+        for piece in itertools.chain.from_iterable(map(_cut, pieces)):
+            task.append(piece)
+            if (nbytes := nbytes + piece.out.nbytes) >= PIECE_BYTES // 2:
+                copies.append(self._pool.submit(copy, task))
+                task, nbytes = [], 0
+        return [*copies, self._pool.submit(copy, task)]
 
     def finish(self, copies: Copies) -> None:
-        for copy in copies:
-            nbytes = copy.result()
+        for future in copies:
+            nbytes = future.result()
             if self._bar is not None:
                 self._bar.update(nbytes)
 
 
-def _assign(out: np.ndarray, values: np.ndarray) -> int:
-    out[...] = values
-    return out.nbytes
+def view_of(data: Tensor | np.ndarray) -> np.ndarray:
+    return data.mapped() if isinstance(data, Tensor) else data
 
 
-def _pieces(out: np.ndarray, tensor: Tensor, index: tuple[int | slice, ...]) -> Iterator[tuple[np.ndarray, Any]]:
-    """Cuts a copy along its first sliced axes."""
-    sliced = [(axis, entry) for axis, entry in enumerate(index) if isinstance(entry, slice)]
-    if not sliced or out.nbytes <= PIECE_BYTES:
-        yield out, index
-        return
-    axis, entry = sliced[0]
-    indices, before, after = range(tensor.shape[axis])[entry], index[:axis], index[axis + 1 :]
-    count = PIECE_BYTES // (math.prod(out.shape[1:]) * out.itemsize)
-    for at in range(0, len(indices), max(count, 1)):
-        if count:
-            run = indices[at : at + count]
-            yield out[at : at + count], (*before, slice(run.start, run.stop, run.step), *after)
-        else:
-            yield from _pieces(out[at], tensor, (*before, indices[at], *after))
+def window_pieces(out: np.ndarray, part: Part, matrix: tuple[int, ...], window: tuple[slice, slice]) -> Iterator[Piece]:
+    """For a window on one of a part's matrices. Where that passes its edge, `out` is left as it was."""
+    rows, columns = window
+    stored = view_of(part.data)[*matrix, :, columns]
+    start, stop, _ = rows.indices(len(stored))
+    for run in (stored[::2], stored[1::2]) if part.interleaved else (stored,):
+        values = run[max(start, 0) : max(stop, 0)]
+        yield Piece(out[: len(values), : values.shape[1]], values)
+        out, start, stop = out[len(values) :], start - len(run), stop - len(run)
+
+
+def copy(pieces: list[Piece]) -> int:
+    """Returns the bytes copied."""
+    for out, values in pieces:
+        raw = f"u{out.itemsize}"  # NumPy copies its own dtypes fastest.
+        np.copyto(out.view(raw), values.view(raw))
+        _unmap(values)
+    return sum(piece.out.nbytes for piece in pieces)
+
+
+def _unmap(values: np.ndarray) -> None:
+    """Pages that have been read count as the process's memory until they are unmapped. They stay in the page cache."""
+    tensor: Any = values if isinstance(values.base, mmap.mmap) else values.base
+    if values.size and isinstance(pages := getattr(tensor, "base", None), mmap.mmap) and sys.platform != "win32":
+        origin = np.frombuffer(pages, np.uint8, 0).ctypes.data
+        begin, end = (address - origin for address in np.lib.array_utils.byte_bounds(values))
+        begin -= begin % mmap.PAGESIZE
+        pages.madvise(mmap.MADV_DONTNEED, begin, end - begin)
+
+
+def _cut(piece: Piece) -> Iterator[Piece]:
+    """Along its first axes."""
+    out, values = piece
+    if out.nbytes <= PIECE_BYTES:
+        yield piece
+    elif count := PIECE_BYTES * len(out) // out.nbytes:
+        yield from (Piece(out[at : at + count], values[at : at + count]) for at in range(0, len(out), count))
+    else:
+        yield from (small for row in map(Piece, out, values) for small in _cut(row))

@@ -12,7 +12,7 @@ from processes import PROCESSES, run_processes
 from product_oracle import assert_close
 
 import jax_cutlass as jc
-from jax_cutlass._checkpoint.safetensors import Tensor
+from jax_cutlass._checkpoint import staging
 
 
 def test_each_process_reads_only_its_share(tmp_path):
@@ -26,9 +26,9 @@ def work(address, rank, folder):
         address, PROCESSES, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     mesh = jax.make_mesh((PROCESSES, 2), ("process", "local"))
-    checkpoint, copied, copy_to = jc.load_checkpoint(folder), [], Tensor.copy_to
+    checkpoint, copied, copy = jc.load_checkpoint(folder), [], staging.copy
     want = layers.gpt_oss(np.random.default_rng(0), 4, 64, 64)[2].mT
-    Tensor.copy_to = lambda *arguments: copied.append(count := copy_to(*arguments)) or count
+    staging.copy = lambda pieces: copied.append(count := copy(pieces)) or count
     whole = jax.jit(
         lambda a: a if isinstance(a, jax.Array) else a.dequantize(), out_shardings=NamedSharding(mesh, jax.P())
     )

@@ -1,7 +1,10 @@
 """`read` and `shape`: stacking, transposing, sharding and dequantizing, and what they cost."""
 
 import functools
+import re
+import sys
 import tracemalloc
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +16,8 @@ from jax.sharding import AxisType, NamedSharding
 from product_oracle import assert_close
 
 import jax_cutlass as jc
+from benchmarks import loading
 from jax_cutlass._checkpoint import matrices, staging
-from jax_cutlass._checkpoint.safetensors import Tensor
 
 P = jax.P
 KERNEL_FORMATS = {
@@ -152,8 +155,8 @@ def test_a_read_can_go_to_host_memory(tmp_path):
 
 def test_each_byte_is_read_once_however_many_devices_hold_it(tmp_path, monkeypatch):
     checkpoint, names, _ = experts(tmp_path, [layers.mxfp4] * 4)
-    copied, copy_to = [], Tensor.copy_to
-    monkeypatch.setattr(Tensor, "copy_to", lambda *arguments: copied.append(count := copy_to(*arguments)) or count)
+    copied, copy = [], staging.copy
+    monkeypatch.setattr(staging, "copy", lambda pieces: copied.append(count := copy(pieces)) or count)
     got = checkpoint.read(names, sharding=NamedSharding(mesh_of(), P("a", None, "c")))
     assert sum(copied) == got.nbytes
 
@@ -191,9 +194,26 @@ def test_only_a_long_read_shows_progress(tmp_path, monkeypatch, capsys, name):
     assert not out and "e.0.weight and 1 more" in err and "B/s" in err
 
 
-def test_a_file_that_has_changed_is_not_mapped(tmp_path):
+def mapped_kilobytes(file):
+    """For each mapping of it."""
+    return [
+        *map(int, re.findall(rf"{re.escape(str(file))}\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text()))
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pages_are_unmapped_as_they_are_copied(tmp_path, monkeypatch):
+    file = write(tmp_path, {"x": ones(16, 512, 1024)}) / "model.safetensors"
+    held, finish = [], staging.Copier.finish
+    monkeypatch.setattr(staging.Copier, "finish", lambda *given: finish(*given) or held.extend(mapped_kilobytes(file)))
+    assert jc.load_checkpoint(tmp_path)["x"].nbytes == 32 << 20
+    assert len(held) == 1 and held[0] < 16 << 10 and not mapped_kilobytes(file)
+
+
+@pytest.mark.parametrize("content", [b"", b"shorter"])
+def test_a_file_that_has_changed_is_not_mapped(tmp_path, content):
     checkpoint, names, _ = experts(tmp_path, [layers.mxfp4] * 2, 32, 32)
-    (tmp_path / "model.safetensors").write_bytes(b"")
+    (tmp_path / "model.safetensors").write_bytes(content)
     with pytest.raises(ValueError, match="the file has changed since it was opened"):
         checkpoint.read(names)
 
@@ -236,3 +256,9 @@ def test_an_uneven_share_is_refused(tmp_path):
     checkpoint = jc.load_checkpoint(write(tmp_path, fp8_layer(scale=ones(1, 1)), **FP8))
     with pytest.raises(ValueError, match=r"does not divide the result's shape, \(3, 8, 128\)"):
         checkpoint.read(["a.weight"] * 3, sharding=NamedSharding(mesh_of(), P("a")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_benchmark_reads_back_what_it_wrote(tmp_path):
+    layer = loading.gptq_layer(np.random.default_rng(0), experts=1)
+    assert " in 6 reads" in loading.measure(tmp_path, layer, loading.write(tmp_path, layer, 0.003))
