@@ -24,7 +24,7 @@ from benchmarks.case import COLD_BYTES, MAX_COPIES
 from benchmarks.checks import row_error
 from jax_cutlass._core.extension import unavailable_reason
 from jax_cutlass._cuda import multiply
-from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
+from jax_cutlass._cuda.plans import streamer, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
@@ -52,16 +52,23 @@ def _operand_sets(sizes: Sizes) -> list[Operands]:
         shared["group_sizes"] = jnp.asarray(models.group_sizes(models.Model(m, k, n, g, top_k=1)))
     if sizes.pairing == "fp8 both":
         shared["x"] = jc.quantize_fp8(shared["x"], block=(1, 128))
-    first = _weight(0, (g, k, n), sizes.pairing)
+    first = _weight(0, sizes)
     copies = min(MAX_COPIES, COLD_BYTES // first.nbytes + 1)
-    return [shared | {"w": _weight(seed, (g, k, n), sizes.pairing)} for seed in range(copies)]
+    return [shared | {"w": _weight(seed, sizes)} for seed in range(copies)]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _weight(seed: int, shape: tuple[int, int, int], format: str) -> Any:
-    w = jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
-    w = jc.quantize_int4(w) if format == "int4" else jc.quantize_fp8(w) if "fp8" in format else w
-    return w if format == "kn" else w.mT
+_QUANTIZERS: dict[str, Callable[[Array], Any]] = {
+    "fp8": jc.quantize_fp8,
+    "int4": jc.quantize_int4,
+    **{name: functools.partial(jc.quantize_fp4, format=name) for name in ("mxfp4", "nvfp4")},
+}
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _weight(seed: int, sizes: Sizes) -> Any:
+    w = jax.random.normal(jax.random.key(seed), (sizes.groups, sizes.k, sizes.n), jnp.bfloat16)
+    w = _QUANTIZERS[sizes.w.name](w) if sizes.is_quantized else w
+    return w.mT if sizes.transpose_w else w
 
 
 def _checked_stream(plan: StreamerPlan, sets: list[Operands], expected: Array) -> Stream:
@@ -107,7 +114,7 @@ def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, fl
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
-    formats = sorted({variant.pairing for variant in variants.STREAMER})
+    formats = ["kn", "nk", "fp8 both", *_QUANTIZERS]
     parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
     args = parser.parse_args()

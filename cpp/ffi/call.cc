@@ -119,12 +119,14 @@ void Call::pass(Arguments& arguments, std::string_view name, int place, bool is_
 
 void Call::run(std::span<Arguments> launches) const {
   refuse_overlaps(launches);
-  std::vector<Launch> ready;
+  std::vector<std::pair<Launch, Overlap>> ready;
   for (Arguments& arguments : launches) {
-    ready.push_back(read_launch(arguments));
+    const int overlap = arguments.integer_or("overlap", 0);
+    require(overlap >= 0 && overlap <= (ready.empty() ? 0 : int(Overlap::kAllButRows)), "this launch cannot overlap");
+    ready.emplace_back(read_launch(arguments), Overlap(overlap));
     arguments.refuse_the_rest();
   }
-  for (const Launch& launch : ready) launch(stream);
+  for (const auto& [launch, overlap] : ready) launch({stream.handle, stream.device, overlap});
 }
 
 Arguments arguments_from(xla::ffi::Dictionary attributes) {

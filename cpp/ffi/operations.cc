@@ -1,5 +1,6 @@
 #include "ffi/operations.h"
 
+#include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "kernels/routing/routing.h"
 #include "kernels/tiled/tiled.h"
@@ -27,6 +28,14 @@ Launch read_quantize(Arguments& a) {
                             .scales = a.optional_result("scales"),
                             .transposed_values = a.optional_result("transposed_values"),
                             .transposed_scales = a.optional_result("transposed_scales")});
+}
+
+Launch read_quantize_rows(Arguments& a) {
+  return launch_of(QuantizeRows{.a = a.operand("a"), .values = a.result("values"), .scales = a.result("scales")});
+}
+
+Launch read_dequantize(Arguments& a) {
+  return launch_of(Dequantize{.w = read_factor(a, "w", "w"), .out = a.result("out")});
 }
 
 Launch read_choose_experts(Arguments& a) {
@@ -66,7 +75,7 @@ Launch read_combine(Arguments& a) {
 constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"product", read_product},   {"weight_gradient", read_weight_gradient}, {"multi_product", read_multi_product},
     {"quantize", read_quantize}, {"choose_experts", read_choose_experts},   {"route", read_route},
-    {"combine", read_combine},
+    {"combine", read_combine},   {"quantize_rows", read_quantize_rows},     {"dequantize", read_dequantize},
 };
 
 }  // namespace

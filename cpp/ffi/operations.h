@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "ffi/arguments.h"
+#include "kernels/formats/format.h"
 
 namespace jax_cutlass::ffi {
 
@@ -11,6 +12,9 @@ using Launch = std::function<void(Stream)>;
 
 // The one that the attribute "operation" names.
 Launch read_launch(Arguments& arguments);
+
+// `role` is "x" or "w". A weight's second part is stored as the first is.
+Factor read_factor(Arguments& a, const std::string& name, const std::string& role);
 
 Launch read_product(Arguments& arguments);
 Launch read_weight_gradient(Arguments& arguments);

@@ -8,17 +8,6 @@
 namespace jax_cutlass::ffi {
 namespace {
 
-// `role` is "x" or "w". A weight's second part is stored as the first is.
-Factor read_factor(Arguments& a, const std::string& name, const std::string& role) {
-  const Format format = a.choice<Format>(role + "_format", kFormatNames);
-  return {.format = format,
-          .values = name == role ? a.operand(name) : a.optional_operand(name),
-          .scales = a.optional_operand(name + "_scales"),
-          .zero_points = a.optional_operand(name + "_zero_points"),
-          .block_rows = a.integer_or(role + "_block_rows", kFp8Block),
-          .group_size = a.integer_or(role + "_group_size", 0)};
-}
-
 std::optional<Activation> read_activation(Arguments& a) {
   if (!a.has("function")) return std::nullopt;
   Activation activation{.function = a.text("function"), .gated = a.flag("gated"), .parameters = {}};
@@ -68,6 +57,17 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
 }
 
 }  // namespace
+
+Factor read_factor(Arguments& a, const std::string& name, const std::string& role) {
+  const Format format = a.choice<Format>(role + "_format", kFormatNames);
+  return {.format = format,
+          .values = name == role ? a.operand(name) : a.optional_operand(name),
+          .scales = a.optional_operand(name + "_scales"),
+          .zero_points = a.optional_operand(name + "_zero_points"),
+          .block_rows = a.integer_or(role + "_block_rows", kFp8Block),
+          .group_size = a.integer_or(role + "_group_size", 0),
+          .channel_scales = a.optional_operand(name + "_channel_scales")};
+}
 
 Launch read_product(Arguments& a) {
   const Tensor d_pre = a.optional_result("d_pre");

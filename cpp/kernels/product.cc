@@ -28,13 +28,16 @@ void check_weights(const Product& p, const Factor& w) {
   // Hopper's large kernel pads its result to multiples of 8, and TMA stands in for the channels that FP8 then lacks.
   if (is_fp8(w.format) && ceil_div<int64_t>(w.values.rows(), 8) * 8 == channels) channels = w.values.rows();
   require(p.transpose_w || w.format == Format::kFloat, "quantized weights must have k last");
-  require(w.format != Format::kFp8 || w.block_rows == kFp8Block, "FP8 weights need blocks of 128 x 128");
+  require(w.format != Format::kFp8 || w.channel_scales || w.block_rows == kFp8Block,
+          "FP8 weights need blocks of 128 x 128, or a scale for each channel");
+  require(!(w.channel_scales || is_4_bit(w.format)) || !(p.w_rest || p.d_pre), "a gradient takes no such weights");
   p.transpose_w ? w.check(p.element, p.num_groups(), channels, k) : w.check(p.element, p.num_groups(), k, channels);
 }
 
 void check_factors(const Product& p) {
   const Format x = p.x.format, w = p.w.format;
   require(x == Format::kFloat ? w != Format::kPlainFp8 : is_fp8(x) && x == w, "no kernel multiplies these formats");
+  require(!p.x.channel_scales, "only weights have channel scales");
   p.x.check(p.element, 1, p.x.values.rows(), p.x.values.columns());
   require(!p.w_rest || p.x.values.columns() % 2 == 0, "weights in two parts need an even k");
   check_weights(p, p.w);
@@ -43,7 +46,8 @@ void check_factors(const Product& p) {
   if (!second) return;
   require(second.format == w && second.values.dtype == p.w.values.dtype && second.values.rows() == p.w.values.rows() &&
               second.scales.dtype == p.w.scales.dtype && second.group_size == p.w.group_size &&
-              bool(second.zero_points) == bool(p.w.zero_points),
+              bool(second.zero_points) == bool(p.w.zero_points) &&
+              bool(second.channel_scales) == bool(p.w.channel_scales),
           "the two weights of a pair must be stored alike");
   check_weights(p, second);
 }

@@ -59,6 +59,10 @@ struct Product {
   // The up half, or else the rest along k.
   const Factor& second_w() const { return w_up ? w_up : w_rest; }
 
+  // The weight that has the up half, or else all the channels, and the first of them.
+  const Factor& up_w() const { return w_up ? w_up : w; }
+  int first_up_channel() const { return has_joined_halves() ? columns() : 0; }
+
   // The up half of the bias, wherever it lies, or all of a bias that has no halves.
   Tensor second_bias() const;
 

@@ -5,7 +5,7 @@ from jax_cutlass._core.choice import FallbackWarning
 from jax_cutlass._core.collectives import vary_together
 from jax_cutlass._core.explain import explain
 from jax_cutlass._core.kernel import Composite, Implementation, Kernel, unless_16_bit
-from jax_cutlass._core.primitive import launch, products_saveable
+from jax_cutlass._core.primitive import inlined, launch, products_saveable
 from jax_cutlass._core.sharding import on_shards, spec_of
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Implementation",
     "Kernel",
     "explain",
+    "inlined",
     "launch",
     "on_shards",
     "products_saveable",

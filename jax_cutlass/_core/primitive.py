@@ -1,9 +1,10 @@
 """The one JAX primitive behind every operation. A `Kernel` record supplies each of its rules."""
 
+import contextvars
 import functools
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,15 +33,31 @@ _UNSEEN_MESH = (
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
+_inlining = contextvars.ContextVar("inlining", default=False)
+
+
 def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
     """Runs `kernel` under any JAX transformation. No operand may be sharded over an explicit mesh axis."""
     leaves, tree = jax.tree.flatten(vary_together(operands))
     shapes = abstract_operands(tree, leaves)
     if kernel.implementation == "cutlass" and (reason := kernel.refusal(shapes)):
         raise ValueError(f'implementation="cutlass" cannot run {kernel.name}: {reason}.')
+    if _inlining.get():
+        choice = choose(kernel, shapes, on_cuda=True, auto_sharded=False)
+        if choice.implementation == "cutlass" and not (choice.obstacle or kernel.warning):
+            return kernel.cuda(operands)
     return jax.tree.unflatten(
         jax.tree.structure(kernel.results(shapes)), kernel_p.bind(*leaves, kernel=kernel, tree=tree)
     )
+
+
+def inlined(steps: Callable[[Operands], Any], operands: Operands) -> Any:
+    """`steps(operands)` while lowering for CUDA, with each launch that takes the kernels replaced by its body."""
+    token = _inlining.set(True)
+    try:
+        return steps(operands)
+    finally:
+        _inlining.reset(token)
 
 
 def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
@@ -81,7 +98,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: Py
         _warn_once_per_program(ctx, UserWarning(kernel.warning))
     if auto_sharded and mesh.empty and choice.implementation == "cutlass":
         _warn_once_per_program(ctx, UserWarning(_UNSEEN_MESH))
-    body = kernel.cuda if choice.implementation == "cutlass" else kernel.portable
+    joins_steps = isinstance(kernel, Composite) and on_cuda and not auto_sharded
+    body = kernel.cuda if choice.implementation == "cutlass" or joins_steps else kernel.portable
     # The body is local to a device. Hiding which manual axes vary spares its loops from casting their carries.
     ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in])
     with jax.sharding.use_abstract_mesh(mesh):

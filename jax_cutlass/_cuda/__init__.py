@@ -5,6 +5,7 @@ bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 """
 
 from jax_cutlass._cuda.call import TARGETS
+from jax_cutlass._cuda.chain import in_one_call
 from jax_cutlass._cuda.dtypes import term_dtype
 from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.plans.choose import beats_xla
@@ -24,6 +25,7 @@ __all__ = [
     "choose_experts",
     "combine",
     "fuses_activation",
+    "in_one_call",
     "multi_product",
     "multiply",
     "quantize",

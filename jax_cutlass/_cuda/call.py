@@ -1,7 +1,8 @@
 """Emits the custom call that `cpp/ffi/call.h` reads, which enqueues one launch or several."""
 
+import contextvars
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -53,8 +54,15 @@ class Result:
     name: str
 
 
+recorder: contextvars.ContextVar[Callable[[Launch], dict[str, Array]] | None]
+recorder = contextvars.ContextVar("recorder", default=None)
+"""If there is one, it stands in for `call`."""
+
+
 def call(*launches: Launch) -> dict[str, Array]:
     """Enqueues the launches in order, and returns the last one's results. The others' are scratch."""
+    if record := recorder.get():
+        return record(*launches)
     last = launches[-1]
     operands = {
         (launch, name): operand

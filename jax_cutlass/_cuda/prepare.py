@@ -13,7 +13,7 @@ from jax_cutlass._core.rows import group_edges, in_range, iota, sizes_or_equal
 from jax_cutlass._cuda.dtypes import element_of
 from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
-from jax_cutlass._cuda.quantize import as_fp8, quantize
+from jax_cutlass._cuda.quantize import as_fp8, dequantize, quantize
 from jax_cutlass._formats import FLOAT, FP8, PLAIN_FP8, Quantized, format_of, halves, is_float
 from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK
 from jax_cutlass._product import Product, ProductOperands
@@ -25,7 +25,11 @@ def prepare(product: Product, operands: ProductOperands, gpu: Gpu) -> tuple[Prod
     if format_of(w) == PLAIN_FP8 and not gpu.runs_hopper_code:
         note("on copies widened to 16 bits")
         x, w = (factor.astype(element_of(x, product.out_dtype)) for factor in (x, w))
-    if product.quantize or format_of(w) != FLOAT:
+    if _needs_float_copy(product, w):
+        note("on a dequantized copy of w")
+        w = jax.tree.map(lambda part: dequantize(part, x.dtype), w, is_leaf=lambda part: isinstance(part, Quantized))
+        product = dataclasses.replace(product, transpose_w=False)
+    elif product.quantize or format_of(w) != FLOAT:
         w, product = _k_last(product, x, w), dataclasses.replace(product, transpose_w=True)
     if format_of(w) == FP8 and product.has_two_parts(w) and not gpu.runs_hopper_code:
         w = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *w)  # Both were just made, from whole blocks.
@@ -62,7 +66,9 @@ def factor_buffers(product: Product, x: Any, w: Any, multiple: int) -> dict[str,
 
     buffers: dict[str, Array | None] = {}
     for name, factor in ({"x": x} | weights).items():
-        values, others = factor._buffers() if isinstance(factor, Quantized) else (factor, {})
+        values, others = factor, {}
+        if isinstance(factor, Quantized):
+            values, others = factor._buffers() if name == "x" else factor._weight_buffers()
         # A 16-bit x must be as long as the padded rows of FP8 weights.
         buffers[name] = pad(values, 16 if format_of(w).is_fp8 else 8)
         buffers |= {f"{name}_{leaf}": array for leaf, array in others.items()}
@@ -76,6 +82,12 @@ def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
         attributes[f"{role}_format"] = format_of(factor).name
         attributes |= {f"{role}_{name}": value for name, value in own.items()}
     return attributes
+
+
+def _needs_float_copy(product: Product, w: Any) -> bool:
+    """Whether this is a gradient, which sums over the channels of a weight that cannot be stored that way."""
+    first, axis = halves(w)[0], -1 if product.transpose_w else -2
+    return isinstance(first, Quantized) and first.contract_axis != axis and not first._transposes
 
 
 def _k_last(product: Product, x: Any, w: Any) -> Any:
@@ -92,7 +104,7 @@ def _k_last(product: Product, x: Any, w: Any) -> Any:
         parts = tuple(quantize(part, WEIGHT_BLOCK, (axis,))[0] for part in parts)
     elif not isinstance(first, Quantized):
         note("on a transposed copy of w, since FP8 needs k last", when=not product.transpose_w)
-    elif has_uneven_parts or (first.contract_axis != axis and not format_of(first).transposes):
+    elif has_uneven_parts:
         note("on a dequantized copy of w")
         parts = tuple(part.dequantize(x.dtype) for part in parts)
     elif first.contract_axis != axis:

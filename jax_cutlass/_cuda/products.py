@@ -57,6 +57,7 @@ def sizes_of(product: Product, operands: ProductOperands) -> Sizes:
         has_unique_scatter=operands.scatter is not None and product.unique_indices,
         has_c=operands.c is not None,
         has_float32_out=product.out_dtype != element_of(x, product.out_dtype),
+        is_float16=element_of(x, product.out_dtype) == jnp.float16,
     )
 
 

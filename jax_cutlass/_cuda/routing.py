@@ -36,19 +36,20 @@ def route_blocks(num_slots: int) -> int:
 
 
 def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array, Array, Array]:
-    """`(order, tokens, position, group_sizes)` for flat ids. An id that names no expert has position -1."""
+    """`(order, tokens, position, group_sizes)`. `position` is shaped like the ids, and is -1 for one of no expert."""
+    shape, expert_ids = expert_ids.shape, expert_ids.ravel()
     if num_experts > MAX_COUNTED_EXPERTS:
         note(f"XLA's sort, for more than {MAX_COUNTED_EXPERTS} experts")
         _, order, edges = sort_rows(expert_ids, num_experts)
         places = jnp.arange(len(order), dtype=jnp.int32)
         position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
-        return order, order // top_k, position, jnp.diff(edges)
+        return order, order // top_k, position.reshape(shape), jnp.diff(edges)
     note(f"counting sort, {'one launch' if route_blocks(len(expert_ids)) == 1 else 'two launches'}")
     slots = ShapeDtypeStruct(expert_ids.shape, jnp.int32)
     shapes = {
         "order": slots,
         "tokens": slots,
-        "position": slots,
+        "position": ShapeDtypeStruct(shape, jnp.int32),
         "group_sizes": ShapeDtypeStruct((num_experts,), jnp.int32),
         "histograms": ShapeDtypeStruct((route_blocks(len(expert_ids)), num_experts + 1), jnp.int32),
     }

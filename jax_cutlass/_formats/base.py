@@ -16,6 +16,9 @@ from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, 
 from jax_cutlass._formats.format import Format
 from jax_cutlass._formats.indexing import leading_key, take
 
+WHOLE_CHANNEL = 2**30
+"""A group size that no k reaches."""
+
 
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A dataclass field that belongs to the pytree's structure."""
@@ -198,6 +201,10 @@ class Quantized(abc.ABC):
     @abc.abstractmethod
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
         """The values, and the other tensors of a `Factor` in C++."""
+
+    def _weight_buffers(self) -> tuple[Array, dict[str, Array | None]]:
+        """The same, for a stack of weights."""
+        return self._buffers()
 
     @abc.abstractmethod
     def _attributes(self) -> dict[str, int]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
-from jax_cutlass._formats.base import Quantized, ceil_div, dtypes, pad_to, static
+from jax_cutlass._formats.base import WHOLE_CHANNEL, Quantized, ceil_div, dtypes, pad_to, static
 from jax_cutlass._formats.format import FP8
 
 Block = tuple[int, int | None]
@@ -93,8 +93,11 @@ class Fp8Array(Quantized):
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
         return self.values_v1, {"scales": self.scales_v1}
 
+    def _weight_buffers(self) -> tuple[Array, dict[str, Array | None]]:
+        return self._buffers() if self.block[1] else (self.values_v1, {"channel_scales": self.scales_v1[:, 0]})
+
     def _attributes(self) -> dict[str, int]:
-        return {"block_rows": self.block[0]}
+        return {"block_rows": self.block[0]} | ({} if self.block[1] else {"group_size": WHOLE_CHANNEL})
 
     def _leading(self) -> tuple[int, ...]:
         return self.values_v1.shape[:-2]

@@ -14,13 +14,12 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import nibbles
-from jax_cutlass._formats.base import ceil_div, static
+from jax_cutlass._formats.base import WHOLE_CHANNEL, ceil_div, static
 from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
 
 _MIDDLE = 8
-_WHOLE_CHANNEL = 2**30  # A group size that no k reaches
 
 
 @jax.tree_util.register_dataclass
@@ -129,7 +128,7 @@ class Int4Array(Nibbles):
         return packed, {"scales": scales, "zero_points": zero_points}
 
     def _attributes(self) -> dict[str, int]:
-        return {"group_size": self.group_size or _WHOLE_CHANNEL}
+        return {"group_size": self.group_size or WHOLE_CHANNEL}
 
     def _in_stored_dtypes(self) -> Self:
         scale_dtype = self.scales_v1.dtype if self.scales_v1.dtype in (jnp.bfloat16, jnp.float16) else jnp.float32

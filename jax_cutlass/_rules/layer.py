@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jax_cutlass import _cuda
 from jax_cutlass._core import Composite, launch, unless_16_bit, vary_together
 from jax_cutlass._core.rows import in_range, iota
 from jax_cutlass._rules.layer_forward import Experts, Options, Tokens, fused, unfused
@@ -50,6 +51,9 @@ class Layer(Composite[LayerOperands]):
 
     def steps(self, operands: LayerOperands) -> Array:
         return fused(self.options, *operands, keep=False)[0]
+
+    def cuda(self, operands: LayerOperands) -> Array:
+        return _cuda.in_one_call(self.steps, operands)
 
     def value_and_jvp(self, operands: LayerOperands, tangents: LayerOperands) -> tuple[Array, Array]:
         y, residuals = fused(self.options, *operands, keep=True)

@@ -49,8 +49,7 @@ class Route(Kernel[RouteOperands]):
         return Routes(order, order // _top_k(operands), position.reshape(operands.expert_ids.shape), jnp.diff(edges))
 
     def cuda(self, operands: RouteOperands) -> Routes:
-        routes = Routes(*_cuda.route(operands.expert_ids.ravel(), self.num_experts, _top_k(operands)))
-        return routes._replace(position=routes.position.reshape(operands.expert_ids.shape))
+        return Routes(*_cuda.route(operands.expert_ids, self.num_experts, _top_k(operands)))
 
 
 def _top_k(operands: RouteOperands) -> int:

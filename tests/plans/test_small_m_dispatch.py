@@ -101,7 +101,7 @@ def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize,
 
 
 def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
-    for m, n, pairing in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "int4"]):
+    for m, n, pairing in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "nibbles"]):
         plan = wgmma_streamer.plan(Sizes(m, 16384, n).with_pairing(pairing), H100)
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
         assert 0.6 * H100.multiprocessors <= blocks <= plan.variant.resident_blocks * H100.multiprocessors, (m, n, plan)

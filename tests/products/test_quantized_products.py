@@ -1,4 +1,4 @@
-"""FP8 and INT4 products and their gradients against the float64 oracle, on every implementation."""
+"""FP8 and 4-bit products and their gradients against the float64 oracle, on every implementation."""
 
 import functools
 
@@ -37,6 +37,11 @@ PROBLEMS = [
     Problem(90, 331, 43, 5, "int4 g96 gather unique fp16 scales16"),
     Problem(90, 600, 48, 5, "int4 g0 zeros"),
     Problem(90, 328, 48, 5, "int4 g64 order zeros gather offset"),
+    Problem(900, 424, 328, 4, "mxfp4 out32"),
+    Problem(300, 400, 136, 6, f"nvfp4 apart {EVERYTHING} scatter"),
+    Problem(90, 331, 43, 5, "mxfp4 gather unique fp16"),
+    Problem(900, 400, 328, 4, "fp8 channel x8 token gather bias"),
+    Problem(300, 272, 136, 6, f"fp8 channel {EVERYTHING} scatter"),
 ]
 EMPTY = [
     Problem(*sizes, features)
@@ -95,7 +100,11 @@ def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", [v for v in STREAMER if v.pairing not in ("kn", "nk")], ids=tile_of)
 def test_every_streamer_variant_and_partition(variant, poison_memory):
-    formats = {"fp8": ["fp8"], "fp8 both": ["fp8 x8"], "int4": ["int4 g32 zeros scales32", "int4 fp16"]}
+    formats = {
+        "fp8": ["fp8", "fp8 channel"],
+        "fp8 both": ["fp8 x8", "fp8 channel x8 token"],
+        "nibbles": ["int4 g32 zeros scales32", "int4 fp16", "mxfp4 fp16", "nvfp4 apart"],
+    }
     plans = partitions(variant)
     for features in formats[variant.pairing]:
         sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
@@ -108,8 +117,11 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
     """Rings wrap around, tiles are partial along every dimension, and each of INT4's loops runs."""
     plans = partitions(variant)
     grouped, dense = {
-        "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 x8"]),
-        "int4": (["int4 g96 zeros scales32", "int4 g32"], ["int4 g384", "int4 zeros fp16 scales16"]),
+        "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 channel x8 token"]),
+        "nibbles": (
+            ["int4 g96 zeros scales32", "int4 g32", "mxfp4", "nvfp4 apart"],
+            ["int4 g384", "int4 zeros fp16 scales16"],
+        ),
     }[variant.pairing]
     k, n = 14 * 128 - 48, variant.channels + 24
     for features in grouped:
@@ -119,9 +131,9 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in WGMMA if v.pairing == "int4" and v.tokens >= 64], ids=tile_of)
-@pytest.mark.parametrize("features", ["int4", "int4 g32"])
-def test_a_tall_int4_tile_at_each_height(variant, features, poison_memory):
+@pytest.mark.parametrize("variant", [v for v in WGMMA if v.pairing == "nibbles" and v.tokens >= 64], ids=tile_of)
+@pytest.mark.parametrize("features", ["int4", "mxfp4"])
+def test_a_tall_4_bit_tile_at_each_height(variant, features, poison_memory):
     for quarters in range(1, 4):
         for rows in (quarters * variant.tokens // 4, quarters * variant.tokens // 4 + 1):
             check_streamer(Problem(rows, 256, 40, 1, features), partitions(variant)[:1], poison_memory, ["full"])
@@ -140,7 +152,7 @@ def test_a_tall_int4_tile_at_each_height(variant, features, poison_memory):
     ids=str,
 )
 def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
-    variant = next(v for v in WGMMA if problem.has(v.pairing.split()[0]))
+    variant = next(v for v in WGMMA if v.pairing == ("fp8 both" if problem.has("fp8") else "nibbles"))
     check_streamer(problem, partitions(variant), poison_memory, ("ragged", "wild"))
 
 

@@ -8,7 +8,8 @@ void decode(Instruction& in) {
     in.flow = name == "bra" ? Instruction::kBranch : Instruction::kExit;
   } else if (name == "trap") {
     in.action = [](Warp&, Lanes) { expect(false, "a trap"); };
-  } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg") {
+  } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg" ||
+             name == "griddepcontrol") {
     in.action = [](Warp&, Lanes) {};
   } else if (!(in.action = decode_barrier(in)) && !(in.action = decode_exchange(in)) &&
              !(in.action = decode_matrices(in)) && !(in.action = decode_tma(in)) && !(in.action = decode_memory(in)) &&

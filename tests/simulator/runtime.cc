@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
@@ -74,6 +75,14 @@ const Program& program_of(Kernel& kernel) {
 thread_local std::vector<Buffer> buffers;  // Those of the call that is running
 thread_local cudaLaunchConfig_t pushed;
 
+// XLA's threads flush them to zero, and a card does not.
+struct KeepSubnormals {
+  std::fenv_t callers;
+
+  KeepSubnormals() { std::fegetenv(&callers), std::fesetenv(FE_DFL_ENV); }
+  ~KeepSubnormals() { std::fesetenv(&callers); }
+};
+
 void launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments) {
   Kernel& kernel = kernels().at(stub);
   const Program& program = program_of(kernel);
@@ -81,7 +90,8 @@ void launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments
   const size_t shared_bytes = program.dynamic_shared_offset + config.dynamicSmemBytes;
   require(grid.x > 0 && grid.x <= INT_MAX && grid.y > 0 && grid.y < 65536 && grid.z == 1, "a bad grid");
   require(block.x % kLanes == 0 && block.x <= program.max_threads && block.y * block.z == 1, "a bad block");
-  const unsigned cluster_size = config.numAttrs ? config.attrs[0].val.clusterDim.x : program.cluster_size;
+  const bool sets_cluster = config.numAttrs && config.attrs[0].id == cudaLaunchAttributeClusterDimension;
+  const unsigned cluster_size = sets_cluster ? config.attrs[0].val.clusterDim.x : program.cluster_size;
   require(cluster_size <= kCards[ordinal].cluster_size && grid.x % cluster_size == 0, "a bad cluster");
   require(shared_bytes <= kDefaultSharedBytes || config.dynamicSmemBytes <= kernel.reserved_shared_bytes,
           "the shared memory was not reserved");
@@ -91,6 +101,7 @@ void launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments
   Launch launch{program, {grid.x, grid.y}, block.x, cluster_size, config.dynamicSmemBytes, {}, buffers};
   launch.parameters.resize(program.parameter_bytes);
   for (const auto& [offset, bytes] : program.parameters) std::memcpy(&launch.parameters[offset], *arguments++, bytes);
+  const KeepSubnormals keep;
   try {
     run(launch);
   } catch (const std::runtime_error& error) {

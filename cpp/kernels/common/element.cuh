@@ -16,11 +16,16 @@ using Float16 = cutlass::half_t;
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// Calls `function` with a value of the element type that `dtype` names.
-template <class Function>
+template <class Part>
+concept NeedsBFloat16 = Part::kNeedsBFloat16;
+
+// Calls `function` with a value of the element type that `dtype` names, if a kernel with this `Part` takes it.
+template <class Part = void, class Function>
 void with_element(DType dtype, Function function) {
   require(dtype == DType::kBFloat16 || dtype == DType::kFloat16, "operands must be bfloat16 or float16");
-  dtype == DType::kBFloat16 ? function(BFloat16{}) : function(Float16{});
+  if (dtype == DType::kBFloat16) return function(BFloat16{});
+  require(!NeedsBFloat16<Part>, "this kernel takes these weights only against bfloat16");
+  if constexpr (!NeedsBFloat16<Part>) function(Float16{});
 }
 
 // Rounds two numbers into one word, `low` at the lower address.

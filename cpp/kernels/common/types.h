@@ -47,10 +47,14 @@ struct Tensor {
   }
 };
 
+// How much a kernel may do before the one ahead of it has ended. arch/overlap.cuh has the rules.
+enum class Overlap : int { kNone, kSetup, kAllButRows };
+
 // Where a launch goes.
 struct Stream {
   cudaStream_t handle;
   int device;
+  Overlap overlap = Overlap::kNone;
 };
 
 // Launchers report failure by throwing, and the handler hands the message to XLA.

@@ -5,12 +5,14 @@
 
 namespace jax_cutlass {
 
-enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4 };
+enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4, kFp4 };
 
 // As calls spell them, in the same order.
-constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4"};
+constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4", "fp4"};
 
 constexpr bool is_fp8(Format format) { return format == Format::kPlainFp8 || format == Format::kFp8; }
+
+constexpr bool is_4_bit(Format format) { return format == Format::kInt4 || format == Format::kFp4; }
 
 constexpr int kFp8Block = 128;
 
@@ -18,17 +20,22 @@ constexpr int kFp8Block = 128;
 // lane.
 constexpr int kUnitChannels = 16, kUnitDepth = 32, kUnitBytes = 256;
 
+constexpr int kMxfp4Group = 32, kNvfp4Group = 16;
+
 // The tokens, or a stack of weights, with whatever turns their values into numbers. All but floats have k last.
 struct Factor {
   Format format;
   Tensor values;
 
-  // FP8: float32 `[groups, rows / 128, k / 128]`, or `[k / 128, rows]` if `block_rows` is 1.
-  // INT4: floats, `[groups, n / 16, k / group_size * 16]`.
+  // FP8: float32 `[groups, rows / 128, k / 128]`, or `[k / group_size, rows]` if `block_rows` is 1.
+  // 4 bits: `[groups, n / 16, k / group_size * 16]`. INT4's are floats, and FP4's bytes.
   Tensor scales;
   Tensor zero_points;  // INT4: bytes laid out like the scales, or absent for 8
   int block_rows;      // FP8: how many rows share a scale
-  int group_size;      // INT4: how much of k does
+  int group_size;      // How much of k does. For FP8, 0 stands for 128.
+
+  // A weight's float32 `[groups, n]`, or `[groups, 1]`, which multiply its sums. FP8 has these or `scales`.
+  Tensor channel_scales;
 
   explicit operator bool() const { return bool(values); }
 

@@ -1,36 +1,9 @@
 // Finds INT4 scales, and turns INT4 values into 16-bit MMA fragments.
 #pragma once
 
-#include "kernels/common/element.cuh"
-#include "kernels/formats/format.h"
+#include "kernels/formats/nibbles.cuh"
 
 namespace jax_cutlass {
-
-// How to read an INT4 weight's scales and zero points without a branch.
-struct Int4Scales {
-  int bytes;              // Of one scale
-  uint32_t selectors[2];  // They move a lane's two scales to the top of a word each.
-  bool is_float16, has_zero_points;
-  uint32_t units_per_group, reciprocal;
-
-  Int4Scales() = default;
-  explicit Int4Scales(const Factor& w)
-      : bytes(size_of(w.scales.dtype)),
-        selectors{bytes == 4 ? 0x3210u : 0x1044u, bytes == 4 ? 0x3210u : 0x3244u},
-        is_float16(w.scales.dtype == DType::kFloat16),
-        has_zero_points(w.zero_points),
-        units_per_group(w.group_size / kUnitDepth),
-        reciprocal(ceil_div(1u << 31, units_per_group)) {}
-
-  // The estimate is exact or one too large.
-  CUTLASS_DEVICE int group_of(uint32_t unit) const {
-    const uint32_t estimate = __umulhi(2 * unit, reciprocal);
-    return estimate - (estimate * units_per_group > unit);
-  }
-
-  // Where this lane's two channels are among a unit's 16.
-  static CUTLASS_DEVICE int own_pair() { return threadIdx.x % 32 / 4 * 2; }
-};
 
 // A lane's two channels of an INT4 unit, 8 apart: their scales, and what removes their zero points.
 template <class Element>
@@ -39,7 +12,7 @@ class Int4Group {
   Int4Group() = default;
 
   // Both point to this lane's pair, and must be readable even if there are no zero points.
-  CUTLASS_DEVICE Int4Group(const Int4Scales& format, const void* own_scales, const void* zero_points) {
+  CUTLASS_DEVICE Int4Group(const NibbleScales& format, const void* own_scales, const void* zero_points) {
     const char* pair = static_cast<const char*>(own_scales);
     const uint32_t low = *reinterpret_cast<const uint32_t*>(pair);
     const uint32_t high = *reinterpret_cast<const uint32_t*>(pair + (format.bytes & 4));
@@ -52,12 +25,12 @@ class Int4Group {
     offsets_[1] = __byte_perm(bytes, kBase, 0x5151);
   }
 
-  // Register `i` of the A fragment in `word`, less its zero point. That is exact, and is not yet scaled.
+  // Register `i`, less its zero point. That is exact, and is not yet scaled.
   CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i) const { return centred(word, i, offsets_[i % 2]); }
 
   static CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i, uint32_t offset) {
     uint32_t biased;  // `word & mask | base`, which the compiler would make two instructions.
-    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(biased) : "r"(word >> 4 * i), "n"(kBase));
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(biased) : "r"(word >> i % 4 * 4), "n"(kBase));
     return __hsub2(as_pair<Element>(biased), as_pair<Element>(offset));
   }
 
@@ -78,10 +51,11 @@ class Int4Scaler {
   Int4Scaler() = default;
 
   // A scale may have more bits than an element. In two parts it keeps them, until the weight is rounded.
-  CUTLASS_DEVICE explicit Int4Scaler(const Int4Group<Element>& group) : group_(group) {
+  CUTLASS_DEVICE Int4Scaler(const NibbleScales& format, const void* own_scales, const void* zero_points)
+      : group_(format, own_scales, zero_points) {
     CUTLASS_PRAGMA_UNROLL
     for (int channel = 0; channel < 2; ++channel) {
-      const float scale = channel ? group.scales.y : group.scales.x;
+      const float scale = channel ? group_.scales.y : group_.scales.x;
       high_[channel] = pack<Element>(scale, scale);
       const float rest = scale - unpack<Element>(high_[channel]).x;
       low_[channel] = pack<Element>(rest, rest);
@@ -106,18 +80,17 @@ class PlainInt4Scaler {
       : scales_(as_pair<Element>(*static_cast<const uint32_t*>(own_scales))) {}
 
   CUTLASS_DEVICE Pair<Element> operator()(uint32_t word, int i) const {
-    const auto scale = i % 2 ? scales_.y : scales_.x;
-    return __hmul2(Int4Group<Element>::centred(word, i, Int4Group<Element>::kSymmetric), Pair<Element>{scale, scale});
+    return __hmul2(Int4Group<Element>::centred(word, i, Int4Group<Element>::kSymmetric), twice(scales_, i % 2));
   }
 
  private:
   Pair<Element> scales_;
 };
 
-// What the loaders of 4-bit weights know of this format.
 struct Int4 {
-  static constexpr Format kFormat = Format::kInt4;
-  using Scales = Int4Scales;
+  static constexpr bool kUnitIsGroup = false, kNeedsBFloat16 = false;
+  static constexpr int kMostScaleBytes = 4, kPlainScaleBytes = 2;
+  static constexpr uint32_t kUncommonBits = 0;
   template <class Element>
   using Group = Int4Group<Element>;
   template <class Element>

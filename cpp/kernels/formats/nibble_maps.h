@@ -27,14 +27,16 @@ inline void describe_nibbles(NibbleMaps (&halves)[2], const Factor& w, const Fac
     halves[0].*map = make_unswizzled_map(gate, box.strips, box_columns);
     halves[1].*map = make_unswizzled_map(up, box.strips, box_columns);
   };
-  auto in_pairs = [](const Tensor& words) {
-    MatrixView view = MatrixView::of(words);
-    view.columns /= 2, view.element_bytes = 8;
+  auto joining = [](const Tensor& tensor, int count) {
+    MatrixView view = MatrixView::of(tensor);
+    view.columns /= count, view.element_bytes *= count;
     return view;
   };
   const auto view = MatrixView::of;
-  describe(&NibbleMaps::values, in_pairs(w.values), in_pairs(second.values), box.units * kUnitColumns);
-  describe(&NibbleMaps::scales, view(w.scales), view(second.scales), box.groups * kUnitChannels);
+  describe(&NibbleMaps::values, joining(w.values, 2), joining(second.values, 2), box.units * kUnitColumns);
+  const int per_unit = ceil_div(kUnitDepth, w.group_size);
+  describe(&NibbleMaps::scales, joining(w.scales, per_unit), joining(second.scales, per_unit),
+           box.groups * kUnitChannels);
   describe(&NibbleMaps::zero_points, view(w.zero_points), view(second.zero_points), box.groups * kUnitChannels);
 }
 

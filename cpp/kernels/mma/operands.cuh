@@ -170,10 +170,9 @@ struct OperandPair {
       : weights(p, tile, first_step), tokens(p, tile, first_step) {}
 
   // Steps come in order.
-  CUTLASS_DEVICE void load(char* stage, int step) {
-    weights.load(stage, step);
-    tokens.load(stage + Weights::kStageBytes, step);
-  }
+  CUTLASS_DEVICE void load(char* stage, int step) { load_weights(stage, step), load_tokens(stage, step); }
+  CUTLASS_DEVICE void load_weights(char* stage, int step) { weights.load(stage, step); }
+  CUTLASS_DEVICE void load_tokens(char* stage, int step) { tokens.load(stage + Weights::kStageBytes, step); }
 };
 
 template <class Element, class Shape>

@@ -14,9 +14,13 @@ enum class Pairing {
   kFp8,        // FP8 weights against 16-bit tokens
   kFp8Both,    // Both in FP8, and widened to float16
   kFp8Native,  // Both in FP8, on Ada's tensor cores
-  kInt4,
-  kOuter,  // A weight gradient: both factors are 16-bit, and their rows run along k.
+  kNibbles,    // 4-bit weights of any format
+  kOuter,      // A weight gradient: both factors are 16-bit, and their rows run along k.
 };
+
+constexpr bool is_16_bit(Pairing pairing) {
+  return pairing == Pairing::kKN || pairing == Pairing::kNK || pairing == Pairing::kOuter;
+}
 
 Pairing pairing_of(const Product& product);
 

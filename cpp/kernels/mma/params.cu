@@ -11,8 +11,8 @@ void describe_fp8(const Product& product, Params& params) {
   const bool joined = product.has_joined_halves();
   require(w.values.rows() >= int64_t{params.n} * (1 + joined), "these kernels need every channel of the weights");
   require(!joined || params.n % 16 == 0, "the halves of joined FP8 weights must be multiples of 16 wide");
-  params.fp8_scales[0] = BlockScales::of_blocks(w.scales, 0);
-  params.fp8_scales[1] = BlockScales::of_blocks((joined ? w : product.w_up).scales, joined ? params.n : 0);
+  params.fp8_scales[0] = BlockScales::of_blocks(w, 0);
+  params.fp8_scales[1] = BlockScales::of_blocks(product.up_w(), product.first_up_channel());
   params.x_scales = BlockScales::of_x(product.x);
 }
 
@@ -25,11 +25,13 @@ void describe_nibbles(const Product& product, Params& params) {
     return joined && gate ? up_half(gate, params.n / kUnitChannels * gate.columns()) : (product.w_up.*leaf).as<char>();
   };
   params.w_up = up(&Factor::values);
-  params.nibbles = {.format = Int4Scales(w),
+  const NibbleScales format(w);
+  const int64_t pitch = format.count(w.scales);
+  params.nibbles = {.format = format,
                     .scales = {w.scales.as<char>(), up(&Factor::scales)},
                     .zero_points = {w.zero_points.as<char>(), up(&Factor::zero_points)},
-                    .pitch = int(w.scales.columns()),
-                    .group_stride = w.scales.rows() * w.scales.columns()};
+                    .pitch = int(pitch),
+                    .group_stride = w.scales.rows() * pitch};
 }
 
 }  // namespace
@@ -41,7 +43,8 @@ Pairing pairing_of(const Product& product) {
     case Format::kFp8:
       return product.x.format == Format::kFp8 ? Pairing::kFp8Both : Pairing::kFp8;
     case Format::kInt4:
-      return Pairing::kInt4;
+    case Format::kFp4:
+      return Pairing::kNibbles;
     default:
       throw std::invalid_argument("only Hopper's large kernel takes FP8 with no scales");
   }
@@ -51,32 +54,34 @@ Params params_of(const Product& product) {
   const Tensor &x = product.x.values, &w = product.w.values;
   require(product.out.matrices() == 1, "only Hopper's large kernel leaves the parts of a split k apart");
   require(product.out.rows() < 1 << 30, "the result has 2**30 rows or more: split it");
-  Params params{.k = int(x.columns()),
-                .n = int(product.out.columns()),
-                .groups = Groups::of(product),
-                .x = x.data,
-                .gather = product.gather.as<int>(),
-                .x_rows = int(x.rows()),
-                .x_pitch = int(x.columns()),
-                .w = w.data,
-                .w_up = product.w_up.values.data,
-                .w_pitch = int(w.columns() * size_of(w.dtype) / 2),
-                .w_stride = w.rows() * w.columns() * size_of(w.dtype) / 2,
-                .bias = product.bias,
-                .bias_up = product.second_bias(),
-                .bias_pitch = int(product.bias.columns()),
-                .row_scale = product.row_scale.as<float>(),
-                .alpha = product.alpha.as<float>(),
-                .beta = product.beta.as<float>(),
-                .scatter = product.scatter.as<int>(),
-                .atomic = product.atomic,
-                .activated = product.activation && !product.d_pre,
-                .gated = product.has_halves(),
-                .activation = product.activation ? ActivationFunction(*product.activation) : ActivationFunction(),
-                .c = product.c,
-                .pre = product.pre,
-                .out = product.out,
-                .out_rows = int(product.out.rows())};
+  Params params{
+      .k = int(x.columns()),
+      .n = int(product.out.columns()),
+      .groups = Groups::of(product),
+      .x = x.data,
+      .gather = product.gather.as<int>(),
+      .x_rows = int(x.rows()),
+      .x_pitch = int(x.columns()),
+      .w = w.data,
+      .w_up = product.w_up.values.data,
+      .w_pitch = int(w.columns() * size_of(w.dtype) / 2),
+      .w_stride = w.rows() * w.columns() * size_of(w.dtype) / 2,
+      .bias = product.bias,
+      .bias_up = product.second_bias(),
+      .bias_pitch = int(product.bias.columns()),
+      .row_scale = product.row_scale.as<float>(),
+      .alpha = product.alpha.as<float>(),
+      .beta = product.beta.as<float>(),
+      .scatter = product.scatter.as<int>(),
+      .atomic = product.atomic,
+      .activated = product.activation && !product.d_pre,
+      .gated = product.has_halves(),
+      .activation = product.activation ? ActivationFunction(*product.activation) : ActivationFunction(),
+      .c = product.c,
+      .pre = product.pre,
+      .out = product.out,
+      .out_rows = int(product.out.rows()),
+      .channel_scales = {ChannelScales(product.w), ChannelScales(product.up_w(), product.first_up_channel())}};
   if (product.has_joined_halves()) params.w_up = up_half(w, params.n * (product.transpose_w ? w.columns() : 1));
   if (product.w.format != Format::kFloat) (is_fp8(product.w.format) ? describe_fp8 : describe_nibbles)(product, params);
   return params;

@@ -3,8 +3,9 @@
 
 #include "kernels/activation.cuh"
 #include "kernels/common/group_scan.cuh"
+#include "kernels/formats/channel_scales.cuh"
 #include "kernels/formats/fp8.cuh"
-#include "kernels/formats/int4.cuh"
+#include "kernels/formats/nibbles.cuh"
 #include "kernels/mma/pairing.h"
 
 namespace jax_cutlass::mma {
@@ -23,7 +24,7 @@ struct Params {
   int64_t w_stride;
   BlockScales fp8_scales[2], x_scales;
   struct Nibbles {
-    Int4Scales format;
+    NibbleScales format;
     const char *scales[2], *zero_points[2];
     int pitch;  // These two count scales.
     int64_t group_stride;
@@ -37,6 +38,7 @@ struct Params {
   ActivationFunction activation;
   FloatArray c, pre, out;
   int out_rows;
+  ChannelScales channel_scales[2];
 };
 
 Params params_of(const Product& product);

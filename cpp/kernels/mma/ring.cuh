@@ -12,12 +12,32 @@ class Ring {
   static constexpr int kStages = Shape::kStages, kStageBytes = Operands::kStageBytes;
 
  public:
-  // Starts the first loads of the steps `[begin, end)`. Operands are made from `arguments` and `begin`.
+  // For the steps `[begin, end)`. Operands are made from `arguments` and `begin`.
   template <class... Arguments>
   CUTLASS_DEVICE Ring(char* shared, int begin, int end, const Arguments&... arguments)
-      : operands_(arguments..., begin), shared_(shared), begin_(begin), end_(end) {
+      : operands_(arguments..., begin), shared_(shared), begin_(begin), end_(end) {}
+
+  // Starts the first loads.
+  CUTLASS_DEVICE Ring& start() {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int slot = 0; slot < kStages - 1; ++slot) load(slot, begin_ + slot);
+    return *this;
+  }
+
+  // The same, with `wait()` between all those of the weights and those of the tokens.
+  template <class Wait>
+  CUTLASS_DEVICE Ring& start_with_weights(Wait wait) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int slot = 0; slot < min(kStages - 1, end_ - begin_); ++slot) {
+      operands_.load_weights(shared_ + slot * kStageBytes, begin_ + slot);
+    }
+    wait();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int slot = 0; slot < kStages - 1; ++slot) {
+      if (begin_ + slot < end_) operands_.load_tokens(shared_ + slot * kStageBytes, begin_ + slot);
+      cute::cp_async_fence();
+    }
+    return *this;
   }
 
   // `rows` is how many of this warp's tokens exist. Afterwards the ring's memory is free.

@@ -4,6 +4,8 @@
 // In `fragments`, tokens, channels and k count from the start of the warp's share.
 #pragma once
 
+#include "kernels/formats/fp4.cuh"
+#include "kernels/formats/int4.cuh"
 #include "kernels/mma/operands.cuh"
 #include "kernels/mma/scaled_stage.cuh"
 
@@ -37,7 +39,9 @@ class WeightsFp8 {
   static constexpr int kStageBytes = Values::kBytes + Scales::kBytes;
 
   CUTLASS_DEVICE WeightsFp8(const Params& p, const Tile& tile, int first_step)
-      : values_(p, tile, first_step), scales_(p, first_step, first_scale(p, tile), 1) {
+      : values_(p, tile, first_step),
+        scales_(p, first_step, first_scale(p, tile), p.fp8_scales[0].depth_stride),
+        blocks_(p.fp8_scales[0]) {
     const int lane = threadIdx.x % 32;
     own_values_ = ptx::opaque(Layout::offset(Shape::warp_channel() + lane % 16, Shape::warp_k() + lane / 16 * 16));
     own_scales_ = ptx::opaque(Values::kBytes + Scales::offset(Shape::warp_channel() / 16, Shape::warp_k()));
@@ -63,7 +67,7 @@ class WeightsFp8 {
         for (int i = 0; i < 8; ++i) a.words[offset / 4 + i] = widen_fp8<Element>(bytes[i / 4 * 2 + i % 2], i / 2 % 2);
       }
     }
-    a.scales.x = a.scales.y = read<float>(stage + own_scales_ + Scales::offset(channel / 16, k));
+    a.scales.x = a.scales.y = blocks_.value(read<float>(stage + own_scales_ + Scales::offset(channel / 16, k)));
     return a;
   }
 
@@ -75,11 +79,12 @@ class WeightsFp8 {
 
   Values values_;
   Scales scales_;
+  const BlockScales& blocks_;
   uint32_t own_values_, own_scales_;
 };
 
 // A stage has a slot of scales and one of zero points for each unit. If groups are multiples of 128 long, it fills only
-// every fourth. `Codec` is a struct like `Int4`.
+// every fourth.
 template <class Element, class Shape, class Codec>
 class NibbleWeights {
   static constexpr int kUnits = Shape::kDepth / kUnitDepth, kSlots = Shape::kChannels / kUnitChannels * kUnits;
@@ -106,8 +111,8 @@ class NibbleWeights {
     const int own = Shape::warp_channel() / kUnitChannels * kUnits + Shape::warp_k() / kUnitDepth;
     const int own_slot = has_short_runs() ? own : own / kUnitsPerLongGroup * kUnitsPerLongGroup;
     own_values_ = ptx::opaque(own * kUnitBytes + threadIdx.x % 32 * 8);
-    own_scales_ = ptx::opaque(kScaleOffset + own_slot * kScaleSlotBytes + Codec::Scales::own_pair() * format.bytes);
-    own_zero_points_ = ptx::opaque(kZeroOffset + own_slot * kUnitChannels + Codec::Scales::own_pair());
+    own_scales_ = ptx::opaque(kScaleOffset + own_slot * kScaleSlotBytes + NibbleScales::own_pair() * format.bytes);
+    own_zero_points_ = ptx::opaque(kZeroOffset + own_slot * kUnitChannels + NibbleScales::own_pair());
   }
 
   CUTLASS_DEVICE void load(char* stage, int step) {
@@ -121,7 +126,9 @@ class NibbleWeights {
       ptx::copy_async(address + kZeroOffset + 4 * threadIdx.x, zero_points_ + uint32_t(first), first < nibbles_.pitch);
   }
 
-  CUTLASS_DEVICE bool has_short_runs() const { return nibbles_.format.units_per_group % kUnitsPerLongGroup; }
+  CUTLASS_DEVICE bool has_short_runs() const {
+    return Codec::kUnitIsGroup || nibbles_.format.units_per_group % kUnitsPerLongGroup;
+  }
 
   template <int kRun>
   CUTLASS_DEVICE Scaled<kRun / 4> fragments(const char* stage, int channel, int k) const {
@@ -134,7 +141,7 @@ class NibbleWeights {
     for (int i = 0; i < kRun / kUnitDepth; ++i) {
       const auto words = read<uint2>(stage + own_values_ + (unit + i) * kUnitBytes);
       CUTLASS_PRAGMA_UNROLL
-      for (int j = 0; j < 8; ++j) a.words[8 * i + j] = as_word(group.centred(j < 4 ? words.x : words.y, j % 4));
+      for (int j = 0; j < 8; ++j) a.words[8 * i + j] = as_word(group.centred(j < 4 ? words.x : words.y, j));
     }
     a.scales = group.scales;
     return a;
@@ -284,9 +291,9 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
 
 template <class Element, class Shape>
 auto operands_type() {
-  if constexpr (Shape::kPairing == Pairing::kInt4) {
+  if constexpr (Shape::kPairing == Pairing::kNibbles) {
     return std::type_identity<
-        ScaledOperands<Element, Shape, NibbleWeights<Element, Shape, Int4>, Tokens16<Shape, false>>>{};
+        ScaledOperands<Element, Shape, NibbleWeights<Element, Shape, typename Shape::Codec>, Tokens16<Shape, false>>>{};
   } else if constexpr (Shape::kPairing == Pairing::kFp8) {
     return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
   } else if constexpr (Shape::kPairing == Pairing::kFp8Both || Shape::kPairing == Pairing::kFp8Native) {

@@ -24,9 +24,11 @@ struct alignas(8) TileRow {
   float scale;
 };
 
-// Lives in shared memory.
-template <class Element, int MaxTokens, int MaxChannels>
+// Lives in shared memory. `kScaled`: whether the weights may have channel scales.
+template <class Element, int MaxTokens, int MaxChannels, bool kScaled>
 struct TileTerms {
+  static constexpr bool kHasScales = kScaled;
+
   // Fetches the tile's small operands ahead of time, off the path from the last MMA to the end of the kernel.
   // The block's first `threads` call this, and a barrier must come before they read them.
   CUTLASS_DEVICE void prepare(const Params& p, const Tile& tile, int channels, int threads, bool has_group = true) {
@@ -44,12 +46,16 @@ struct TileTerms {
       const Channel channel(p, channels, tile.strip, i);
       const FloatArray half = channel.is_up ? p.bias_up : p.bias;
       const int64_t index = int64_t{tile.group} * p.bias_pitch + channel.column;
+      const ChannelScales& own_scales = p.channel_scales[channel.is_up];
+      const float scale = kScaled && own_scales && has_group ? own_scales.load(tile.group, channel.column) : 1.f;
       bias[i] = half && has_group && channel.column < p.n ? half.template load<Element>(index) : 0.f;
+      if constexpr (kScaled) scales[i] = scale;
     }
     if (threadIdx.x == 0) beta = beta_of(p);
   }
 
   alignas(16) float bias[MaxChannels];
+  float scales[kScaled ? MaxChannels : 1];
   TileRow rows[MaxTokens];
   float beta;
 };

@@ -14,25 +14,35 @@ CUTLASS_DEVICE void write_rows(const Params& p, const Columns<Element, Shape::kC
   if (!columns.has(0)) return;
   using Values = typename Columns<Element, Shape::kChannels, kAdjacent>::Values;
   const int step = columns.rows_at_once(Shape::kThreads);
-  const Values bias = columns.read(terms.bias);
+  struct OfChannels {
+    int first;
+    Values scales, bias;
+  };
+  const auto of_channels = [&](int first) {
+    const Values scales =
+        Terms::kHasScales ? columns.read(terms.scales + first) : columns.each([](int) { return 1.f; });
+    return OfChannels{first, scales, columns.read(terms.bias + first)};
+  };
+  const OfChannels own = of_channels(0);
   const float beta = p.c ? terms.beta : 0;
-  const auto term = [&](int token, const TileRow& row, int channel, const Values& bias) {
-    const Values sums = columns.read(from + token * sum_pitch(Shape::kChannels) + channel);
-    return columns.each([&](int i) { return row.dropped ? 0.f : row.scale * (sums[i] + bias[i]); });
+  const auto term = [&](int token, const TileRow& row, const OfChannels& channels) {
+    const Values sums = columns.read(from + token * sum_pitch(Shape::kChannels) + channels.first);
+    return columns.each(
+        [&](int i) { return row.dropped ? 0.f : row.scale * (sums[i] * channels.scales[i] + channels.bias[i]); });
   };
 
   // Shared memory's latency is most of what a row costs, so the simple cases read the next while they write one.
   const auto pipelined = [&](auto write) {
     int token = min(columns.own_row(), count - 1);
     TileRow next_row = rows[token];
-    Values next = term(token, next_row, 0, bias);
+    Values next = term(token, next_row, own);
     CUTLASS_PRAGMA_NO_UNROLL
     for (token = columns.own_row(); token < count;) {
       const int target = next_row.target;
       const Values values = next;
       token += step;
       next_row = rows[min(token, count - 1)];
-      next = term(min(token, count - 1), next_row, 0, bias);
+      next = term(min(token, count - 1), next_row, own);
       if (target >= 0) write(int64_t{target} * p.n, values);
     }
   };
@@ -49,12 +59,12 @@ CUTLASS_DEVICE void write_rows(const Params& p, const Columns<Element, Shape::kC
     const TileRow row = rows[token];
     if (row.target < 0) continue;
     const int64_t index = int64_t{row.target} * p.n;
-    Values values = term(token, row, 0, bias);
+    Values values = term(token, row, own);
     if (kMayActivate && p.activated) {
       if (p.pre) columns.store(p.pre, index * (1 + p.gated), values);
       Values up = columns.each([](int) { return 1.f; });
       if (p.gated) {
-        up = term(token, row, Shape::kChannels / 2, columns.read(terms.bias + Shape::kChannels / 2));
+        up = term(token, row, of_channels(Shape::kChannels / 2));
         if (p.pre) columns.store(p.pre, 2 * index + p.n, up);
       }
       p.activation.apply(values.values, [&](int i) { return up[i]; });

@@ -117,7 +117,7 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");
   const int clusters = std::min<int64_t>(device_facts(stream.device).multiprocessors / kClusterSize, max_tiles);
-  with_element(dtype, [&]<class Element>(Element) {
+  with_element<Loader>(dtype, [&]<class Element>(Element) {
     const auto kernel = grouped_kernel<Element, kLayout, Loader, Epilogue>;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedStorage)),
                "reserving shared memory");

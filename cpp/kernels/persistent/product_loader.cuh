@@ -25,7 +25,7 @@ concept CopiesScales = requires { typename Weights::ScaleCopy; };
 template <class Weights>
 struct ProductLoader {
   using Tiles = RowGroupTiles<Weights::kRowGrain>;
-  static constexpr bool kMayBeTall = Weights::kMayBeTall;
+  static constexpr bool kMayBeTall = Weights::kMayBeTall, kNeedsBFloat16 = NeedsBFloat16<Weights>;
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
   CUtensorMap x_boxes[Weights::kRowUnits];

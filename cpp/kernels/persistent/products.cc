@@ -1,11 +1,10 @@
 // Picks a product's kernel by its epilogue and the format of its weights.
 
-#include "kernels/common/contract.h"
-#include "kernels/persistent/persistent.h"
+#include <type_traits>
 
-namespace jax_cutlass {
-struct Int4;
-}
+#include "kernels/common/contract.h"
+#include "kernels/formats/codecs.h"
+#include "kernels/persistent/persistent.h"
 
 namespace jax_cutlass::persistent {
 
@@ -38,29 +37,26 @@ void check(const Plan& plan, const Product& product) {
   product.scatter ? expect_aligned_fours(product.c) : expect_aligned(product.c);
 }
 
-template <class Codec>
-void launch_nibbles(Stream stream, const Plan& plan, const Product& product) {
-  require(!product.d_pre, "a gradient takes no 4-bit weights");
-  using Weights = NibbleWeights<Codec>;
+template <class Weights>
+void launch_forward(Stream stream, const Plan& plan, const Product& product) {
   (product.activation ? launch_activated<Weights> : launch_linear<Weights>)(stream, plan, product);
+}
+
+void launch_fp8(Stream stream, const Plan& plan, const Product& product) {
+  if (product.d_pre) return launch_derivative<WeightsFp8<false>>(stream, plan, product);
+  if (product.activation || plan.unswapped) return launch_unswapped(stream, plan, product);
+  launch_linear<WeightsFp8<true>>(stream, plan, product);
 }
 
 }  // namespace
 
 void launch(Stream stream, const Plan& plan, const Product& product) {
   check(plan, product);
-  switch (product.w.format) {
-    case Format::kFloat:
-      if (product.d_pre) return launch_derivative<Weights16>(stream, plan, product);
-      return (product.activation ? launch_activated<Weights16> : launch_linear<Weights16>)(stream, plan, product);
-    case Format::kPlainFp8:
-    case Format::kFp8:
-      if (product.d_pre) return launch_derivative<WeightsFp8<false>>(stream, plan, product);
-      if (product.activation || plan.unswapped) return launch_unswapped(stream, plan, product);
-      return launch_linear<WeightsFp8<true>>(stream, plan, product);
-    case Format::kInt4:
-      return launch_nibbles<Int4>(stream, plan, product);
-  }
+  if (is_fp8(product.w.format)) return launch_fp8(stream, plan, product);
+  if (product.d_pre) return launch_derivative<Weights16>(stream, plan, product);
+  with_codec(product.w, [&]<class Codec>() {
+    launch_forward<std::conditional_t<std::is_void_v<Codec>, Weights16, NibbleWeights<Codec>>>(stream, plan, product);
+  });
 }
 
 }  // namespace jax_cutlass::persistent

@@ -17,6 +17,8 @@ void launch_with(Stream stream, const Plan& plan, const Product& product, Epilog
   epilogue.x = loader.x;
   epilogue.bias[0] = product.bias;
   epilogue.bias[1] = product.second_bias();
+  epilogue.channel_scales[0] = ChannelScales(product.w);
+  epilogue.channel_scales[1] = ChannelScales(product.up_w(), product.first_up_channel());
   epilogue.bias_pitch = product.bias.columns();
   epilogue.columns = out.columns;
   launch_kernel<TileLayout::kWide>(stream, product.element, plan,

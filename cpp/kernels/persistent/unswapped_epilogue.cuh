@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/activation.cuh"
+#include "kernels/formats/channel_scales.cuh"
 #include "kernels/persistent/epilogue_io.cuh"
 #include "kernels/persistent/unswapped_fp8.cuh"
 
@@ -62,6 +63,7 @@ struct UnswappedEpilogue {
   const float *alpha, *row_scale;
   IndexedRows x;       // For the rows that its index drops
   FloatArray bias[2];  // For a consumer's two panels: the halves of a gated product, or the same array twice
+  ChannelScales channel_scales[2];  // Likewise
   int bias_pitch, columns;
   ActivationFunction function;
   bool gated, keeps_pre;
@@ -83,10 +85,14 @@ struct UnswappedEpilogue {
 
    public:
     // The main loop has no registers to spare for these, so they wait in L1.
-    CUTLASS_DEVICE ForTile(const UnswappedEpilogue& params, const WideTile& tile, int) : params_(params) {
+    CUTLASS_DEVICE ForTile(const UnswappedEpilogue& params, const WideTile& tile, int consumer) : params_(params) {
       const int line = threadIdx.x % kWarpgroup, row = tile.own_first_row() + line;
       if (line < tile.own_rows() && params.row_scale) ptx::prefetch(params.row_scale + row);
       if (line < tile.own_rows() && params.x.index) ptx::prefetch(params.x.index + row);
+      if (params.channel_scales[0] && tile.group >= 0) {
+        const int panel = line / kPanel, first = params.column(tile, params.share(tile, consumer).first_panel + panel);
+        ptx::prefetch(params.channel_scales[panel].find(tile.group, first + line % kPanel));
+      }
       __syncwarp();
     }
 
@@ -107,6 +113,9 @@ struct UnswappedEpilogue {
           write(panels[panel], writer.add(store, corner, rows) + warp_row * kLineBytes);
         };
 
+        if (params_.channel_scales[0] && tile.group >= 0) {
+          for (int panel : {0, 1}) scale_channels(tile, share.first_panel, panel, panels[panel]);
+        }
         if (params_.bias[0] && tile.group >= 0) {
           for (int panel : {0, 1}) add_bias(tile, share.first_panel, panel, panels[panel]);
         }
@@ -124,6 +133,20 @@ struct UnswappedEpilogue {
     }
 
    private:
+    // A lane loads two of the panel's scales, and each then collects those of its own columns.
+    CUTLASS_DEVICE void scale_channels(const WideTile& tile, int first_panel, int panel, Panel& values) const {
+      const ChannelScales& scales = params_.channel_scales[panel];
+      const int first = params_.column(tile, first_panel + panel) + 2 * lane();
+      const float loaded[2] = {scales.load(tile.group, first), scales.load(tile.group, first + 1)};
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kCount; i += 4) {
+        for (int j : {0, 1}) {
+          const float scale = __shfl_sync(kAllLanes, loaded[j], i + lane() % 4);
+          values[i + j] *= scale, values[i + 2 + j] *= scale;
+        }
+      }
+    }
+
     CUTLASS_DEVICE void add_bias(const WideTile& tile, int first_panel, int panel, Panel& values) const {
       const int first = params_.column(tile, first_panel + panel) + lane() % 4 * 2;
       const int64_t start = int64_t(tile.group) * params_.bias_pitch + first;

@@ -43,7 +43,7 @@ struct UnswappedFp8 : Fp8Factors {
    public:
     CUTLASS_DEVICE ScaleCopy(const UnswappedFp8& weights, const WideTile& tile, const IndexedRows& x, int part,
                              int first_block)
-        : x_stride_(weights.x_scales.depth_stride) {
+        : x_stride_(weights.x_scales.depth_stride), w_stride_(weights.w_scales[0].depth_stride) {
       static_assert(32 * kCopyWarps == kHalf);
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -63,12 +63,12 @@ struct UnswappedFp8 : Fp8Factors {
         x_[half] += x_stride_;
       }
       if (line < 4) ptx::copy_word_async(ptx::shared_address(&shared.panel_scales[slot][line]), w_, true);
-      ++w_;
+      w_ += w_stride_;
     }
 
    private:
     const float *x_[2], *w_;
-    const int x_stride_;
+    const int x_stride_, w_stride_;
   };
 
   // A consumer has two panels, and one or both halves of the rows.
@@ -95,7 +95,7 @@ struct UnswappedFp8 : Fp8Factors {
   // The other consumer's wgmmas last about as long as the scaling of a half. So nothing else may come between the end
   // of this one's wgmmas and the start of its next, and all the rest is done while they are in flight.
   template <int kHalves, int kPanels>
-  static CUTLASS_DEVICE void loop(int steps, const Share& share, StageReader& stages, Accumulators& sums) {
+  CUTLASS_DEVICE void loop(int steps, const Share& share, StageReader& stages, Accumulators& sums) const {
     using E4m3 = cutlass::float_e4m3_t;
     using Shape = cute::Shape<cute::Int<kHalf>, cute::Int<kPanels * kPanel>, cute::Int<2 * kSlice>>;
     using Mma = decltype(cute::SM90::GMMA::ss_op_selector<E4m3, E4m3, float, Shape>());
@@ -122,7 +122,8 @@ struct UnswappedFp8 : Fp8Factors {
     auto read_scales = [&] {
       const int slot = (stages.count - 1) % kStages;
       const float2* of_rows = reinterpret_cast<const float2*>(&stages.shared.row_scales[slot][own_quad()]);
-      const float2 w = reinterpret_cast<const float2*>(stages.shared.panel_scales[slot])[share.first_panel / 2];
+      const float2 read = reinterpret_cast<const float2*>(stages.shared.panel_scales[slot])[share.first_panel / 2];
+      const float2 w = {w_scales[0].value(read.x), w_scales[0].value(read.y)};
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < kHalves; ++half) {
         const float2 x = of_rows[kHalves == 1 ? share.first_half : half];

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/persistent/fp8_factors.cuh"
+#include "kernels/persistent/scale_channels.cuh"
 
 namespace jax_cutlass::persistent {
 
@@ -51,7 +52,9 @@ class Fp8Feeder : public Weights16::Feeder {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) next_.x[in_round][i] = x_scales.data ? __ldg(of_block + x_[i]) : 1.f;
     }
-    next_.w = weights_.w_scales[0].data ? __ldg(w_ + min(first_step + lane() / 4, end_ - 1)) : 1.f;
+    next_.w = weights_.w_scales[0].data && !weights_.w_scales[0].are_ones
+                  ? __ldg(w_ + min(first_step + lane() / 4, end_ - 1))
+                  : 1.f;
   }
 
   const Fp8Factors& weights_;
@@ -61,14 +64,16 @@ class Fp8Feeder : public Weights16::Feeder {
   Round current_, next_;
 };
 
-// `kAnyTypes`: whether an operand may be e5m2.
+// `kAnyTypes`: whether an operand may be e5m2, and the weights have channel scales.
 template <bool kAnyTypes>
 struct WeightsFp8 : Fp8Factors {
   static constexpr bool kMayBeTall = false;
   static constexpr int kRowUnits = 7, kRowGrain = kRowUnit;
   static constexpr int kMaxHeight = kRowUnits * WideTile::kHeightPerUnit;
 
-  explicit WeightsFp8(const Product& product) : Fp8Factors(product) {
+  PanelChannelScales channel_scales;
+
+  explicit WeightsFp8(const Product& product) : Fp8Factors(product), channel_scales(product) {
     require(kAnyTypes || !(w_is_e5m2 || x_is_e5m2), "this product takes no e5m2");
   }
 
@@ -110,6 +115,7 @@ struct WeightsFp8 : Fp8Factors {
     }
     with_height<kRowUnits>(tile,
                            [&]<int kHeight>() { loop<E4m3, E4m3, kHeight>(tile.steps(), consumer, stages, sums); });
+    if constexpr (kAnyTypes) channel_scales.apply(tile, consumer, sums);
   }
 
  private:

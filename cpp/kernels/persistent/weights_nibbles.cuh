@@ -4,15 +4,14 @@
 
 #include "kernels/formats/nibble_fragments.cuh"
 #include "kernels/formats/nibble_maps.h"
-#include "kernels/persistent/mainloop.cuh"
-#include "kernels/persistent/product_loader.cuh"
+#include "kernels/formats/nibbles.cuh"
+#include "kernels/persistent/scale_channels.cuh"
 
 namespace jax_cutlass::persistent {
 
-// `Codec` is a struct like `Int4`.
 template <class Codec>
 struct NibbleWeights {
-  static constexpr bool kMayBeTall = true;
+  static constexpr bool kMayBeTall = true, kNeedsBFloat16 = Codec::kNeedsBFloat16;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
 
   // A panel has a strip of 16 channels for each warp. A strip has two units, and two groups' scales.
@@ -22,11 +21,12 @@ struct NibbleWeights {
   static constexpr int kPackedPanelBytes = kZeroOffset + kScales;
 
   NibbleMaps halves[2];
-  typename Codec::Scales format;
+  NibbleScales format;
+  PanelChannelScales channel_scales;
   bool gated;
 
-  explicit NibbleWeights(const Product& product) : format(product.w), gated(product.has_halves()) {
-    require(!product.w_rest, "4-bit weights cannot come in parts along k");
+  explicit NibbleWeights(const Product& product)
+      : format(product.w), channel_scales(product), gated(product.has_halves()) {
     describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), product.columns(),
                      {.strips = kStrips, .units = kUnits, .groups = kUnits});
   }
@@ -71,6 +71,7 @@ struct NibbleWeights {
                                Accumulators& sums) const {
     with_height<kRowUnits, /*kFewestUnits=*/2>(
         tile, [&]<int kHeight>() { loop<Element, kHeight>(tile, consumer, stages, sums); });
+    if constexpr (Codec::kUnitIsGroup) channel_scales.apply(tile, consumer, sums);
   }
 
  private:
@@ -96,12 +97,12 @@ struct NibbleWeights {
       for (int own = 0; own < kPanels; ++own) {
         words[own] = reinterpret_cast<const uint2*>(panel(own) + (strip * kUnits + unit) * kUnitBytes)[lane()];
       }
-      if (new_group) {
-        const int pair = (strip * kUnits + unit) * kUnitChannels + Codec::Scales::own_pair();
+      if (Codec::kUnitIsGroup || new_group) {
+        const int pair = (strip * kUnits + unit) * kUnitChannels + NibbleScales::own_pair();
         CUTLASS_PRAGMA_UNROLL
         for (int own = 0; own < kPanels; ++own) {
           scalers[own] =
-              Scaler({format, panel(own) + kScaleOffset + pair * format.bytes, panel(own) + kZeroOffset + pair});
+              Scaler(format, panel(own) + kScaleOffset + pair * format.bytes, panel(own) + kZeroOffset + pair);
         }
       }
       CUTLASS_PRAGMA_UNROLL

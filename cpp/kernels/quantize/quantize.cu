@@ -1,17 +1,17 @@
 // A block holds a 128 x 128 tile in registers, 8 x 8 to a thread, so the input is read once for both orientations.
-// `quantize_blocks` in jax_cutlass/_formats/fp8.py must give the same bits.
 
 #include "kernels/quantize/quantize.h"
 
 #include <climits>
 
+#include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
-#include "kernels/formats/fp8.cuh"
+#include "kernels/quantize/rounding.cuh"
 
 namespace jax_cutlass {
 namespace {
 
-constexpr int kSide = 8, kThreadsPerSide = kFp8Block / kSide, kThreads = kThreadsPerSide * kThreadsPerSide;
+constexpr int kThreadsPerSide = kFp8Block / kSide, kThreads = kThreadsPerSide * kThreadsPerSide;
 
 struct Result {
   uint8_t* values;
@@ -25,62 +25,6 @@ struct Params {
   Result direct, transposed;
 };
 
-// Magnitudes are compared by their bits, so that NaN is the largest.
-CUTLASS_DEVICE uint32_t magnitude(float value) { return __float_as_uint(value) & 0x7fffffff; }
-
-CUTLASS_DEVICE float scale_for(uint32_t largest) {
-  const float scale = fmaxf(__fmul_rn(__uint_as_float(largest), 1.f / 448), 0x1p-100f);
-  return largest < 0x7f800000 ? scale : __uint_as_float(0x7fc00000);
-}
-
-// Rounds to the nearest e4m3 number, saturating. `low` goes to the low byte.
-CUTLASS_DEVICE uint32_t to_fp8(float low, float high) {
-#if __CUDA_ARCH__ >= 890
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
-#else
-  // CUDA's own stand-in goes through float64. Here an addition rounds: `unit`'s last bit is worth one of the result's.
-  auto byte = [](float value) -> uint32_t {
-    const float size = fminf(fabsf(value), 448.f);
-    const uint32_t exponent = max(__float_as_uint(size) >> 23, 127u - 6), unit = (exponent + 20) << 23;
-    const uint32_t code = __float_as_uint(__fadd_rn(size, __uint_as_float(unit))) - unit + 8 * (exponent - (127 - 6));
-    return value == value ? code | (__float_as_uint(value) >> 24 & 0x80) : 0x7f;
-  };
-  return byte(low) | byte(high) << 8;
-#endif
-}
-
-template <class Value>
-CUTLASS_DEVICE uint2 quantize_eight(float scale, Value value) {
-  const float inverse = __frcp_rn(scale);
-  auto two = [&](int i) { return to_fp8(value(i) * inverse, value(i + 1) * inverse); };
-  return {two(0) | two(2) << 16, two(4) | two(6) << 16};
-}
-
-// Eight adjacent numbers, as they lie in memory.
-template <class Source>
-struct alignas(16) Eight {
-  uint32_t words[kSide * sizeof(Source) / 4];
-
-  CUTLASS_DEVICE float operator[](int i) const {
-    if constexpr (std::is_same_v<Source, float>) {
-      return __uint_as_float(words[i]);
-    } else {
-      return i % 2 ? unpack<Source>(words[i / 2]).y : unpack<Source>(words[i / 2]).x;
-    }
-  }
-
-  CUTLASS_DEVICE uint32_t largest() const {
-    uint32_t largest = 0;
-    CUTLASS_PRAGMA_UNROLL
-    for (uint32_t word : words) {
-      largest = sizeof(Source) == 4 ? max(largest, word & 0x7fffffff) : __vmaxu2(largest, word & 0x7fff7fff);
-    }
-    if constexpr (sizeof(Source) == 4) return largest;
-    const float2 pair = unpack<Source>(largest);
-    return max(magnitude(pair.x), magnitude(pair.y));
-  }
-};
-
 template <class Source, bool kTransposes>
 __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
   const int column_tile = blockIdx.x % p.column_tiles, row_tile = blockIdx.x / p.column_tiles % p.row_tiles;
@@ -90,6 +34,7 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
   const int64_t first = (matrix * p.rows + row) * p.columns + column;
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
+  take_turn();
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -204,10 +149,9 @@ void launch(Stream stream, const Quantize& problem) {
   require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
   auto run = [&]<class Source>(Source) {
     const auto kernel = transposes ? quantize_kernel<Source, true> : quantize_kernel<Source, false>;
-    kernel<<<blocks, kThreads, 0, stream.handle>>>(params);
+    launch_in_turn(stream, kernel, {blocks, kThreads}, params, "launching the quantizing kernel");
   };
   a.dtype == DType::kFloat32 ? run(0.f) : with_element(a.dtype, run);
-  check_cuda(cudaGetLastError(), "launching the quantizing kernel");
 }
 
 }  // namespace jax_cutlass

@@ -16,4 +16,11 @@ struct Quantize {
 
 void launch(Stream stream, const Quantize& problem);
 
+// The same with one scale for each row: `scales` is `[matrices, 1, rows]`.
+struct QuantizeRows {
+  Tensor a, values, scales;
+};
+
+void launch(Stream stream, const QuantizeRows& problem);
+
 }  // namespace jax_cutlass

@@ -1,5 +1,6 @@
 // Sums rows in a fixed order, and fills the rows that a scatter missed. A thread takes 8 columns of one row.
 
+#include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/common/element.cuh"
 #include "kernels/routing/routing.h"
@@ -88,6 +89,7 @@ __global__ void __launch_bounds__(kThreads) sum_runs_kernel(const Params params,
 
 template <class Element, class Source, bool kHasRuns>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) {
+  take_turn();
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (thread >= params.num_threads) return;
   const int threads_per_row = params.columns / kColumnsPerThread;
@@ -183,7 +185,7 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
     }
     const auto kernel =
         params.partials ? combine_kernel<Element, Source, true> : combine_kernel<Element, Source, false>;
-    kernel<<<blocks(params.num_threads), kThreads, 0, stream.handle>>>(params);
+    launch_in_turn(stream, kernel, {blocks(params.num_threads), kThreads}, params, "launching the combine");
   };
   with_element(element, [&](auto type) { rows.dtype == DType::kFloat32 ? enqueue(type, 0.f) : enqueue(type, type); });
   check_cuda(cudaGetLastError(), "launching the combine kernel");

@@ -3,6 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
+#include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/common/element.cuh"
 #include "kernels/routing/routing.h"
@@ -103,6 +104,7 @@ CUTLASS_DEVICE void counts_to_places(const Params& params, int* counts) {
 
 __global__ void __launch_bounds__(kThreads, 1) place_kernel(const Params params) {
   extern __shared__ int counts[];
+  take_turn();
   count(params, counts);
   counts_to_places(params, counts);
   int* next_place = counts + threadIdx.x / 32 * params.num_bins();
@@ -123,7 +125,8 @@ void launch(Stream stream, const Route& problem) {
   require(problem.group_sizes.size() <= kMaxExperts, "the routing kernel takes at most 1408 experts");
   require(blocks > 0 && problem.top_k > 0, "routing needs a block, and a positive top_k");
   for (const Tensor& slots : {problem.expert_ids, problem.order, problem.tokens, problem.position}) {
-    expect(slots, {DType::kInt32}, {num_slots});
+    expect(slots, {DType::kInt32}, {slots.rows(), slots.columns()});
+    require(slots.size() == num_slots, "routing needs one of each index for each slot");
   }
   expect(problem.group_sizes, {DType::kInt32}, {kAnyLength});
   expect(problem.histograms, {DType::kInt32}, {blocks, problem.group_sizes.size() + 1});

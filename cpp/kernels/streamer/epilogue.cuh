@@ -7,8 +7,8 @@
 
 namespace jax_cutlass::streamer {
 
-template <class Element, int MaxTokens, int MaxChannels>
-struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels> {
+template <class Element, int MaxTokens, int MaxChannels, bool kScaled>
+struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels, kScaled> {
   // Writes share `part` of `parts` of the tile, whose sums are `sum(token, channel)`.
   template <class Sum>
   CUTLASS_DEVICE void write(const Params& p, const Tile& tile, int channels, int part, int parts, Sum sum) const {
@@ -18,7 +18,9 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels> {
       const int token = i >> width_bits, channel = i & (width - 1), column = tile.strip * width + channel;
       const TileRow row = this->rows[token];
       if (row.target < 0 || column >= p.n) continue;
-      const auto term = [&](int at) { return row.dropped ? 0.f : row.scale * (sum(token, at) + this->bias[at]); };
+      const auto term = [&](int at) {
+        return row.dropped ? 0.f : row.scale * (sum(token, at) * (kScaled ? this->scales[at] : 1.f) + this->bias[at]);
+      };
 
       float value = term(channel);
       if (p.activated) {

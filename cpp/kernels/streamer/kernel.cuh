@@ -8,8 +8,9 @@
 namespace jax_cutlass::streamer {
 
 // A row of the table as a type, once it has passed the checks.
-template <Variant V>
+template <Variant V, class NibbleCodec>
 struct Shape {
+  using Codec = NibbleCodec;
   static constexpr Pairing kPairing = V.pairing;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
@@ -67,16 +68,17 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     stream_weights(const __grid_constant__ Params p) {
   using Loop = Mainloop<Shape, Operands>;
   extern __shared__ __align__(128) char ring[];
-  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels> epilogue;
+  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, !is_16_bit(Shape::kPairing)> epilogue;
 
   const int block = blockIdx.x;
+  if (!p.starts_early || block >= p.tile_blocks) take_turn();
   const TileMap tiles(p, Shape::kTokens);
   if (block >= p.tile_blocks)
     return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
 
   const int count = tiles.count();
   Piece piece = p.partials ? StreamRuns(p, count).first_piece(block) : split_piece(p, block);
-  if (piece.tile >= count) return;
+  if (piece.tile >= count) return take_turn();
   // Stream-K makes the map again for each further piece, so that it holds no registers in the main loop.
   for (Tile tile = tiles[piece.tile];; tile = TileMap(p, Shape::kTokens)[piece.tile]) {
     Loop loop(p, tile, piece, ring);

@@ -1,30 +1,37 @@
-// Finds a variant's kernel and launches it. Each element type instantiates this in a file of its own.
+// Finds a variant's kernel and launches it. Files in instances/ instantiate this.
 #pragma once
 
 #include <utility>
 
 #include "kernels/mma/scaled_operands.cuh"
 #include "kernels/streamer/kernel.cuh"
-#include "kernels/streamer/launch_clusters.cuh"
 
 namespace jax_cutlass::streamer {
 
-template <class Element, Variant V>
+template <class Element, class Codec, Variant V>
 void launch_variant(Stream stream, const Params& params, int blocks) {
-  using Operands = OperandsOf<Element, Shape<V>>;
-  using Loop = Mainloop<Shape<V>, Operands>;
+  using Operands = OperandsOf<Element, Shape<V, Codec>>;
+  using Loop = Mainloop<Shape<V, Codec>, Operands>;
   constexpr int kSharedBytes = Loop::shared_bytes(V.stages);
-  static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels>) <= kMaxSharedBytes,
+  static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels, V.is_quantized()>) <= kMaxSharedBytes,
                 "the ring does not fit in the shared memory of every supported GPU: take fewer or smaller stages");
 
-  launch_clusters(stream, stream_weights<Element, Shape<V>, Operands>,
-                  {blocks, params.split.divisor, V.threads(), Loop::shared_bytes(params.steps), kSharedBytes}, params);
+  const auto kernel = stream_weights<Element, Shape<V, Codec>, Operands>;
+  reserve_shared_memory(kernel, kSharedBytes);
+  launch_in_turn(stream, kernel, {blocks, V.threads(), Loop::shared_bytes(params.steps), params.split.divisor}, params,
+                 "launching the streamer");
 }
 
-template <class Element>
+// `Codec` is void unless the weights have 4 bits.
+template <class Element, class Codec>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks) {
+  const auto attempt = [&]<Variant V>() {
+    if constexpr (std::is_void_v<Codec> != (V.pairing == Pairing::kNibbles)) {
+      if (variant == V) launch_variant<Element, Codec, V>(stream, params, blocks);
+    }
+  };
   [&]<size_t... Index>(std::index_sequence<Index...>) {
-    ((variant == kVariants[Index] ? launch_variant<Element, kVariants[Index]>(stream, params, blocks) : void()), ...);
+    (attempt.template operator()<kVariants[Index]>(), ...);
   }(std::make_index_sequence<std::size(kVariants)>());
 }
 

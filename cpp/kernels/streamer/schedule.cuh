@@ -13,6 +13,7 @@
 
 #include <cstdint>
 
+#include "kernels/arch/overlap.cuh"
 #include "kernels/mma/params.cuh"
 #include "kernels/streamer/variants.h"
 
@@ -31,6 +32,7 @@ struct Params : mma::Params {
   bool may_miss_rows;
   cutlass::FastDivmod split;
   float* partials;
+  bool starts_early;  // Whether the first weights are loaded before the kernel takes its turn
 };
 
 // Finds tiles from the group sizes, which only the device knows. Each warp works this out for itself, with all its

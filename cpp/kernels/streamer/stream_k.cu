@@ -12,7 +12,7 @@ constexpr int kThreads = 256, kMostPerThread = 2;
 // Blocks (b, *) finish the tile that block b of the first launch began but did not end.
 template <class Element>
 __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ Params p, int tokens, int channels) {
-  __shared__ Epilogue<Element, kMaxTokens, kMaxChannels> epilogue;
+  __shared__ Epilogue<Element, kMaxTokens, kMaxChannels, /*kScaled=*/true> epilogue;
   const TileMap tiles(p, tokens);
   const StreamRuns runs(p, tiles.count());
   const int first = blockIdx.x;

@@ -7,15 +7,17 @@
 
 #include "kernels/arch/device.h"
 #include "kernels/common/contract.h"
+#include "kernels/formats/codecs.h"
 #include "kernels/streamer/stream_k.cuh"
 
 namespace jax_cutlass::streamer {
 
 // In launch.cuh.
-template <class Element>
+template <class Element, class Codec>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks);
 
-// In wgmma/launch.sm90a.cu.
+// In wgmma/launch.cuh.
+template <class Codec>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params);
 
 namespace {
@@ -36,6 +38,7 @@ int64_t most_row_tiles(const Groups& groups, int tokens) {
   return int64_t{groups.num_local} * ceil_div(groups.rows / groups.num_local, tokens);
 }
 
+template <class Codec>
 void launch_with_mma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   const Variant& variant = find_variant(plan, product, params);
   if (variant.vector > 1) product.expect_aligned_factors();
@@ -44,7 +47,7 @@ void launch_with_mma(Stream stream, const Plan& plan, const Product& product, co
       std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
   const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, plan.split) * plan.split : 0);
   with_element(product.element,
-               [&]<class Element>(Element) { launch_kernels<Element>(stream, params, variant, blocks); });
+               [&]<class Element>(Element) { launch_kernels<Element, Codec>(stream, params, variant, blocks); });
 }
 
 // `out` is `c` itself, unless XLA has lost that alias.
@@ -58,6 +61,7 @@ void start_from_c(Stream stream, const Product& product) {
 }  // namespace
 
 void launch(Stream stream, const Plan& plan, const Product& product) {
+  require(stream.overlap == Overlap::kNone || !(product.c || product.scatter), "this product cannot overlap");
   require(product.w.values.size() > 0 && product.out.size() > 0, "the streamer takes no empty weights or results");
   require(!product.w_rest && !product.d_pre, "the streamer takes no backward products");
   require(plan.tokens > 0 && plan.channels > 1 && plan.depth > 0, "a tile's sides must be positive");
@@ -73,6 +77,7 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   require(split >= 1 && split <= (params.partials ? 1 : kMaxSplit), "the split of k is out of range");
   if (split > 1 || plan.wgmma) require_hopper(stream);
 
+  params.starts_early = stream.overlap == Overlap::kAllButRows;
   params.split = split;
   params.strips = ceil_div(params.n, strip_width(params, plan.channels));
   params.equal_rows = params.groups.rows / params.groups.num_local;
@@ -84,7 +89,9 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   params.tile_blocks = params.partials ? plan.partials.matrices() : most_tiles * split;
   params.may_miss_rows = (product.group_sizes || product.scatter) && !product.atomic;
   if (product.atomic) start_from_c(stream, product);
-  plan.wgmma ? launch_with_wgmma(stream, plan, product, params) : launch_with_mma(stream, plan, product, params);
+  with_codec(product.w, [&]<class Codec>() {
+    (plan.wgmma ? launch_with_wgmma<Codec> : launch_with_mma<Codec>)(stream, plan, product, params);
+  });
   if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }
 

@@ -14,7 +14,7 @@ struct Variant {
   bool has_stream_k;
 
   constexpr int threads() const { return 32 * channel_warps * depth_warps; }
-  constexpr bool is_quantized() const { return pairing != Pairing::kKN && pairing != Pairing::kNK; }
+  constexpr bool is_quantized() const { return !is_16_bit(pairing); }
 
   // How many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared memory
   // has room for.
@@ -34,17 +34,6 @@ constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GPU runs
 
 inline constexpr Variant kVariants[] = {
 #include "variants/streamer.inc"
-};
-
-// Hopper's variants for quantized weights. See wgmma/.
-struct WgmmaVariant {
-  Pairing pairing;
-  int tokens, channels, depth, resident_blocks;
-  bool is_persistent, has_stream_k;
-};
-
-inline constexpr WgmmaVariant kWgmmaVariants[] = {
-#include "variants/wgmma.inc"
 };
 
 }  // namespace jax_cutlass::streamer

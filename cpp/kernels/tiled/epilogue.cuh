@@ -13,7 +13,7 @@ class Epilogue {
   static constexpr int kChunkRows = Shape::kTokens * kRowBytes < kMaxSharedBytes ? Shape::kTokens : Shape::kWarpTokens;
 
  public:
-  using Terms = TileTerms<Element, Shape::kTokens, Shape::kChannels>;
+  using Terms = TileTerms<Element, Shape::kTokens, Shape::kChannels, !is_16_bit(Shape::kPairing)>;
   static constexpr int kSharedBytes = kChunkRows * kRowBytes;
 
   CUTLASS_DEVICE Epilogue(const ProductParams& p, const Tile& tile, const Terms& terms, char* shared)
@@ -42,7 +42,7 @@ class Epilogue {
  private:
   static constexpr bool kMayActivate = Shape::kPairing != Pairing::kNK || Shape::kTakesTransposedLayers;
   static constexpr bool kMayDerive =
-      Shape::kPairing == Pairing::kKN ? Shape::kTakesTransposedLayers : Shape::kPairing != Pairing::kInt4;
+      Shape::kPairing == Pairing::kKN ? Shape::kTakesTransposedLayers : Shape::kPairing != Pairing::kNibbles;
 
   template <bool kAdjacent>
   CUTLASS_DEVICE void write_chunk(int first, int rows) const {

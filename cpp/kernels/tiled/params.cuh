@@ -42,7 +42,7 @@ struct GradientParams {
 };
 
 // Finds the variant's kernel and launches it. Files in instances/ instantiate these.
-template <class Element, Pairing F>
+template <class Element, Pairing F, class Codec>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks);
 template <class Element>
 void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks);

@@ -32,10 +32,10 @@ struct TileWork {
         Params own = p;
         own.x = static_cast<const Element*>(p.x) + part * p.k;
         own.w = part ? p.second_w : p.w;
-        Ring<Shape, Operands>(shared, 0, steps, own, tile).multiply_slices(tile.rows, sums);
+        Ring<Shape, Operands>(shared, 0, steps, own, tile).start().multiply_slices(tile.rows, sums);
       }
     } else if (tile.group >= 0) {
-      Ring<Shape, Operands>(shared, 0, steps, p, tile).multiply_stages(tile.rows - Shape::warp_token(), sums);
+      Ring<Shape, Operands>(shared, 0, steps, p, tile).start().multiply_stages(tile.rows - Shape::warp_token(), sums);
     }
     Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
   }
@@ -50,6 +50,7 @@ struct TileWork {
     terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
     Sums<Shape> sums = {};
     Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
+        .start()
         .multiply_slices(tile.rows, sums);
     Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
   }

@@ -6,6 +6,7 @@
 
 #include "kernels/arch/device.h"
 #include "kernels/common/contract.h"
+#include "kernels/formats/codecs.h"
 #include "kernels/mma/tile_terms.cuh"
 #include "kernels/tiled/params.cuh"
 
@@ -49,7 +50,6 @@ void check(Stream stream, const Plan& plan, const Product& product, const Params
   if (plan.native_fp8) require_fp8(stream);
   require(!is_tiny(plan.tokens) || !product.activation || product.transpose_w == bool(product.d_pre),
           "tiny tiles take no layer whose weights are [n, k]");
-  require(!product.d_pre || pairing != Pairing::kInt4, "a gradient takes no 4-bit weights");
   expect(product.row_dots, {DType::kFloat32}, {ceil_div(params.n, plan.channels), kAnyLength});
 
   if (product.atomic) expect_aligned(product.out);
@@ -61,8 +61,19 @@ void check(Stream stream, const Plan& plan, const Product& product, const Params
   expect_aligned_fours(product.c);
 }
 
+template <class Element, class Codec>
+auto launcher(const Plan& plan, Pairing pairing) {
+  if constexpr (std::is_void_v<Codec>) {
+    return pairing == Pairing::kKN   ? launch_product<Element, Pairing::kKN, void>
+           : pairing == Pairing::kNK ? launch_product<Element, Pairing::kNK, void>
+           : plan.native_fp8         ? launch_product<Element, Pairing::kFp8Native, void>
+                                     : launch_product<Element, Pairing::kFp8Both, void>;
+  } else {
+    return &launch_product<Element, Pairing::kNibbles, Codec>;
+  }
+}
+
 void multiply(Stream stream, const Plan& plan, const Product& product, ProductParams params) {
-  const Pairing pairing = pairing_of(product);
   const Groups& groups = params.groups;
   params.strips = ceil_div(params.n, strip_width(params, plan.channels));
   const int blocks =
@@ -75,12 +86,9 @@ void multiply(Stream stream, const Plan& plan, const Product& product, ProductPa
     return launch_tiny_scatter(stream, plan, product, params, blocks);
   }
   with_element(product.element, [&]<class Element>(Element) {
-    const auto launcher = pairing == Pairing::kKN     ? launch_product<Element, Pairing::kKN>
-                          : pairing == Pairing::kNK   ? launch_product<Element, Pairing::kNK>
-                          : pairing == Pairing::kInt4 ? launch_product<Element, Pairing::kInt4>
-                          : plan.native_fp8           ? launch_product<Element, Pairing::kFp8Native>
-                                                      : launch_product<Element, Pairing::kFp8Both>;
-    launcher(stream, plan, params, blocks);
+    with_codec(product.w, [&]<class Codec>() {
+      launcher<Element, Codec>(plan, pairing_of(product))(stream, plan, params, blocks);
+    });
   });
 }
 

@@ -13,7 +13,7 @@ struct OnHopper : Shape {
 
 template <class Element, Pairing F>
 void launch_tiny(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
-  with_shape<F>(plan, [&]<class Shape>(Shape) {
+  with_shape<F, void>(plan, [&]<class Shape>(Shape) {
     if constexpr (is_tiny(Shape::kTokens) && Shape::kVector == 8) {
       launch_shape<Element, OnHopper<Shape>>(stream, params, blocks);
     }

@@ -20,13 +20,10 @@ inline constexpr Variant kVariants[] = {
 #include "variants/tiled.inc"
 };
 
-constexpr bool is_16_bit(Pairing pairing) {
-  return pairing == Pairing::kKN || pairing == Pairing::kNK || pairing == Pairing::kOuter;
-}
-
 // A variant for one pairing as a type, with the interface that the loaders know.
-template <Pairing F, Variant V>
+template <Pairing F, Variant V, class NibbleCodec = void>
 struct Shape {
+  using Codec = NibbleCodec;
   static constexpr Pairing kPairing = F;
   static constexpr bool kIs16Bit = is_16_bit(F);
   static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;

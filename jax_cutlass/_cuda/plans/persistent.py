@@ -56,7 +56,7 @@ class PersistentPlan(Plan):
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.runs_hopper_code
+    return gpu.runs_hopper_code and sizes.suits_wgmma
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:

@@ -31,21 +31,28 @@ class Sizes(NamedTuple):
     has_unique_scatter: bool = False
     has_c: bool = False
     has_float32_out: bool = False
+    is_float16: bool = False
 
     @property
     def pairing(self) -> str:
         """As the tables of variants spell it."""
         if self.w == FLOAT:
             return "nk" if self.transpose_w else "kn"
-        return "fp8 both" if self.x == FP8 else self.w.name
+        return "nibbles" if self.w.bits == 4 else "fp8 both" if self.x == FP8 else self.w.name
 
     def with_pairing(self, pairing: str) -> "Sizes":
-        w = FORMATS.get(pairing.removesuffix(" both"), FLOAT)
+        """It may be a 4-bit format's name too. "nibbles" stands for INT4."""
+        w = FORMATS.get(pairing.removesuffix(" both").replace("nibbles", "int4"), FLOAT)
         return self._replace(w=w, x=w if pairing.endswith(" both") else FLOAT, transpose_w=pairing != "kn")
 
     @property
     def is_quantized(self) -> bool:
         return self.w != FLOAT
+
+    @property
+    def suits_wgmma(self) -> bool:
+        """Hopper's kernels scale 4-bit weights before they multiply them."""
+        return self.w.fits_float16 or not self.is_float16
 
     @property
     def is_ragged(self) -> bool:

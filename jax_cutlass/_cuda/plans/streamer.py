@@ -11,6 +11,7 @@ from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.variants import StreamerVariant, WgmmaVariant
+from jax_cutlass._formats import FLOAT, Format
 from jax_cutlass._formats.base import ceil_div
 
 MAX_SCANNED_GROUPS = 1024
@@ -29,6 +30,7 @@ class StreamerPlan(Plan, Generic[Variant]):
     """Split-K: how many blocks of a cluster share each tile."""
     stream_blocks: int = 0
     """Stream-K, unless 0: how many blocks share all the tiles' steps evenly. A second launch adds up their parts."""
+    format: Format = FLOAT
 
     family = "streamer"
     needs_sizes = clears_rows = False
@@ -53,8 +55,8 @@ class StreamerPlan(Plan, Generic[Variant]):
         return 2 if self.stream_blocks else 1
 
     def __str__(self) -> str:
-        variant, format = self.variant, self.variant.pairing.split()[0]
-        kind = "wgmma " * isinstance(variant, WgmmaVariant) + f"{format} " * (format not in ("kn", "nk"))
+        variant = self.variant
+        kind = "wgmma " * isinstance(variant, WgmmaVariant) + f"{self.format.name} " * (self.format != FLOAT)
         notes = [
             f"small-m streamer {kind}{variant.tokens}x{variant.channels}x{variant.depth}",
             NARROW_LOADS if isinstance(variant, StreamerVariant) and variant.vector == 1 else "",
@@ -79,7 +81,7 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[StreamerVariant]]:
         plans += [StreamerPlan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.runs_hopper_code else (1,))]
         per_multiprocessor = sorted({1, _resident_blocks(sizes, variant, gpu)}) if variant.has_stream_k else []
         plans += [StreamerPlan(variant, stream_blocks=blocks * gpu.multiprocessors) for blocks in per_multiprocessor]
-    return plans
+    return [dataclasses.replace(plan, format=sizes.w) for plan in plans]
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[StreamerVariant]:
@@ -107,7 +109,7 @@ _SECTOR_BYTES = 128  # Blocks that are out of step fetch this much of a row, how
 _ISSUE_RATE = 4800  # Instructions, given 8 warps
 _LARGE_CLUSTER = 1.0  # What quantized tiles lose besides, in clusters of more than two
 # What a 16 x 16 fragment of quantized weights takes: some instructions, and more for each 8 tokens.
-_INSTRUCTIONS = {"fp8": (20, 4), "fp8 both": (10, 10), "int4": (16, 4)}
+_INSTRUCTIONS = {"fp8": (20, 4), "fp8 both": (10, 10), "nibbles": (16, 4)}
 
 
 def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> float:
@@ -128,7 +130,7 @@ def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> flo
     weight_bytes, token_bytes = sizes.w.bits / 8, sizes.x.bits / 8
     l2_bytes = depth * (weight_bytes * channels + token_bytes * rows / row_tiles)
     memory_bytes = weight_bytes * depth * channels / row_tiles * (_OUT_OF_STEP if plan.stream_blocks else 1)
-    if sizes.pairing == "kn" and (sizes.gated or plan != StreamerPlan(variant) or blocks > gpu.multiprocessors):
+    if sizes.pairing == "kn" and (sizes.gated or plan.split > 1 or plan.stream_blocks or blocks > gpu.multiprocessors):
         memory_bytes *= max(1, _SECTOR_BYTES / (variant.channels * (1 if sizes.gated else 2)))
 
     fixed, for_tokens = _INSTRUCTIONS.get(variant.pairing, (0, 0))

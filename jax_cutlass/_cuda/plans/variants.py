@@ -3,8 +3,8 @@
 The build runs this file by its path and writes the rows as C++, so it imports nothing from JAX or the package. Exported
 programs name rows by their pairing and tile, so a row that a release could pick must stay.
 
-A pairing is the formats of both factors: "kn" or "nk" for 16-bit weights in either order, a quantized format's name
-against 16-bit tokens, or "fp8 both".
+A pairing is the formats of both factors: "kn" or "nk" for 16-bit weights in either order, "fp8" or "nibbles" (any
+4-bit format) against 16-bit tokens, or "fp8 both".
 """
 
 from typing import NamedTuple
@@ -80,8 +80,8 @@ STREAMER = (
     StreamerVariant("fp8", 32, 64, 128, 4, 2, 2, 8),
     StreamerVariant("fp8 both", 16, 64, 128, 5, 2, 2, 8),
     StreamerVariant("fp8 both", 32, 64, 128, 4, 2, 2, 8),
-    StreamerVariant("int4", 16, 64, 256, 3, 2, 2, 8),
-    StreamerVariant("int4", 32, 128, 128, 3, 4, 1, 8),
+    StreamerVariant("nibbles", 16, 64, 256, 3, 2, 2, 8),
+    StreamerVariant("nibbles", 32, 128, 128, 3, 4, 1, 8),
 )
 
 WGMMA = (
@@ -91,12 +91,12 @@ WGMMA = (
     WgmmaVariant("fp8 both", 64, 64, 128, 2, is_persistent=True),
     WgmmaVariant("fp8 both", 128, 64, 128, 2, is_persistent=False),
     WgmmaVariant("fp8 both", 128, 128, 128, 1, is_persistent=False),
-    WgmmaVariant("int4", 16, 64, 128, 4, is_persistent=True, has_stream_k=True),
-    WgmmaVariant("int4", 16, 128, 256, 2, is_persistent=True, has_stream_k=True),
-    WgmmaVariant("int4", 32, 64, 128, 4, is_persistent=True),
-    WgmmaVariant("int4", 32, 128, 128, 2, is_persistent=True),
-    WgmmaVariant("int4", 64, 128, 128, 2, is_persistent=False),
-    WgmmaVariant("int4", 128, 128, 128, 1, is_persistent=False),
+    WgmmaVariant("nibbles", 16, 64, 128, 4, is_persistent=True, has_stream_k=True),
+    WgmmaVariant("nibbles", 16, 128, 256, 2, is_persistent=True, has_stream_k=True),
+    WgmmaVariant("nibbles", 32, 64, 128, 4, is_persistent=True),
+    WgmmaVariant("nibbles", 32, 128, 128, 2, is_persistent=True),
+    WgmmaVariant("nibbles", 64, 128, 128, 2, is_persistent=False),
+    WgmmaVariant("nibbles", 128, 128, 128, 1, is_persistent=False),
 )
 
 TILED = (

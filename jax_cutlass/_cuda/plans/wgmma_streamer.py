@@ -11,7 +11,7 @@ from jax_cutlass._formats.base import ceil_div
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.runs_hopper_code and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
+    return gpu.runs_hopper_code and sizes.suits_wgmma and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
 
 
 def _variants(sizes: Sizes) -> list[WgmmaVariant]:
@@ -19,8 +19,8 @@ def _variants(sizes: Sizes) -> list[WgmmaVariant]:
 
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
-    return [StreamerPlan(variant, split) for variant in _variants(sizes) for split in range(1, 9)] + [
-        StreamerPlan(variant, stream_blocks=variant.resident_blocks * gpu.multiprocessors)
+    return [StreamerPlan(variant, split, format=sizes.w) for variant in _variants(sizes) for split in range(1, 9)] + [
+        StreamerPlan(variant, stream_blocks=variant.resident_blocks * gpu.multiprocessors, format=sizes.w)
         for variant in _variants(sizes)
         if variant.has_stream_k
     ]
@@ -67,11 +67,11 @@ _STEP_TIMES = {
     ("fp8 both", 64, 64, 128): (0.205, 0.17),
     ("fp8 both", 128, 64, 128): (0.29, 0.26),
     ("fp8 both", 128, 128, 128): (0.42, 0.42),
-    ("int4", 16, 64, 128): (0.295, 0.20),
-    ("int4", 16, 128, 256): (0.76, 0.66),
-    ("int4", 32, 64, 128): (0.335, 0.233),
-    ("int4", 64, 128, 128): (0.50, 0.47),
-    ("int4", 128, 128, 128): (0.68, 0.68),
+    ("nibbles", 16, 64, 128): (0.295, 0.20),
+    ("nibbles", 16, 128, 256): (0.76, 0.66),
+    ("nibbles", 32, 64, 128): (0.335, 0.233),
+    ("nibbles", 64, 128, 128): (0.50, 0.47),
+    ("nibbles", 128, 128, 128): (0.68, 0.68),
 }
 _MEMORY_RATE = 28_000  # Bytes for each multiprocessor
 _PER_SUM, _CLUSTER_SUM, _PER_PEER = 1.1e-4, 0.3, 0.05
@@ -109,11 +109,11 @@ _STEADY_TIMES = {
     ("fp8 both", 32, 64, 128): (0.05, 0.194, 0.0004, 0.0),
     ("fp8 both", 32, 128, 128): (0.30, 0.334, 0.0015, 0.4),
     ("fp8 both", 64, 64, 128): (0.34, 0.042, 0.0079, 0.5),
-    ("int4", 16, 64, 128): (0.32, 0.177, 0.0027, 0.6),
-    ("int4", 16, 128, 256): (0.32, 0.585, 0.0098, 1.1),
-    ("int4", 32, 64, 128): (0.31, 0.174, 0.0024, 1.2),
-    ("int4", 32, 128, 128): (0.44, 0.335, 0.0048, 1.1),
-    ("int4", 64, 128, 128): (0.38, 0.295, 0.0074, 3.5),
+    ("nibbles", 16, 64, 128): (0.32, 0.177, 0.0027, 0.6),
+    ("nibbles", 16, 128, 256): (0.32, 0.585, 0.0098, 1.1),
+    ("nibbles", 32, 64, 128): (0.31, 0.174, 0.0024, 1.2),
+    ("nibbles", 32, 128, 128): (0.44, 0.335, 0.0048, 1.1),
+    ("nibbles", 64, 128, 128): (0.38, 0.295, 0.0074, 3.5),
 }
 _STEADY_MEMORY_RATE, _STEADY_PER_PEER = 32_000, 2.0
 

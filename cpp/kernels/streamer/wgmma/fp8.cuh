@@ -41,7 +41,7 @@ struct StreamedFp8 {
       for (int i = 0; i < kScalesPerLane; ++i) {
         const int row = i < Tokens::kRowsPerLane ? tokens.source(i) : -1;
         scales_[i] = reinterpret_cast<const char*>(row >= 0 ? p.x_scales.of_row(row, 0) : of_half);
-        strides_[i] = 4 * (row >= 0 ? p.x_scales.depth_stride : 1);
+        strides_[i] = 4 * (row >= 0 ? p.x_scales.depth_stride : p.fp8_scales[0].depth_stride);
       }
     }
 
@@ -70,7 +70,7 @@ struct StreamedFp8 {
   };
 
   template <class Element, class Ring>
-  static CUTLASS_DEVICE void multiply(const Params&, const Tile&, const Piece& piece, Ring& ring, float* sums) {
+  static CUTLASS_DEVICE void multiply(const Params& p, const Tile&, const Piece& piece, Ring& ring, float* sums) {
     using E4m3 = cutlass::float_e4m3_t;
     constexpr int kSums = Shape::kSums, kScales = Shape::kIsSwapped ? kSums / 2 : 4;
     using MmaShape = cute::Shape<cute::Int<sm90::kPanel>, cute::Int<2 * kSums>, cute::Int<2 * sm90::kSlice>>;
@@ -84,7 +84,7 @@ struct StreamedFp8 {
       float sums[kSums] = {}, scales[kScales];
     };
     const auto start = [&](Step& step, const uint8_t* stage) {
-      read_scales(reinterpret_cast<const float*>(stage + kScaleOffset), warp, step.scales);
+      read_scales(p.fp8_scales[0], reinterpret_cast<const float*>(stage + kScaleOffset), warp, step.scales);
       const uint64_t first = Operand::at(ptx::shared_address(stage), 0);
       sm90::pin<kSums>(step.sums);
       cute::warpgroup_arrive();
@@ -131,17 +131,19 @@ struct StreamedFp8 {
  private:
   // The products of the scales of this thread's tokens and its channels.
   template <int kCount>
-  static CUTLASS_DEVICE void read_scales(const float* stored, int warp, float (&scales)[kCount]) {
+  static CUTLASS_DEVICE void read_scales(const BlockScales& of_w, const float* stored, int warp,
+                                         float (&scales)[kCount]) {
     const float* of_halves = stored + Shape::kTokens;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kCount; i += 2) {
       if constexpr (Shape::kIsSwapped) {
         const float2 x = reinterpret_cast<const float2*>(stored)[2 * i + lane() % 4];
-        const float w = of_halves[16 * warp / kHalf];
+        const float w = of_w.value(of_halves[16 * warp / kHalf]);
         scales[i] = x.x * w, scales[i + 1] = x.y * w;
       } else {
         const float* x = stored + 16 * warp + lane() / 4;
-        scales[i] = x[0] * of_halves[i / 2], scales[i + 1] = x[8] * of_halves[i / 2];
+        const float w = of_w.value(of_halves[i / 2]);
+        scales[i] = x[0] * w, scales[i + 1] = x[8] * w;
       }
     }
   }

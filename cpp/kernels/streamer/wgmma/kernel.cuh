@@ -10,17 +10,19 @@
 #include "kernels/streamer/stream_k.cuh"
 #include "kernels/streamer/wgmma/fp8.cuh"
 #include "kernels/streamer/wgmma/nibbles.cuh"
+#include "kernels/streamer/wgmma/variants.h"
 
 namespace jax_cutlass::streamer {
 
-template <WgmmaVariant V>
+template <WgmmaVariant V, class NibbleCodec>
 struct WgmmaShape {
+  using Codec = NibbleCodec;
   static constexpr Pairing kPairing = V.pairing;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth,
                        kResidentBlocks = V.resident_blocks;
   // Whether the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for many
   // tokens is more than shared memory can deliver.
-  static constexpr bool kIsSwapped = kPairing == Pairing::kInt4 || kTokens < 64;
+  static constexpr bool kIsSwapped = kPairing == Pairing::kNibbles || kTokens < 64;
   static constexpr int kThreads = (kIsSwapped ? kChannels : kTokens) / 16 * 32;  // Those that multiply
   static constexpr int kSums = kTokens * kChannels / kThreads;                   // Of each
   static constexpr int kChannelBlocks = 1, kTokenBlocks = kTokens / 8;
@@ -36,8 +38,8 @@ struct WgmmaShape {
 
 template <class Shape>
 struct WgmmaParams {
-  using Weights =
-      std::conditional_t<Shape::kPairing == Pairing::kInt4, StreamedNibbles<Shape, Int4>, StreamedFp8<Shape>>;
+  using Weights = std::conditional_t<Shape::kPairing == Pairing::kNibbles,
+                                     StreamedNibbles<Shape, typename Shape::Codec>, StreamedFp8<Shape>>;
   using Ring = RingCursor<Weights::kStageBytes>;
 
   CUtensorMap x_boxes;
@@ -65,18 +67,33 @@ CUTLASS_DEVICE void for_own_tiles(const Params& p, const TileMap& tiles, Functio
 }
 
 template <class Shape>
-CUTLASS_DEVICE void load_tile(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece,
+CUTLASS_DEVICE void load_tile(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece, bool is_early,
                               typename WgmmaParams<Shape>::Ring& ring) {
   using Weights = typename WgmmaParams<Shape>::Weights;
   const typename Weights::Tokens tokens(params.p, params.x_boxes, tile, params.copies_tokens);
   const typename Weights::Loader weights(params.weights, params.p, tile, tokens);
   const int bytes = weights.box_bytes() + tokens.box_bytes();
+  const auto load_weights = [&](int step, uint8_t* stage, Barrier& barrier) {
+    barrier.arrive_expecting(bytes);
+    weights.load_boxes(step, stage, barrier);
+  };
+  int early_end = piece.begin;
+  if (is_early) {
+    early_end = min(piece.begin + params.stages, piece.end);
+    auto ahead = ring;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = piece.begin; step < early_end; ++step, ahead.advance()) {
+      uint8_t* stage = ahead.acquire();
+      if (cute::elect_one_sync()) load_weights(step, stage, ahead.barrier());
+      __syncwarp();
+    }
+    take_turn();
+  }
   CUTLASS_PRAGMA_NO_UNROLL
   for (int step = piece.begin; step < piece.end; ++step) {
     uint8_t* stage = ring.acquire();
     if (cute::elect_one_sync()) {
-      ring.barrier().arrive_expecting(bytes);
-      weights.load_boxes(step, stage, ring.barrier());
+      if (step >= early_end) load_weights(step, stage, ring.barrier());
       tokens.load_boxes(step, stage, ring.barrier());
     }
     __syncwarp();
@@ -160,7 +177,7 @@ __global__ void __launch_bounds__(Shape::kThreads + 32, Shape::kResidentBlocks)
   using Weights = typename WgmmaParams<Shape>::Weights;
   extern __shared__ __align__(1024) uint8_t memory[];
   __shared__ RingBarriers barriers;
-  __shared__ TileTerms<Element, Shape::kTokens, Shape::kChannels> terms;
+  __shared__ TileTerms<Element, Shape::kTokens, Shape::kChannels, /*kScaled=*/true> terms;
   const Params& p = params.p;
   constexpr int kWarps = Shape::kThreads / 32;
   const int warp = sm90::uniform(threadIdx.x / 32);
@@ -171,10 +188,16 @@ __global__ void __launch_bounds__(Shape::kThreads + 32, Shape::kResidentBlocks)
   }
   __syncthreads();
 
+  if (!p.starts_early) take_turn();
   const TileMap tiles(p, Shape::kTokens);
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
   if (warp == kWarps) {
-    for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) { load_tile(params, tile, piece, ring); });
+    bool is_early = p.starts_early;
+    for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) {
+      load_tile(params, tile, piece, is_early, ring);
+      is_early = false;
+    });
+    if (is_early) take_turn();
     cute::cp_async_wait<0>();
     return;
   }

@@ -4,21 +4,22 @@
 
 #include "kernels/formats/nibble_fragments.cuh"
 #include "kernels/formats/nibble_maps.h"
+#include "kernels/formats/nibbles.cuh"
 #include "kernels/streamer/wgmma/tokens.cuh"
 
 namespace jax_cutlass::streamer {
 
-// `Codec` is a struct like `Int4`.
 template <class Shape, class Codec>
 struct StreamedNibbles {
-  using Scales = typename Codec::Scales;
   using Tokens = TokenLoader<Shape::kTokens, Shape::kDepth, 2>;
   static constexpr int kUnits = Shape::kDepth / kUnitDepth, kStrips = Shape::kChannels / kUnitChannels;
   static constexpr int kRunUnits = 4, kRuns = kUnits / kRunUnits;  // A run's fragments are in registers together.
-  // After the values there is room for a float32 scale and a zero point for every unit.
+  // After the values there is room for the widest scale, and a zero point, for every unit.
   static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
-  static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kZeroOffset = kScaleOffset + 4 * kScales;
-  static constexpr int kStageBytes = ceil_div(kZeroOffset + kScales, kStageAlignment) * kStageAlignment;
+  static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes,
+                       kZeroOffset = kScaleOffset + Codec::kMostScaleBytes * kScales;
+  static constexpr int kStageBytes =
+      ceil_div(kZeroOffset + (Codec::kUnitIsGroup ? 0 : kScales), kStageAlignment) * kStageAlignment;
   // Half of a stage's zero points must fill 128 bytes, for TMA.
   static constexpr int kFewestGroups = cute::max(2 * 128 / Shape::kChannels, kRuns);
 
@@ -27,7 +28,7 @@ struct StreamedNibbles {
   int scale_count;  // In a stage
 
   // Whether no group ends inside a run.
-  static CUTLASS_HOST_DEVICE bool has_long_groups(const Scales& format) {
+  static CUTLASS_HOST_DEVICE bool has_long_groups(const NibbleScales& format) {
     return format.units_per_group % kRunUnits == 0;
   }
 
@@ -54,7 +55,7 @@ struct StreamedNibbles {
     }
 
     CUTLASS_DEVICE void load_boxes(int step, uint8_t* stage, Barrier& barrier) const {
-      const Scales& format = p_.nibbles.format;
+      const NibbleScales& format = p_.nibbles.format;
       const int strip = tile_.strip * (kStrips >> p_.gated);
       const sm90::Corner values{step * kUnits * sm90::kUnitColumns, strip, tile_.group};
       const sm90::Corner scales{format.group_of(step * kUnits) * kUnitChannels, strip, tile_.group};
@@ -79,10 +80,7 @@ struct StreamedNibbles {
 
   template <class Element, class Ring>
   CUTLASS_DEVICE void multiply(const Params& p, const Tile& tile, const Piece& piece, Ring& ring, float* sums) const {
-    const Scales& format = p.nibbles.format;
-    const bool is_long = has_long_groups(format);
-    const bool is_plain =
-        format.bytes == 2 && format.is_float16 == std::is_same_v<Element, Float16> && !format.has_zero_points;
+    const NibbleScales& format = p.nibbles.format;
     // A tall tile multiplies only as many rows as it has, so that it also suits a group that turns out to be small.
     const auto with_height = [&](auto function) {
       if constexpr (Shape::kTokens >= 64) {
@@ -95,16 +93,21 @@ struct StreamedNibbles {
       }
       function(Consumer<Element, Shape::kTokens>(format, groups));
     };
-    if constexpr (Shape::kTokens <= 32) {
-      if (is_long) return with_height([&](const auto& consumer) { consumer.scale_sums(piece, ring, sums); });
-    } else if (is_long && is_plain) {
-      return with_height(
-          [&](const auto& consumer) { consumer.template scale_plain_weights<kRunUnits>(piece, ring, sums); });
+    const auto scale_units = [&](const auto& consumer) { consumer.scale_units(piece, ring, sums); };
+    if constexpr (Codec::kUnitIsGroup) {
+      with_height(scale_units);
+    } else {
+      const bool is_long = has_long_groups(format);
+      const bool is_plain =
+          format.bytes == 2 && format.is_float16 == std::is_same_v<Element, Float16> && !format.has_zero_points;
+      if constexpr (Shape::kTokens <= 32) {
+        if (is_long) return with_height([&](const auto& consumer) { consumer.scale_sums(piece, ring, sums); });
+      } else if (is_long && is_plain) {
+        return with_height([&](const auto& consumer) { consumer.scale_runs(piece, ring, sums); });
+      }
+      if (is_plain && format.units_per_group == 1) return with_height(scale_units);
+      Consumer<Element, Shape::kTokens>(format, groups).scale_weights(piece, ring, sums);
     }
-    if (is_plain && format.units_per_group == 1) {
-      return with_height([&](const auto& consumer) { consumer.template scale_plain_weights<1>(piece, ring, sums); });
-    }
-    Consumer<Element, Shape::kTokens>(format, groups).scale_weights(piece, ring, sums);
   }
 
  private:
@@ -117,8 +120,8 @@ struct StreamedNibbles {
     using PlainScaler = typename Codec::template PlainScaler<Element>;
 
    public:
-    CUTLASS_DEVICE Consumer(const Scales& format, int groups) : format_(format) {
-      const int strip = threadIdx.x / 32, pair = strip * groups * kUnitChannels + Scales::own_pair();
+    CUTLASS_DEVICE Consumer(const NibbleScales& format, int groups) : format_(format) {
+      const int strip = threadIdx.x / 32, pair = strip * groups * kUnitChannels + NibbleScales::own_pair();
       values_ = ptx::opaque(Tokens::kBytes + strip * kUnits * kUnitBytes + 8 * lane());
       scales_ = ptx::opaque(kScaleOffset + pair * format.bytes);
       zero_points_ = ptx::opaque(kZeroOffset + pair);
@@ -129,7 +132,7 @@ struct StreamedNibbles {
     CUTLASS_DEVICE void scale_sums(const Piece& piece, Ring& ring, float* sums) const {
       float fresh[kSums] = {};
       for_runs(piece, ring, [&](const uint8_t* stage, int step, int run) {
-        const Group scaled = group(stage, long_slot(step, run));
+        const Group scaled = decoder<Group>(stage, long_slot(step, run));
         multiply_run</*kAdds=*/false>(
             stage, run, fresh, [&](int) { return [&](uint32_t word, int i) { return scaled.centred(word, i); }; });
         CUTLASS_PRAGMA_UNROLL
@@ -138,13 +141,28 @@ struct StreamedNibbles {
       });
     }
 
-    // A group is one unit, or whole runs.
-    template <int kLeastUnits, class Ring>
-    CUTLASS_DEVICE void scale_plain_weights(const Piece& piece, Ring& ring, float* sums) const {
+    // For plain scales, of groups that are whole runs.
+    template <class Ring>
+    CUTLASS_DEVICE void scale_runs(const Piece& piece, Ring& ring, float* sums) const {
       for_runs(piece, ring, [&](const uint8_t* stage, int step, int run) {
-        auto scaler = [&](int slot) { return PlainScaler(stage + scales_ + slot * kUnitChannels * sizeof(Element)); };
-        const auto first = scaler(kLeastUnits == 1 ? run * kRunUnits : long_slot(step, run));
-        multiply_run<true>(stage, run, sums, [&](int unit) { return kLeastUnits == 1 ? scaler(unit) : first; });
+        const PlainScaler scaler(plain_scales(stage, long_slot(step, run)));
+        multiply_run<true>(stage, run, sums, [&](int) { return scaler; });
+      });
+    }
+
+    // For plain scales, of groups that are one unit.
+    template <class Ring>
+    CUTLASS_DEVICE void scale_units(const Piece& piece, Ring& ring, float* sums) const {
+      bool is_uncommon;
+      for_runs(piece, ring, [&](const uint8_t* stage, int, int run) {
+        if constexpr (Codec::kUncommonBits != 0) {
+          if (run == 0) is_uncommon = has_uncommon_scales(stage);
+          if (is_uncommon) {
+            return multiply_run<true>(stage, run, sums,
+                                      [&](int unit) { return Scaler(format_, plain_scales(stage, unit), nullptr); });
+          }
+        }
+        multiply_run<true>(stage, run, sums, [&](int unit) { return PlainScaler(plain_scales(stage, unit)); });
       });
     }
 
@@ -156,7 +174,7 @@ struct StreamedNibbles {
       for_runs(piece, ring, [&](const uint8_t* stage, int, int run) {
         multiply_run<true>(stage, run, sums, [&](int unit) {
           if (unit == 0) slot = 0;
-          if (unit == 0 || in_group == 0) scaler = Scaler(group(stage, slot++));
+          if (unit == 0 || in_group == 0) scaler = decoder<Scaler>(stage, slot++);
           in_group = in_group + 1 == format_.units_per_group ? 0 : in_group + 1;
           return scaler;
         });
@@ -180,7 +198,26 @@ struct StreamedNibbles {
       return run == 0 ? 0 : format_.group_of(step * kUnits + run * kRunUnits) - format_.group_of(step * kUnits);
     }
 
-    CUTLASS_DEVICE Group group(const uint8_t* stage, int slot) const {
+    CUTLASS_DEVICE const uint8_t* plain_scales(const uint8_t* stage, int slot) const {
+      return stage + scales_ + slot * kUnitChannels * Codec::kPlainScaleBytes;
+    }
+
+    // Each warp looks at all its warpgroup's scales, since they must agree on a loop.
+    CUTLASS_DEVICE bool has_uncommon_scales(const uint8_t* stage) const {
+      constexpr int kWords = sm90::kPanel * kUnits * Codec::kPlainScaleBytes / 4 / 32;
+      struct alignas(4 * kWords) Share {
+        uint32_t words[kWords];
+      };
+      const Share own =
+          reinterpret_cast<const Share*>(stage + kScaleOffset)[threadIdx.x / sm90::kWarpgroup * 32 + lane()];
+      uint32_t bits = 0;
+      CUTLASS_PRAGMA_UNROLL
+      for (uint32_t word : own.words) bits |= word;
+      return __any_sync(kAllLanes, bits & Codec::kUncommonBits);
+    }
+
+    template <class Decoder>
+    CUTLASS_DEVICE Decoder decoder(const uint8_t* stage, int slot) const {
       return {format_, stage + scales_ + slot * kUnitChannels * format_.bytes,
               stage + zero_points_ + slot * kUnitChannels};
     }
@@ -218,7 +255,7 @@ struct StreamedNibbles {
       sm90::pin<kSums>(sums);
     }
 
-    const Scales& format_;
+    const NibbleScales& format_;
     uint32_t values_, scales_, zero_points_;
   };
 };

@@ -1,24 +1,24 @@
-// Finds a wgmma variant's kernel, sizes its grid and its ring, and launches it.
+// Finds a wgmma variant's kernel, sizes its grid and its ring, and launches it. Files in instances/ instantiate this.
+#pragma once
 
 #include <algorithm>
 #include <utility>
 
 #include "kernels/common/contract.h"
-#include "kernels/streamer/launch_clusters.cuh"
 #include "kernels/streamer/streamer.h"
 #include "kernels/streamer/wgmma/kernel.cuh"
 
 namespace jax_cutlass::streamer {
-namespace {
 
 constexpr int kMultiprocessorBytes = 228 * 1024;
-constexpr int kOtherBytes = 1024 + 3 * kStageAlignment;  // What CUDA keeps of a block's share, and the static variables
 
 template <class Element, class Shape>
-void launch_variant(Stream stream, const Product& product, const Params& p) {
+void launch_wgmma_variant(Stream stream, const Product& product, const Params& p) {
   using Weights = typename WgmmaParams<Shape>::Weights;
-  static_assert(1024 + sizeof(RingBarriers) + sizeof(TileTerms<Element, Shape::kTokens, Shape::kChannels>) <=
-                kOtherBytes);
+  // What CUDA keeps of a block's share, and the static variables
+  constexpr int kStaticBytes =
+      sizeof(RingBarriers) + sizeof(TileTerms<Element, Shape::kTokens, Shape::kChannels, true>);
+  constexpr int kOtherBytes = 1024 + std::max(3, ceil_div(kStaticBytes, kStageAlignment)) * kStageAlignment;
   const int multiprocessors = device_facts(stream.device).multiprocessors;
   // Clusters of more than two cannot use every multiprocessor.
   const int usable = p.split.divisor > 2 ? multiprocessors * 4 / 5 : multiprocessors;
@@ -40,12 +40,14 @@ void launch_variant(Stream stream, const Product& product, const Params& p) {
                                   .p = p,
                                   .stages = std::min(ring_bytes / Weights::kStageBytes, kMaxStages),
                                   .copies_tokens = copies_tokens(p)};
-  launch_clusters(stream, stream_with_wgmma<Element, Shape>,
-                  {blocks, p.split.divisor, Shape::kThreads + 32, bytes, kMultiprocessorBytes - kOtherBytes}, params);
+  const auto kernel = stream_with_wgmma<Element, Shape>;
+  reserve_shared_memory(kernel, kMultiprocessorBytes - kOtherBytes);
+  launch_in_turn(stream, kernel, {blocks, Shape::kThreads + 32, bytes, p.split.divisor}, params,
+                 "launching the streamer");
 }
 
-}  // namespace
-
+// `Codec` is void for FP8.
+template <class Codec>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   require(has_aligned_rows(product, params), "the wgmma streamer needs rows of whole 16 bytes");
   product.expect_aligned_factors();
@@ -54,12 +56,15 @@ void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, 
     expect_aligned_fours(product.c);
   }
   const auto attempt = [&]<WgmmaVariant V>() {
-    if (V.pairing != pairing_of(product) || V.tokens != plan.tokens || V.channels != plan.channels ||
-        V.depth != plan.depth)
-      return false;
-    with_element(product.element,
-                 [&]<class Element>(Element) { launch_variant<Element, WgmmaShape<V>>(stream, product, params); });
-    return true;
+    const bool matches = V.pairing == pairing_of(product) && V.tokens == plan.tokens && V.channels == plan.channels &&
+                         V.depth == plan.depth;
+    if constexpr (std::is_void_v<Codec> != (V.pairing == Pairing::kNibbles)) {
+      if (!matches) return false;
+      with_element<Codec>(product.element, [&]<class Element>(Element) {
+        launch_wgmma_variant<Element, WgmmaShape<V, Codec>>(stream, product, params);
+      });
+    }
+    return matches;
   };
   const bool found = [&]<size_t... Index>(std::index_sequence<Index...>) {
     return (attempt.template operator()<kWgmmaVariants[Index]>() || ...);

@@ -2,6 +2,6 @@
 
 namespace jax_cutlass::streamer {
 
-template void launch_kernels<Float16>(Stream, const Params&, const Variant&, int);
+template void launch_kernels<Float16, void>(Stream, const Params&, const Variant&, int);
 
 }  // namespace jax_cutlass::streamer

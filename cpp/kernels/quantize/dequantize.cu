@@ -1,0 +1,108 @@
+// A warp decodes a few units of one strip, and turns the fragments into rows through shared memory.
+
+#include "kernels/quantize/dequantize.h"
+
+#include <climits>
+
+#include "kernels/common/contract.h"
+#include "kernels/formats/channel_scales.cuh"
+#include "kernels/formats/codecs.h"
+#include "kernels/formats/fp4.cuh"
+#include "kernels/formats/int4.cuh"
+
+namespace jax_cutlass {
+namespace {
+
+constexpr int kWarps = 4, kUnits = 4;
+constexpr int kRowVectors = kUnits * kUnitDepth / 8;
+
+struct Params {
+  NibbleScales format;
+  ChannelScales channel_scales;
+  const uint2* values;
+  const char *scales, *zero_points;
+  int64_t scale_pitch;
+  int strips, units, runs, n, k;
+  unsigned all_runs;
+  uint16_t* out;
+};
+
+template <class Element, class Codec>
+__global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const __grid_constant__ Params p) {
+  __shared__ uint4 tiles[kWarps][kUnitChannels][kRowVectors + 1];  // The padding avoids bank conflicts.
+  auto& tile = tiles[threadIdx.x / 32];
+  const unsigned run = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
+  if (run >= p.all_runs) return;
+  const unsigned strip = run / p.runs;  // Among all the matrices'
+  const int matrix = strip / p.strips, first_channel = strip % p.strips * kUnitChannels,
+            first_unit = run % p.runs * kUnits;
+
+  float of_channels[2] = {1, 1};
+  if (p.channel_scales) {
+    for (int half : {0, 1}) of_channels[half] = p.channel_scales.load(matrix, first_channel + 8 * half + lane / 4);
+  }
+  CUTLASS_PRAGMA_UNROLL
+  for (int own = 0; own < kUnits; ++own) {
+    const int unit = min(first_unit + own, p.units - 1);
+    const uint2 words = __ldg(p.values + (int64_t{strip} * p.units + unit) * 32 + lane);
+    const int64_t pair = strip * p.scale_pitch + p.format.group_of(unit) * kUnitChannels + NibbleScales::own_pair();
+    const typename Codec::template Group<Element> group(p.format, p.scales + pair * p.format.bytes,
+                                                        p.zero_points + pair);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const float2 values = unpack<Element>(as_word(group.centred(i < 4 ? words.x : words.y, i)));
+      const float scale = (i % 2 ? group.scales.y : group.scales.x) * of_channels[i % 2];
+      uint4& vector = tile[i % 2 * 8 + lane / 4][4 * own + i / 2];
+      reinterpret_cast<uint32_t*>(&vector)[lane % 4] = pack<Element>(values.x * scale, values.y * scale);
+    }
+  }
+  __syncwarp();
+  const int column = first_unit * kUnitDepth + lane % kRowVectors * 8;
+  CUTLASS_PRAGMA_UNROLL
+  for (int first = 0; first < kUnitChannels; first += 32 / kRowVectors) {
+    const int line = first + lane / kRowVectors, channel = first_channel + line;
+    if (channel >= p.n || column >= p.k) continue;
+    *reinterpret_cast<uint4*>(p.out + (int64_t{matrix} * p.n + channel) * p.k + column) =
+        tile[line][lane % kRowVectors];
+  }
+}
+
+}  // namespace
+
+void launch(Stream stream, const Dequantize& problem) {
+  const Factor& w = problem.w;
+  const Tensor& out = problem.out;
+  require(is_4_bit(w.format) && out.columns() % 8 == 0, "only 4-bit weights are widened, to rows of whole 16 bytes");
+  w.check(out.dtype, out.matrices(), out.rows(), out.columns());
+  w.expect_aligned();
+  expect_aligned(out);
+  if (out.size() == 0) return;
+
+  const NibbleScales format(w);
+  const int strips = w.values.rows(), units = ceil_div<int>(out.columns(), kUnitDepth), runs = ceil_div(units, kUnits);
+  const int64_t all_runs = out.matrices() * strips * runs;
+  require(all_runs <= INT_MAX, "the weights to widen are too large: split them");
+  const Params params{.format = format,
+                      .channel_scales = ChannelScales(w),
+                      .values = w.values.as<uint2>(),
+                      .scales = w.scales.as<char>(),
+                      .zero_points = (w.zero_points ? w.zero_points : w.scales).as<char>(),
+                      .scale_pitch = format.count(w.scales),
+                      .strips = strips,
+                      .units = units,
+                      .runs = runs,
+                      .n = int(out.rows()),
+                      .k = int(out.columns()),
+                      .all_runs = unsigned(all_runs),
+                      .out = out.as<uint16_t>()};
+  with_element(out.dtype, [&]<class Element>(Element) {
+    with_codec(w, [&]<class Codec>() {
+      if constexpr (!std::is_void_v<Codec>) {
+        dequantize_kernel<Element, Codec><<<ceil_div<int>(all_runs, kWarps), 32 * kWarps, 0, stream.handle>>>(params);
+      }
+    });
+  });
+  check_cuda(cudaGetLastError(), "launching the dequantizing kernel");
+}
+
+}  // namespace jax_cutlass

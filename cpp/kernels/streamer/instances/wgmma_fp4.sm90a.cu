@@ -1,0 +1,9 @@
+#include "kernels/formats/fp4.cuh"
+#include "kernels/streamer/wgmma/launch.cuh"
+
+namespace jax_cutlass::streamer {
+
+template void launch_with_wgmma<Mxfp4>(Stream, const Plan&, const Product&, const Params&);
+template void launch_with_wgmma<Nvfp4>(Stream, const Plan&, const Product&, const Params&);
+
+}  // namespace jax_cutlass::streamer

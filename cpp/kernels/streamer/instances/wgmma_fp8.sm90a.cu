@@ -1,0 +1,7 @@
+#include "kernels/streamer/wgmma/launch.cuh"
+
+namespace jax_cutlass::streamer {
+
+template void launch_with_wgmma<void>(Stream, const Plan&, const Product&, const Params&);
+
+}  // namespace jax_cutlass::streamer

@@ -1,0 +1,18 @@
+// The same table as ../variants.h, for the wgmma kernel.
+#pragma once
+
+#include "kernels/streamer/variants.h"
+
+namespace jax_cutlass::streamer {
+
+struct WgmmaVariant {
+  Pairing pairing;
+  int tokens, channels, depth, resident_blocks;
+  bool is_persistent, has_stream_k;
+};
+
+inline constexpr WgmmaVariant kWgmmaVariants[] = {
+#include "variants/wgmma.inc"
+};
+
+}  // namespace jax_cutlass::streamer

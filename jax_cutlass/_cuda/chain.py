@@ -1,0 +1,80 @@
+"""Joins short launches that feed each other into one custom call, in which each overlaps the end of the last."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Jaxpr, Var
+
+from jax_cutlass._core import inlined
+from jax_cutlass._cuda.call import Launch, call, recorder
+from jax_cutlass._cuda.plans.gpu import this_gpu
+
+_SETUP, _ALL_BUT_ROWS = 1, 2  # `Overlap` in cpp/kernels/common/types.h
+_ROWS = {"x", "x_scales", "a", "rows"}
+_VIEWS = {"reshape", "squeeze", "slice", "name"}
+
+_Source = tuple[int, str]
+"""A launch's number, and the name of one of its results."""
+
+
+def in_one_call(steps: Callable[[Any], Array], operands: Any) -> Array:
+    """`steps(operands)`. It is one call if its products are the streamer's, and XLA has nothing to do between them."""
+    launches: list[Launch] = []
+    stand_ins: list[dict[str, Array]] = []
+
+    def record(launch: Launch) -> dict[str, Array]:
+        launches.append(launch)
+        stand_ins.append({name: jnp.zeros(a.shape, a.dtype) for name, a in launch.results.items() if a is not None})
+        return stand_ins[-1]
+
+    def recorded(operands: Any) -> Any:
+        token = recorder.set(record)
+        try:
+            return inlined(steps, operands), [dict(launch.operands) for launch in launches], stand_ins
+        finally:
+            recorder.reset(token)
+
+    traced, shapes = jax.make_jaxpr(recorded, return_shape=True)(operands)
+    tree = jax.tree.structure(shapes)
+    result, reads, writes = tree.unflatten(traced.jaxpr.outvars)
+    sources = _follow(traced.jaxpr, {var: (i, name) for i, own in enumerate(writes) for name, var in own.items()})
+
+    def source(var: Any) -> _Source | None:
+        return sources.get(var) if isinstance(var, Var) else None
+
+    is_short = all(launch.attributes.get("family", "streamer") == "streamer" for launch in launches)
+    if not is_short or source(result) != (len(launches) - 1, "out"):
+        return steps(operands)
+
+    # What is left of the trace prepares the other operands. Nothing uses the stand-ins.
+    _, arrays, _ = tree.unflatten(jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(operands)))
+    chain: list[Launch] = []
+    for launch, own_reads, own_arrays in zip(launches, reads, arrays, strict=True):
+        earlier = {name: found for name, var in own_reads.items() if (found := source(var))}
+        attributes = dict(launch.attributes)
+        if chain and this_gpu().runs_hopper_code:
+            from_last = {name for name, (i, _) in earlier.items() if i == len(chain) - 1}
+            attributes["overlap"] = _ALL_BUT_ROWS if from_last <= _ROWS else _SETUP
+        joined = own_arrays | {name: chain[i][written] for name, (i, written) in earlier.items()}
+        chain.append(dataclasses.replace(launch, operands=joined, attributes=attributes))
+    return call(*chain)["out"].reshape(result.aval.shape)
+
+
+def _follow(jaxpr: Jaxpr, results: dict[Var, _Source]) -> dict[Var, _Source]:
+    """The results and their other names, or nothing if XLA computes with one."""
+    sources = dict(results)
+    for equation in jaxpr.eqns:
+        for var in (var for var in equation.invars if isinstance(var, Var) and var in sources):
+            if equation.primitive.name not in _VIEWS or _sides(var) != _sides(equation.outvars[0]):
+                return {}
+            sources[equation.outvars[0]] = sources[var]
+    return sources
+
+
+def _sides(var: Any) -> tuple[int, ...]:
+    """A kernel takes the leading axes that an array lacks to have length 1."""
+    return (1, 1, 1, *var.aval.shape)[-3:]
