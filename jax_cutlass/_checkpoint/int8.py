@@ -1,4 +1,6 @@
-"""Reads compressed-tensors's `int-quantized` layers, which have a byte for each weight."""
+"""Reads compressed-tensors's `int-quantized` layers and ModelOpt's W8A16 ones, which have a byte for each weight."""
+
+import math
 
 import numpy as np
 
@@ -33,7 +35,7 @@ class Int8Reader(Reader):
             raise layer.no_kernel("is int-quantized, with a byte for each weight")
         if self._zeros is None:
             layer.check_symmetric(self._fitting)
-        rows, columns = self._scales.shape if len(self._scales.shape) == 2 else (1, 1)
+        rows, columns = self._scales.shape if len(self._scales.shape) == 2 else (math.prod(self._scales.shape), 1)
         if layer.decide(self._fitting, "reordered"):
             raise layer.unreadable(f"has a byte for each weight and reordered rows, as {layer.config.file.name} says")
         sides = (1, k) if columns == 1 and rows in (1, n) else layer.decide(self._fitting, "block")
@@ -51,5 +53,5 @@ def _is_integer(settings: Settings) -> bool:
 
 def _fits(settings: Settings, codes: Shape, scales: Shape) -> bool:
     if settings.block is None:
-        return _is_integer(settings) and scales in ((), (1,), (1, 1), (codes[0], 1))
+        return _is_integer(settings) and scales in ((), (1,), (1, 1), (codes[0],), (codes[0], 1))
     return _is_integer(settings) and type(settings.block) is tuple and scales == count_blocks(codes, settings.block)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,9 +39,9 @@ def read_plain(
     def send(box: Box, copier: Copier) -> list[jax.Array]:
         share = np.empty(shares.shape, dtype)
         out, held = (share.mT, (*box[:-2], box[-1], box[-2])) if transpose else (share, box)
-        index = tuple(slice(side.start, side.stop) for side in held[stacked:])
+        index: Any = *(slice(side.start, side.stop) for side in held[stacked:]), ...  # A scalar stays an array.
         pairs = [(out[at, ...], tensors[which]) for at, which in enumerate(held[0])] if stacked else [(out, tensors[0])]
-        copier.finish(copier.start(Piece(own, view_of(tensor)[*index, ...]) for own, tensor in pairs))
+        copier.finish(copier.start(Piece(own, view_of(tensor)[index]) for own, tensor in pairs))
         # A copy in flight holds its host buffer, so a loop that ran ahead would hold many at once.
         return jax.block_until_ready([jax.device_put(share, device) for device in shares.devices_of(box)])
 

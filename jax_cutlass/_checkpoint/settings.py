@@ -56,7 +56,9 @@ _MODELOPT = {
     "nvfp4": Settings("nvfp4"),
     "w4a16_nvfp4": Settings("nvfp4"),
     "mxfp4": Settings("mxfp4"),
+    "w4a16_mxfp4": Settings("mxfp4"),
     "w4a8_mxfp4_fp8": Settings("mxfp4"),
+    "w8a16": Settings("int-quantized", symmetric=True),
 }
 
 

@@ -66,7 +66,7 @@ def view_of(data: Tensor | np.ndarray) -> np.ndarray:
 def window_pieces(out: np.ndarray, part: Part, matrix: tuple[int, ...], window: tuple[slice, slice]) -> Iterator[Piece]:
     """For a window on one of a part's matrices. Where that passes its edge, `out` is left as it was."""
     rows, columns = window
-    stored = view_of(part.data)[*matrix, :, columns]
+    stored = view_of(part.data)[matrix][:, columns]
     start, stop, _ = rows.indices(len(stored))
     for run in (stored[::2], stored[1::2]) if part.interleaved else (stored,):
         values = run[max(start, 0) : max(stop, 0)]
