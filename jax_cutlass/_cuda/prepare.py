@@ -14,7 +14,7 @@ from jax_cutlass._cuda.dtypes import element_of
 from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.quantize import as_fp8, dequantize, quantize
-from jax_cutlass._formats import FLOAT, FP8, PLAIN_FP8, Quantized, format_of, halves, is_float
+from jax_cutlass._formats import FLOAT, FP8, PLAIN_FP8, Quantized, format_of, halves, is_float, needs_float_copy
 from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK
 from jax_cutlass._product import Product, ProductOperands
 
@@ -25,7 +25,7 @@ def prepare(product: Product, operands: ProductOperands, gpu: Gpu) -> tuple[Prod
     if format_of(w) == PLAIN_FP8 and not gpu.runs_hopper_code:
         note("on copies widened to 16 bits")
         x, w = (factor.astype(element_of(x, product.out_dtype)) for factor in (x, w))
-    if _needs_float_copy(product, w):
+    if needs_float_copy(w, product.transpose_w):
         note("on a dequantized copy of w")
         w = jax.tree.map(lambda part: dequantize(part, x.dtype), w, is_leaf=lambda part: isinstance(part, Quantized))
         product = dataclasses.replace(product, transpose_w=False)
@@ -71,6 +71,9 @@ def factor_buffers(product: Product, x: Any, w: Any, multiple: int) -> dict[str,
             values, others = factor._buffers() if name == "x" else factor._weight_buffers()
         # A 16-bit x must be as long as the padded rows of FP8 weights.
         buffers[name] = pad(values, 16 if format_of(w).is_fp8 else 8)
+        # 4-bit weights are stored with the channels of a padded result, but for those channels' own scales.
+        if format_of(w).bits == 4 and (overall := others.get("channel_scales")) is not None and overall.shape[1] > 1:
+            others["channel_scales"] = pad(overall, multiple)
         buffers |= {f"{name}_{leaf}": array for leaf, array in others.items()}
     return buffers
 
@@ -82,12 +85,6 @@ def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
         attributes[f"{role}_format"] = format_of(factor).name
         attributes |= {f"{role}_{name}": value for name, value in own.items()}
     return attributes
-
-
-def _needs_float_copy(product: Product, w: Any) -> bool:
-    """Whether this is a gradient, which sums over the channels of a weight that cannot be stored that way."""
-    first, axis = halves(w)[0], -1 if product.transpose_w else -2
-    return isinstance(first, Quantized) and first.contract_axis != axis and not first._transposes
 
 
 def _k_last(product: Product, x: Any, w: Any) -> Any:

@@ -36,6 +36,7 @@ __all__ = [
     "leaf_specs",
     "logical_spec",
     "meets_fp8",
+    "needs_float_copy",
 ]
 
 
@@ -55,6 +56,14 @@ def is_float(operand: Any) -> bool:
 def meets_fp8(w: Any) -> bool:
     """Whether `quantize="fp8"` rounds what this weight, or pair, multiplies."""
     return format_of(w) in (FLOAT, FP8)
+
+
+def needs_float_copy(w: Any, transpose_w: bool) -> bool:
+    """Whether a product is a gradient, which sums over the channels of a weight that cannot be stored that way."""
+    axis = -1 if transpose_w else -2
+    return any(
+        isinstance(half, Quantized) and half.contract_axis != axis and not half._transposes for half in halves(w)
+    )
 
 
 def float_dtype(x: Any) -> DTypeLike:

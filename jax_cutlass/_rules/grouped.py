@@ -17,7 +17,7 @@ from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
-from jax_cutlass._formats import FLOAT, PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float
+from jax_cutlass._formats import FLOAT, PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float, needs_float_copy
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
@@ -71,9 +71,8 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         return DENSE if needs_copies or not _cuda.beats_xla(_cuda.sizes_of(self, operands), _cuda.this_gpu()) else None
 
     def _is_fp8(self, operands: ProductOperands) -> bool:
-        w = halves(operands.w)[0]
-        if isinstance(w, Quantized) and not w._transposes and w.contract_axis != (-1 if self.transpose_w else -2):
-            return False  # A gradient, which takes a dequantized copy
+        if needs_float_copy(operands.w, self.transpose_w):
+            return False
         return self.quantize if is_float(operands.w) else format_of(operands.w).is_fp8
 
     def cuda(self, operands: ProductOperands) -> Array:

@@ -30,7 +30,7 @@ LAYERS = {
     "int4 g64 order ungated": {"i": 136, "activation": "gelu"},
     "mxfp4 joined": {"i": 80, "bias": True, "activation": jc.SwiGLU(alpha=1.702, up_offset=1)},
     "nvfp4 apart joined": {"i": 48},
-    "nvfp4 pair": {"i": 72, "pair": True},
+    "nvfp4 apart pair": {"i": 67, "pair": True},
     "fp8 channel joined": {"i": 64, "bias": True},
     "fp8 tensor pair": {"i": 72, "pair": True},
 }
@@ -96,14 +96,17 @@ def test_experts_that_were_quantized_differently(implementation, experts):
     assert_all_close(y, oracle(problem)[0], jnp.bfloat16)
 
 
-@pytest.mark.parametrize("formats", [("mxfp4", "nvfp4"), ("nvfp4", "nvfp4 apart"), ("fp8", "fp8 channel")], ids=str)
+@pytest.mark.parametrize(
+    "formats", [("mxfp4", "nvfp4"), ("nvfp4", "nvfp4 apart"), ("fp8", "fp8 channel"), ("fp8 channel", "fp8")], ids=str
+)
 def test_halves_with_different_scales(implementation, formats):
-    problem, rng = make_problem(h=144, i=64, pair=True), np.random.default_rng(0)
+    problem, rng = make_problem(h=144, i=128, pair=True), np.random.default_rng(0)
     problem.inputs["x"] = exact_in_fp8(rng, problem.inputs["x"])
     drawn = [random_weight(rng, like, each) for like, each in zip(problem.inputs["w_in"], formats, strict=True)]
     pair, problem.inputs["w_in"] = zip(*drawn, strict=True)
-    y = jax.jit(problem.layer(implementation=implementation))(problem.inputs | {"w_in": pair}, problem.expert_ids)
-    assert_all_close(y, oracle(problem)[0], jnp.bfloat16)
+    step = make_step(problem, "", implementation)
+    got, (y, gradients) = step(problem.inputs | {"w_in": pair}, problem.expert_ids, problem.dy), oracle(problem)
+    assert_all_close((got["y"], got["x"]), (y, gradients["x"]), jnp.bfloat16, epsilons=EPSILONS[formats[0].split()[0]])
 
 
 @pytest.mark.gpu
