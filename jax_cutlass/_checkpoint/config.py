@@ -37,8 +37,8 @@ class Config:
             self._defaults, others = self._read_groups(groups)
         else:
             self._defaults, others = [base], self._read_overrides(modules) + self._read_quantized_layers()
-        experts = self.quantization.get("expert_dtype") or self.of_model("expert_dtype")
-        if method_of(self.quantization) == "fp8" and experts in ("fp4", None):  # DeepSeek-V4 does not always say.
+        # DeepSeek-V4's experts. Its expert_dtype may be absent, or be Transformers's default, so the tensors decide.
+        if method_of(self.quantization) == "fp8":
             others.append(Settings("mxfp4"))
         self.settings = list(dict.fromkeys([*self._defaults, *others]))
         self._check_limit(len(self.settings), MAX_SETTINGS, "different settings for its layers")
