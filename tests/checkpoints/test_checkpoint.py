@@ -5,6 +5,7 @@ import json
 import shutil
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import paths
@@ -15,7 +16,22 @@ from product_oracle import assert_close
 import jax_cutlass as jc
 
 DATA = paths.DATA / "checkpoints"
-FOLDERS = sorted(path.name for path in DATA.iterdir() if (path / "config.json").exists())
+INT4, FP4, FP8, NO_KERNEL = [jc.Int4Array] * 2, [jc.Fp4Array] * 2, [jc.Fp8Array] * 2, [None] * 2
+KINDS = {
+    **dict.fromkeys(["auto-round", "auto-round-asymmetric", "auto-round-awq", "auto-round-gptq"], INT4),
+    **{f"compressed-tensors-{name}": INT4 for name in ("symmetric", "asymmetric", "channel")},
+    **dict.fromkeys(["gptqmodel-v1", "gptqmodel-v2"], INT4),
+    **dict.fromkeys(["gpt-oss", "compressed-tensors-mxfp4", "modelopt-nvfp4", "modelopt-fused-nvfp4"], FP4),
+    **dict.fromkeys(["auto-round-fp8", "compressed-tensors-fp8", "compressed-tensors-fp8-unblocked"], FP8),
+    **dict.fromkeys(["modelopt-mixed", "modelopt-fused-fp8", "transformers-fused-fp8"], FP8),
+    **dict.fromkeys(["auto-round-gptq-3", "auto-round-gptq-8"], NO_KERNEL),
+    **dict.fromkeys(["compressed-tensors-widths", "compressed-tensors-int8"], NO_KERNEL),
+    "compressed-tensors-mixed": [jc.Fp4Array, None],
+    "modelopt-mxfp4-int8": [jc.Fp4Array, None],
+    "modelopt-fp8-blocks": [jc.Fp8Array],
+    "deepseek-v4": [jc.Fp8Array, jc.Fp4Array],
+}
+"""What each folder's saved layers come as."""
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -25,24 +41,32 @@ def edit(file, change):
     file.write_text(json.dumps(content))
 
 
-@pytest.mark.parametrize("name", FOLDERS)
+def kind_of(checkpoint, name):
+    try:
+        return type(checkpoint[name])
+    except ValueError as error:
+        assert "dequantize=True" in str(error)
+
+
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.filterwarnings("ignore:.*stores ambiguously")
 def test_weights_match_the_writers_own(name):
     checkpoint = jc.load_checkpoint(DATA / name)
     with np.load(DATA / name / "dequantized.npz") as expected:
-        for layer, want in expected.items():
-            weight = checkpoint[f"{layer}.weight"]
-            assert isinstance(weight, jc.Fp8Array if "fp8" in name else jc.Int4Array)
-            # The tools round their products to 16 bits.
-            epsilon = 2**-10 if name.startswith("gptqmodel") else 2**-7
-            assert_close(weight.dequantize(), want, tolerance=epsilon * abs(want) + 1e-7, name=layer)
-            assert (getattr(weight, "g_idx", None) is not None) == name.startswith("gptqmodel")
-    assert all(key.endswith((".weight", ".bias")) for key in checkpoint)
-    assert checkpoint["lm_head.weight"].shape == checkpoint["model.embed_tokens.weight"].shape
+        for (layer, want), kind in zip(expected.items(), KINDS[name], strict=True):
+            key = layer if layer in checkpoint else f"{layer}.weight"
+            assert checkpoint.shape(key) == want.shape and kind_of(checkpoint, key) is kind
+            got = jax.jit(kind.dequantize)(checkpoint[key]) if kind else checkpoint.read(key, dequantize=True)
+            # Most tools round their products to 16 bits.
+            epsilon = 2**-10 if name.startswith("gptqmodel-v") else 2**-7
+            assert_close(got, want, tolerance=epsilon * abs(want) + 1e-7, name=layer)
+            if kind is jc.Int4Array:
+                assert (checkpoint[key].g_idx is not None) == name.startswith("gptqmodel")
+    assert all(key.endswith(("weight", "bias", "_proj", "input_scale", "sinks")) for key in checkpoint)
 
 
-def test_every_format_has_a_fixture():
-    assert len(FOLDERS) == 11
+def test_every_fixture_is_tested():
+    assert sorted(path.parent.name for path in DATA.glob("*/config.json")) == sorted(KINDS)
 
 
 @pytest.mark.parametrize("name", ["gptqmodel-v2", "auto-round-awq", "compressed-tensors-fp8"])
