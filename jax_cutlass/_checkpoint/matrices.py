@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_cutlass._checkpoint.repacking import Batch, Form, Program, allocate, matrix_type, repack
+from jax_cutlass._checkpoint.repacking import NOWHERE, Batch, Form, Program, allocate, matrix_type, repack
 from jax_cutlass._checkpoint.shares import Box, Shares
 from jax_cutlass._checkpoint.sources import Shape, Source
 from jax_cutlass._checkpoint.staging import Copier, Copies, Piece, window_pieces
@@ -88,9 +88,10 @@ class _Stream:
             while upcoming:
                 program, batch, copies = upcoming
                 copier.finish(copies)
+                sent = shares.put(batch)
                 jax.block_until_ready(result)  # The batch before this one is then done with its host buffers.
                 upcoming = next(batches, None)
-                result = repack(shares.mesh, program, result, shares.put(batch))
+                result = repack(shares.mesh, program, result, sent)
             return jax.block_until_ready(result)
 
     def _program(self, form: Form) -> Program:
@@ -113,7 +114,8 @@ class _Stream:
     def _batches(self, program: Program, copier: Copier) -> Iterator[tuple[Program, dict[Box, Batch], Copies]]:
         """Starts to read each as it yields it. They take turns in two sets of buffers."""
         matrices, total = self._matrices[program.form], math.prod(self._shares.shape[:-2])
-        size = max(1, min(BATCH_BYTES // max(_matrix_bytes(program), 1), total // 4))
+        most = max(1, min(BATCH_BYTES // max(_matrix_bytes(program), 1), total // 4))
+        size = ceil_div(total, ceil_div(total, most)) if total else 1  # A batch that is not full takes as long.
         starts = range(0, max(map(len, matrices.values())), size)
         buffers = [{box: self._empty_batch(program, box, size) for box in matrices} for _ in starts[:2]]
         for start, batches in zip(starts, itertools.cycle(buffers), strict=False):
@@ -127,7 +129,7 @@ class _Stream:
     def _fill(self, batch: Batch, form: Form, box: Box, matrices: list[_Matrix]) -> Iterator[Piece]:
         """Writes their places in the batch, and gives what is to be copied there."""
         windows = {part.name: part.layout.window(*self._window(form, box)) for part in form.parts}
-        batch.count[0] = len(matrices)
+        batch.places[len(matrices) :] = NOWHERE
         for slot, (source, origin, place) in enumerate(matrices):
             batch.places[slot] = place
             for name, part in source.parts.items():
@@ -137,7 +139,7 @@ class _Stream:
         parts = {name: np.zeros((size, *a.shape), a.dtype) for name, a in program.form.windows(*program.window).items()}
         window = zip(self._stored(box), self._window(program.form, box), strict=True)
         corner = np.array([held.start - widened.start for held, widened in window], np.int32)
-        return Batch(parts, np.zeros((size, len(box) - 2), np.int32), np.zeros(1, np.int32), corner)
+        return Batch(parts, np.zeros((size, len(box) - 2), np.int32), corner)
 
 
 def _matrix_bytes(program: Program) -> int:

@@ -14,6 +14,8 @@ from jax_cutlass._checkpoint.sources import Decoder, Layout, Shape, Source
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.joining import stack
 
+NOWHERE = np.iinfo(np.int32).max
+
 
 class PartForm(NamedTuple):
     name: str
@@ -58,9 +60,7 @@ class Batch(NamedTuple):
 
     parts: dict[str, Any]
     places: Any
-    """`[size, leading axes]`: where each matrix goes in the share."""
-    count: Any
-    """`[1]`: how many of the matrices are real."""
+    """`[size, leading axes]`: where each matrix goes in the share. One that only fills the batch goes `NOWHERE`."""
     corner: Any
     """`[2]`: where the share starts in the window."""
 
@@ -73,10 +73,10 @@ def matrix_type(program: Program) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def allocate(mesh: Mesh | None, program: Program, leading: Shape) -> Any:
-    def zeros() -> Any:
-        return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), matrix_type(program))
+    def empty() -> Any:
+        return jax.tree.map(lambda leaf: lax.empty((*leading, *leaf.shape), leaf.dtype), matrix_type(program))
 
-    return on_each(mesh, zeros)()
+    return on_each(mesh, empty)()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -84,18 +84,15 @@ def repack(mesh: Mesh | None, program: Program, result: Any, batch: Batch) -> An
     """Puts a batch into `result`, a matrix at a time. With no result, the batch's only matrix is the result."""
 
     def local(result: Any, batch: Batch) -> Any:
-        def matrix(i: Any) -> Matrix:
-            parts = {name: lax.dynamic_index_in_dim(part, i, keepdims=False) for name, part in batch.parts.items()}
-            return _matrix(program, parts, batch.corner)
+        if result is None:
+            return _matrix(program, {name: part[0] for name, part in batch.parts.items()}, batch.corner)
 
-        def place(i: Array, result: Any) -> Any:
-            def update(whole: Array, leaf: Array) -> Array:
-                start = [*batch.places[i], *[np.int32(0)] * leaf.ndim]
-                return lax.dynamic_update_slice(whole, lax.expand_dims(leaf, range(whole.ndim - leaf.ndim)), start)
+        def place(result: Any, one: tuple[dict[str, Array], Array]) -> tuple[Any, None]:
+            matrix, where = _matrix(program, one[0], batch.corner), tuple(one[1])
+            return jax.tree.map(lambda whole, leaf: whole.at[where].set(leaf, mode="drop"), result, matrix), None
 
-            return jax.tree.map(update, result, matrix(i))
-
-        return matrix(0) if result is None else lax.fori_loop(0, batch.count[0], place, result)
+        # With a traced length, the host would wait for a GPU after every matrix.
+        return lax.scan(place, result, (batch.parts, batch.places))[0]
 
     return on_each(mesh, local)(result, batch)
 
