@@ -2,16 +2,18 @@
 
 import argparse
 import asyncio
+import importlib.machinery
 import importlib.util
 import os
 import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import ratios, suites
 from benchmarks.case import Case, Contender
-from benchmarks.runner import Run
+from benchmarks.runner import ROOT, Run
 from benchmarks.worker import Job
 
 
@@ -31,13 +33,29 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--list", action="store_true", help="name the chosen measurements, and run none")
     parser.add_argument("--kernels", action="store_true", help="print each kernel's time")
     parser.add_argument("--no-profile", action="store_true", help="use the wall clock alone, where CUPTI does not work")
+    parser.add_argument("--sustained", action="store_true", help="also time training at the card's power limit")
+    parser.add_argument(
+        "--peers", type=Path, default=ROOT / "build/peers", help="where vLLM and SonicMoE are installed"
+    )
     parser.add_argument("--tiny", action="store_true", help="try the harness on toy shapes; needs no GPU")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks.json"), help="default: %(default)s")
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="stop then, and keep what was measured")
+    parser.add_argument("--compile-limit", type=float, metavar="SECONDS", help="begin compiling nothing after that")
     parser.add_argument("--workers", type=int, default=2 * (os.cpu_count() or 1), help="processes at a time")
     lock = Path(tempfile.gettempdir(), f"jax_cutlass_benchmarks_{os.getuid()}.lock")
     parser.add_argument("--lock", type=Path, default=lock, help="nothing is timed while this file is flock-ed")
     return parser
+
+
+def _absence(contender: Contender, peers: Path) -> str | None:
+    """Why the contender cannot run, if it cannot."""
+    if contender.folder:
+        folder = peers / contender.folder
+        if not folder.is_dir():
+            return f"{folder} does not exist"
+        if importlib.machinery.PathFinder.find_spec(contender.package, [str(folder)]):
+            return None
+    return None if importlib.util.find_spec(contender.package) else f"{contender.package} is not installed"
 
 
 def _choose(args: argparse.Namespace) -> dict[int, tuple[Case, Contender]]:
@@ -49,9 +67,10 @@ def _choose(args: argparse.Namespace) -> dict[int, tuple[Case, Contender]]:
         and args.variant.search(case.variant)
         and args.contender.search(contender.name)
     }
-    missing = {contender for _, contender in chosen.values() if not importlib.util.find_spec(contender.package)}
-    for name, package in sorted({(contender.name, contender.package) for contender in missing}):
-        print(f"Skipping {name}: {package} is not installed")
+    contenders = {contender for _, contender in chosen.values()}
+    missing = {contender: reason for contender in contenders if (reason := _absence(contender, args.peers))}
+    for name, reason in sorted({(contender.name, reason) for contender, reason in missing.items()}):
+        print(f"Skipping {name}: {reason}")
     return {index: (case, contender) for index, (case, contender) in chosen.items() if contender not in missing}
 
 
@@ -65,11 +84,12 @@ def main() -> int:
         parser.error("no measurement matches; --list alone names them all")
     if args.list:
         for case, contender in trials.values():
-            print(f"{case.suite:16}{case.model:24}{case.variant:24}{contender.name}")
+            print(f"{case.suite:15} {case.model:23} {case.variant:23} {contender.name}")
         return 0
 
-    job = Job([], str(args.lock.resolve()), args.tiny, not args.no_profile)
-    run = Run(trials, job, args.output, args.kernels)
+    compile_by = None if args.compile_limit is None else time.time() + args.compile_limit
+    job = Job([], str(args.lock.resolve()), args.tiny, not args.no_profile, args.sustained, compile_by)
+    run = Run(trials, job, args.peers.resolve(), args.output, args.kernels)
     try:
         asyncio.run(run.run(args.workers, args.time_limit))
     except (TimeoutError, KeyboardInterrupt):

@@ -5,16 +5,19 @@ import importlib
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
+
+from benchmarks import timing
 
 Array = Any  # JAX's or PyTorch's
 Operands = dict[str, Array]
 
 COLD_BYTES = 400_000_000  # eight times an H100's L2
 MAX_COPIES = 32
+BITS = {"bf16": 16, "fp8": 8, "int4-32": 4.5, "int4-128": 4.125, "mxfp4": 4.25}  # for a weight, scales included
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,48 @@ class Normal:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The weights of a layer that is served. A worker makes them once, for all the cases that share them.
+
+    Expert `e` holds sample `e % SAMPLES`, in memory of its own. So only the samples are quantized, or kept in floats.
+    """
+
+    SAMPLES = 7  # Prime, so that an index that is off by a power of two finds other values.
+
+    count: int
+    hidden: int
+    intermediate: int
+    format: str  # one of BITS
+    row_counts: tuple[int, ...] = ()  # those that the layer will meet, for a contender that compiles ahead
+
+    @property
+    def samples(self) -> dict[str, Normal]:
+        return {
+            "w_in": Normal((self.SAMPLES, self.hidden, 2 * self.intermediate), self.hidden**-0.5),
+            "w_out": Normal((self.SAMPLES, self.intermediate, self.hidden), self.intermediate**-0.5),
+        }
+
+    @property
+    def sample_of_each(self) -> np.ndarray:
+        return np.arange(self.count) % self.SAMPLES
+
+    def bytes_read(self, ids: np.ndarray) -> int:
+        return int(len(np.unique(ids[ids >= 0])) * 3 * self.hidden * self.intermediate * BITS[self.format] / 8)
+
+    def moved(self, ids: np.ndarray, turn: int) -> np.ndarray:
+        """The same routing, to the experts that have rested longest after `turn` such calls."""
+        busy = np.unique(ids[ids >= 0])
+        places = (np.searchsorted(busy, ids) + turn * len(busy)) % self.count
+        return np.where(ids >= 0, np.random.default_rng(0).permutation(self.count)[places], ids).astype(ids.dtype)
+
+
+@dataclass(frozen=True)
 class Contender:
     name: str
     framework: Literal["jax", "torch"]
     module: str  # in benchmarks.contenders, with a function for each `Case.op` that it enters
     package: str  # the contender is skipped where this cannot be imported
+    folder: str | None = None  # within --peers, and first on its worker's path: some cannot share an environment
 
     def function(self, op: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(f"benchmarks.contenders.{self.module}"), op)
@@ -61,18 +101,27 @@ class Case:
     updates: str | None = None  # the operand that the output overwrites
     cotangent: Normal | None = None  # if given, the output is (y, {random operand: its gradient})
     batch: str | None = None  # cases that share a worker; by default those of one model
+    experts: Experts | None = None  # passed as `experts`, in the form that the contender's `Holding` gives them
+    options: Mapping[str, Any] = field(default_factory=dict)  # static arguments of `op`
+    steps: int = 1  # how many times `op` does the work that is reported
+    burst: float = timing.BURST_SECONDS
 
     @property
     def copies(self) -> int:
+        if self.experts:
+            read, everything = map(
+                self.experts.bytes_read, (self.operands["expert_ids"], np.arange(self.experts.count))
+            )
+            return max(2, min(MAX_COPIES, math.ceil(min(COLD_BYTES, everything) / read)))
         if not self.cold:
             return 1
         nbytes = sum(operand.nbytes for operand in self.operands.values())
         return min(MAX_COPIES, math.ceil(COLD_BYTES * self.compression / nbytes))
 
-    @property
-    def inputs(self) -> dict[str, Normal | np.ndarray]:
+    def inputs(self, copy: int = 0) -> dict[str, Normal | np.ndarray]:
         """The operands, and the cotangent as `dy`."""
-        return {**self.operands, **({"dy": self.cotangent} if self.cotangent else {})}
+        inputs = {**self.operands, **({"dy": self.cotangent} if self.cotangent else {})}
+        return inputs | ({"expert_ids": self.experts.moved(inputs["expert_ids"], copy)} if self.experts else {})
 
     @property
     def differentiated(self) -> list[str]:
@@ -89,7 +138,7 @@ class Comparison:
     peers: tuple[str, ...]
     mean_goal: float | None = None
     lowest_goal: float | None = None
-    quantity: Literal["time", "saved_bytes"] = "time"
+    quantity: Literal["time", "sustained_us", "saved_bytes"] = "time"
     repeats: int = 1  # how many of the peer's calls one of ours stands for
     headline: str | None = None  # if given, the README shows these cases under this name; see `ratios.headlines`
 
@@ -115,8 +164,18 @@ class Layout(_Trait):
 
 
 @dataclass(frozen=True)
+class Holding(_Trait):
+    """Converts a case's `Experts`: (experts, w_in, w_out) -> the contender's form, and the values that it stands for.
+
+    The check reads those values, so it need not allow for a format's rounding of the weights.
+    """
+
+    convert: Callable[..., tuple[Any, Operands]] | None = None
+
+
+@dataclass(frozen=True)
 class Compilation(_Trait):
-    """What a JAX contender is lowered within, and XLA's options for it."""
+    """What a contender is lowered, or first called, within; and XLA's options for it."""
 
     context: Callable[[], AbstractContextManager] = contextlib.nullcontext
     options: dict[str, Any] | None = None

@@ -87,6 +87,18 @@ def product(sizes: np.ndarray, arrays: Arrays, output: Array, operands: Operands
     return arrays.map(error, len(sizes))[0].max()
 
 
+def scattered_product(sizes: np.ndarray, arrays: Arrays, output: Array, operands: Operands) -> Array:
+    """Uneven groups, added into rows. This one takes only JAX's arrays."""
+    groups = Groups(arrays, sizes)
+
+    def rows(group: Any) -> tuple[Array, Array]:
+        values = groups.take(operands["x"], group) @ arrays.float32(operands["w"][group])
+        return values, groups.take(operands["scatter"][:, None], group)[:, 0].astype(np.int32)
+
+    values, places = arrays.map(rows, len(sizes))
+    return row_error(arrays, output, arrays.xp.zeros(output.shape).at[places].add(values))
+
+
 def input_gradient(sizes: np.ndarray, arrays: Arrays, output: Array, operands: Operands) -> Array:
     return product(sizes, arrays, output, {"x": operands["dy"], "w": operands["w"].mT})
 
@@ -99,6 +111,21 @@ def weight_gradient(sizes: np.ndarray, arrays: Arrays, output: Array, operands: 
         return (row_error(arrays, output[group], expected),)
 
     return arrays.map(error, len(sizes))[0].max()
+
+
+def served(arrays: Arrays, output: Array, operands: Operands) -> Array:
+    """Checks a SwiGLU layer of `Experts`. Each sample takes every token, with the gates of the experts that hold it."""
+    x, ids, samples = arrays.float32(operands["x"]), operands["expert_ids"], len(operands["w_in"])
+
+    def share(sample: Any) -> tuple[Array]:
+        projection = x @ arrays.float32(operands["w_in"][sample])
+        half = projection.shape[1] // 2
+        gate, up = projection[:, :half], projection[:, half:] + operands.get("up_offset", 0)
+        hidden = gate * (0.5 + 0.5 * arrays.xp.tanh(0.5 * gate)) * up
+        scale = (operands["gates"] * ((ids >= 0) & (ids % samples == sample))).sum(1)
+        return (scale[:, None] * (hidden @ arrays.float32(operands["w_out"][sample])),)
+
+    return row_error(arrays, output, arrays.map(share, samples)[0].sum(0))
 
 
 def moe(model: models.Model, arrays: Arrays, output: Any, operands: Operands) -> Array:

@@ -1,7 +1,6 @@
 """Starts the workers, and prints and saves each result as it arrives."""
 
 import asyncio
-import contextlib
 import dataclasses
 import datetime
 import importlib.metadata
@@ -18,25 +17,26 @@ from benchmarks.case import Case, Contender
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("jax-cutlass", "jax", "torch", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax")
+PACKAGES = ("jax-cutlass", "jax", "torch", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax", "vllm")
 ATTEMPTS = 2  # A worker that dies is started once more, without the trial that it died in.
 WORKER_ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share the card,
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # and the cores.
     "OMP_NUM_THREADS": "1",
+    "HUMMING_MAX_PARALLEL_BUILD_WORKERS": "3",
 }
 
 
-def _versions() -> dict[str, str]:
-    versions = {}
-    for package in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+def _versions(folders: list[Path]) -> dict[str, str]:
+    path = [*map(str, folders), *sys.path]
+    found = {
+        package: next(iter(importlib.metadata.distributions(name=package, path=path)), None) for package in PACKAGES
+    }
+    return {package: distribution.version for package, distribution in found.items() if distribution}
 
 
 def describe(result: dict[str, Any]) -> str:
-    figures = [f"{result[key]:9.1f} us {key[:-3]}" for key in ("kernel_us", "wall_us") if key in result]
+    figures = [f"{result[key]:9.1f} us {key[:-3]}" for key in ("kernel_us", "wall_us", "sustained_us") if key in result]
     if figures:
         us = result["wall_us"] if result["clock"] == "wall" else result.get("kernel_us", result["wall_us"])
         rate = (
@@ -47,18 +47,21 @@ def describe(result: dict[str, Any]) -> str:
         figures.append(f"keeps {result['saved_bytes'] / 1e6:.0f} MB")
     if "failure" in result:
         figures.append(f"FAILED {result['failure']}")
-    return f"{result['model']:14} {result['variant']:21} {result['contender']:15}" + " ".join(figures)
+    return f"{result['model']:21} {result['variant']:21} {result['contender']:17}" + " ".join(figures)
 
 
 class Run:
-    def __init__(self, trials: dict[int, tuple[Case, Contender]], job: Job, output: Path, show_kernels: bool):
+    def __init__(
+        self, trials: dict[int, tuple[Case, Contender]], job: Job, peers: Path, output: Path, show_kernels: bool
+    ):
+        self._peers = peers
         self._trials, self._job, self._output, self._show_kernels = trials, job, output, show_kernels
         self._start = time.monotonic()
         self._failures_shown: set[str] = set()
         self.record: dict[str, Any] = {
             "date": datetime.date.today().isoformat(),
             "device": None,
-            "versions": _versions(),
+            "versions": _versions([peers / each.folder for _, each in trials.values() if each.folder]),
             "tiny": job.tiny,
             "results": [],
         }
@@ -67,7 +70,7 @@ class Run:
         batches = defaultdict(list)
         for index, (case, contender) in self._trials.items():
             batch = None if self._job.tiny else case.batch or case.model
-            batches[contender.framework, contender.package, batch].append(index)
+            batches[contender.framework, contender.package, contender.folder, batch].append(index)
         print(f"Compiling {len(self._trials)} measurements in {len(batches)} processes", flush=True)
         slots = asyncio.Semaphore(max_workers)
         async with asyncio.timeout(time_limit):
@@ -85,11 +88,14 @@ class Run:
     async def _run_worker(self, pending: dict[int, dict[str, Any]]) -> None:
         """Removes from `pending` the trials that the worker finishes, or dies in."""
         job = json.dumps(dataclasses.asdict(dataclasses.replace(self._job, trials=list(pending))))
+        environment = WORKER_ENVIRONMENT | dict(os.environ)
+        if folder := self._trials[next(iter(pending))][1].folder:
+            environment["PYTHONPATH"] = os.pathsep.join([str(self._peers / folder), os.getenv("PYTHONPATH", "")])
         with tempfile.TemporaryFile() as log:
             worker = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "benchmarks.worker", job),
                 cwd=ROOT,
-                env=WORKER_ENVIRONMENT | dict(os.environ),
+                env=environment,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=log,
                 limit=2**24,

@@ -11,16 +11,18 @@ import importlib
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks import suites, timing
 from benchmarks.case import Case
 
-COMPILE_SECONDS, MEASURE_SECONDS = 120, 15  # after which a step counts as hung
+COMPILE_SECONDS, MEASURE_SECONDS = 200, 40  # after which a step counts as hung; a peer tunes itself in the second
 BURSTS, SECONDARY_BURSTS = 5, 2  # for the clock that the case's ratios use, and for the other
+SUSTAINED_BURSTS = 3
 
 Send = Callable[..., None]
 
@@ -31,23 +33,27 @@ class Job:
     lock: str
     tiny: bool
     profile: bool
+    sustained: bool
+    compile_by: float | None  # the `time.time()` after which no trial is begun
 
 
 class WrongResult(Exception):
     pass
 
 
-def measure(case: Case, trial: Any, profile: bool, send: Send) -> None:
+def measure(case: Case, trial: Any, job: Job, send: Send) -> None:
     """Sends each figure as soon as it is known, so that a crash in the profiler loses nothing else."""
     error, stream = trial.load()
     if not error <= case.tolerance:
         raise WrongResult(f"a row's relative error is {error:.3g}, and {case.tolerance} is allowed")
-    repeats = timing.repeats_per_burst(stream)
+    repeats, calls = timing.repeats_per_burst(stream, case.burst), case.copies * case.steps
     wall_bursts, kernel_bursts = (BURSTS, SECONDARY_BURSTS) if case.clock == "wall" else (SECONDARY_BURSTS, BURSTS)
-    wall = timing.wall_time(stream, repeats, wall_bursts if profile else BURSTS) / case.copies
+    wall = timing.wall_time(stream, repeats, wall_bursts if job.profile else BURSTS, case.burst) / calls
     send(error=round(error, 5), wall_us=round(wall, 2), **trial.facts)
-    if profile:
-        kernels = timing.kernel_times(stream, repeats, kernel_bursts, case.copies)
+    if job.sustained and case.cotangent:
+        send(sustained_us=round(timing.sustained_time(stream, SUSTAINED_BURSTS) / calls, 2))
+    if job.profile:
+        kernels = timing.kernel_times(stream, repeats, kernel_bursts, calls)
         send(
             kernel_us=round(sum(us for _, us in kernels), 2),
             kernels=[(name[:160], round(us, 2)) for name, us in kernels],
@@ -64,7 +70,7 @@ def work(job: Job, send: Send) -> None:
     if device["platform"] != "gpu" and not job.tiny:
         sys.exit("No GPU was found. Install JAX's CUDA plugin, or try the harness on the CPU with --tiny.")
     send(device=device["name"])
-    trials = {}
+    job, trials = replace(job, profile=job.profile and device["platform"] == "gpu"), {}
 
     @contextlib.contextmanager
     def step(index: int, seconds: float) -> Iterator[None]:
@@ -84,6 +90,8 @@ def work(job: Job, send: Send) -> None:
     for index in job.trials:
         case, contender = everything[index]
         with step(index, COMPILE_SECONDS):
+            if job.compile_by and time.time() > job.compile_by:
+                raise TimeoutError("--compile-limit passed before its turn came")
             trials[index] = backend.Trial(case, contender.function(case.op))
     for index in list(trials):
         with step(index, COMPILE_SECONDS):
@@ -92,7 +100,7 @@ def work(job: Job, send: Send) -> None:
     fcntl.flock(lock, fcntl.LOCK_EX)
     for index in list(trials):
         with step(index, MEASURE_SECONDS):
-            measure(everything[index][0], trials[index], job.profile and device["platform"] == "gpu", send)
+            measure(everything[index][0], trials[index], job, send)
             send(done=True)
 
 

@@ -1,7 +1,7 @@
 """Runs a JAX contender. Everything is compiled ahead of time from shapes alone, on several threads."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.case import Array, Case, Compilation, Layout, Normal, Operands
+from benchmarks.case import Array, Case, Compilation, Experts, Holding, Layout, Normal, Operands
 from benchmarks.timing import Launches
 
 _compilers = ThreadPoolExecutor(4)
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is not timed
+MAX_OUTPUTS = 4  # Each output of a jitted function costs the host about 10 us.
 
 
 def device() -> dict[str, str]:
@@ -57,6 +58,38 @@ def _generator(operand: Normal) -> Future:
     return _compile_untimed(generate, np.uint32(0))
 
 
+def _shapes(specs: Mapping[str, Normal | np.ndarray]) -> Operands:
+    return {name: jax.ShapeDtypeStruct(spec.shape, spec.dtype) for name, spec in specs.items()}
+
+
+def _make(specs: Mapping[str, Normal | np.ndarray], first_seed: int) -> Operands:
+    return {
+        name: _generator(spec).result()(np.uint32(seed)) if isinstance(spec, Normal) else jax.device_put(spec)
+        for seed, (name, spec) in enumerate(specs.items(), start=first_seed)
+    }
+
+
+@functools.cache
+def _converter(holding: Holding, experts: Experts) -> tuple[Future, tuple[Operands, Operands]]:
+    def convert(samples: Operands) -> tuple[Operands, Operands]:
+        held, values = holding.convert(experts, **samples)
+        return {"experts": held}, values
+
+    samples = _shapes(experts.samples)
+    return _compile_untimed(convert, samples), jax.eval_shape(convert, samples)
+
+
+@functools.lru_cache(maxsize=1)
+def _hold(holding: Holding, experts: Experts) -> tuple[Operands, Operands]:
+    return _converter(holding, experts)[0].result()(_make(experts.samples, first_seed=2**20))
+
+
+def _first_of(outputs: list[Array]) -> list[Array]:
+    """The first output, and a number of each of the others, which keeps their calls in the program."""
+    first, *others = jax.lax.optimization_barrier(outputs)
+    return [first, jnp.stack([output[0, 0] for output in others])]
+
+
 def _linearize(case: Case, function: Callable[..., Any], arguments: Operands) -> tuple[Array, Any]:
     variables = {name: arguments[name] for name in case.differentiated}
     constants = {name: array for name, array in arguments.items() if name not in (*variables, "dy")}
@@ -73,7 +106,8 @@ def _saved_bytes(case: Case, function: Callable[..., Any], arguments: Operands) 
 
 class Trial:
     def __init__(self, case: Case, function: Callable[..., Any]):
-        layout, compilation = Layout.of(function), Compilation.of(function)
+        layout, compilation, self._holding = Layout.of(function), Compilation.of(function), Holding.of(function)
+        function = functools.partial(function, **case.options)
 
         def call(arguments: Operands, updated: Array | None) -> Any:
             if case.cotangent:
@@ -87,22 +121,30 @@ class Trial:
         def check(output: Any, operands: Operands, arguments: Operands) -> Array:
             return case.check(JaxArrays(), layout.after(output, arguments), operands)
 
-        shapes = {name: jax.ShapeDtypeStruct(operand.shape, operand.dtype) for name, operand in case.inputs.items()}
+        def calls(sets: list[Operands], updated: list[Array | None], held: Operands) -> list[Any]:
+            if not held:
+                return list(map(call, sets, updated))
+            traced_once = jax.jit(call)
+            outputs = [traced_once(each | held, None) for each in sets]
+            return outputs if len(outputs) <= MAX_OUTPUTS else _first_of(outputs)
+
+        converter, (held, values) = _converter(self._holding, case.experts) if case.experts else (None, ({}, {}))
+        shapes = _shapes(case.inputs())
         arguments = jax.eval_shape(arrange, shapes)
-        calls = jax.jit(lambda sets, updated: list(map(call, sets, updated)), donate_argnums=1)
         with compilation.context():
-            traced = calls.trace(*_split(case, [arguments] * case.copies))
+            traced = jax.jit(calls, donate_argnums=1).trace(*_split(case, [arguments] * case.copies), held)
             lowered = traced.lower()
 
         self._case = case
         self._calls = _compilers.submit(lowered.compile, compilation.options)
-        self._check = _compile_untimed(check, traced.out_info[0], shapes, arguments)
+        self._check = _compile_untimed(check, traced.out_info[0], shapes | values, arguments)
         self._arrange = None if layout.before is dict else _compile_untimed(arrange, shapes)
-        self._generators = {name: _generator(spec) for name, spec in case.inputs.items() if isinstance(spec, Normal)}
+        specs = case.inputs() | (case.experts.samples if case.experts else {})
+        self._makers = [converter, *(_generator(spec) for spec in specs.values() if isinstance(spec, Normal))]
         self.facts = {"saved_bytes": _saved_bytes(case, function, arguments)} if case.cotangent else {}
 
     def finish_compiling(self) -> None:
-        for future in filter(None, (self._calls, self._check, self._arrange, *self._generators.values())):
+        for future in filter(None, (self._calls, self._check, self._arrange, *self._makers)):
             future.result()
         if memory := self._calls.result().memory_analysis():
             self.facts["temporary_bytes"] = memory.temp_size_in_bytes
@@ -111,19 +153,17 @@ class Trial:
         case = self._case
         operands = [self._operands(copy) for copy in range(case.copies)]
         arguments = [self._arrange.result()(each) for each in operands] if self._arrange else operands
-        stream = Stream(self._calls.result(), *_split(case, arguments))
+        held, values = _hold(self._holding, case.experts) if case.experts else ({}, {})
+        stream = Stream(self._calls.result(), *_split(case, arguments), held)
         stream.enqueue()
         # The call has consumed the operand that it updates; the same seeds make it again.
         restored = {case.updates: self._operands(0)[case.updates]} if case.updates else {}
-        error = self._check.result()(stream.outputs[0], operands[0] | restored, arguments[0] | restored)
+        error = self._check.result()(stream.outputs[0], operands[0] | restored | values, arguments[0] | restored)
         return float(error), stream
 
     def _operands(self, copy: int) -> Operands:
-        inputs = self._case.inputs
-        return {
-            name: self._generators[name].result()(np.uint32(seed)) if name in self._generators else jax.device_put(spec)
-            for seed, (name, spec) in enumerate(inputs.items(), start=copy * len(inputs))
-        }
+        inputs = self._case.inputs(copy)
+        return _make(inputs, first_seed=copy * len(inputs))
 
 
 def _split(case: Case, sets: list[Operands]) -> tuple[list[Operands], list[Array | None]]:
@@ -133,13 +173,13 @@ def _split(case: Case, sets: list[Operands]) -> tuple[list[Operands], list[Array
 
 
 class Stream:
-    def __init__(self, calls: jax.stages.Compiled, read: list[Operands], updated: list[Array | None]):
-        self._calls, self._read, self._updated = calls, read, updated
+    def __init__(self, calls: jax.stages.Compiled, read: list[Operands], updated: list[Array | None], *held: Operands):
+        self._calls, self._read, self._updated, self._held = calls, read, updated, held
         self.outputs: list[Any] = []
 
     def enqueue(self) -> None:
         self.outputs = []  # Freed first, so that each call gets the same buffers, as in a CUDA graph's replay.
-        self.outputs = self._calls(self._read, self._updated)
+        self.outputs = self._calls(self._read, self._updated, *self._held)
         if self._updated[0] is not None:
             self._updated = self.outputs
 

@@ -1,14 +1,16 @@
 """Runs a PyTorch contender, replayed from a CUDA graph so that Python's overhead does not count against it."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.case import Array, Case, Layout, Normal, Operands
-from benchmarks.timing import Launches
+from benchmarks.case import Array, Case, Compilation, Experts, Holding, Layout, Normal, Operands
+from benchmarks.timing import COOLING_SECONDS, Launches
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -62,11 +64,23 @@ def _make(operand: Normal | np.ndarray) -> Array:
     return torch.tensor(operand, device=DEVICE)
 
 
+@functools.cache
+def _hold(holding: Holding, experts: Experts) -> tuple[Operands, Operands]:
+    held, values = holding.convert(experts, **{name: _make(spec) for name, spec in experts.samples.items()})
+    return {"experts": held}, values
+
+
 class Trial:
     def __init__(self, case: Case, function: Callable[..., Any]):
-        self._case, self._function, self._layout = case, function, Layout.of(function)
+        self._case, self._function, self._layout = (
+            case,
+            functools.partial(function, **case.options),
+            Layout.of(function),
+        )
         self.facts: dict[str, int] = {}
-        self._call(self._layout.before(**self._operands()))  # torch.compile and DeepGEMM compile at the first call.
+        self._held, self._values = _hold(Holding.of(function), case.experts) if case.experts else ({}, {})
+        with Compilation.of(function).context():  # These libraries compile at the first call.
+            self._call(self._layout.before(**self._operands(0), **self._held))
         if ON_GPU:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -76,16 +90,20 @@ class Trial:
 
     def load(self) -> tuple[float, "Stream"]:
         case = self._case
-        operands = [self._operands() for _ in range(case.copies)]
-        arguments = [self._layout.before(**each) for each in operands]
+        operands = [self._operands(copy) for copy in range(case.copies)]
+        arguments = [self._layout.before(**each, **self._held) for each in operands]
         original = {case.updates: operands[0][case.updates].clone()} if case.updates else {}
+        start = time.monotonic()
+        self._call(arguments[0])  # A library that tunes itself does so now, with the card to itself.
+        if time.monotonic() - start > COOLING_SECONDS:
+            time.sleep(COOLING_SECONDS)
         stream = Stream(lambda: [self._call(each) for each in arguments])
         stream.enqueue()
         output = self._layout.after(stream.outputs[0], arguments[0])
-        return float(case.check(TorchArrays(), output, operands[0] | original)), stream
+        return float(case.check(TorchArrays(), output, operands[0] | original | self._values)), stream
 
-    def _operands(self) -> Operands:
-        return {name: _make(operand) for name, operand in self._case.inputs.items()}
+    def _operands(self, copy: int) -> Operands:
+        return {name: _make(operand) for name, operand in self._case.inputs(copy).items()}
 
     def _call(self, arguments: Operands) -> Any:
         if not self._case.cotangent:

@@ -2,6 +2,13 @@
 
 import jax.numpy as jnp
 
+from benchmarks.case import Compilation
+
 
 def dense_by_default(x, w):
+    return jnp.dot(x, w)
+
+
+@Compilation(options={"xla_gpu_enable_triton_gemm": False})
+def dense_by_cublas(x, w):
     return jnp.dot(x, w)

@@ -15,6 +15,10 @@ def scatter_in_order(x, w, sizes, **options):
 scatter_atomically = functools.partial(scatter_in_order, deterministic=False)
 
 
+def scattered_product(x, w, sizes, **options):
+    return jc.grouped_matmul(x, w, sizes, implementation=IMPLEMENTATION, **options)
+
+
 @Compilation(context=lambda: forced_family("large"))
 def padded_product(**operands):
     return product(**operands)

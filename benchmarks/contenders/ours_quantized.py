@@ -1,4 +1,4 @@
-"""jax_cutlass on FP8 and INT4."""
+"""jax_cutlass on FP8, INT4 and FP4."""
 
 import jax.numpy as jnp
 
@@ -9,10 +9,6 @@ from benchmarks.contenders.ours import IMPLEMENTATION
 in_fp8 = Layout(before=lambda x, w, **rest: {"x": jc.quantize_fp8(x, block=(1, 128)), "w": jc.quantize_fp8(w), **rest})
 
 
-def _with_weights(quantize):
-    return Layout(before=lambda w_in, w_out, **rest: {"w_in": quantize(w_in), "w_out": quantize(w_out), **rest})
-
-
 @in_fp8
 def dense_fp8(x, w):
     return jc.matmul(x, w, implementation=IMPLEMENTATION)
@@ -20,6 +16,26 @@ def dense_fp8(x, w):
 
 @Layout(before=lambda x, w: {"x": x, "w": jc.quantize_int4(w)})
 def dense_int4(x, w):
+    return jc.matmul(x, w, implementation=IMPLEMENTATION)
+
+
+def _per_channel(x, w):
+    x, w = (jc.quantize_fp8(a, block=(1, None), contract_axis=axis) for a, axis in ((x, -1), (w, -2)))
+    return {"x": x, "w": w}
+
+
+@Layout(before=_per_channel)
+def dense_fp8_per_channel(x, w):
+    return jc.matmul(x, w, implementation=IMPLEMENTATION)
+
+
+@Layout(before=lambda x, w: {"x": x, "w": jc.quantize_fp4(w, format="mxfp4")})
+def dense_mxfp4(x, w):
+    return jc.matmul(x, w, implementation=IMPLEMENTATION)
+
+
+@Layout(before=lambda x, w: {"x": x, "w": jc.quantize_fp4(w, format="nvfp4")})
+def dense_nvfp4(x, w):
     return jc.matmul(x, w, implementation=IMPLEMENTATION)
 
 
@@ -36,17 +52,3 @@ def plain(x, w, sizes, c):
 @Layout(after=lambda output, arguments: output.dequantize())
 def quantize(a):
     return jc.quantize_fp8(a, block=(1, 128), implementation=IMPLEMENTATION)
-
-
-@_with_weights(jc.quantize_fp8)
-def moe_fp8(**arguments):
-    return jc.moe(**arguments, implementation=IMPLEMENTATION)
-
-
-@_with_weights(lambda w: jc.quantize_int4(w, group_size=32))
-def moe_int4(**arguments):
-    return jc.moe(**arguments, implementation=IMPLEMENTATION)
-
-
-def moe_quantizing(**arguments):
-    return jc.moe(**arguments, quantize="fp8", implementation=IMPLEMENTATION)

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import checks, models
 from benchmarks.case import Case, Comparison, Normal
-from benchmarks.contenders import OURS, PYTORCH, TOKAMAX
+from benchmarks.contenders import OURS, PYTORCH, SONIC, TOKAMAX
 
 FORWARD, TRAINING = "forward", "forward and backward"
 
@@ -27,7 +27,7 @@ def forward_case(suite: str, name: str, model: models.Model) -> Case:
         "moe",
         operands,
         partial(checks.moe, model),
-        (OURS, PYTORCH, TOKAMAX),
+        (OURS, PYTORCH, TOKAMAX, *SONIC),
         flops=6 * model.rows * hidden * intermediate,
         tolerance=0.04,  # A layer rounds to 16 bits several times over.
         clock="wall",  # The gaps between a layer's launches are part of its cost.
@@ -45,7 +45,27 @@ def cases(tiny: bool) -> Iterator[Case]:
         yield from layers(name, model)
 
 
+_against_sonic = partial(Comparison, suite="moe", peers=tuple(release.name for release in SONIC))
 COMPARISONS = [
+    _against_sonic(
+        "Layer, forward, against the faster SonicMoE",
+        variants={FORWARD: FORWARD},
+        mean_goal=1.12,
+        lowest_goal=1.08,
+        headline="Layer, forward",
+    ),
+    _against_sonic(
+        "Layer, forward and backward, against the faster SonicMoE",
+        variants={TRAINING: TRAINING},
+        mean_goal=1.12,
+        lowest_goal=1.04,
+        headline="Layer, forward and backward",
+    ),
+    _against_sonic(
+        "Layer, forward and backward, at the power limit, against the faster SonicMoE",
+        variants={TRAINING: TRAINING},
+        quantity="sustained_us",
+    ),
     Comparison(
         "Layer, forward, against PyTorch",
         "moe",

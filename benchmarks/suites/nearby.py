@@ -62,5 +62,5 @@ COMPARISONS: list[Comparison] = [
     )
     for suite in (grouped, moe, small_m, quantized)
     for each in suite.COMPARISONS
-    if each.lowest_goal
+    if each.lowest_goal and _PEERS.intersection(each.peers)
 ]

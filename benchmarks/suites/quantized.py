@@ -1,4 +1,4 @@
-"""FP8 and INT4 products and layers. Each contender quantizes the same float operands, outside the timed call."""
+"""FP8, INT4 and FP4 products. Each contender quantizes the same float operands, outside the timed call."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,22 +8,21 @@ import numpy as np
 
 from benchmarks import checks, models
 from benchmarks.case import Case, Comparison, Contender, Normal
-from benchmarks.contenders import DEEP_GEMM, OURS
-from benchmarks.suites import small_m
-from benchmarks.suites.moe import FORWARD, TRAINING, forward_case
+from benchmarks.contenders import DEEP_GEMM, MEMORY, OURS
 
 OURS_QUANTIZED = replace(OURS, module="ours_quantized")
 CUBLAS_FP8 = Contender("cuBLAS blockwise", "torch", "cublas_fp8", "torch")
 HUMMING = Contender("Humming", "torch", "humming", "humming")
-MEMORY = Contender("XLA", "jax", "memory", "jax")
 
 FP8 = [(m, n, k) for n, k in [(7168, 2048), (4096, 7168), (2112, 7168), (24576, 1536)] for m in (16, 128, 4096)]
 INT4 = [(m, n, k) for n, k in [(12288, 4096), (4096, 14336), (57344, 8192)] for m in (1, 16, 64, 256, 4096)]
+FP4 = [(16, 12288, 4096), (4096, 12288, 4096)]
 TINY_SHAPES = [(2, 128, 128), (96, 128, 128)]
 
 # Results are compared with the product of the float operands, so these allow for the formats' rounding.
 FP8_TOLERANCE, INT4_TOLERANCE = 0.06, 0.2
-SMALL, LARGE = "m up to 64", "larger m"
+SMALL, LARGE, PER_CHANNEL = "m up to 64", "larger m", "per channel"
+FP4_FORMATS = "mxfp4", "nvfp4"
 
 
 def _dense(suite: str, variant: str, shape: tuple[int, int, int], bits: int, *peers: Contender) -> Case:
@@ -84,41 +83,27 @@ def _memory_bound(tiny: bool) -> Iterator[Case]:
     yield case(name, "copy", "copy", {"a": as_many}, checks.copy, (MEMORY,), bytes=moved)
 
 
-def _layers(suite: str, name: str, model: models.Model, training: bool) -> Iterator[Case]:
-    plain = replace(forward_case(suite, name, model), contenders=(OURS,), batch=f"{suite} layers")
-    tolerance = 4 * FP8_TOLERANCE if suite == "fp8" else 3 * INT4_TOLERANCE
-    quantized = replace(plain, contenders=(OURS_QUANTIZED,), tolerance=tolerance)
-    yield replace(plain, variant=f"bf16 {FORWARD}")
-    yield replace(quantized, op=f"moe_{suite}")
-    if training:
-        backward = {"flops": 3 * plain.flops, "cotangent": Normal((model.tokens, model.hidden))}
-        yield replace(plain, variant=f"bf16 {TRAINING}", **backward)
-        yield replace(quantized, variant=TRAINING, op="moe_quantizing", **backward)
-
-
 def cases(tiny: bool) -> Iterator[Case]:
     for shape in TINY_SHAPES[:1] if tiny else FP8:
-        yield dense_fp8(shape)
+        blockwise = dense_fp8(shape)
+        yield blockwise
+        yield replace(blockwise, variant=PER_CHANNEL, op="dense_fp8_per_channel", contenders=(OURS_QUANTIZED,))
     for name, model in (models.TINY_MODELS if tiny else models.MODELS).items():
         yield from projections(name, model)
     yield from _memory_bound(tiny)
-    name = "tiny" if tiny else "deepseek-v3/8"
-    yield from _layers("fp8", name, (models.TINY_MODELS | models.MODELS)[name], training=True)
 
     for shape in TINY_SHAPES if tiny else INT4:
         yield dense_int4(shape)
-    for name, model in (small_m.TINY_DECODE if tiny else small_m.DECODE).items():
-        yield from _layers("int4", name, model, training=False)
-
-
-def _against_bf16(title: str, suite: str, variant: str, goal: float) -> Comparison:
-    return Comparison(f"{title}, against our bfloat16", suite, {variant: f"bf16 {variant}"}, (OURS.name,), None, goal)
+    for format in FP4_FORMATS:
+        for shape in TINY_SHAPES[:1] if tiny else FP4:
+            yield replace(_dense("fp4", format, shape, 4, HUMMING), op=f"dense_{format}", batch=format)
 
 
 COMPARISONS = [
     Comparison(
-        "FP8, dense, against DeepGEMM", "fp8", {"dense": "dense"}, (DEEP_GEMM.name,), 0.95, 0.88, headline="FP8, dense"
+        "FP8, dense, against DeepGEMM", "fp8", {"dense": "dense"}, (DEEP_GEMM.name,), 0.98, 0.93, headline="FP8, dense"
     ),
+    Comparison("FP8 per channel, against our blockwise FP8", "fp8", {PER_CHANNEL: "dense"}, (OURS.name,), None, 1.0),
     Comparison("FP8, dense, against cuBLAS", "fp8", {"dense": "dense"}, (CUBLAS_FP8.name,), 1.1, 0.9),
     Comparison(
         "FP8, grouped, against DeepGEMM",
@@ -131,15 +116,13 @@ COMPARISONS = [
     ),
     Comparison("Plain FP8 added to c, against reading as much", "fp8", {"beta=1": "read"}, (MEMORY.name,), None, 0.82),
     Comparison("Quantizing to FP8, against moving as much", "fp8", {"quantize": "copy"}, (MEMORY.name,), None, 0.85),
-    _against_bf16("FP8 layer, forward", "fp8", FORWARD, 1.5),
-    _against_bf16("FP8 layer, forward and backward", "fp8", TRAINING, 1.1),
     Comparison(
         "INT4, m up to 64, against Humming",
         "int4",
         {SMALL: SMALL},
         (HUMMING.name,),
-        1.0,
-        0.92,
+        1.03,
+        0.97,
         headline="INT4, m up to 64",
     ),
     Comparison(
@@ -147,9 +130,17 @@ COMPARISONS = [
         "int4",
         {LARGE: LARGE},
         (HUMMING.name,),
-        0.92,
-        0.85,
+        1.03,
+        0.97,
         headline="INT4, larger m",
     ),
-    _against_bf16("INT4 layer at decode sizes, groups of 32", "int4", FORWARD, 2.5),
+    Comparison(
+        "FP4, dense, against Humming",
+        "fp4",
+        {format: format for format in FP4_FORMATS},
+        (HUMMING.name,),
+        1.05,
+        0.98,
+        headline="FP4, dense",
+    ),
 ]

@@ -1,15 +1,13 @@
-"""Decode-time products and layers, which are bound by reading the weights, and the way from there to large m."""
+"""Decode-time products, which are bound by reading the weights, and the way from there to large m."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks import checks, models
+from benchmarks import checks
 from benchmarks.case import Case, Comparison, Contender, Normal
-from benchmarks.contenders import OURS, PYTORCH, TOKAMAX
-from benchmarks.suites.moe import FORWARD, forward_case
+from benchmarks.contenders import JNP_DOT, OURS
 
 OURS_DENSE = replace(OURS, module="ours_dense")
-JNP_DOT = Contender("jnp.dot", "jax", "jnp_dot", "jax")
 CUBLAS_KN = Contender("cuBLAS [k, n]", "torch", "cublas_kn", "torch")
 CUBLAS_NK = Contender("cuBLAS [n, k]", "torch", "cublas_nk", "torch")
 
@@ -17,12 +15,7 @@ KN, NK, DEFAULT = "[k, n]", "[n, k]", "default dispatch"
 
 FLAT = [(m, n, k) for n, k in [(12288, 4096), (4096, 12288), (4096, 4096)] for m in (1, 8, 16)]
 ROWS = [(2**power, 12288, 4096) for power in range(13)]
-DECODE = {
-    "qwen3-30b-a3b t=32": models.MODELS["qwen3-30b-a3b"]._replace(tokens=32),
-    "deepseek-v3/8 t=64": models.MODELS["deepseek-v3/8"]._replace(tokens=64),
-}
 TINY_SHAPES = [(2, 64, 32)]
-TINY_DECODE = {"tiny t=2": models.TINY_MODELS["tiny"]._replace(tokens=2)}
 
 
 def _dense(suite: str, variant: str, op: str, shape: tuple[int, int, int], *peers: Contender) -> Case:
@@ -47,20 +40,12 @@ def flat(shape: tuple[int, int, int]) -> Case:
     return _dense("flat", KN, "dense", shape, CUBLAS_KN, CUBLAS_NK)
 
 
-def _decode(name: str, model: models.Model) -> Case:
-    busy_experts = int((models.group_sizes(model) > 0).sum())
-    weight_bytes = busy_experts * 3 * model.hidden * model.intermediate * 2
-    return replace(forward_case("decode", name, model), bytes=weight_bytes)
-
-
 def cases(tiny: bool) -> Iterator[Case]:
     for shape in TINY_SHAPES if tiny else FLAT:
         yield flat(shape)
         yield _dense("flat", NK, "dense_transposed", shape)
     for shape in TINY_SHAPES if tiny else ROWS:
         yield _dense("rows", DEFAULT, "dense_by_default", shape, JNP_DOT)
-    for name, model in (TINY_DECODE if tiny else DECODE).items():
-        yield _decode(name, model)
 
 
 _CUBLAS = CUBLAS_KN.name, CUBLAS_NK.name
@@ -75,15 +60,6 @@ COMPARISONS = [
         headline="Dense, m up to 16",
     ),
     Comparison("Small m, ours from [n, k] weights, against cuBLAS in its better layout", "flat", {NK: KN}, _CUBLAS),
-    Comparison(
-        "Layer at decode sizes, against the faster of PyTorch and Tokamax",
-        "decode",
-        {FORWARD: FORWARD},
-        (PYTORCH.name, TOKAMAX.name),
-        mean_goal=1.1,
-        lowest_goal=1.05,
-        headline="Layer at decode sizes",
-    ),
     Comparison(
         "Dense products from m = 1 to 4096, against jnp.dot",
         "rows",
