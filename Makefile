@@ -28,8 +28,15 @@ test: build .venv/.has-test
 trust: build .venv/.has-test
 	PYTHON=$(BIN)/python tests/trust.sh
 
-benchmark: build .venv/.has-peers
-	$(BIN)/python -m benchmarks
+benchmark: build .venv/.has-peers build/peers/.ready
+	$(BIN)/python -m benchmarks --sustained '^forward|^step'
+
+# Each in a folder of its own: vLLM pins another PyTorch, and each SonicMoE its own QuACK.
+build/peers/.ready: | .venv/pyvenv.cfg
+	$(BIN)/pip install --no-deps --upgrade --target build/peers/vllm vllm==0.35.0
+	$(BIN)/pip install --no-deps --upgrade --target build/peers/sonic-0.1.1 sonic-moe==0.1.1 quack-kernels==0.2.5
+	$(BIN)/pip install --no-deps --upgrade --target build/peers/sonic-0.1.2 sonic-moe==0.1.2.post1 quack-kernels==0.3.11
+	touch $@
 
 lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import ratios, suites
+from benchmarks import ratios, roofline, suites
 from benchmarks.case import Case, Contender
 from benchmarks.runner import ROOT, Run
 from benchmarks.worker import Job
@@ -33,7 +33,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--list", action="store_true", help="name the chosen measurements, and run none")
     parser.add_argument("--kernels", action="store_true", help="print each kernel's time")
     parser.add_argument("--no-profile", action="store_true", help="use the wall clock alone, where CUPTI does not work")
-    parser.add_argument("--sustained", action="store_true", help="also time training at the card's power limit")
+    parser.add_argument(
+        "--sustained", type=_pattern, metavar="REGEX", help="time these variants at the card's power limit too"
+    )
     parser.add_argument(
         "--peers", type=Path, default=ROOT / "build/peers", help="where vLLM and SonicMoE are installed"
     )
@@ -88,14 +90,18 @@ def main() -> int:
         return 0
 
     compile_by = None if args.compile_limit is None else time.time() + args.compile_limit
-    job = Job([], str(args.lock.resolve()), args.tiny, not args.no_profile, args.sustained, compile_by)
+    sustained = [index for index, (case, _) in trials.items() if args.sustained and args.sustained.search(case.variant)]
+    job = Job([], str(args.lock.resolve()), args.tiny, not args.no_profile, sustained, compile_by)
     run = Run(trials, job, args.peers.resolve(), args.output, args.kernels)
     try:
         asyncio.run(run.run(args.workers, args.time_limit))
     except (TimeoutError, KeyboardInterrupt):
         print("Stopped early")
+        run.record_the_rest_as_failed()
     for table in ratios.tables([run.record]):
         print(table.verdict())
+    if cells := roofline.cells(run.record):
+        print(*roofline.findings(cells), sep="\n")
     passed = sum("failure" not in result for result in run.record["results"])
     print(f"{passed} of {len(trials)} measurements on {run.record['device']} are in {args.output}")
     return int(passed < len(trials))

@@ -93,7 +93,7 @@ class Case:
     check: Callable[..., Array]  # (arrays, output, operands) -> the worst row's error; see checks.py
     contenders: tuple[Contender, ...]
     flops: int
-    bytes: int = 0  # given where memory is the limit
+    bytes: int = 0  # given where memory may be the limit
     tolerance: float = 0.01
     clock: Literal["kernels", "wall"] = "kernels"  # the one that ratios use; both are recorded
     cold: bool = False  # cycle through copies of the operands, so that none is read from L2
@@ -138,7 +138,7 @@ class Comparison:
     peers: tuple[str, ...]
     mean_goal: float | None = None
     lowest_goal: float | None = None
-    quantity: Literal["time", "sustained_us", "saved_bytes"] = "time"
+    quantity: Literal["time", "saved_bytes"] = "time"
     repeats: int = 1  # how many of the peer's calls one of ours stands for
     headline: str | None = None  # if given, the README shows these cases under this name; see `ratios.headlines`
 

@@ -1,14 +1,16 @@
-"""Draws the ratios against other libraries as bars."""
+"""Draws the ratios against other libraries as bars, and the layer's times as a map."""
 
 import textwrap
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import OURS
 from benchmarks.ratios import Table
+from benchmarks.roofline import Cell
 
 AHEAD, BEHIND = "#2b6cb0", "#c05621"
 LONGEST = 3  # A longer bar is cut, or it would dwarf the differences near 1.
@@ -40,6 +42,31 @@ def draw_overview(tables: list[Table], path: Path) -> None:
     figure.supxlabel(
         f"{_caption(tables)}.\nBy the wall clock. Bars are geometric means, and marks the worst cases.", fontsize=9
     )
+    save(figure, path)
+
+
+def draw_map(cells: list[Cell], device: str, path: Path) -> None:
+    """A panel for each model, a row for each format and routing, and a column for each batch size."""
+    models, rows, columns = (
+        list(dict.fromkeys(values))
+        for values in zip(*((c.model, f"{c.format}, {c.routing}", c.tokens) for c in cells), strict=True)
+    )
+    columns.sort()
+    figure = Figure(figsize=(2 + 4 * len(models), 0.3 * len(rows) + 1.2), layout="constrained")
+    panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
+    for axes, model in zip(panels, models, strict=True):
+        shares = np.full((len(rows), len(columns)), np.nan)
+        for cell in (cell for cell in cells if cell.model == model):
+            y, x = rows.index(f"{cell.format}, {cell.routing}"), columns.index(cell.tokens)
+            shares[y, x] = 100 * cell.share
+            ink = "white" if cell.share > 0.6 else "black"
+            axes.text(x, y, f"{cell.us:.0f}", color=ink, ha="center", va="center", fontsize=8)
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100, aspect="auto", interpolation="none")
+        axes.set_xticks(range(len(columns)), list(map(str, columns)), fontsize=8)
+        axes.set_yticks(range(len(rows)), rows, fontsize=8)
+        axes.set_title(model, loc="left", fontsize=9)
+    figure.colorbar(image, ax=panels, label="Speed, % of the roofline's")
+    figure.supxlabel(f"Tokens. The figures are microseconds by the wall clock, on {device}.", fontsize=9)
     save(figure, path)
 
 

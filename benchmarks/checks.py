@@ -122,7 +122,7 @@ def served(arrays: Arrays, output: Array, operands: Operands) -> Array:
         half = projection.shape[1] // 2
         gate, up = projection[:, :half], projection[:, half:] + operands.get("up_offset", 0)
         hidden = gate * (0.5 + 0.5 * arrays.xp.tanh(0.5 * gate)) * up
-        scale = (operands["gates"] * ((ids >= 0) & (ids % samples == sample))).sum(1)
+        scale = arrays.xp.where((ids >= 0) & (ids % samples == sample), operands["gates"], 0.0).sum(1)
         return (scale[:, None] * (hidden @ arrays.float32(operands["w_out"][sample])),)
 
     return row_error(arrays, output, arrays.map(share, samples)[0].sum(0))

@@ -1,7 +1,7 @@
 """Turns the results of runs into ratios. Both sides of a ratio always come from one run."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ class Row:
     result: Result  # ours
     ours: float
     peers: dict[str, float]
+    sustained: float | None = None  # the ratio with the card held at its power limit
 
     @property
     def ratio(self) -> float:
@@ -39,6 +40,14 @@ class Table:
     def lowest(self) -> float:
         return min(row.ratio for row in self.rows)
 
+    @property
+    def at_the_power_limit(self) -> str:
+        """Empty, unless every case was timed there."""
+        ratios = [row.sustained for row in self.rows]
+        if None in ratios:
+            return ""
+        return f"; at the power limit, {statistics.geometric_mean(ratios):.2f} and {min(ratios):.2f}"
+
     def verdict(self) -> str:
         def judged(label: str, value: float, goal: float | None) -> str:
             against_goal = f" ({'meets' if value >= goal else 'MISSES'} {goal})" if goal else ""
@@ -47,7 +56,19 @@ class Table:
         mean = judged("geometric mean", self.mean, self.comparison.mean_goal)
         lowest = judged("lowest", self.lowest, self.comparison.lowest_goal)
         failed = f", {len(self.failures)} FAILED" if self.failures else ""
-        return f"{self.comparison.title}: {len(self.rows)} cases{failed}, {mean}, {lowest}"
+        return f"{self.comparison.title}: {len(self.rows)} cases{failed}, {mean}, {lowest}{self.at_the_power_limit}"
+
+
+def rate(result: Result, us: float) -> str:
+    """That of whichever is nearer its limit. An H100 does about 256 operations in the time that it reads a byte."""
+    moved, flops = result["bytes"], result["flops"]
+    return f"{moved / us / 1e6:.2f} TB/s" if flops <= 256 * moved else f"{flops / us / 1e6:.0f} TFLOP/s"
+
+
+def _sustained(ours: Result, peers: list[Result]) -> float | None:
+    if all("sustained_us" in result for result in (ours, *peers)):
+        return min(peer["sustained_us"] for peer in peers) / ours["sustained_us"]
+    return None
 
 
 def _row(comparison: Comparison, ours: Result, peers: list[Result], by_wall: bool) -> Row:
@@ -78,24 +99,36 @@ def _table(comparison: Comparison, run: Record, by_wall: bool = False) -> Table:
             timed_peers = [peer for peer in peers if "wall_us" in peer]
             if "wall_us" in ours and timed_peers:
                 row = _row(comparison, ours, timed_peers, by_wall)
-                rows.append(replace(row, peers={peer: cost * comparison.repeats for peer, cost in row.peers.items()}))
+                costs = {peer: cost * comparison.repeats for peer, cost in row.peers.items()}
+                sustained = _sustained(ours, timed_peers) if comparison.quantity == "time" else None
+                rows.append(replace(row, peers=costs, sustained=sustained and sustained * comparison.repeats))
     return Table(comparison, run, rows, failures)
 
 
+def newest(runs: list[Record], cases: Callable[[Record], Sized]) -> Record | None:
+    """The latest run with over half as many cases as the fullest. So a failure brings back no older, better figure."""
+    counts = [len(cases(run)) for run in runs]
+    full = [run for run, count in zip(runs, counts, strict=True) if 2 * count > max(counts)]
+    return max(reversed(full), key=lambda run: run["date"], default=None)
+
+
 def tables(runs: list[Record]) -> Iterator[Table]:
-    """Each comparison, from the run that has most of its cases, or the last of those."""
     for comparison in suites.comparisons():
-        table = max((_table(comparison, run) for run in reversed(runs)), key=lambda table: len(table.rows))
-        if table.rows:
-            yield table
+        if run := newest(runs, lambda run, comparison=comparison: _table(comparison, run).rows):
+            yield _table(comparison, run)
 
 
 def headlines(tables: list[Table]) -> Iterator[Table]:
-    """What a user would see: the wall clock, against the fastest of all the libraries that ran each case."""
+    """What a user would see: the wall clock, against the fastest of all the libraries that ran each case.
+
+    Where comparisons share a headline, the first that was run has it: a suite lists its strongest peer first.
+    """
+    taken = {None}
     for table in tables:
-        if table.comparison.headline:
+        if table.comparison.headline not in taken:
+            taken.add(table.comparison.headline)
             others = dict.fromkeys(r["contender"] for r in table.run["results"] if r["contender"] != OURS.name)
             headline = _table(replace(table.comparison, peers=tuple(others)), table.run, by_wall=True)
-            fastest = {min(row.peers, key=row.peers.get) for row in headline.rows}
+            fastest = {min(row.peers, key=row.peers.get).partition(" (")[0] for row in headline.rows}
             title = f"{table.comparison.headline}, against {' or '.join(sorted(fastest))}"
             yield replace(headline, comparison=replace(headline.comparison, title=title))

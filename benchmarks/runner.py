@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.case import Case, Contender
+from benchmarks.ratios import rate
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -39,10 +40,7 @@ def describe(result: dict[str, Any]) -> str:
     figures = [f"{result[key]:9.1f} us {key[:-3]}" for key in ("kernel_us", "wall_us", "sustained_us") if key in result]
     if figures:
         us = result["wall_us"] if result["clock"] == "wall" else result.get("kernel_us", result["wall_us"])
-        rate = (
-            f"{result['bytes'] / us / 1e6:.2f} TB/s" if result["bytes"] else f"{result['flops'] / us / 1e6:.0f} TFLOP/s"
-        )
-        figures.append(rate)
+        figures.append(rate(result, us))
     if "saved_bytes" in result:
         figures.append(f"keeps {result['saved_bytes'] / 1e6:.0f} MB")
     if "failure" in result:
@@ -75,6 +73,13 @@ class Run:
         slots = asyncio.Semaphore(max_workers)
         async with asyncio.timeout(time_limit):
             await asyncio.gather(*(self._run_batch(indices, slots) for indices in batches.values()))
+
+    def record_the_rest_as_failed(self) -> None:
+        """Without this, a peer whose turn never came would be missing from a ratio unremarked."""
+        finished = {result["index"] for result in self.record["results"]}
+        rest = (self._blank_result(index) for index in self._trials if index not in finished)
+        self.record["results"] += [result | {"failure": "not run: the run was stopped"} for result in rest]
+        self._save()
 
     async def _run_batch(self, indices: list[int], slots: asyncio.Semaphore) -> None:
         pending = {index: self._blank_result(index) for index in indices}

@@ -60,9 +60,9 @@ def sustained_time(stream: Stream, bursts: int) -> float:
     return microseconds
 
 
-def kernel_times(stream: Stream, repeats: int, bursts: int, calls_per_repeat: int) -> Launches:
+def kernel_times(stream: Stream, repeats: int, bursts: int, length: float, calls_per_repeat: int) -> Launches:
     """The kernels of one call, each with its median duration by the device's clock."""
-    launches = stream.profile(lambda: [_burst(stream, repeats) for _ in range(bursts)])
+    launches = stream.profile(lambda: [_burst(stream, repeats, length) for _ in range(bursts)])
     if not launches:
         raise RuntimeError("the profiler saw no kernel")
     return typical_call(launches, repeats * bursts * calls_per_repeat)
@@ -74,10 +74,10 @@ def typical_call(launches: Launches, calls: int) -> Launches:
     for position, (name, microseconds) in enumerate(launches):
         by_name[name].append((position, microseconds))
 
-    kernels, negligible = [], sum(duration for _, duration in launches) / 50
+    kernels, negligible = [], sum(duration for _, duration in launches) / 20
     for name, records in by_name.items():
         positions, durations = zip(*records, strict=True)
-        if len(records) < calls / 2 and sum(durations) < negligible:  # No part of a call: a misnamed memset, say.
+        if len(records) < calls / 2 and sum(durations) < negligible:  # No part of a call: it joins outputs, say.
             continue
         per_call = max(1, round(len(records) / calls))
         if abs(len(records) - per_call * calls) > 0.1 * per_call * calls:

@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import suites, timing
@@ -33,7 +33,7 @@ class Job:
     lock: str
     tiny: bool
     profile: bool
-    sustained: bool
+    sustained: list[int]  # the trials that are also timed at the power limit
     compile_by: float | None  # the `time.time()` after which no trial is begun
 
 
@@ -41,19 +41,19 @@ class WrongResult(Exception):
     pass
 
 
-def measure(case: Case, trial: Any, job: Job, send: Send) -> None:
+def measure(case: Case, trial: Any, profile: bool, sustained: bool, send: Send) -> None:
     """Sends each figure as soon as it is known, so that a crash in the profiler loses nothing else."""
     error, stream = trial.load()
     if not error <= case.tolerance:
         raise WrongResult(f"a row's relative error is {error:.3g}, and {case.tolerance} is allowed")
     repeats, calls = timing.repeats_per_burst(stream, case.burst), case.copies * case.steps
     wall_bursts, kernel_bursts = (BURSTS, SECONDARY_BURSTS) if case.clock == "wall" else (SECONDARY_BURSTS, BURSTS)
-    wall = timing.wall_time(stream, repeats, wall_bursts if job.profile else BURSTS, case.burst) / calls
+    wall = timing.wall_time(stream, repeats, wall_bursts if profile else BURSTS, case.burst) / calls
     send(error=round(error, 5), wall_us=round(wall, 2), **trial.facts)
-    if job.sustained and case.cotangent:
+    if sustained:
         send(sustained_us=round(timing.sustained_time(stream, SUSTAINED_BURSTS) / calls, 2))
-    if job.profile:
-        kernels = timing.kernel_times(stream, repeats, kernel_bursts, calls)
+    if profile:
+        kernels = timing.kernel_times(stream, repeats, kernel_bursts, case.burst, calls)
         send(
             kernel_us=round(sum(us for _, us in kernels), 2),
             kernels=[(name[:160], round(us, 2)) for name, us in kernels],
@@ -70,7 +70,7 @@ def work(job: Job, send: Send) -> None:
     if device["platform"] != "gpu" and not job.tiny:
         sys.exit("No GPU was found. Install JAX's CUDA plugin, or try the harness on the CPU with --tiny.")
     send(device=device["name"])
-    job, trials = replace(job, profile=job.profile and device["platform"] == "gpu"), {}
+    profile, trials = job.profile and device["platform"] == "gpu", {}
 
     @contextlib.contextmanager
     def step(index: int, seconds: float) -> Iterator[None]:
@@ -100,7 +100,7 @@ def work(job: Job, send: Send) -> None:
     fcntl.flock(lock, fcntl.LOCK_EX)
     for index in list(trials):
         with step(index, MEASURE_SECONDS):
-            measure(everything[index][0], trials[index], job, send)
+            measure(everything[index][0], trials[index], profile, index in job.sustained, send)
             send(done=True)
 
 

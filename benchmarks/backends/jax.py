@@ -84,6 +84,14 @@ def _hold(holding: Holding, experts: Experts) -> tuple[Operands, Operands]:
     return _converter(holding, experts)[0].result()(_make(experts.samples, first_seed=2**20))
 
 
+@functools.cache
+def _checker(check: Callable[..., Array], layout: Layout, structure: Any, *shapes: Any) -> Future:
+    def error(output: Any, operands: Operands, arguments: Operands) -> Array:
+        return check(JaxArrays(), layout.after(output, arguments), operands)
+
+    return _compile_untimed(error, *jax.tree.unflatten(structure, shapes))
+
+
 def _first_of(outputs: list[Array]) -> list[Array]:
     """The first output, and a number of each of the others, which keeps their calls in the program."""
     first, *others = jax.lax.optimization_barrier(outputs)
@@ -118,15 +126,10 @@ class Trial:
         def arrange(operands: Operands) -> Operands:
             return layout.before(**operands)
 
-        def check(output: Any, operands: Operands, arguments: Operands) -> Array:
-            return case.check(JaxArrays(), layout.after(output, arguments), operands)
-
         def calls(sets: list[Operands], updated: list[Array | None], held: Operands) -> list[Any]:
-            if not held:
-                return list(map(call, sets, updated))
-            traced_once = jax.jit(call)
-            outputs = [traced_once(each | held, None) for each in sets]
-            return outputs if len(outputs) <= MAX_OUTPUTS else _first_of(outputs)
+            traced_once = jax.jit(call) if held else call
+            outputs = [traced_once(each | held, c) for each, c in zip(sets, updated, strict=True)]
+            return outputs if case.updates or len(outputs) <= MAX_OUTPUTS else _first_of(outputs)
 
         converter, (held, values) = _converter(self._holding, case.experts) if case.experts else (None, ({}, {}))
         shapes = _shapes(case.inputs())
@@ -137,7 +140,8 @@ class Trial:
 
         self._case = case
         self._calls = _compilers.submit(lowered.compile, compilation.options)
-        self._check = _compile_untimed(check, traced.out_info[0], shapes | values, arguments)
+        leaves, structure = jax.tree.flatten((traced.out_info[0], shapes | values, arguments))
+        self._check = _checker(case.check, layout, structure, *leaves)
         self._arrange = None if layout.before is dict else _compile_untimed(arrange, shapes)
         specs = case.inputs() | (case.experts.samples if case.experts else {})
         self._makers = [converter, *(_generator(spec) for spec in specs.values() if isinstance(spec, Normal))]

@@ -29,6 +29,7 @@ def device() -> dict[str, str]:
     if not ON_GPU:
         return {"platform": "cpu", "name": "cpu"}
     torch.backends.cuda.matmul.allow_tf32 = True  # for the references, as in JAX
+    torch.set_default_device(DEVICE)  # Some peers make their weights and scratch there.
     torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
     # cuBLAS and the profiler take seconds to start, which is better spent before the timing lock is held.
     square = torch.ones(64, 64, device=DEVICE)
@@ -72,11 +73,8 @@ def _hold(holding: Holding, experts: Experts) -> tuple[Operands, Operands]:
 
 class Trial:
     def __init__(self, case: Case, function: Callable[..., Any]):
-        self._case, self._function, self._layout = (
-            case,
-            functools.partial(function, **case.options),
-            Layout.of(function),
-        )
+        self._case, self._layout = case, Layout.of(function)
+        self._function = functools.partial(function, **case.options)
         self.facts: dict[str, int] = {}
         self._held, self._values = _hold(Holding.of(function), case.experts) if case.experts else ({}, {})
         with Compilation.of(function).context():  # These libraries compile at the first call.

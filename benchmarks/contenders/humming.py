@@ -42,7 +42,7 @@ def _tuning(layer, rows, kind):
 
 
 def options(layer, rows, kind):
-    """The kernel that Humming's heuristics pick for this many rows. Left to itself, it compiles those for any number."""
+    """The kernel that Humming's heuristics pick for this many rows. Left alone, it compiles those for any number."""
     configs = {"compute_config": {"gemm_type": kind}, "tuning_config": _tuning(layer, rows, kind)}
     return {name: json.dumps(config) for name, config in configs.items()} | {"valid_shape_m": rows}
 

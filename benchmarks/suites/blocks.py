@@ -88,8 +88,8 @@ def cases(tiny: bool) -> Iterator[Case]:
     yield _step(name, model, "frozen bf16", "step_frozen")
     for name, model in chosen.items():
         for suffix, sized in ("", model), (f", {LONG}", model._replace(tokens=4 * model.tokens)):
-            yield _step(name, sized, f"bf16{suffix}")
-            yield _step(name, sized, f"fp8{suffix}", "step_in_fp8")
+            yield _step(name, sized, f"step in bf16{suffix}")
+            yield _step(name, sized, f"step in fp8{suffix}", "step_in_fp8")
 
 
 def _comparison(title: str, variant: str, baseline: str, mean_goal: float | None, lowest_goal: float) -> Comparison:
@@ -97,8 +97,10 @@ def _comparison(title: str, variant: str, baseline: str, mean_goal: float | None
 
 
 COMPARISONS = [
-    _comparison("in FP8, against bfloat16", "fp8", "bf16", 1.08, 0.98),
-    _comparison("in FP8 at four times the tokens, against bfloat16", f"fp8, {LONG}", f"bf16, {LONG}", 1.27, 1.17),
+    _comparison("in FP8, against bfloat16", "step in fp8", "step in bf16", 1.08, 0.98),
+    _comparison(
+        "in FP8 at four times the tokens, against bfloat16", f"step in fp8, {LONG}", f"step in bf16, {LONG}", 1.27, 1.17
+    ),
     _comparison("with both biases, against none", "with biases", "no biases", None, 0.952),
     _comparison("through frozen INT4 experts, against frozen bfloat16", "frozen int4", "frozen bf16", None, 0.667),
 ]

@@ -61,11 +61,6 @@ COMPARISONS = [
         lowest_goal=1.04,
         headline="Layer, forward and backward",
     ),
-    _against_sonic(
-        "Layer, forward and backward, at the power limit, against the faster SonicMoE",
-        variants={TRAINING: TRAINING},
-        quantity="sustained_us",
-    ),
     Comparison(
         "Layer, forward, against PyTorch",
         "moe",

@@ -41,6 +41,7 @@ def _dense(suite: str, variant: str, shape: tuple[int, int, int], bits: int, *pe
         cold=True,
         compression=16 / bits,
         batch=f"{suite} {n}x{k}",
+        burst=0.01,
     )
 
 

@@ -1,6 +1,7 @@
 """Our layer over batch sizes, formats and routings, and the two limits of the card that bound it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from benchmarks import checks, models
@@ -30,7 +31,8 @@ def cases(tiny: bool) -> Iterator[Case]:
             for routing in models.ROUTINGS[-1:] if tiny else models.ROUTINGS:
                 for tokens in (16,) if tiny else TOKENS:
                     ids = models.routed(model._replace(tokens=tokens), routing)
-                    yield inference.served("roofline", name, f"{format}, {routing}", experts, ids)
+                    case = inference.served("roofline", name, f"{format}, {routing}", experts, ids)
+                    yield replace(case, burst=0.004)
 
 
 COMPARISONS: list[Comparison] = []

@@ -33,6 +33,7 @@ def _dense(suite: str, variant: str, op: str, shape: tuple[int, int, int], *peer
         bytes=w.nbytes if m < 256 else 0,  # An H100 does about 256 operations in the time that it reads a byte.
         cold=True,
         batch=f"{suite} {variant}",
+        burst=0.01,
     )
 
 

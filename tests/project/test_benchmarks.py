@@ -1,5 +1,6 @@
 """The benchmark harness, on toy shapes and the CPU: it must catch wrong results, outlive peers and report truly."""
 
+import functools
 import json
 import os
 import subprocess
@@ -12,9 +13,11 @@ import pytest
 from paths import ROOT
 
 import jax_cutlass as jc
-from benchmarks import ratios, report, suites, timing
+from benchmarks import models, ratios, report, roofline, suites, timing
 from benchmarks.backends.jax import Trial
-from benchmarks.contenders import OURS
+from benchmarks.case import COLD_BYTES
+from benchmarks.contenders import OURS, ours_blocks, ours_serving
+from benchmarks.suites import inference
 
 # Stands in for Tokamax: it dies in a layer's second product, and is wrong everywhere else.
 BROKEN_PEER = """
@@ -41,7 +44,8 @@ def test_a_tiny_run_checks_and_times_everything_of_ours(tmp_path):
     assert process.returncode == 0, process.stdout
     assert {result["suite"] for result in run["results"]} == {case.suite for case, _ in suites.trials(tiny=True)}
     for result in run["results"]:
-        assert result["wall_us"] > 0 and 0 < result["error"] < (0.6 if result["suite"] in ("fp8", "int4") else 0.02)
+        rounded = result["suite"] in ("fp8", "int4", "fp4") or result["variant"] == "fp8"
+        assert result["wall_us"] > 0 and 0 < result["error"] < (0.2 if rounded else 0.02)
     (training,) = (result for result in run["results"] if "saved_bytes" in result and result["suite"] == "moe")
     x, preactivation = 48 * 64 * 2, 96 * 64 * 2
     assert x + preactivation <= training["saved_bytes"] < 2 * x + preactivation
@@ -76,6 +80,39 @@ def test_the_layers_check_sees_a_wrong_gradient(spoiled):
     case = next(case for case, _ in suites.trials(tiny=True) if case.cotangent)
     error, _ = Trial(case, layer).load()
     assert error == pytest.approx(1, abs=0.05)
+
+
+def tiny_case(suite, variant):
+    return next(case for case, _ in suites.trials(tiny=True) if (case.suite, case.variant) == (suite, variant))
+
+
+def test_the_served_layers_check_sees_a_wrong_expert():
+    @functools.wraps(ours_serving.serve)
+    def serve(expert_ids, **operands):
+        return ours_serving.serve(expert_ids=expert_ids ^ 8, **operands)
+
+    assert Trial(tiny_case("inference", "bf16"), serve).load()[0] > 1
+
+
+def test_a_blocks_check_sees_a_wrong_router():
+    @functools.wraps(ours_blocks.decode_bf16)
+    def decode(router1, **operands):
+        return ours_blocks.decode_bf16(router1=-router1, **operands)
+
+    assert Trial(tiny_case("decode-blocks", "bf16"), decode).load()[0] == np.inf
+
+
+@pytest.mark.parametrize("routing", models.ROUTINGS)
+@pytest.mark.parametrize("tokens", [1, 4, 64])
+def test_served_calls_keep_their_routing_and_cycle_through_more_than_l2_holds(tokens, routing):
+    model = models.MODELS["qwen3-30b-a3b"]._replace(tokens=tokens)
+    experts, ids = inference.experts_of(model, "fp8"), models.routed(model, routing)
+    case = inference.served("inference", "qwen3", "fp8", experts, ids)
+    calls = np.stack([case.inputs(copy)["expert_ids"] for copy in range(case.copies)])
+    for moved in calls:
+        np.testing.assert_array_equal(moved < 0, ids < 0)
+        np.testing.assert_array_equal(moved.reshape(-1, 1) == moved.ravel(), ids.reshape(-1, 1) == ids.ravel())
+    assert experts.bytes_read(calls) >= COLD_BYTES / 3
 
 
 def test_a_kernel_that_a_call_uses_twice_is_listed_twice():
@@ -114,7 +151,7 @@ def test_the_report_holds_ours_against_the_best_peers_best_clock(tmp_path):
         f"<!-- results: {kind} -->\nstale\n<!-- /results -->\n" for kind in ("summary", "chart", "tables grouped")
     )
     page.write_text("prose\n".join(sections))
-    text = report.fill_in(page, [table])
+    text = report.fill_in(page, [run])
     assert "stale" not in text and text.count("prose") == 2
     assert "| a | up | 100.0 | 110.0 | 10 TFLOP/s | 300.0 | 200.0 | 2.00 |" in text
     assert "Not timed: DeepGEMM, b, up" in text
@@ -126,6 +163,48 @@ def test_a_headline_is_by_the_wall_clock_against_the_fastest_library():
     (headline,) = ratios.headlines(list(ratios.tables([run])))
     assert headline.mean == pytest.approx(1.5)
     assert headline.comparison.title.endswith("against Tokamax Triton")
+
+
+def test_a_newer_run_replaces_an_older_one_unless_it_has_few_of_its_cases():
+    def run(date, shapes, peer_us):
+        sides = (OURS.name, 100, 100), ("PyTorch", peer_us, peer_us)
+        return made_up_run(*((shape, *side) for shape in shapes for side in sides)) | {"date": date}
+
+    (table,) = ratios.tables(
+        [run("2026-02-01", "abc", 90), run("2026-01-01", "abcd", 200), run("2026-03-01", "a", 300)]
+    )
+    assert table.mean == pytest.approx(0.9)
+
+
+def test_the_ratio_at_the_power_limit_is_against_the_peer_that_is_best_there():
+    run = made_up_run(("a", OURS.name, 100, 100), ("a", "PyTorch", 200, 200), ("a", "DeepGEMM", 210, 210))
+    for result, us in zip(run["results"], (120, 240, 216), strict=True):
+        result["sustained_us"] = us
+    (table,) = ratios.tables([run])
+    assert (table.rows[0].ratio, table.rows[0].sustained) == pytest.approx((2, 1.8))
+
+
+def test_the_map_holds_each_time_against_the_nearer_limit(tmp_path):
+    measurements = [
+        ("limits", "read", 0, 3000, 1),
+        ("limits", "product", 8000, 0, 1),
+        ("m t=1", "bf16, even", 8000, 30000, 20),
+        ("m t=64", "bf16, even", 800000, 30000, 125),
+        ("m t=1", "fp8, even", 8000, 15000, 80),
+        ("m t=64", "fp8, even", 800000, 15000, 64),
+    ]
+    fields = "model", "variant", "flops", "bytes", "wall_us"
+    run = made_up_run() | {"results": [dict(zip(fields, each, strict=True), suite="roofline") for each in measurements]}
+    run["results"] = [result | {"contender": OURS.name} for result in run["results"]]
+    assert [cell.least_us for cell in roofline.cells(run)] == pytest.approx([10, 100, 5, 50])
+
+    page = tmp_path / "page.md"
+    page.write_text("<!-- results: map -->\n<!-- /results -->\n<!-- results: times roofline -->\n<!-- /results -->")
+    text = report.fill_in(page, [run])
+    assert "at least 0.80 of the time of fewer (m, fp8, even, t=64 against t=1)" in text
+    assert "at least 0.25 times as fast as in bf16 (m, fp8, even, t=1)" in text
+    assert "| m t=64 | fp8, even | 64.0 |" in text
+    assert ">125<" in (tmp_path / "page-map.svg").read_text()
 
 
 def test_the_readmes_chart_shows_the_stored_runs_headlines():
@@ -141,7 +220,7 @@ def test_the_performance_pages_tables_are_those_of_the_stored_runs(tmp_path):
     text = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     page = tmp_path / "performance.md"
     page.write_text(text, encoding="utf-8")
-    assert report.fill_in(page, list(ratios.tables(runs))) == text, "run python -m benchmarks.report"
+    assert report.fill_in(page, runs) == text, "run python -m benchmarks.report"
 
 
 def test_no_ratio_spans_two_runs():
