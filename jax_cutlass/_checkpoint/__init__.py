@@ -88,6 +88,8 @@ class Checkpoint(Mapping[str, Matrix]):
 
     def shape(self, name: str) -> tuple[int, ...]:
         """That of `checkpoint[name]`, without reading it."""
+        if not isinstance(name, str):
+            raise TypeError(f"name must be one string, got {name!r:.80}.")
         layer = self._quantized.get(name)
         return reader_of(layer).shape() if layer else self._tensors[name].shape
 

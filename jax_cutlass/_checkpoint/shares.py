@@ -17,8 +17,14 @@ _EACH = PartitionSpec("devices")
 
 
 def as_sharding(sharding: Any) -> NamedSharding | None:
-    """A user's argument, on a mesh that has devices."""
-    if sharding is None or (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
+    """A user's argument, on a mesh that has devices. Under `jax.set_mesh`, the default is a copy on each."""
+    if sharding is None:
+        try:
+            mesh = jax.sharding.get_mesh()
+        except ValueError:  # Inside shard_map or a named vmap
+            return None
+        return None if mesh.empty else NamedSharding(mesh, PartitionSpec())
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
         return sharding
     if not isinstance(sharding, NamedSharding | PartitionSpec):
         raise TypeError(f"sharding must be a NamedSharding or a PartitionSpec, got {type(sharding).__name__}.")

@@ -39,6 +39,10 @@ def work(address, rank, folder):
             assert sum(copied) == got.nbytes // PROCESSES
             assert_close(whole(got), want)
 
+        if rank == 0:  # It does not wait for the other.
+            with jax.set_mesh(mesh):
+                assert all(leaf.sharding.mesh == mesh for leaf in jax.tree.leaves(checkpoint[name]))
+
         # One stage of a pipeline: the other process holds nothing of it.
         copied.clear()
         stage = jax.sharding.Mesh(mesh.devices[0], ("local",))

@@ -146,6 +146,16 @@ def test_a_read_inside_jit_is_a_constant(tmp_path, name, spec):
         assert_close(jax.jit(lambda: floats(checkpoint.read(names, sharding=spec)))(), want)
 
 
+@pytest.mark.parametrize("name", ["MXFP4", "plain"])
+def test_a_lookup_goes_where_new_arrays_do(tmp_path, name):
+    checkpoint, (key,), (want,) = experts(tmp_path, [FORMATS[name]], 32, 32)
+    with jax.default_device(device := jax.devices("cpu")[3]):
+        assert all(leaf.devices() == {device} and not leaf.committed for leaf in jax.tree.leaves(checkpoint[key]))
+    with jax.set_mesh(mesh := mesh_of()):
+        assert_sharded(checkpoint[key], NamedSharding(mesh, P()))
+        assert_close(jax.jit(jax.shard_map(lambda: floats(checkpoint[key]), in_specs=(), out_specs=P()))(), want)
+
+
 def test_a_read_can_go_to_host_memory(tmp_path):
     checkpoint, names, want = experts(tmp_path, [layers.mxfp4] * 2, 32, 32)
     got = checkpoint.read(names, sharding=NamedSharding(mesh_of(), P("a"), memory_kind="pinned_host"))
@@ -250,6 +260,11 @@ def test_a_sharding_that_cannot_be_is_refused(tmp_path, writer, spec, message):
     checkpoint, (name,), _ = experts(tmp_path, [writer])
     with jax.set_mesh(mesh_of()), pytest.raises(ValueError, match=message):
         checkpoint.read(name, sharding=spec)
+
+
+def test_shape_takes_one_name(tmp_path):
+    with pytest.raises(TypeError, match="name must be one string"):
+        jc.load_checkpoint(write(tmp_path, {"v": ones(4)})).shape(["v"])
 
 
 def test_an_uneven_share_is_refused(tmp_path):
