@@ -24,7 +24,7 @@ KINDS = {
     **dict.fromkeys(["gpt-oss", "compressed-tensors-mxfp4", "modelopt-nvfp4", "modelopt-fused-nvfp4"], FP4),
     **dict.fromkeys(["auto-round-fp8", "compressed-tensors-fp8", "compressed-tensors-fp8-unblocked"], FP8),
     **dict.fromkeys(["modelopt-mixed", "modelopt-fused-fp8", "transformers-fused-fp8"], FP8),
-    **dict.fromkeys(["auto-round-gptq-3", "auto-round-gptq-8"], NO_KERNEL),
+    **dict.fromkeys(["auto-round-gptq-3", "auto-round-gptq-8", "gptqmodel-2-bits", "gptqmodel-3-bits"], NO_KERNEL),
     **dict.fromkeys(["compressed-tensors-widths", "compressed-tensors-int8"], NO_KERNEL),
     "compressed-tensors-mixed": [jc.Fp4Array, None],
     "modelopt-mxfp4-int8": [jc.Fp4Array, None],

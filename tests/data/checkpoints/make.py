@@ -248,6 +248,8 @@ WRITERS = {
     "auto-round-fp8": partial(auto_round, format="fp8", sizes=(160, 144), scheme="FP8_BLOCK"),
     "gptqmodel-v1": partial(gptqmodel, format="gptq", **ACT_ORDER),
     "gptqmodel-v2": partial(gptqmodel, format="gptq_v2", **ACT_ORDER),
+    "gptqmodel-3-bits": partial(gptqmodel, format="gptq", bits=3, **ACT_ORDER),
+    "gptqmodel-2-bits": partial(gptqmodel, format="gptq", bits=2, **ACT_ORDER),
 }
 
 
