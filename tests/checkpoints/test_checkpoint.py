@@ -69,7 +69,9 @@ def test_every_fixture_is_tested():
     assert sorted(path.parent.name for path in DATA.glob("*/config.json")) == sorted(KINDS)
 
 
-@pytest.mark.parametrize("name", ["gptqmodel-v2", "auto-round-awq", "compressed-tensors-fp8"])
+@pytest.mark.parametrize(
+    "name", ["gptqmodel-v2", "auto-round-awq", "compressed-tensors-fp8", "modelopt-nvfp4", "modelopt-mixed"]
+)
 def test_a_loaded_weight_multiplies(name, implementation):
     weight, want = jc.load_checkpoint(DATA / name)[f"{DOWN}.weight"], np.load(DATA / name / "dequantized.npz")[DOWN]
     y = jc.matmul(jnp.eye(want.shape[1], dtype=jnp.float16), weight, transpose_w=True, implementation=implementation)
