@@ -4,15 +4,18 @@ The functions that are handed to `compiler` run in its own process.
 """
 
 import contextlib
+import dataclasses
 import os
 import re
 from unittest import mock
 
+import decoding
 import exchange_costs
 import gpu_compiler
 import jax
 import jax.numpy as jnp
 import pytest
+import time_gpt_oss
 from gpu_compiler import compile_for_h100
 from jax import ShapeDtypeStruct, lax
 from program_steps import FAMILIES, Step
@@ -200,3 +203,18 @@ def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):
     assert [maker for maker in makers if maker not in ("parameter", "get-tuple-element", "bitcast")] == [
         "custom-call"
     ] * 4
+
+
+def compile_gpt_oss_decoding():
+    """Two layers of gpt-oss-20b, and the bytes of their cache."""
+    config = dataclasses.replace(time_gpt_oss.CONFIG, layer_types=time_gpt_oss.CONFIG.layer_types[:2], vocab_size=1024)
+    model = jax.eval_shape(lambda: time_gpt_oss.random_model(config))
+    cache = jax.eval_shape(lambda: model.empty_cache(1, 2048))
+    return compile_for_h100(decoding.next_burst, model, int32(1, 1), cache, int32()), nbytes(cache)
+
+
+def test_decoding_gpt_oss_copies_neither_weights_nor_cache(compiler):
+    compiled, cache_bytes = compiler(compile_gpt_oss_decoding)
+    assert unsafe_sharing(compiled.text) == []
+    assert compiled.reused_bytes == cache_bytes
+    assert compiled.temporary_bytes < cache_bytes / 3  # The longer layer's keys are nearly half of it.
