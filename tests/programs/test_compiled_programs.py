@@ -5,6 +5,7 @@ The functions that are handed to `compiler` run in its own process.
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from unittest import mock
@@ -18,7 +19,7 @@ import pytest
 import time_gpt_oss
 from gpu_compiler import compile_for_h100
 from jax import ShapeDtypeStruct, lax
-from program_steps import FAMILIES, Step
+from program_steps import FAMILIES, QUANTIZERS, Step
 from random_programs import Program
 from shared_buffers import count_calls, unsafe_sharing
 
@@ -115,13 +116,13 @@ def test_a_stacked_weight_gradient_is_neither_copied_nor_written_over_its_operan
     assert guarded.temporary_bytes < nbytes(bf16(4, 1024, 1024)) / 4
 
 
-QUANTIZERS = {"bf16": lambda w: w, "fp8": jc.quantize_fp8, "int4": jc.quantize_int4}
+WEIGHTS = {"bf16": lambda w: w, **QUANTIZERS}
 
 
 def compile_scanned_weights(operation, format, family, *, copied=False):
     """The program, and the bytes of one layer's smallest weight. Everything else is small beside those."""
     m, side, groups, layers = 32, 4096, 8, 3
-    w_in, w = (jax.eval_shape(QUANTIZERS[format], bf16(layers, groups, side, n)) for n in (2 * side, side))
+    w_in, w = (jax.eval_shape(WEIGHTS[format], bf16(layers, groups, side, n)) for n in (2 * side, side))
 
     def program(x, weights, sizes, ids):
         def layer(x, weights):
@@ -138,15 +139,20 @@ def compile_scanned_weights(operation, format, family, *, copied=False):
 
 
 @pytest.mark.parametrize("family", ["streamer", "large"])
-@pytest.mark.parametrize("format", QUANTIZERS)
-@pytest.mark.parametrize("operation", ["product", "residual", "moe"])
+@pytest.mark.parametrize(
+    ("operation", "format"),
+    [
+        *itertools.product(["product", "residual", "moe"], ["bf16", "Fp8Array", "Int4Array"]),
+        *itertools.product(["moe"], ["mxfp4", "nvfp4", "channel"]),
+    ],
+)
 def test_scanned_weights_are_not_copied(operation, format, family, compiler):
     compiled, weight_bytes = compiler(compile_scanned_weights, operation, format, family)
     assert compiled.temporary_bytes < weight_bytes / 8
 
 
 def test_a_copy_of_scanned_weights_would_show(compiler):
-    compiled, weight_bytes = compiler(compile_scanned_weights, "product", "int4", "streamer", copied=True)
+    compiled, weight_bytes = compiler(compile_scanned_weights, "product", "Int4Array", "streamer", copied=True)
     assert compiled.temporary_bytes >= weight_bytes
 
 
