@@ -61,6 +61,8 @@ class Config:
 
     def decide(self, module: str, fitting: Sequence[Settings], field: str) -> Any:
         """One of a layer's settings."""
+        if len(fitting) == 1:  # As for most layers, of which a model may have 100,000.
+            return self.checked(getattr(fitting[0], field))
         values = {getattr(settings, field) for settings in fitting}
         if len(values) > 1:
             values = {getattr(settings, field) for settings in self._matched(module) if settings in fitting}

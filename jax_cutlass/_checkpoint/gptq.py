@@ -39,13 +39,14 @@ class GptqReader(Reader):
         return _sides(integers.decide_bits(self._layer, self._fitting)[1][0], self._layer.codes.shape)
 
     def source(self, dequantize: bool) -> Source:
-        layer, (_, k), groups = self._layer, self.shape(), self._scales.shape[0]
+        layer, groups = self._layer, self._scales.shape[0]
         bits, fitting = integers.decide_bits(layer, self._fitting)
+        _, k = shape = _sides(fitting[0], layer.codes.shape)
         self._check_width(fitting[0])
         packing = Packing(bits, -2, _AWQ_PLACES) if self._awq else Packing(bits, straddles=True)
         return integers.integer_source(
             layer,
-            self.shape(),
+            shape,
             packing,
             integers.decide_group_size(layer, fitting, k, groups),
             g_idx=integers.read_g_idx(layer, fitting, "g_idx", groups),

@@ -39,7 +39,8 @@ def read_matrices(
     whole = None if sharding is None else _whole(forms, (n, k), shape[:-2], transpose, sharding)
     result = None
     if shares.boxes:
-        with shares.running():
+        # A result that is only partly filled may hold anything.
+        with shares.running(), jax.debug_nans(False), jax.debug_infs(False):
             result = _Stream(shares, sources, own_forms, stacked, transpose).run(label)
     if whole is None:
         return result  # type: ignore[return-value]
@@ -81,7 +82,7 @@ class _Stream:
         shares, leading = self._shares, self._shares.shape[:-2]
         programs = [self._program(form) for form in self._forms]
         nbytes = sum(_matrix_bytes(p) * sum(map(len, self._matrices[p.form].values())) for p in programs)
-        with Copier(label, nbytes) as copier:
+        with Copier(label, nbytes, len(shares.boxes)) as copier:
             batches = (batch for program in programs for batch in self._batches(program, copier))
             upcoming = next(batches, None)
             result = allocate(shares.mesh, programs[0], leading) if leading else None
@@ -92,7 +93,7 @@ class _Stream:
                 jax.block_until_ready(result)  # The batch before this one is then done with its host buffers.
                 upcoming = next(batches, None)
                 result = repack(shares.mesh, program, result, sent)
-            return jax.block_until_ready(result)
+        return jax.block_until_ready(result)
 
     def _program(self, form: Form) -> Program:
         windows = [self._window(form, box) for box in self._shares.boxes]
@@ -136,7 +137,7 @@ class _Stream:
                 yield from window_pieces(batch.parts[name][slot], part, origin, windows[name])
 
     def _empty_batch(self, program: Program, box: Box, size: int) -> Batch:
-        parts = {name: np.zeros((size, *a.shape), a.dtype) for name, a in program.form.windows(*program.window).items()}
+        parts = {name: np.empty((size, *a.shape), a.dtype) for name, a in program.form.windows(*program.window).items()}
         window = zip(self._stored(box), self._window(program.form, box), strict=True)
         corner = np.array([held.start - widened.start for held, widened in window], np.int32)
         return Batch(parts, np.zeros((size, len(box) - 2), np.int32), corner)

@@ -14,10 +14,12 @@ from tqdm.auto import tqdm
 from jax_cutlass._checkpoint.safetensors import Tensor
 from jax_cutlass._checkpoint.sources import Part
 
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 4 << 20
 """About what one thread copies at a time."""
+MAPPED_BYTES = 32 << 20
+"""What is copied before the files' pages are unmapped. That stops every thread, so it is not done for each piece."""
 QUIET_SECONDS, QUIET_BYTES = 2, 64 << 20
-_THREADS = min(8, os.cpu_count() or 1)
+_THREADS_PER_SHARE, _MOST_THREADS = 4, 8
 
 Copies = list[Future[int]]
 
@@ -30,8 +32,9 @@ class Piece(NamedTuple):
 class Copier:
     """Shows its progress once a read has proved to be long."""
 
-    def __init__(self, label: str, nbytes: int) -> None:
-        self._pool = ThreadPoolExecutor(_THREADS, "jax_cutlass read")
+    def __init__(self, label: str, nbytes: int, shares: int = 1) -> None:
+        threads = min(_THREADS_PER_SHARE * shares, _MOST_THREADS, os.cpu_count() or 1)
+        self._pool = ThreadPoolExecutor(threads, "jax_cutlass read")
         options = {"unit": "B", "unit_scale": True, "leave": False, "delay": QUIET_SECONDS}
         self._bar = tqdm(desc=label, total=nbytes, **options) if nbytes > QUIET_BYTES else None
 
@@ -44,13 +47,15 @@ class Copier:
             self._bar.close()
 
     def start(self, pieces: Iterable[Piece]) -> Copies:
-        copies, task, nbytes = [], [], 0
-        for piece in itertools.chain.from_iterable(map(_cut, pieces)):
-            task.append(piece)
-            if (nbytes := nbytes + piece.out.nbytes) >= PIECE_BYTES // 2:
-                copies.append(self._pool.submit(copy, task))
-                task, nbytes = [], 0
-        return [*copies, self._pool.submit(copy, task)]
+        copies, mappings, mapped_bytes = [], set(), 0
+        for task, nbytes in _tasks(pieces):
+            copies.append(self._pool.submit(copy, task))
+            mappings.update(_mapping_of(piece.values) for piece in task)
+            if (mapped_bytes := mapped_bytes + nbytes) >= MAPPED_BYTES:
+                self._pool.submit(_unmap, mappings)
+                mappings, mapped_bytes = set(), 0
+        self._pool.submit(_unmap, mappings)
+        return copies
 
     def finish(self, copies: Copies) -> None:
         for future in copies:
@@ -79,18 +84,35 @@ def copy(pieces: list[Piece]) -> int:
     for out, values in pieces:
         raw = f"u{out.itemsize}"  # NumPy copies its own dtypes fastest.
         np.copyto(out.view(raw), values.view(raw))
-        _unmap(values)
     return sum(piece.out.nbytes for piece in pieces)
 
 
-def _unmap(values: np.ndarray) -> None:
-    """Pages that have been read count as the process's memory until they are unmapped. They stay in the page cache."""
-    tensor: Any = values if isinstance(values.base, mmap.mmap) else values.base
-    if values.size and isinstance(pages := getattr(tensor, "base", None), mmap.mmap) and sys.platform != "win32":
-        origin = np.frombuffer(pages, np.uint8, 0).ctypes.data
-        begin, end = (address - origin for address in np.lib.array_utils.byte_bounds(values))
-        begin -= begin % mmap.PAGESIZE
-        pages.madvise(mmap.MADV_DONTNEED, begin, end - begin)
+def _mapping_of(values: Any) -> mmap.mmap | None:
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return values if isinstance(values, mmap.mmap) else None
+
+
+def _unmap(mappings: set[mmap.mmap | None]) -> None:
+    """Pages that have been read count as the process's memory until they are unmapped. They stay in the page cache.
+
+    A thread that is still copying maps its own again.
+    """
+    for pages in mappings:
+        if pages is not None and sys.platform != "win32":
+            pages.madvise(mmap.MADV_DONTNEED)
+
+
+def _tasks(pieces: Iterable[Piece]) -> Iterator[tuple[list[Piece], int]]:
+    """Large pieces cut up and small ones gathered, with their bytes."""
+    task, nbytes = [], 0
+    for piece in itertools.chain.from_iterable(map(_cut, pieces)):
+        task.append(piece)
+        if (nbytes := nbytes + piece.out.nbytes) >= PIECE_BYTES // 2:
+            yield task, nbytes
+            task, nbytes = [], 0
+    if task:
+        yield task, nbytes
 
 
 def _cut(piece: Piece) -> Iterator[Piece]:

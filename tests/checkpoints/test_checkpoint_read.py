@@ -214,10 +214,19 @@ def mapped_kilobytes(file):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_pages_are_unmapped_as_they_are_copied(tmp_path, monkeypatch):
     file = write(tmp_path, {"x": ones(16, 512, 1024)}) / "model.safetensors"
-    held, finish = [], staging.Copier.finish
-    monkeypatch.setattr(staging.Copier, "finish", lambda *given: finish(*given) or held.extend(mapped_kilobytes(file)))
+    held, copy = [], staging.copy
+    monkeypatch.setattr(staging, "_MOST_THREADS", 1)
+    monkeypatch.setattr(staging, "MAPPED_BYTES", 8 << 20)
+    monkeypatch.setattr(staging, "copy", lambda pieces: (copy(pieces), held.extend(mapped_kilobytes(file)))[0])
     assert jc.load_checkpoint(tmp_path)["x"].nbytes == 32 << 20
-    assert len(held) == 1 and held[0] < 16 << 10 and not mapped_kilobytes(file)
+    assert 0 < max(held) < 16 << 10 and not mapped_kilobytes(file)
+
+
+def test_stored_nans_are_read_whatever_jax_is_checking_for(tmp_path):
+    tensors = gptq_layer(scales=np.full((1, 8), np.nan, np.float16))
+    with jax.debug_nans(True):
+        got = jc.load_checkpoint(write(tmp_path, tensors, **GPTQ)).read(["a.weight"] * 2)
+    assert np.isnan(floats(got)).all()
 
 
 @pytest.mark.parametrize("content", [b"", b"shorter"])
