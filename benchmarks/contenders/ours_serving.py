@@ -17,7 +17,8 @@ QUANTIZERS = {
 
 
 def values_of(w):
-    return w if isinstance(w, jax.Array) else w.dequantize(jnp.bfloat16)
+    """An expert at a time, or the temporaries of a block's check could fill the card."""
+    return w if isinstance(w, jax.Array) else jax.lax.map(lambda expert: expert.dequantize(jnp.bfloat16), w)
 
 
 def _convert(experts, **samples):
