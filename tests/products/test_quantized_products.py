@@ -131,15 +131,6 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in WGMMA if v.pairing == "nibbles" and v.tokens >= 64], ids=tile_of)
-@pytest.mark.parametrize("features", ["int4", "mxfp4"])
-def test_a_tall_4_bit_tile_at_each_height(variant, features, poison_memory):
-    for quarters in range(1, 4):
-        for rows in (quarters * variant.tokens // 4, quarters * variant.tokens // 4 + 1):
-            check_streamer(Problem(rows, 256, 40, 1, features), partitions(variant)[:1], poison_memory, ["full"])
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     "problem",
     [

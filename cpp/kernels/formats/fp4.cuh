@@ -69,6 +69,7 @@ class Mxfp4Scaler {
 // A scale of up to 1 has room for the 2^126 that the values lack, which saves a multiplication.
 class PlainMxfp4Scaler {
  public:
+  PlainMxfp4Scaler() = default;
   CUTLASS_DEVICE explicit PlainMxfp4Scaler(const void* own_scales)
       : scales_(as_pair<BFloat16>(e8m0_exponents(own_scales) + 0x00010001 * (126 << 7))) {}
 

@@ -76,6 +76,7 @@ class Int4Scaler {
 template <class Element>
 class PlainInt4Scaler {
  public:
+  PlainInt4Scaler() = default;
   CUTLASS_DEVICE explicit PlainInt4Scaler(const void* own_scales)
       : scales_(as_pair<Element>(*static_cast<const uint32_t*>(own_scales))) {}
 

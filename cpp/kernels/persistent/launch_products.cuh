@@ -13,7 +13,7 @@ template <class Weights>
 void launch_linear(Stream stream, const Plan& plan, const Product& product) {
   if (product.out.size() == 0) return;
   const MatrixView out = MatrixView::of(product.out);
-  const ProductLoader<Weights> loader(product);
+  const ProductLoader<Weights> loader(product, plan.layout);
   auto tiles = loader.tiles(plan, product);
   tiles.covers_all_rows &= !product.scatter;
   require(out.matrices == 1 || !(product.scatter || product.c || product.w_rest), "this product cannot split k");

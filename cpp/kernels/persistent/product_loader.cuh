@@ -33,7 +33,8 @@ struct ProductLoader {
   IndexedRows x;
   int depth_parts, part_depth;  // With two parts, the second weight follows the first along k.
 
-  explicit ProductLoader(const Product& product) : weights(product), depth_parts(product.w_rest ? 2 : 1) {
+  explicit ProductLoader(const Product& product, TileLayout layout = TileLayout::kWide)
+      : weights(describe(product, layout)), depth_parts(product.w_rest ? 2 : 1) {
     const MatrixView view = MatrixView::of(product.x.values);
     x = {view, product.gather};
     part_depth = view.columns / depth_parts;
@@ -82,6 +83,14 @@ struct ProductLoader {
   }
 
  private:
+  static Weights describe(const Product& product, TileLayout layout) {
+    if constexpr (std::is_constructible_v<Weights, Product, TileLayout>) {
+      return Weights(product, layout);
+    } else {
+      return Weights(product);
+    }
+  }
+
   CUTLASS_DEVICE int steps_per_part(const Tile& tile) const { return tile.steps() >> (depth_parts - 1); }
 
   template <TileLayout kLayout>

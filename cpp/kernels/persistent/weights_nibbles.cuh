@@ -1,8 +1,7 @@
-// 4-bit weights against 16-bit `x`. They arrive in fragment order, and wgmma takes them from registers: a consumer
-// dequantizes half a stage while the half before it is multiplied.
+// 4-bit weights against 16-bit `x`. They arrive in fragment order, in two boxes a stage.
 #pragma once
 
-#include "kernels/formats/nibble_fragments.cuh"
+#include "kernels/formats/nibble_loop.cuh"
 #include "kernels/formats/nibble_maps.h"
 #include "kernels/formats/nibbles.cuh"
 #include "kernels/persistent/scale_channels.cuh"
@@ -17,18 +16,18 @@ struct NibbleWeights {
   // A panel has a strip of 16 channels for each warp. A strip has two units, and two groups' scales.
   static constexpr int kStrips = kPanel / kUnitChannels, kUnits = kPanel / kUnitDepth;
   static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
-  static constexpr int kScaleOffset = kValueBytes, kZeroOffset = kScaleOffset + 4 * kScales;
-  static constexpr int kPackedPanelBytes = kZeroOffset + kScales;
+  static constexpr int kMostPanels = WideTile::kColumnPanels;
+  static constexpr int kScaleOffset = kMostPanels * kValueBytes, kZeroOffset = kScaleOffset + kMostPanels * 4 * kScales;
 
   NibbleMaps halves[2];
   NibbleScales format;
   PanelChannelScales channel_scales;
   bool gated;
 
-  explicit NibbleWeights(const Product& product)
+  NibbleWeights(const Product& product, TileLayout layout)
       : format(product.w), channel_scales(product), gated(product.has_halves()) {
     describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), product.columns(),
-                     {.strips = kStrips, .units = kUnits, .groups = kUnits});
+                     {.strips = kStrips * (layout == TileLayout::kWide ? 2 : 1), .units = kUnits, .groups = kUnits});
   }
 
   class Feeder {
@@ -45,16 +44,19 @@ struct NibbleWeights {
 
     template <TileLayout kLayout>
     CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, int step, uint8_t* stage, Barrier& barrier) const {
-      const int first_scale = weights_.format.group_of(step * kUnits) * kUnitChannels;
+      constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;  // In a box
+      const NibbleScales& format = weights_.format;
+      const int group = Codec::kUnitIsGroup ? step * kUnits : format.group_of(step * kUnits);
       CUTLASS_PRAGMA_UNROLL
-      for (int panel = 0; panel < tile.kColumnPanels; ++panel) {
-        const NibbleMaps& half = weights_.halves[panel_source(panel, 0, weights_.gated)];
-        const int strip = panel_column(tile, panel, weights_.gated) / kUnitChannels;
-        uint8_t* to = stage + panel * kPackedPanelBytes;
-        tma_load(half.values, {step * kUnits * kUnitColumns, strip, tile.group}, to, barrier);
-        tma_load(half.scales, {first_scale, strip, tile.group}, to + kScaleOffset, barrier);
-        if (weights_.format.has_zero_points) {
-          tma_load(half.zero_points, {first_scale, strip, tile.group}, to + kZeroOffset, barrier);
+      for (int box = 0; box < 2; ++box) {
+        const NibbleMaps& maps = weights_.halves[weights_.gated ? box : 0];
+        const int strip = (weights_.gated ? tile.first_column : tile.column(box * kPanels)) / kUnitChannels;
+        const Corner values{step * kUnits * kUnitColumns, strip, tile.group};
+        const Corner scales{group * kUnitChannels, strip, tile.group};
+        tma_load(maps.values, values, stage + box * kPanels * kValueBytes, barrier);
+        tma_load(maps.scales, scales, stage + kScaleOffset + box * kPanels * kScales * format.bytes, barrier);
+        if (!Codec::kUnitIsGroup && format.has_zero_points) {
+          tma_load(maps.zero_points, scales, stage + kZeroOffset + box * kPanels * kScales, barrier);
         }
       }
     }
@@ -69,79 +71,47 @@ struct NibbleWeights {
   template <class Element, TileLayout kLayout>
   CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,
                                Accumulators& sums) const {
-    with_height<kRowUnits, /*kFewestUnits=*/2>(
-        tile, [&]<int kHeight>() { loop<Element, kHeight>(tile, consumer, stages, sums); });
+    CUTLASS_PRAGMA_UNROLL
+    for (float& sum : sums) sum = 0;
+    const Layout<BlockTile<kLayout>> layout(consumer, gated);
+    const auto at_height = [&](auto function) { with_height<kRowUnits, /*kFewestUnits=*/2>(tile, function); };
+    NibbleLoop<Codec, Element, Layout<BlockTile<kLayout>>, StageReader>(format, layout, stages, tile.k_begin,
+                                                                        tile.steps())
+        .run(sums, at_height, at_height);
     if constexpr (Codec::kUnitIsGroup) channel_scales.apply(tile, consumer, sums);
   }
 
  private:
-  template <class Element, int kHeight, class Block>
-  CUTLASS_DEVICE void loop(const Block& tile, int consumer, StageReader& stages, Accumulators& sums) const {
-    using Shape = cute::Shape<cute::Int<kPanel>, cute::Int<kHeight>, cute::Int<kSlice>>;
-    using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
-    constexpr int kPanels = Block::kPanelsPerConsumer;
-    auto pin_sums = [&] {
-      CUTLASS_PRAGMA_UNROLL
-      for (int own = 0; own < kPanels; ++own) pin<kHeight / 2>(sums + own * kAccumulators / kPanels);
-    };
-    const int strip = uniform(threadIdx.x / 32 % kWarpsPerWarpgroup), steps = tile.steps();
-    uint32_t in_group = uint32_t(tile.k_begin * kUnits) % format.units_per_group;  // Units before the next one
+  // As `NibbleLoop` wants it. A consumer has a box, or if the boxes are gates and ups, half of each.
+  template <class Block>
+  class Layout {
+   public:
+    static constexpr int kUnits = NibbleWeights::kUnits, kStrips = Block::kPanelsPerConsumer;
+    static constexpr int kSumsPerStrip = kAccumulators / kStrips, kBatch = kStrips, kBuffers = 2;
+    static constexpr int kScaleOffset = NibbleWeights::kScaleOffset, kZeroOffset = NibbleWeights::kZeroOffset;
+    static constexpr int kCheckedBytes = Block::kColumnPanels * kScales * Codec::kPlainScaleBytes;
 
-    UnitFragments weights[kUnits][kPanels];
-    using Scaler = typename Codec::template Scaler<Element>;
-    Scaler scalers[kPanels];
-    auto prepare = [&](const uint8_t* stage, int unit, bool new_group) {
-      auto panel = [&](int own) { return stage + (consumer * kPanels + own) * kPackedPanelBytes; };
-      uint2 words[kPanels];
+    CUTLASS_DEVICE Layout(int consumer, bool gated) {
       CUTLASS_PRAGMA_UNROLL
-      for (int own = 0; own < kPanels; ++own) {
-        words[own] = reinterpret_cast<const uint2*>(panel(own) + (strip * kUnits + unit) * kUnitBytes)[lane()];
+      for (int own = 0; own < kStrips; ++own) {
+        const int panel = gated ? 2 * own + consumer : consumer * kStrips + own;
+        const int unit = (panel * NibbleWeights::kStrips + threadIdx.x / 32 % kWarpsPerWarpgroup) * kUnits;
+        values_[own] = ptx::opaque(unit * kUnitBytes + 8 * lane());
+        pairs_[own] = ptx::opaque(unit * kUnitChannels + NibbleScales::own_pair());
       }
-      if (Codec::kUnitIsGroup || new_group) {
-        const int pair = (strip * kUnits + unit) * kUnitChannels + NibbleScales::own_pair();
-        CUTLASS_PRAGMA_UNROLL
-        for (int own = 0; own < kPanels; ++own) {
-          scalers[own] =
-              Scaler(format, panel(own) + kScaleOffset + pair * format.bytes, panel(own) + kZeroOffset + pair);
-        }
-      }
-      CUTLASS_PRAGMA_UNROLL
-      for (int own = 0; own < kPanels; ++own) to_fragments(scalers[own], words[own], weights[unit][own]);
-      in_group = in_group + 1 == format.units_per_group ? 0 : in_group + 1;
-    };
-    auto start = [&](const uint8_t* stage, int unit, bool adds) {
-      cute::warpgroup_arrive();
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 2 * kPanels; ++i) {
-        const int own = i % kPanels, slice = i / kPanels;
-        const uint32_t* a = weights[unit][own][slice];
-        const uint32_t rows = ptx::shared_address(stage) + Block::kRowOperandOffset;
-        wgmma<Mma, kHeight>(sums + own * kAccumulators / kPanels, adds || slice > 0, a[0], a[1], a[2], a[3],
-                            OperandDescriptor<true>::at(rows, 2 * unit + slice));
-      }
-      cute::warpgroup_commit_batch();
-    };
+    }
 
-    const uint8_t* stage = stages.wait();
-    prepare(stage, 0, true);
-    int step = 0;
-    CUTLASS_PRAGMA_NO_UNROLL
-    do {
-      pin_sums();
-      start(stage, 0, step > 0);
-      prepare(stage, 1, in_group == 0);
-      start(stage, 1, true);
-      const bool more = ++step < steps;
-      if (more) stage = stages.wait();
-      cute::warpgroup_wait<1>();
-      prepare(stage, 0, in_group == 0);
-      // The other consumer fills the gap. With a wgmma in flight from one pass to the next, ptxas would serialise them.
-      cute::warpgroup_wait<0>();
-      pin_sums();
-      stages.release(more);
-      __syncwarp();  // Without it, ptxas takes the whole kernel for divergent.
-    } while (step < steps);
-  }
+    CUTLASS_DEVICE int values(int strip) const { return values_[strip]; }
+    CUTLASS_DEVICE int pair(int strip) const { return pairs_[strip]; }
+    static CUTLASS_DEVICE int checked() { return kScaleOffset; }
+
+    static CUTLASS_DEVICE uint64_t rows(const uint8_t* stage, int slice) {
+      return OperandDescriptor<true>::at(ptx::shared_address(stage) + Block::kRowOperandOffset, slice);
+    }
+
+   private:
+    int values_[kStrips], pairs_[kStrips];
+  };
 };
 
 }  // namespace jax_cutlass::persistent

@@ -113,7 +113,9 @@ class TileMap {
   }
 
   CUTLASS_DEVICE Tile tile_of(int group, int first_row, int rows, int row_tile, int strip) const {
-    return {group, first_row + row_tile * tokens_, min(tokens_, rows - row_tile * tokens_), strip};
+    // Tall tiles' time follows their rows down to a floor, so a group's tiles are better even than full.
+    const int height = tokens_ >= 64 && rows > tokens_ ? ceil_div(rows, 16 * ceil_div(rows, tokens_)) * 16 : tokens_;
+    return {group, first_row + row_tile * height, min(height, rows - row_tile * height), strip};
   }
 
   const Params& p_;

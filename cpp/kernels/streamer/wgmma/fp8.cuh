@@ -8,11 +8,12 @@ namespace jax_cutlass::streamer {
 
 template <class Shape>
 struct StreamedFp8 {
-  using Tokens = TokenLoader<Shape::kTokens, Shape::kDepth, 1>;
+  using Tokens = TokenLoader<Shape, 1>;
   static constexpr int kHalf = Shape::kChannels / 2, kValueBytes = Shape::kChannels * kLineBytes;
   // The scales are each token's, then those of the two halves of the channels.
   static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kScalesPerLane = ceil_div(Shape::kTokens + 2, 32);
   static constexpr int kStageBytes = kScaleOffset + kStageAlignment;
+  static_assert(Shape::kCopiers == 1, "one warp copies all the tokens' scales");
   static_assert(Shape::kDepth == kFp8Block && Shape::kChannels <= kFp8Block, "a stage must lie in one block of scales");
 
   CUtensorMap values[2];
@@ -31,41 +32,39 @@ struct StreamedFp8 {
     for (int half = 0; half <= p.gated; ++half) cute::prefetch_tma_descriptor(&values[half]);
   }
 
-  class Loader {
+  CUTLASS_DEVICE int box_bytes(const Params&) const { return kValueBytes; }
+
+  CUTLASS_DEVICE void load_boxes(const Params& p, const Tile& tile, int step, uint8_t* stage, Barrier& barrier) const {
+    const sm90::Corner corner{step * kLineBytes / 2, tile.strip * strip_width(p, Shape::kChannels), tile.group};
+    sm90::tma_load_once(values[0], corner, stage + Tokens::kBytes, barrier);
+    if (p.gated) sm90::tma_load_once(values[1], corner, stage + Tokens::kBytes + kValueBytes / 2, barrier);
+  }
+
+  static constexpr bool kCopiesScales = true;
+  class ScaleCopy {
    public:
-    CUTLASS_DEVICE Loader(const StreamedFp8& weights, const Params& p, const Tile& tile, const Tokens& tokens)
-        : weights_(weights), p_(p), tile_(tile) {
+    CUTLASS_DEVICE ScaleCopy(const Params& p, const Tile& tile, int step) {
       const Channel half(p, Shape::kChannels, tile.strip, lane() % 2 * kHalf);
       const float* of_half = p.fp8_scales[half.is_up].of_row(min(half.column, p.n - 1), tile.group);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kScalesPerLane; ++i) {
-        const int row = i < Tokens::kRowsPerLane ? tokens.source(i) : -1;
-        scales_[i] = reinterpret_cast<const char*>(row >= 0 ? p.x_scales.of_row(row, 0) : of_half);
-        strides_[i] = 4 * (row >= 0 ? p.x_scales.depth_stride : p.fp8_scales[0].depth_stride);
+        const int row = 32 * i + lane(), source = row < tile.rows ? source_row(p, tile.first_row + row) : -1;
+        strides_[i] = 4 * (source >= 0 ? p.x_scales.depth_stride : p.fp8_scales[0].depth_stride);
+        const float* first = source >= 0 ? p.x_scales.of_row(source, 0) : of_half;
+        from_[i] = ptx::offset_now(reinterpret_cast<const char*>(first), step, strides_[i]);
       }
     }
 
-    CUTLASS_DEVICE int box_bytes() const { return kValueBytes; }
-
-    CUTLASS_DEVICE void load_boxes(int step, uint8_t* stage, Barrier& barrier) const {
-      const sm90::Corner corner{step * kLineBytes / 2, tile_.strip * strip_width(p_, Shape::kChannels), tile_.group};
-      sm90::tma_load_once(weights_.values[0], corner, stage + Tokens::kBytes, barrier);
-      if (p_.gated) sm90::tma_load_once(weights_.values[1], corner, stage + Tokens::kBytes + kValueBytes / 2, barrier);
-    }
-
-    CUTLASS_DEVICE void copy(int step, uint8_t* stage) const {
+    CUTLASS_DEVICE void copy_next(uint32_t stage) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kScalesPerLane; ++i) {
-        ptx::copy_word_async(ptx::shared_address(stage) + kScaleOffset + 4 * (32 * i + lane()),
-                             ptx::offset_now(scales_[i], step, strides_[i]), true);
+        ptx::copy_word_async(stage + kScaleOffset + 4 * (32 * i + lane()), from_[i], true);
+        from_[i] += strides_[i];
       }
     }
 
    private:
-    const StreamedFp8& weights_;
-    const Params& p_;
-    const Tile& tile_;
-    const char* scales_[kScalesPerLane];
+    const char* from_[kScalesPerLane];
     uint32_t strides_[kScalesPerLane];
   };
 

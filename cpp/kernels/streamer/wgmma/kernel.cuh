@@ -1,40 +1,20 @@
-// The streamer for quantized weights on Hopper. The block's last warp loads, and each warpgroup before it multiplies
-// 64 channels by all the tile's tokens with wgmma, or 64 tokens by all its channels.
+// The streamer for quantized weights on Hopper. Each of the block's first warpgroups multiplies its share of the
+// channels by all the tile's tokens with wgmma, or 64 tokens by all its channels. The warps after them load.
+//
+// Beside wgmma a warp issues an instruction only every few cycles, and a step has few to spare. So TMA's loads and the
+// copies have a warp each, at least.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
 
-#include "kernels/arch/device.h"
-#include "kernels/mma/write_rows.cuh"
+#include <cutlass/arch/reg_reconfig.h>
+
 #include "kernels/streamer/epilogue.cuh"
-#include "kernels/streamer/stream_k.cuh"
 #include "kernels/streamer/wgmma/fp8.cuh"
 #include "kernels/streamer/wgmma/nibbles.cuh"
-#include "kernels/streamer/wgmma/variants.h"
+#include "kernels/streamer/wgmma/write.cuh"
 
 namespace jax_cutlass::streamer {
-
-template <WgmmaVariant V, class NibbleCodec>
-struct WgmmaShape {
-  using Codec = NibbleCodec;
-  static constexpr Pairing kPairing = V.pairing;
-  static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth,
-                       kResidentBlocks = V.resident_blocks;
-  // Whether the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for many
-  // tokens is more than shared memory can deliver.
-  static constexpr bool kIsSwapped = kPairing == Pairing::kNibbles || kTokens < 64;
-  static constexpr int kThreads = (kIsSwapped ? kChannels : kTokens) / 16 * 32;  // Those that multiply
-  static constexpr int kSums = kTokens * kChannels / kThreads;                   // Of each
-  static constexpr int kChannelBlocks = 1, kTokenBlocks = kTokens / 8;
-  static constexpr int kSumBytes = kTokens * sum_pitch(kChannels) * sizeof(float);
-  static constexpr bool kIsPersistent = V.is_persistent, kHasStreamK = V.has_stream_k;
-
-  static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 * 16; }
-
-  static_assert(kIsPersistent || !kHasStreamK, "stream-K needs blocks that take several tiles");
-  static_assert(kTokens % 16 == 0 && kTokens <= 128, "tokens must be a multiple of 16, up to 128");
-  static_assert(kChannels == 64 || kChannels == 128 || kChannels == 256, "channels must be 64, 128 or 256");
-};
 
 template <class Shape>
 struct WgmmaParams {
@@ -47,132 +27,83 @@ struct WgmmaParams {
   Params p;
   int stages;
   bool copies_tokens;
+
+  // Whether the copying warps take part.
+  CUTLASS_DEVICE bool copies() const { return copies_tokens || Weights::kCopiesScales; }
 };
 
-// Calls `function(tile, piece)` for each of this block's tiles.
-template <class Shape, class Function>
-CUTLASS_DEVICE void for_own_tiles(const Params& p, const TileMap& tiles, Function function) {
-  using sm90::uniform;
-  const int count = uniform(tiles.count());
-  const bool streams = Shape::kHasStreamK && p.partials;
-  Piece piece = streams ? StreamRuns(p, count).first_piece(blockIdx.x) : split_piece(p, blockIdx.x);
-  CUTLASS_PRAGMA_NO_UNROLL
-  while (piece = {uniform(piece.tile), uniform(piece.begin), uniform(piece.end)}, piece.tile < count) {
-    const Tile tile = tiles[piece.tile];
-    function(Tile{uniform(tile.group), uniform(tile.first_row), uniform(tile.rows), uniform(tile.strip)}, piece);
-    if (!Shape::kIsPersistent || p.split.divisor > 1) return;
-    piece =
-        streams ? StreamRuns(p, count).next_piece(blockIdx.x, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
-  }
-}
-
+// If it `is_early`, the ring fills with weights before the kernel takes its turn.
 template <class Shape>
-CUTLASS_DEVICE void load_tile(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece, bool is_early,
-                              typename WgmmaParams<Shape>::Ring& ring) {
+CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece, bool is_early,
+                               typename WgmmaParams<Shape>::Ring& ring) {
   using Weights = typename WgmmaParams<Shape>::Weights;
-  const typename Weights::Tokens tokens(params.p, params.x_boxes, tile, params.copies_tokens);
-  const typename Weights::Loader weights(params.weights, params.p, tile, tokens);
-  const int bytes = weights.box_bytes() + tokens.box_bytes();
-  const auto load_weights = [&](int step, uint8_t* stage, Barrier& barrier) {
-    barrier.arrive_expecting(bytes);
-    weights.load_boxes(step, stage, barrier);
-  };
-  int early_end = piece.begin;
-  if (is_early) {
-    early_end = min(piece.begin + params.stages, piece.end);
-    auto ahead = ring;
+  using Tokens = typename Weights::Tokens;
+  const Params& p = params.p;
+  const int bytes = params.weights.box_bytes(p) + (params.copies_tokens ? 0 : Tokens::box_bytes(p));
+  const auto load = [&](int begin, int end, auto& cursor, bool weights, bool tokens) {
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = piece.begin; step < early_end; ++step, ahead.advance()) {
-      uint8_t* stage = ahead.acquire();
-      if (cute::elect_one_sync()) load_weights(step, stage, ahead.barrier());
+    for (int step = begin; step < end; ++step, cursor.advance()) {
+      uint8_t* stage = weights ? cursor.acquire() : cursor.stage();
+      if (cute::elect_one_sync()) {
+        if (weights) cursor.barrier().arrive_expecting(bytes);
+        if (weights) params.weights.load_boxes(p, tile, step, stage, cursor.barrier());
+        if (tokens) Tokens::load_boxes(params.x_boxes, tile, step, stage, cursor.barrier());
+      }
       __syncwarp();
     }
+  };
+  const int early_end = is_early ? min(piece.begin + params.stages, piece.end) : piece.begin;
+  if (is_early) {
+    auto ahead = ring;
+    load(piece.begin, early_end, ahead, true, false);
     take_turn();
+    load(piece.begin, early_end, ring, false, !params.copies_tokens);
   }
+  load(early_end, piece.end, ring, true, !params.copies_tokens);
+}
+
+template <class Shape>
+CUTLASS_DEVICE void copy_rows(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece, bool is_early,
+                              typename WgmmaParams<Shape>::Ring& ring) {
+  using Weights = typename WgmmaParams<Shape>::Weights;
+  typename Weights::Tokens tokens(params.p, tile, params.copies_tokens ? tile.rows : 0, piece.begin);
+  typename Weights::ScaleCopy scales(params.p, tile, piece.begin);
+  if (is_early) take_turn();
   CUTLASS_PRAGMA_NO_UNROLL
   for (int step = piece.begin; step < piece.end; ++step) {
-    uint8_t* stage = ring.acquire();
-    if (cute::elect_one_sync()) {
-      if (step >= early_end) load_weights(step, stage, ring.barrier());
-      tokens.load_boxes(step, stage, ring.barrier());
-    }
-    __syncwarp();
-    weights.copy(step, stage);
-    tokens.copy(step, stage);
+    const uint32_t stage = ptx::shared_address(ring.acquire());
+    scales.copy_next(stage);
+    tokens.copy_next(stage);
     ring.commit();
   }
-  // The cluster's two barriers in `write_tile` count this warp too.
-  for (int i = 0; i < 2 && params.p.split.divisor > 1; ++i) {
-    __cluster_barrier_arrive_relaxed();
-    __cluster_barrier_wait();
-  }
-}
-
-// Split-K: adds up the cluster's sums of this block's share of the rows, in place. Returns that share as `[x, y)`.
-template <class Shape>
-CUTLASS_DEVICE int2 add_cluster(const Params& p, int rows, float* sums) {
-  const int rank = __clusterRelativeBlockRank();
-  const int2 share = {p.split.div(rank * rows), p.split.div((rank + 1) * rows)};
-  __cluster_barrier_arrive();
-  __cluster_barrier_wait();
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int i = share.x * Shape::kChannels + 4 * threadIdx.x; i < share.y * Shape::kChannels; i += 4 * Shape::kThreads) {
-    float4* own =
-        reinterpret_cast<float4*>(sums + i / Shape::kChannels * sum_pitch(Shape::kChannels) + i % Shape::kChannels);
-    float4 parts[kMaxSplit], sum = {};
-    CUTLASS_PRAGMA_UNROLL
-    for (int peer = 0; peer < kMaxSplit; ++peer) {
-      parts[peer] = peer < p.split.divisor ? *static_cast<float4*>(__cluster_map_shared_rank(own, peer)) : float4{};
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (const float4& part : parts) sum = axpy(1, part, sum);
-    *own = sum;
-  }
-  __cluster_barrier_arrive_relaxed();
-  return share;
 }
 
 template <class Shape>
-CUTLASS_DEVICE void share_sums(const float (&sums)[Shape::kSums], int rows, float* to) {
-  if constexpr (Shape::kIsSwapped) {
-    store_sums<Shape>(reinterpret_cast<const Sums<Shape>&>(sums), rows, to);
-  } else {
-    constexpr int kPitch = sum_pitch(Shape::kChannels);
-    float* own = to + (threadIdx.x / 32 * 16 + lane() / 4) * kPitch + lane() % 4 * 2;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < Shape::kSums; i += 2) {
-      *reinterpret_cast<float2*>(own + i / 2 % 2 * 8 * kPitch + i / 4 * 8) = {sums[i], sums[i + 1]};
+CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, const TileMap& tiles, int loader,
+                               typename WgmmaParams<Shape>::Ring& ring) {
+  const Params& p = params.p;
+  bool is_early = p.starts_early;
+  for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) {
+    if (loader == Shape::kLoaders - 1) {
+      load_boxes(params, tile, piece, is_early, ring);
+    } else if (loader < Shape::kCopiers && params.copies()) {
+      copy_rows(params, tile, piece, is_early, ring);
+    } else if (is_early) {
+      take_turn();
     }
-  }
-}
-
-// Stream-K's parts of tiles go to their `slot`, which is -1 for the rest.
-template <class Element, class Shape, class Terms>
-CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, int slot, const Terms& terms,
-                               const float (&sums)[Shape::kSums], float* shared) {
-  const auto sync = [] { ptx::sync(1, Shape::kThreads); };
-  if (!Shape::kIsPersistent) sync();  // The sums take the ring's place.
-  share_sums<Shape>(sums, tile.rows, shared);
-  const int2 own = p.split.divisor > 1 ? add_cluster<Shape>(p, tile.rows, shared) : int2{0, tile.rows};
-  sync();
-  const auto write = [&]<bool kAdjacent>() {
-    const Columns<Element, Shape::kChannels, kAdjacent> columns(p.n, tile.strip, strip_width(p, Shape::kChannels));
-    write_rows<Shape, true>(p, columns, terms.rows + own.x, own.y - own.x, terms,
-                            shared + own.x * sum_pitch(Shape::kChannels));
-  };
-  if (slot >= 0) {
-    store_partial<Shape>(p, slot, tile.rows, shared);
-  } else {
-    p.n % 8 == 0 && !p.atomic ? write.template operator()<true>() : write.template operator()<false>();
-  }
-  __syncwarp();
-  // A block's shared memory must outlive the others' reads of it.
-  if (p.split.divisor > 1) __cluster_barrier_wait();
-  if (Shape::kIsPersistent) sync();
+    is_early = false;
+    // The cluster's two barriers in `write_tile` count these warps too.
+    for (int i = 0; i < 2 && p.split.divisor > 1; ++i) {
+      __cluster_barrier_arrive_relaxed();
+      __cluster_barrier_wait();
+    }
+  });
+  if (is_early) take_turn();
+  cute::cp_async_wait<0>();
 }
 
 template <class Element, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads + 32, Shape::kResidentBlocks)
+__global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
     stream_with_wgmma(const __grid_constant__ WgmmaParams<Shape> params) {
   using Weights = typename WgmmaParams<Shape>::Weights;
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -181,8 +112,8 @@ __global__ void __launch_bounds__(Shape::kThreads + 32, Shape::kResidentBlocks)
   const Params& p = params.p;
   constexpr int kWarps = Shape::kThreads / 32;
   const int warp = sm90::uniform(threadIdx.x / 32);
-  if (warp == 0) barriers.init(kWarps);
-  if (warp == kWarps && cute::elect_one_sync()) {
+  if (warp == 0) barriers.init(params.copies() ? Shape::kCopiers : 0, kWarps);
+  if (warp == kWarps + Shape::kLoaders - 1 && cute::elect_one_sync()) {
     params.weights.prefetch(p);
     if (!params.copies_tokens) cute::prefetch_tma_descriptor(&params.x_boxes);
   }
@@ -191,22 +122,17 @@ __global__ void __launch_bounds__(Shape::kThreads + 32, Shape::kResidentBlocks)
   if (!p.starts_early) take_turn();
   const TileMap tiles(p, Shape::kTokens);
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
-  if (warp == kWarps) {
-    bool is_early = p.starts_early;
-    for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) {
-      load_tile(params, tile, piece, is_early, ring);
-      is_early = false;
-    });
-    if (is_early) take_turn();
-    cute::cp_async_wait<0>();
-    return;
+  if (warp >= kWarps) {
+    if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Shape::kLoaderRegisters>();
+    return load_tiles(params, tiles, warp - kWarps, ring);
   }
-  for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) {
+  if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
+  for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) __attribute__((always_inline)) {
     terms.prepare(p, tile, Shape::kChannels, Shape::kThreads);
     __syncwarp();
     float sums[Shape::kSums] = {};
     params.weights.template multiply<Element>(p, tile, piece, ring, sums);
-    uint8_t* room = memory + (Shape::kIsPersistent ? params.stages * Weights::kStageBytes : 0);
+    uint8_t* room = memory + (takes_one_tile<Shape>(p) ? 0 : params.stages * Weights::kStageBytes);
     const bool is_part = Shape::kHasStreamK && p.partials && piece.end - piece.begin < p.steps;
     const int slot = is_part ? StreamRuns(p, tiles.count()).slot(blockIdx.x, piece.tile) : -1;
     write_tile<Element, Shape>(p, tile, slot, terms, sums, reinterpret_cast<float*>(room));

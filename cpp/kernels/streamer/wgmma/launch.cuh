@@ -42,7 +42,7 @@ void launch_wgmma_variant(Stream stream, const Product& product, const Params& p
                                   .copies_tokens = copies_tokens(p)};
   const auto kernel = stream_with_wgmma<Element, Shape>;
   reserve_shared_memory(kernel, kMultiprocessorBytes - kOtherBytes);
-  launch_in_turn(stream, kernel, {blocks, Shape::kThreads + 32, bytes, p.split.divisor}, params,
+  launch_in_turn(stream, kernel, {blocks, Shape::kBlockThreads, bytes, p.split.divisor}, params,
                  "launching the streamer");
 }
 

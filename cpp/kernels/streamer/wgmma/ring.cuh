@@ -1,4 +1,4 @@
-// The ring of stages between the wgmma streamer's loading warp and its consumers.
+// The ring of stages between the wgmma streamer's loading warps and its consumers.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -17,10 +17,10 @@ constexpr int kStageAlignment = 8 * kLineBytes;  // The period of the swizzle
 struct RingBarriers {
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  // Needs a whole warp. A stage is full after one thread's TMA loads and every lane's `cp.async`s.
-  CUTLASS_DEVICE void init(int consumer_warps) {
+  // Needs a whole warp. A stage is full after one thread's TMA loads and every copying lane's `cp.async`s.
+  CUTLASS_DEVICE void init(int copying_warps, int consumer_warps) {
     if (lane() < kMaxStages) {
-      full[lane()].init(1 + 32);
+      full[lane()].init(1 + 32 * copying_warps);
       empty[lane()].init(consumer_warps);
     }
     cutlass::arch::fence_barrier_init();
@@ -37,11 +37,13 @@ struct RingCursor {
   int slot = 0;
   uint32_t phase = 0;
 
+  CUTLASS_DEVICE uint8_t* stage() { return memory + slot * kStageBytes; }
+  CUTLASS_DEVICE Barrier& barrier() { return barriers.full[slot]; }
+
   CUTLASS_DEVICE uint8_t* acquire() {
     barriers.empty[slot].wait(phase - 1);
-    return memory + slot * kStageBytes;
+    return stage();
   }
-  CUTLASS_DEVICE Barrier& barrier() { return barriers.full[slot]; }
   CUTLASS_DEVICE void commit() {
     barrier().arrive_after_copies();
     advance();
@@ -50,18 +52,36 @@ struct RingCursor {
   CUTLASS_DEVICE const uint8_t* wait() {
     barriers.full[slot].wait(phase);
     if (copies_tokens) ptx::fence_async_proxy();
-    return memory + slot * kStageBytes;
+    return stage();
   }
   CUTLASS_DEVICE void release() {
-    __syncwarp();
-    if (cute::elect_one_sync()) barriers.empty[slot].arrive();
-    __syncwarp();
+    release(slot);
     advance();
+  }
+  CUTLASS_DEVICE void release(int any_slot) {
+    __syncwarp();
+    if (cute::elect_one_sync()) barriers.empty[any_slot].arrive();
+    __syncwarp();
   }
 
   CUTLASS_DEVICE void advance() {
     if (++slot == stages) slot = 0, phase ^= 1;
   }
+};
+
+// A consumer's place in the ring, if it takes the next stage before it is done with the last.
+template <class Ring>
+struct OverlappedStages {
+  Ring& ring;
+  int latest = 0, earlier = 0;
+
+  CUTLASS_DEVICE const uint8_t* wait() {
+    const uint8_t* stage = ring.wait();
+    earlier = latest, latest = ring.slot;
+    ring.advance();
+    return stage;
+  }
+  CUTLASS_DEVICE void release(int age) { ring.release(age ? earlier : latest); }
 };
 
 }  // namespace jax_cutlass::streamer

@@ -12,65 +12,70 @@ inline bool copies_tokens(const Params& p) { return p.gather || p.groups.sizes |
 // TMA fills with zeros more slowly than it loads, so a box is no taller than a group.
 CUTLASS_HOST_DEVICE int box_rows(const Params& p, int tokens) { return cute::min(p.equal_rows, tokens); }
 
-template <int kTokens, int kDepth, int kElementBytes>
+// A copying warp's part in that, for one tile. Eight lanes take a line, and addresses are made ready beforehand.
+template <class Shape, int kElementBytes>
 class TokenLoader {
-  static constexpr int kRowBytes = kDepth * kElementBytes, kPanels = kRowBytes / kLineBytes;
-  static constexpr int kLanesPerRow = kRowBytes / 16, kRowsPerPass = 32 / kLanesPerRow;
+  static constexpr int kRowBytes = Shape::kDepth * kElementBytes, kPanels = kRowBytes / kLineBytes;
+  static constexpr int kRowsPerPass = 4 * Shape::kCopiers, kPasses = Shape::kTokens / kRowsPerPass;
 
  public:
-  static constexpr int kPanelBytes = kTokens * kLineBytes, kBytes = kPanels * kPanelBytes;
-  static constexpr int kRowsPerLane = ceil_div(kTokens, 32);
+  static constexpr int kPanelBytes = Shape::kTokens * kLineBytes, kBytes = kPanels * kPanelBytes;
 
-  CUTLASS_DEVICE TokenLoader(const Params& p, const CUtensorMap& boxes, const Tile& tile, bool copies)
-      : p_(p), boxes_(boxes), copies_(copies), first_row_(tile.first_row), rows_(tile.rows) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const int row = 32 * i + lane();
-      sources_[i] = row < tile.rows ? source_row(p, tile.first_row + row) : -1;
-    }
-  }
+  static CUTLASS_DEVICE int box_bytes(const Params& p) { return box_rows(p, Shape::kTokens) * kRowBytes; }
 
-  // The row of x for the tile's row `32 * i + lane()`, or -1.
-  CUTLASS_DEVICE int source(int i) const { return sources_[i]; }
-
-  CUTLASS_DEVICE int box_bytes() const { return copies_ ? 0 : box_rows(p_, kTokens) * kRowBytes; }
-
-  CUTLASS_DEVICE void load_boxes(int step, uint8_t* stage, Barrier& barrier) const {
-    if (copies_) return;
+  static CUTLASS_DEVICE void load_boxes(const CUtensorMap& boxes, const Tile& tile, int step, uint8_t* stage,
+                                        Barrier& barrier) {
     CUTLASS_PRAGMA_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      sm90::tma_load(boxes_, {(step * kPanels + panel) * kLineBytes / 2, first_row_}, stage + panel * kPanelBytes,
+      sm90::tma_load(boxes, {(step * kPanels + panel) * kLineBytes / 2, tile.first_row}, stage + panel * kPanelBytes,
                      barrier);
     }
   }
 
-  // Rows that the tile lacks keep whatever the stage held, which reaches only their own results.
-  CUTLASS_DEVICE void copy(int step, uint8_t* stage) const {
-    if (!copies_) return;
-    const int chunk = lane() % kLanesPerRow, byte = step * kRowBytes + 16 * chunk, pitch = p_.k * kElementBytes;
-    const char* first = static_cast<const char*>(p_.x) + byte;
-    const uint32_t panel = ptx::shared_address(stage) + chunk / 8 * kPanelBytes;
+  // It copies the tile's first `rows`. One that is dropped reads row 0, and reaches only its own results.
+  CUTLASS_DEVICE TokenLoader(const Params& p, const Tile& tile, int rows, int step) : rows_(p.x_rows > 0 ? rows : 0) {
+    const int line = threadIdx.x % (32 * Shape::kCopiers) / 8, chunk = lane() % 8, pitch = p.k * kElementBytes;
+    const int byte = step * kRowBytes + 16 * chunk;
+    bytes_left_ = pitch - byte;
+    own_rows_ = rows_ - line;
+    to_ = sm90::swizzled(line, chunk);
+    int sources[kPasses];  // All are asked for before the first is waited for.
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int eight = 32 * i; eight < min(rows_, 32 * i + 32); eight += 8) {
-        CUTLASS_PRAGMA_UNROLL
-        for (int pass = 0; pass < 8 / kRowsPerPass; ++pass) {
-          const int line = pass * kRowsPerPass + lane() / kLanesPerRow;
-          const int source = __shfl_sync(kAllLanes, sources_[i], eight + line);
-          ptx::copy_async(panel + eight * kLineBytes + sm90::swizzled(line, chunk % 8),
-                          ptx::offset_now(first, source, pitch), source >= 0 && byte < pitch);
-        }
-      }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      sources[pass] = source_row(p, tile.first_row + min(pass * kRowsPerPass + line, tile.rows - 1));
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      from_[pass] = ptx::offset_now(static_cast<const char*>(p.x) + byte, max(sources[pass], 0), pitch);
     }
   }
 
+  // Rows that the tile lacks become zero, or keep whatever the stage held.
+  CUTLASS_DEVICE void copy_next(uint32_t stage) {
+    int live_rows[kPanels];
+    CUTLASS_PRAGMA_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) live_rows[panel] = panel * kLineBytes < bytes_left_ ? own_rows_ : 0;
+    bytes_left_ -= kRowBytes;
+    const uint32_t to[] = {stage + to_, stage + (to_ ^ 4 * 16)};  // The swizzle turns with a row's place among eight.
+    CUTLASS_PRAGMA_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = pass * kRowsPerPass;
+      if (pass % 2 == 0 && row >= rows_) break;
+      CUTLASS_PRAGMA_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::copy_async(to[row / 4 % 2] + row * kLineBytes + panel * kPanelBytes, from_[pass] + panel * kLineBytes,
+                        row < live_rows[panel]);
+      }
+    }
+    if (rows_ == 0) return;
+    CUTLASS_PRAGMA_UNROLL
+    for (const char*& from : from_) from = ptx::offset_now(from, kRowBytes, 1);
+  }
+
  private:
-  const Params& p_;
-  const CUtensorMap& boxes_;
-  bool copies_;
-  int first_row_, rows_;
-  int sources_[kRowsPerLane];
+  const char* from_[kPasses];
+  int rows_, own_rows_, bytes_left_;
+  uint32_t to_;
 };
 
 }  // namespace jax_cutlass::streamer

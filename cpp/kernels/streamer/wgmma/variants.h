@@ -9,6 +9,7 @@ struct WgmmaVariant {
   Pairing pairing;
   int tokens, channels, depth, resident_blocks;
   bool is_persistent, has_stream_k;
+  int warp_strips, loaders;
 };
 
 inline constexpr WgmmaVariant kWgmmaVariants[] = {

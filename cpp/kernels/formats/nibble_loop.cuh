@@ -1,0 +1,196 @@
+// Hopper's main loop for 4-bit weights. wgmma takes them from registers, so a warp dequantizes one batch of fragments
+// while earlier ones are multiplied. Dequantizing sets the pace, so the common kind of scales has a loop of its own.
+#pragma once
+
+#include "kernels/arch/wgmma.cuh"
+#include "kernels/formats/nibbles.cuh"
+
+namespace jax_cutlass::sm90 {
+
+using UnitFragments = uint32_t[2][4];  // A unit's two slices
+
+// `weights(word, i)` is a codec's scaler.
+template <class Weights>
+CUTLASS_DEVICE void to_fragments(const Weights& weights, uint2 words, UnitFragments& to) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    to[i / 4][i % 4] = as_word(weights(i < 4 ? words.x : words.y, i));
+    cute::warpgroup_fence_operand(to[i / 4][i % 4]);
+  }
+}
+
+// Starts to multiply a slice of 16 channels a warp by the first `kHeight` rows that `rows` describes.
+template <class Element, int kHeight>
+CUTLASS_DEVICE void multiply_slice(float* sums, bool adds, const uint32_t (&a)[4], uint64_t rows) {
+  using Shape = cute::Shape<cute::Int<kPanel>, cute::Int<kHeight>, cute::Int<kSlice>>;
+  using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
+  wgmma<Mma, kHeight>(sums, adds, a[0], a[1], a[2], a[3], rows);
+}
+
+// Adds `steps` stages' products to the sums. `Stages` has `wait` and `release`, as `persistent::StageReader` does.
+// `Layout` says where a warp finds its share of a stage:
+//
+//   kUnits, kStrips             along k, and of 16 channels. Each strip has `kSumsPerStrip` sums.
+//   kBatch, kBuffers            the strips in a batch, and how many batches have registers
+//   values(strip)               the offset of this lane's words of the strip's first unit
+//   pair(strip)                 the index of its first scales from `kScaleOffset`, and zero points from `kZeroOffset`
+//   checked(), kCheckedBytes    the offset and size of scales that include all the warpgroup's
+//   rows(stage, slice)          the descriptor of x
+template <class Codec, class Element, class Layout, class Stages>
+class NibbleLoop {
+  using Scaler = typename Codec::template Scaler<Element>;
+  using PlainScaler = typename Codec::template PlainScaler<Element>;
+  static constexpr int kUnits = Layout::kUnits, kStrips = Layout::kStrips, kBatch = Layout::kBatch;
+  static constexpr int kBatches = kUnits * kStrips / kBatch, kBuffers = Layout::kBuffers;
+  static_assert(kBuffers >= 2 && kBatches % kBuffers == 0, "each step must start on the first buffer");
+
+ public:
+  CUTLASS_DEVICE NibbleLoop(const NibbleScales& format, const Layout& layout, Stages& stages, int first_step, int steps)
+      : format_(format), layout_(layout), stages_(stages), first_step_(first_step), left_(steps) {}
+
+  // Each argument calls what it is given with a height, as a template argument. There must be a step.
+  template <class PlainHeight, class OtherHeight>
+  CUTLASS_DEVICE void run(float* sums, PlainHeight with_plain_height, OtherHeight with_other_height) {
+    stage_ = stages_.wait();
+    if (is_plain()) with_plain_height([&]<int kHeight>() { run_plain<kHeight>(sums); });
+    if constexpr (!std::is_same_v<Scaler, PlainScaler>) {
+      if (left_ > 0) with_other_height([&]<int kHeight>() { run_any<kHeight>(sums); });
+    }
+  }
+
+ private:
+  CUTLASS_DEVICE bool is_plain() const {
+    if constexpr (Codec::kUnitIsGroup) return true;
+    return format_.bytes == 2 && format_.is_float16 == std::is_same_v<Element, Float16> && !format_.has_zero_points &&
+           (format_.units_per_group <= 2 || format_.units_per_group % kUnits == 0);
+  }
+
+  // A warpgroup's warps must agree on a loop, so each looks at all their scales.
+  CUTLASS_DEVICE bool has_uncommon_scales() const {
+    if constexpr (Codec::kUncommonBits == 0) {
+      return false;
+    } else {
+      struct alignas(Layout::kCheckedBytes / 32) Share {
+        uint32_t words[Layout::kCheckedBytes / 128];
+      };
+      const Share own = reinterpret_cast<const Share*>(stage_ + layout_.checked())[lane()];
+      uint32_t bits = 0;
+      CUTLASS_PRAGMA_UNROLL
+      for (uint32_t word : own.words) bits |= word;
+      return __any_sync(kAllLanes, bits & Codec::kUncommonBits);
+    }
+  }
+
+  template <int kHeight>
+  CUTLASS_DEVICE void run_plain(float* sums) {
+    const int shift = Codec::kUnitIsGroup ? 0 : format_.units_per_group <= 2 ? format_.units_per_group - 1 : kUnits;
+    const auto fetch = [&](int unit, int strip) {
+      const int pair = layout_.pair(strip) + (unit >> shift) * kUnitChannels;
+      return PlainScaler(stage_ + Layout::kScaleOffset + pair * Codec::kPlainScaleBytes);
+    };
+    const auto as_fetched = [](int, int, const PlainScaler& scaler) { return scaler; };
+    pipeline<kHeight>(sums, fetch, as_fetched, [&] { return has_uncommon_scales(); });
+  }
+
+  template <int kHeight>
+  CUTLASS_DEVICE void run_any(float* sums) {
+    uint32_t in_group = uint32_t(first_step_ * kUnits) % format_.units_per_group;  // Units before the next one
+    Scaler scalers[kStrips];
+    int slot = 0;  // Among the stage's groups
+    const auto decode = [&](int unit, int strip, int) {
+      const bool starts_group = Codec::kUnitIsGroup || in_group == 0;
+      if (strip == 0) slot = unit == 0 ? 0 : slot + starts_group;
+      if (unit == 0 || starts_group) {
+        const int pair = layout_.pair(strip) + slot * kUnitChannels;
+        scalers[strip] =
+            Scaler(format_, stage_ + Layout::kScaleOffset + pair * format_.bytes, stage_ + Layout::kZeroOffset + pair);
+      }
+      if (strip == kStrips - 1) in_group = in_group + 1 == format_.units_per_group ? 0 : in_group + 1;
+      return scalers[strip];
+    };
+    pipeline<kHeight>(sums, [](int, int) { return 0; }, decode, [] { return false; });
+  }
+
+  // `fetch(unit, strip)` runs a batch ahead, and `scaler(unit, strip, fetched)` when the unit is dequantized.
+  // The loop ends early at a stage for which `stops()`.
+  template <int kHeight, class Fetch, class MakeScaler, class Stops>
+  CUTLASS_DEVICE void pipeline(float* sums, Fetch fetch, MakeScaler scaler, Stops stops) {
+    struct Packed {
+      uint2 words[kBatch];
+      decltype(fetch(0, 0)) scales[kBatch];
+    };
+    const auto read = [&](int batch) {
+      Packed packed;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int unit = unit_of(batch), strip = strip_of(batch) + i;
+        packed.words[i] = *reinterpret_cast<const uint2*>(stage_ + layout_.values(strip) + unit * kUnitBytes);
+        packed.scales[i] = fetch(unit, strip);
+      }
+      return packed;
+    };
+
+    UnitFragments fragments[kBuffers][kBatch];
+    Packed packed = read(0);
+    const auto dequantize = [&](int batch) {
+      const Packed own = packed;
+      if (batch + 1 < kBatches) packed = read(batch + 1);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        to_fragments(scaler(unit_of(batch), strip_of(batch) + i, own.scales[i]), own.words[i],
+                     fragments[batch % kBuffers][i]);
+      }
+    };
+    const auto multiply = [&](int batch) {
+      cute::warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        multiply_slice<Element, kHeight>(sums + (strip_of(batch) + i % kBatch) * Layout::kSumsPerStrip, true,
+                                         fragments[batch % kBuffers][i % kBatch][i / kBatch],
+                                         layout_.rows(stage_, 2 * unit_of(batch) + i / kBatch));
+      }
+      cute::warpgroup_commit_batch();
+    };
+
+    if (stops()) return;
+    dequantize(0);
+    bool goes_on;
+    CUTLASS_PRAGMA_NO_UNROLL
+    do {
+      pin_sums<kHeight>(sums);
+      CUTLASS_PRAGMA_UNROLL
+      for (int batch = 0; batch < kBatches; ++batch) {
+        multiply(batch);
+        if (batch + 1 == kBatches) {
+          if (--left_ > 0) stage_ = stages_.wait();
+          packed = read(0);
+          goes_on = !stops() & (left_ > 0);
+        }
+        if (batch + 1 >= kBuffers) cute::warpgroup_wait<kBuffers - 1>();
+        dequantize((batch + 1) % kBatches);
+      }
+      // Were a wgmma in flight from one pass to the next, ptxas would keep its fragments live throughout the kernel.
+      cute::warpgroup_wait<0>();
+      pin_sums<kHeight>(sums);
+      stages_.release(left_ > 0);
+      __syncwarp();  // Without it, ptxas takes the whole kernel for divergent.
+    } while (goes_on);
+  }
+
+  static CUTLASS_DEVICE int unit_of(int batch) { return batch * kBatch / kStrips; }
+  static CUTLASS_DEVICE int strip_of(int batch) { return batch * kBatch % kStrips; }
+
+  template <int kHeight>
+  static CUTLASS_DEVICE void pin_sums(float* sums) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) pin<kHeight / 2>(sums + strip * Layout::kSumsPerStrip);
+  }
+
+  const NibbleScales& format_;
+  const Layout& layout_;
+  Stages& stages_;
+  const uint8_t* stage_;
+  int first_step_, left_;
+};
+
+}  // namespace jax_cutlass::sm90

@@ -1,0 +1,66 @@
+// What follows from a wgmma variant: its warps, their registers, and the tiles that a block takes.
+#pragma once
+
+#include "kernels/arch/warpgroup.cuh"
+#include "kernels/mma/ring.cuh"
+#include "kernels/streamer/schedule.cuh"
+#include "kernels/streamer/wgmma/variants.h"
+
+namespace jax_cutlass::streamer {
+
+template <WgmmaVariant V, class NibbleCodec>
+struct WgmmaShape {
+  using Codec = NibbleCodec;
+  static constexpr Pairing kPairing = V.pairing;
+  static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth,
+                       kResidentBlocks = V.resident_blocks;
+  // Whether the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for many
+  // tokens is more than shared memory can deliver.
+  static constexpr bool kIsSwapped = kPairing == Pairing::kNibbles || kTokens < 64;
+  static constexpr int kThreads = (kIsSwapped ? kChannels / V.warp_strips : kTokens) / 16 * 32;  // Those that multiply
+  static constexpr int kSums = kTokens * kChannels / kThreads;                                   // Of each
+  static constexpr int kWarpStrips = V.warp_strips, kLoaders = V.loaders, kBlockThreads = kThreads + 32 * kLoaders;
+  static constexpr int kHeights = kChannels == 256 ? cute::min(kTokens / 8, 8) : kTokens >= 64 ? 4 : 2;
+  static constexpr int kCopiers = kLoaders / 2;  // The first loaders. The last one issues the TMA loads.
+  static constexpr int kBatch = kResidentBlocks == 1 ? kWarpStrips : 1;
+  static constexpr bool kIsPersistent = V.is_persistent, kHasStreamK = V.has_stream_k;
+  // A tall tile's sums pass through their room beside the ring so many rows at a time.
+  static constexpr int kRoomRows = kIsPersistent ? cute::min(kTokens, 64) : kTokens;
+  static constexpr int kSumBytes = kRoomRows * sum_pitch(kChannels) * sizeof(float);
+  // A whole warpgroup of loaders can give registers to the others.
+  static constexpr bool kMovesRegisters = kLoaders == sm90::kWarpsPerWarpgroup;
+  static constexpr int kLoaderRegisters = kTokens > 64 ? 72 : 56,
+                       kBlockRegisters = 65536 / kResidentBlocks / kBlockThreads / 8 * 8 * kBlockThreads;
+  static constexpr int kConsumerRegisters = (kBlockRegisters - kLoaderRegisters * sm90::kWarpgroup) / kThreads / 8 * 8;
+
+  static_assert(kLoaders == 2 || kLoaders == 4, "there must be 2 or 4 loaders");
+  static_assert(kIsPersistent || !kHasStreamK, "stream-K needs blocks that take several tiles");
+  static_assert(kRoomRows == kTokens || !kHasStreamK, "stream-K stores a tile's part at once");
+  static_assert(kTokens % 16 == 0 && kTokens <= 128, "tokens must be a multiple of 16, up to 128");
+  static_assert(kChannels == 64 || kChannels == 128 || kChannels == 256, "channels must be 64, 128 or 256");
+};
+
+// If so, its sums take the ring's place.
+template <class Shape>
+CUTLASS_DEVICE bool takes_one_tile(const Params& p) {
+  return !Shape::kIsPersistent || p.split.divisor > 1;
+}
+
+// Calls `function(tile, piece)` for each of this block's tiles.
+template <class Shape, class Function>
+CUTLASS_DEVICE void for_own_tiles(const Params& p, const TileMap& tiles, Function function) {
+  using sm90::uniform;
+  const int count = uniform(tiles.count());
+  const bool streams = Shape::kHasStreamK && p.partials;
+  Piece piece = streams ? StreamRuns(p, count).first_piece(blockIdx.x) : split_piece(p, blockIdx.x);
+  CUTLASS_PRAGMA_NO_UNROLL
+  while (piece = {uniform(piece.tile), uniform(piece.begin), uniform(piece.end)}, piece.tile < count) {
+    const Tile tile = tiles[piece.tile];
+    function(Tile{uniform(tile.group), uniform(tile.first_row), uniform(tile.rows), uniform(tile.strip)}, piece);
+    if (takes_one_tile<Shape>(p)) return;
+    piece =
+        streams ? StreamRuns(p, count).next_piece(blockIdx.x, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
+  }
+}
+
+}  // namespace jax_cutlass::streamer

@@ -1,0 +1,90 @@
+// Takes a tile's sums from the wgmma streamer's registers, through shared memory, to the output.
+#pragma once
+
+#include "kernels/mma/write_rows.cuh"
+#include "kernels/streamer/stream_k.cuh"
+#include "kernels/streamer/wgmma/ring.cuh"
+#include "kernels/streamer/wgmma/shape.cuh"
+
+namespace jax_cutlass::streamer {
+
+// Split-K: adds up the cluster's sums of this block's share of the rows, in place. Returns that share as `[x, y)`.
+template <class Shape>
+CUTLASS_DEVICE int2 add_cluster(const Params& p, int rows, float* sums) {
+  const int rank = __clusterRelativeBlockRank();
+  const int2 share = {p.split.div(rank * rows), p.split.div((rank + 1) * rows)};
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int i = share.x * Shape::kChannels + 4 * threadIdx.x; i < share.y * Shape::kChannels; i += 4 * Shape::kThreads) {
+    float4* own =
+        reinterpret_cast<float4*>(sums + i / Shape::kChannels * sum_pitch(Shape::kChannels) + i % Shape::kChannels);
+    float4 parts[kMaxSplit], sum = {};
+    CUTLASS_PRAGMA_UNROLL
+    for (int peer = 0; peer < kMaxSplit; ++peer) {
+      parts[peer] = peer < p.split.divisor ? *static_cast<float4*>(__cluster_map_shared_rank(own, peer)) : float4{};
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (const float4& part : parts) sum = axpy(1, part, sum);
+    *own = sum;
+  }
+  __cluster_barrier_arrive_relaxed();
+  return share;
+}
+
+// Stores at least the rows `[first, end)`, from `to` on.
+template <class Shape>
+CUTLASS_DEVICE void share_sums(const float (&sums)[Shape::kSums], int first, int end, float* to) {
+  constexpr int kPitch = sum_pitch(Shape::kChannels);
+  if constexpr (Shape::kIsSwapped) {
+    float* own = to + (lane() % 4 * 2 - first) * kPitch + threadIdx.x / 32 * Shape::kWarpStrips * 16 + lane() / 4;
+    CUTLASS_PRAGMA_UNROLL
+    for (int row = 0; row < Shape::kTokens; row += 8) {
+      if (row >= end) break;
+      if (row < first) continue;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4 * Shape::kWarpStrips; ++i) {
+        own[(row + i % 2) * kPitch + i / 2 * 8] = sums[i / 4 * (Shape::kTokens / 2) + row / 2 + i % 4];
+      }
+    }
+  } else {
+    float* own = to + (threadIdx.x / 32 * 16 + lane() / 4) * kPitch + lane() % 4 * 2;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Shape::kSums; i += 2) {
+      *reinterpret_cast<float2*>(own + i / 2 % 2 * 8 * kPitch + i / 4 * 8) = {sums[i], sums[i + 1]};
+    }
+  }
+}
+
+// Stream-K's parts of tiles go to their `slot`, which is -1 for the rest.
+template <class Element, class Shape, class Terms>
+CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, int slot, const Terms& terms,
+                               const float (&sums)[Shape::kSums], float* shared) {
+  const auto sync = [] { ptx::sync(1, Shape::kThreads); };
+  if (takes_one_tile<Shape>(p)) sync();
+  const int room_rows = takes_one_tile<Shape>(p) ? Shape::kTokens : Shape::kRoomRows;
+  int first = 0;
+  CUTLASS_PRAGMA_NO_UNROLL
+  do {
+    const int rows = min(tile.rows - first, room_rows);
+    share_sums<Shape>(sums, first, first + rows, shared);
+    const int2 own = p.split.divisor > 1 ? add_cluster<Shape>(p, rows, shared) : int2{0, rows};
+    sync();
+    const auto write = [&]<bool kAdjacent>() {
+      const Columns<Element, Shape::kChannels, kAdjacent> columns(p.n, tile.strip, strip_width(p, Shape::kChannels));
+      write_rows<Shape, true>(p, columns, terms.rows + first + own.x, own.y - own.x, terms,
+                              shared + own.x * sum_pitch(Shape::kChannels));
+    };
+    if (slot >= 0) {
+      store_partial<Shape>(p, slot, rows, shared);
+    } else {
+      p.n % 8 == 0 && !p.atomic ? write.template operator()<true>() : write.template operator()<false>();
+    }
+    __syncwarp();
+    // A block's shared memory must outlive the others' reads of it.
+    if (p.split.divisor > 1) __cluster_barrier_wait();
+    if (Shape::kIsPersistent) sync();
+  } while (Shape::kRoomRows < Shape::kTokens && (first += room_rows) < tile.rows);
+}
+
+}  // namespace jax_cutlass::streamer

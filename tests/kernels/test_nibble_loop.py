@@ -1,0 +1,75 @@
+"""Hopper's loop for 4-bit weights, in each kernel that has it: every height, and every kind of scales."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from planned import run_plan
+from quantized_problems import fp4_numbers, random_weight
+
+import jax_cutlass as jc
+from jax_cutlass._activations import as_activation
+from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.persistent import TILE, PersistentPlan
+from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._cuda.plans.variants import WGMMA
+
+pytestmark = pytest.mark.gpu
+
+PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.pairing == "nibbles"}
+PLANS |= {"wide": PersistentPlan(wide=True, dynamic=False), "tall": PersistentPlan(wide=False, dynamic=False)}
+WIDEST = next(name for name in PLANS if "-256-" in name)
+
+
+@pytest.fixture(autouse=True)
+def on_hopper():
+    if not this_gpu().runs_hopper_code:
+        pytest.skip("wgmma is Hopper's")
+
+
+def tile_rows(plan):
+    return plan.variant.tokens if isinstance(plan, StreamerPlan) else TILE
+
+
+def check(plan, sizes, w, numbers, gated=False):
+    x = np.random.default_rng(0).standard_normal((sum(sizes), numbers.shape[1])).astype(jnp.bfloat16)
+    options = {"out_dtype": jnp.dtype(jnp.bfloat16), "transpose_w": True}
+    options |= {"activation": as_activation("swiglu")} if gated else {}
+    got = jax.jit(lambda **arrays: run_plan(plan, arrays, **options))(x=x, w=w.mT, group_sizes=np.int32(sizes))
+    rows = np.split(np.float64(x), np.cumsum(sizes)[:-1])
+    want = np.concatenate([own @ weights for own, weights in zip(rows, numbers, strict=True)])
+    if gated:
+        gate, up = np.split(want, 2, -1)
+        got, want = got[0], gate / (1 + np.exp(-gate)) * up
+    assert (np.linalg.norm(np.float64(got) - want, axis=-1) < 0.01 * np.linalg.norm(want, axis=-1)).all()
+
+
+@pytest.mark.parametrize("features", ["int4", "int4 g96 zeros", "mxfp4"])
+@pytest.mark.parametrize("name", PLANS)
+def test_each_height_when_full_and_one_row_past(name, features, poison_memory):
+    most = tile_rows(PLANS[name])
+    sizes = [rows + past for rows in range(most, 0, -max(8, most // 8)) for past in (0, 1)]
+    w, numbers = random_weight(np.random.default_rng(0), np.ones((len(sizes), 384, 40)), features)
+    poison_memory()
+    check(PLANS[name], sizes, w, numbers)
+
+
+@pytest.mark.parametrize("features", ["int4 g32", "int4 g64", "nvfp4 apart"])
+@pytest.mark.parametrize("name", [name for name in PLANS if name != "tall"])
+def test_gated_halves_that_end_inside_a_tile(name, features, poison_memory):
+    w, numbers = random_weight(np.random.default_rng(0), np.ones((2, 448, 2 * 208)), features)
+    poison_memory()
+    check(PLANS[name], [min(tile_rows(PLANS[name]), 64) - 3, 9], w, numbers, gated=True)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.simulated] * (name in (WIDEST, "wide"))) for name in PLANS]
+)
+def test_a_large_mxfp4_scale_takes_over_at_any_step(name, poison_memory):
+    """Each group has one, in another stage and another warp's channels."""
+    rng, k, n = np.random.default_rng(0), 1024, 256
+    codes, scales = rng.integers(16, size=(4, k, n)), 2.0 ** rng.integers(-2, 1, (4, k // 32, n))
+    scales[np.arange(4), [0, 9, 18, 31], [250, 3, 100, 141]] = 16
+    scales = scales.astype(jnp.float8_e8m0fnu)
+    poison_memory()
+    check(PLANS[name], [5, 12, 1, 9], jc.Fp4Array.from_parts(codes, scales), fp4_numbers(codes, scales))
