@@ -72,10 +72,21 @@ Launch read_combine(Arguments& a) {
                            .out = a.result("out")});
 }
 
+Launch read_column_sums(Arguments& a) {
+  return launch_of(ColumnSums{.rows = a.operand("rows"),
+                              .group_sizes = a.operand("group_sizes"),
+                              .group_offset = a.optional_operand("group_offset"),
+                              .index = a.optional_operand("index"),
+                              .weights = a.optional_operand("weights"),
+                              .alpha = a.optional_operand("alpha"),
+                              .out = a.result("out")});
+}
+
 constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"product", read_product},   {"weight_gradient", read_weight_gradient}, {"multi_product", read_multi_product},
     {"quantize", read_quantize}, {"choose_experts", read_choose_experts},   {"route", read_route},
     {"combine", read_combine},   {"quantize_rows", read_quantize_rows},     {"dequantize", read_dequantize},
+    {"column_sums", read_column_sums},
 };
 
 }  // namespace

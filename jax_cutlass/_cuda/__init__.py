@@ -6,6 +6,7 @@ bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 
 from jax_cutlass._cuda.call import TARGETS
 from jax_cutlass._cuda.chain import in_one_call
+from jax_cutlass._cuda.column_sums import column_sums
 from jax_cutlass._cuda.dtypes import term_dtype
 from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.plans.choose import beats_xla
@@ -23,6 +24,7 @@ __all__ = [
     "Sizes",
     "beats_xla",
     "choose_experts",
+    "column_sums",
     "combine",
     "fuses_activation",
     "in_one_call",

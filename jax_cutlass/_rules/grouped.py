@@ -165,11 +165,14 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
             kernel, swapped = self._reversed(operands._replace(w=w if is_float(x) else w.astype(dy.dtype)), dy)
             return none._replace(x=launch(dataclasses.replace(kernel, out_dtype=x.dtype), swapped))
         if isinstance(w, ShapeDtypeStruct):
-            operands = operands._replace(x=x.astype(dy.dtype))
-            return none._replace(w=self._weight_gradient(operands, dy, w.dtype, transposed=self.transpose_w))
+            factors = self._gradient_factors(operands._replace(x=x.astype(dy.dtype)), dy, transposed=self.transpose_w)
+            gradient = self._derive(WeightGradient, num_groups=operands.num_groups, out_dtype=w.dtype)
+            return none._replace(w=launch(gradient, factors))
         if isinstance(bias, ShapeDtypeStruct):  # A bias is the weight of an input that is always 1.
             ones = operands._replace(x=jnp.ones_like(x, shape=(x.shape[0], 1)))
-            return none._replace(bias=self._weight_gradient(ones, dy, bias.dtype, transposed=False)[:, 0])
+            options = {"num_groups": operands.num_groups, "out_dtype": bias.dtype, "weighted": row_scale is not None}
+            gradient = self._derive(BiasGradient, **options)
+            return none._replace(bias=launch(gradient, self._gradient_factors(ones, dy, transposed=False))[:, 0])
         assert isinstance(row_scale, ShapeDtypeStruct), "jvp makes no other operand linear"
         return none._replace(row_scale=self._row_scale_gradient(operands, dy))
 
@@ -184,7 +187,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         )
         return kernel, operands._replace(x=dy, gather=operands.scatter, scatter=operands.gather)
 
-    def _weight_gradient(self, operands: ProductOperands, dy: Array, dtype: jnp.dtype, *, transposed: bool) -> Array:
+    def _gradient_factors(self, operands: ProductOperands, dy: Array, *, transposed: bool) -> WeightGradientOperands:
         factors, alpha = [(operands.x, operands.gather), (dy, operands.scatter)], operands.alpha
         if operands.row_scale is not None:
             live = self._live(operands)
@@ -197,9 +200,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
             factors[narrower] = scaled, None if index is None else jnp.where(live, iota(live.shape[0]), -1)
             alpha = _times(alpha, unit)
         (a, a_index), (b, b_index) = reversed(factors) if transposed else factors
-        kernel = self._derive(WeightGradient, num_groups=operands.num_groups, out_dtype=dtype)
-        sizes, offset = operands.group_sizes, operands.group_offset
-        return launch(kernel, WeightGradientOperands(a, b, sizes, a_index, b_index, alpha, offset))
+        return WeightGradientOperands(a, b, operands.group_sizes, a_index, b_index, alpha, operands.group_offset)
 
     def _row_scale_gradient(self, operands: ProductOperands, dy: Array) -> Array:
         """`dy[scatter[i]]` dotted with the unscaled row `i`, formed on the narrower side of `w` where it can be."""
@@ -280,7 +281,9 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
             return out.reshape(self.results(operands).shape)
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
-        operands = operands._replace(a=operands.a.astype(element), b=operands.b.astype(element))
+        return self._in_16_bits(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
+
+    def _in_16_bits(self, operands: WeightGradientOperands) -> Array:
         return _cuda.weight_gradient(
             operands,
             num_groups=self.num_groups,
@@ -347,6 +350,19 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
 
     def _columns(self, b: Array) -> Array:
         return b if self.b_columns is None else b[:, slice(*self.b_columns)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BiasGradient(WeightGradient):
+    """Sums each group's rows of `b`, which needs no tensor cores: `a` has one column."""
+
+    name = "bias_gradient"
+
+    weighted: bool
+    """Whether `a` holds anything but ones."""
+
+    def _in_16_bits(self, operands: WeightGradientOperands) -> Array:
+        return _cuda.column_sums(operands, num_groups=self.num_groups, weighted=self.weighted, out_dtype=self.out_dtype)
 
 
 def _widened(factor: Any, dtype: DTypeLike) -> Array:

@@ -10,12 +10,12 @@ from jax import Array, ShapeDtypeStruct
 from jax_cutlass._core import Composite, launch
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import term_dtype
-from jax_cutlass._formats import is_float
+from jax_cutlass._formats import halves, is_float
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.activated import ActivationGradient, preactivation
 from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
 from jax_cutlass._rules.float16 import narrowed
-from jax_cutlass._rules.grouped import GroupedProduct, WeightGradient
+from jax_cutlass._rules.grouped import BiasGradient, GroupedProduct, WeightGradient
 from jax_cutlass._rules.layer_forward import (
     Experts,
     Options,
@@ -95,11 +95,14 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
         if not is_float(parameter):
             return None
-        transposed = options.transpose_w and parameter.ndim == 3
         kernel = WeightGradient(
-            **shared, out_dtype=parameter.dtype, num_groups=len(parameter), b_columns=columns, transposed=transposed
+            **shared,
+            out_dtype=parameter.dtype,
+            num_groups=len(parameter),
+            b_columns=columns,
+            transposed=options.transpose_w,
         )
-        return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows)).reshape(parameter.shape)
+        return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows))
 
     def gradient_of_halves(parameter: Any, **rows: Any) -> Any:
         rows |= {"b": d_pre, "alpha": d_pre_unit}
@@ -108,15 +111,22 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         (gate, up), i = parameter, d_pre.shape[1] // 2
         return gradient_of(gate, (0, i), **rows), gradient_of(up, (i, 2 * i), **rows)
 
-    # A bias is the weight of an input that is always 1.
-    ones, (gated_ones, gate_unit) = jnp.ones((len(order), 1), x.dtype), narrowed(row_gates[:, None], x.dtype)
+    def gradient_of_bias(bias: Any, weights: Array | None = None, **rows: Any) -> Any:
+        """One launch serves both halves of a pair."""
+        if bias is None:
+            return None
+        like, weighted = halves(bias)[0], weights is not None
+        kernel = BiasGradient(**shared, out_dtype=like.dtype, num_groups=len(like), weighted=weighted)
+        a = jnp.ones((len(order), 1), x.dtype) if weights is None else weights
+        sums = launch(kernel, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
+        return tuple(jnp.split(sums, 2, 1)) if isinstance(bias, tuple) else sums
+
+    gate_column, gate_unit = narrowed(row_gates[:, None], x.dtype)
     d_experts = Experts(
         w_in=gradient_of_halves(w_in, a=x, a_index=tokens),
         w_out=gradient_of(w_out, a=gated_act, b=dy, b_index=tokens, alpha=act_unit),
-        bias_in=None if bias_in is None else gradient_of_halves(bias_in, a=ones),
-        bias_out=None
-        if bias_out is None
-        else gradient_of(bias_out, a=gated_ones, b=dy, b_index=tokens, alpha=gate_unit),
+        bias_in=gradient_of_bias(bias_in, b=d_pre, alpha=d_pre_unit),
+        bias_out=gradient_of_bias(bias_out, gate_column, b=dy, b_index=tokens, alpha=gate_unit),
     )
 
     product = GroupedProduct(

@@ -39,7 +39,7 @@ def layer_gradient(tokens):
         ids = np.zeros((tokens, 2), np.int32)
         return jc.moe(x, w_in, w_out, ids, ones(tokens, 2), bias_in=bias, **CUTLASS).sum()
 
-    return jax.grad(layer, (0, 1, 2))(ones(tokens, 32), (ones(2, 32, 16),) * 2, ones(2, 16, 32), (ones(2, 16),) * 2)
+    return jax.grad(layer, (0, 1, 2, 3))(ones(tokens, 32), (ones(2, 32, 16),) * 2, ones(2, 16, 32), (ones(2, 16),) * 2)
 
 
 PROGRAMS = {

@@ -59,9 +59,10 @@ def test_the_forward_pass_is_four_calls():
     assert ops(layer, *arguments()[:2]) == FORWARD
 
 
-@pytest.mark.parametrize(("pair", "bias", "weight_gradients"), [(False, False, 2), (True, False, 3), (False, True, 4)])
+@pytest.mark.parametrize(("pair", "bias", "weight_gradients"), [(False, False, 2), (True, False, 3), (True, True, 3)])
 def test_the_backward_pass_is_three_calls_and_one_for_each_parameter(pair, bias, weight_gradients):
     backward = ["activation_gradient", "grouped_product", "combine", *["weight_gradient"] * weight_gradients]
+    backward += ["bias_gradient"] * 2 * bias
     calls = ops(with_gradients(layer), *arguments(pair=pair, bias=bias))
     assert collections.Counter(calls) == collections.Counter(FORWARD + backward)
 

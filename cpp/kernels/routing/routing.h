@@ -43,9 +43,21 @@ struct Fill {
   Tensor out;
 };
 
+// `out[group] = alpha * sum of weights[i] * rows[index[i]]` over the group's work rows `i`, less those with a bad
+// index.
+struct ColumnSums {
+  Tensor rows, group_sizes;
+  Tensor group_offset, index, weights, alpha;  // Optional
+  Tensor out;  // `[groups, parts, columns]`. The parts share a group's rows evenly, for the caller to add up.
+
+  int num_groups() const { return out.matrices(); }
+  int work_rows() const { return index ? index.size() : rows.rows(); }
+};
+
 void launch(Stream stream, const ChooseExperts& problem);
 void launch(Stream stream, const Route& problem);
 void launch(Stream stream, const Combine& problem);
 void launch(Stream stream, const Fill& problem);
+void launch(Stream stream, const ColumnSums& problem);
 
 }  // namespace jax_cutlass
