@@ -40,6 +40,11 @@ class Product(Arithmetic):
 
     The results are then the gradient of `pre`, that scaled activation, and the gradient of `row_scale`.
     """
+    rounds: bool = False
+    """Whether the activation comes as an `Fp8Array`, or that gradient as one too, in a fourth result.
+
+    A gated gradient's halves are each padded to whole blocks, as is any FP8 `x` against two parts.
+    """
 
     @property
     def has_halves(self) -> bool:

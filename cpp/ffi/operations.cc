@@ -83,9 +83,9 @@ Launch read_column_sums(Arguments& a) {
 }
 
 constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
-    {"product", read_product},   {"weight_gradient", read_weight_gradient}, {"multi_product", read_multi_product},
-    {"quantize", read_quantize}, {"choose_experts", read_choose_experts},   {"route", read_route},
-    {"combine", read_combine},   {"quantize_rows", read_quantize_rows},     {"dequantize", read_dequantize},
+    {"product", read_product},         {"weight_gradient", read_weight_gradient}, {"multi_product", read_multi_product},
+    {"quantize", read_quantize},       {"choose_experts", read_choose_experts},   {"route", read_route},
+    {"combine", read_combine},         {"quantize_rows", read_quantize_rows},     {"dequantize", read_dequantize},
     {"column_sums", read_column_sums},
 };
 

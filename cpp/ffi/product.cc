@@ -49,6 +49,7 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
   auto with = [&](auto plan) -> Launch { return [=](Stream stream) { launch(stream, plan, problem); }; };
   const std::string_view family = a.text("family");
   if (family == "persistent") return with(read_persistent_plan(a));
+  if constexpr (std::is_same_v<Problem, Product>) require(!problem.scales, "this family rounds no result to FP8");
   if (family == "tiled") return with(read_tiled_plan(a));
   if constexpr (std::is_same_v<Problem, Product>) {
     if (family == "streamer") return with(read_streamer_plan(a));
@@ -93,6 +94,8 @@ Launch read_product(Arguments& a) {
                                   .d_pre = d_pre,
                                   .row_dots = a.optional_result("row_dots"),
                                   .out = a.result("out"),
+                                  .scales = a.optional_result("scales"),
+                                  .rounded_d_pre = a.optional_result("rounded_d_pre"),
                                   .skips_tail = a.has("skips_tail") && a.flag("skips_tail")});
 }
 

@@ -5,6 +5,8 @@
 namespace jax_cutlass {
 namespace {
 
+int64_t in_whole_blocks(int64_t length) { return ceil_div<int64_t>(length, kFp8Block) * kFp8Block; }
+
 void check_groups(const Tensor& sizes, const Tensor& offset) {
   expect(sizes, {DType::kInt32}, {kAnyLength});
   expect(offset, {DType::kInt32}, {});
@@ -20,10 +22,14 @@ void check_options(const Product& p) {
   require(!p.bias_up || p.bias, "the up half of a bias needs its gate half");
   require(bool(p.d_pre) == bool(p.row_dots) && (!p.d_pre || (p.pre && p.row_scale && !p.bias)),
           "an activation's gradient needs pre, row_scale and row_dots, and takes no bias");
+  require(!p.scales || (p.activation && p.w.format == Format::kFp8), "only an FP8 activation rounds its result");
+  require(bool(p.rounded_d_pre) == (p.scales && p.d_pre), "a rounded gradient and its scales go together");
 }
 
 void check_weights(const Product& p, const Factor& w) {
-  const int64_t k = p.x.values.columns() / (p.w_rest ? 2 : 1);
+  int64_t k = p.x.values.columns() / (p.w_rest ? 2 : 1);
+  // TMA stands in for the rest of a part's last block.
+  if (p.w_rest && w.format == Format::kFp8 && in_whole_blocks(w.values.columns()) == k) k = w.values.columns();
   int64_t channels = int64_t{p.columns()} * (p.has_joined_halves() ? 2 : 1);
   // Hopper's large kernel pads its result to multiples of 8, and TMA stands in for the channels that FP8 then lacks.
   if (is_fp8(w.format) && ceil_div<int64_t>(w.values.rows(), 8) * 8 == channels) channels = w.values.rows();
@@ -60,6 +66,11 @@ Tensor Product::second_bias() const {
   return half;
 }
 
+Factor Product::rounded() const {
+  if (!scales) return {};
+  return {.format = Format::kFp8, .values = d_pre ? rounded_d_pre : out, .scales = scales, .block_rows = 1};
+}
+
 void Product::check() const {
   check_options(*this);
   check_factors(*this);
@@ -74,6 +85,8 @@ void Product::check() const {
   expect(c, {element, DType::kFloat32}, {out.rows(), n});
   for (const Tensor& projection : {pre, d_pre}) expect(projection, {element}, {m, width});
   expect(row_dots, {DType::kFloat32}, {kAnyLength, m});
+  if (scales) rounded().check(element, 1, m, d_pre && activation->gated ? 2 * in_whole_blocks(n) : n);
+  if (scales && !d_pre) return;
   if (activation) return expect(out, {element}, {m, n});
   expect(out, {element, DType::kFloat32}, {kAnyLength, scatter ? kAnyLength : m, n});
 }

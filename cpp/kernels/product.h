@@ -22,7 +22,7 @@ struct Product {
   DType element;  // The type of every 16-bit array but a factor's scales
   Factor x;       // `[rows, k]`
   Factor w;       // `[groups, k, n]`, or `[groups, n, k]` with `transpose_w`
-  Factor w_rest;  // With it, `w` has the first half of k, and this the second.
+  Factor w_rest;  // With it, `w` has the first half of k, and this the second. FP8 `x` pads each to whole blocks.
   bool transpose_w;
   Tensor group_sizes, group_offset;  // Without sizes the groups are equal, which only the streamer takes.
   Tensor gather, row_scale;          // `[work rows]`
@@ -45,6 +45,10 @@ struct Product {
 
   Tensor out;  // `[rows, n]`. Several such matrices split k evenly among them, for the caller to add up.
 
+  // With `scales`, an activation leaves what the next product multiplies as FP8 tokens: `out` itself, or a copy of
+  // `d_pre` whose halves are padded to whole blocks. Only Hopper's large kernel does, for FP8 weights.
+  Tensor scales, rounded_d_pre;
+
   // Whether nobody reads the results' rows that are in no group, so that a kernel need not fill them.
   bool skips_tail;
 
@@ -65,6 +69,9 @@ struct Product {
 
   // The up half of the bias, wherever it lies, or all of a bias that has no halves.
   Tensor second_bias() const;
+
+  // What `scales` belong to, if anything.
+  Factor rounded() const;
 
   // Throws unless the buffers have these dtypes and shapes.
   void check() const;

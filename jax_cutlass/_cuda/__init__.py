@@ -9,7 +9,8 @@ from jax_cutlass._cuda.chain import in_one_call
 from jax_cutlass._cuda.column_sums import column_sums
 from jax_cutlass._cuda.dtypes import term_dtype
 from jax_cutlass._cuda.multi import multi_product
-from jax_cutlass._cuda.plans.choose import beats_xla
+from jax_cutlass._cuda.padding import pad_halves, unpad_halves
+from jax_cutlass._cuda.plans.choose import beats_xla, rounds_x
 from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
@@ -30,10 +31,13 @@ __all__ = [
     "in_one_call",
     "multi_product",
     "multiply",
+    "pad_halves",
     "quantize",
+    "rounds_x",
     "route",
     "sizes_of",
     "term_dtype",
     "this_gpu",
+    "unpad_halves",
     "weight_gradient",
 ]

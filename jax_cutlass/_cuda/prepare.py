@@ -14,7 +14,17 @@ from jax_cutlass._cuda.dtypes import element_of
 from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.quantize import as_fp8, dequantize, quantize
-from jax_cutlass._formats import FLOAT, FP8, PLAIN_FP8, Quantized, format_of, halves, is_float, needs_float_copy
+from jax_cutlass._formats import (
+    FLOAT,
+    FP8,
+    PLAIN_FP8,
+    Fp8Array,
+    Quantized,
+    format_of,
+    halves,
+    is_float,
+    needs_float_copy,
+)
 from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK
 from jax_cutlass._product import Product, ProductOperands
 
@@ -30,9 +40,10 @@ def prepare(product: Product, operands: ProductOperands, gpu: Gpu) -> tuple[Prod
         w = jax.tree.map(lambda part: dequantize(part, x.dtype), w, is_leaf=lambda part: isinstance(part, Quantized))
         product = dataclasses.replace(product, transpose_w=False)
     elif product.quantize or format_of(w) != FLOAT:
-        w, product = _k_last(product, x, w), dataclasses.replace(product, transpose_w=True)
-    if format_of(w) == FP8 and product.has_two_parts(w) and not gpu.runs_hopper_code:
-        w = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *w)  # Both were just made, from whole blocks.
+        w, product = _k_last(product, w), dataclasses.replace(product, transpose_w=True)
+    if format_of(w) == FP8 and product.has_two_parts(w):
+        x = pad_halves(x, BLOCK) if is_float(x) else x
+        w = w if gpu.runs_hopper_code else _joined_along_k(w)
     if format_of(w) == FP8 and is_float(x) and (product.quantize or x.dtype.itemsize > 2):
         x = as_fp8(x)
     operands = operands._replace(x=x, w=w)
@@ -87,28 +98,30 @@ def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
     return attributes
 
 
-def _k_last(product: Product, x: Any, w: Any) -> Any:
+def _k_last(product: Product, w: Any) -> Any:
     """A weight or a pair as `[g, n, k]`, in the order that the quantized kernels read.
 
-    A float weight is quantized to FP8. One that only a gradient contracts this way may come back as floats.
+    A float weight is quantized to FP8.
     """
     parts, axis = halves(w), -1 if product.transpose_w else -2
     first = parts[0]
-    has_uneven_parts = product.has_two_parts(w) and first.shape[axis] % BLOCK
     if is_float(first):
         note("w quantized first")
-        parts = (jnp.concatenate(parts, axis),) if has_uneven_parts else parts
         parts = tuple(quantize(part, WEIGHT_BLOCK, (axis,))[0] for part in parts)
     elif not isinstance(first, Quantized):
         note("on a transposed copy of w, since FP8 needs k last", when=not product.transpose_w)
-    elif has_uneven_parts:
-        note("on a dequantized copy of w")
-        parts = tuple(part.dequantize(x.dtype) for part in parts)
     elif first.contract_axis != axis:
         note("on a transposed copy of w")
         parts = tuple(part._along_other_axis() for part in parts)
     parts = parts if product.transpose_w else tuple(part.mT for part in parts)
     return parts if len(parts) == 2 else parts[0]
+
+
+def _joined_along_k(parts: tuple[Fp8Array, ...]) -> Fp8Array:
+    """With each part padded to whole blocks."""
+    note("on a joined copy of w")
+    values = jnp.concatenate([pad(part.values_v1, BLOCK) for part in parts], -1)
+    return Fp8Array._from_stored(values, jnp.concatenate([part.scales_v1 for part in parts], -1), WEIGHT_BLOCK, -1)
 
 
 def _in_stored_order(operands: ProductOperands) -> ProductOperands:

@@ -17,9 +17,10 @@ from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import factor_attributes, factor_buffers, prepare
-from jax_cutlass._cuda.quantize import as_fp8
+from jax_cutlass._cuda.quantize import as_fp8, quantize
 from jax_cutlass._cuda.routing import scatter_in_order
-from jax_cutlass._formats import FP8, format_of, halves
+from jax_cutlass._formats import FP8, Fp8Array, format_of, halves
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, scales_shape
 from jax_cutlass._product import Product, ProductOperands
 
 
@@ -76,6 +77,15 @@ class _Planned:
         """A result as the kernel writes it, with each half padded."""
         return ShapeDtypeStruct((rows, halves * aligned(self.n, self.plan.multiple)), dtype)
 
+    def rounded(self, name: str, columns: int) -> dict[str, ShapeDtypeStruct]:
+        """The results with which the epilogue rounds rows to FP8, or none if it cannot or need not."""
+        if not (self.product.rounds and self.plan.rounds and self.n % 16 == 0):
+            return {}
+        note("fused rounding to FP8")
+        shape = self.operands.m, columns
+        scales = ShapeDtypeStruct(scales_shape(shape, ACTIVATION_BLOCK), jnp.float32)
+        return {name: ShapeDtypeStruct(shape, E4M3), "scales": scales}
+
     def padded(self, array: Array | None, *, has_halves: bool = False) -> Array | None:
         """An operand that spans the result's columns, as the kernel reads it."""
         if array is None:
@@ -131,22 +141,40 @@ def _linear(run: _Planned) -> Array:
     return result[:, : run.n].astype(product.out_dtype)
 
 
-def _activated(run: _Planned) -> tuple[Array, Array | None]:
+def _activated(run: _Planned) -> tuple[Any, Array | None]:
     m, gated, keeps = run.operands.m, run.product.has_halves, run.product.keep_preactivation
     pre = run.matrix(m, run.element, 1 + gated) if keeps else None
-    results = run.launch({"out": run.matrix(m, run.element), "pre": pre})
-    return results["out"][:, : run.n], _unpadded(results["pre"], run.n, gated) if keeps else None
+    results = run.launch({"out": run.matrix(m, run.element), "pre": pre} | run.rounded("out", run.n))
+    out = results["out"][:, : run.n]
+    if run.product.rounds:
+        out = _as_tokens(out, results["scales"]) if "scales" in results else _rounded_after(out)
+    return out, _unpadded(results["pre"], run.n, gated) if keeps else None
 
 
-def _derivative(run: _Planned) -> tuple[Array, Array, Array]:
+def _derivative(run: _Planned) -> tuple[Any, ...]:
     m, gated = run.operands.m, run.operands.pre.shape[1] != run.n
     shapes = {
         "d_pre": run.matrix(m, run.element, 1 + gated),
         "out": run.matrix(m, run.element),
         "row_dots": ShapeDtypeStruct((run.plan.row_dot_parts(run.n), m), jnp.float32),
     }
+    shapes |= run.rounded("rounded_d_pre", 2 * aligned(run.n, BLOCK) if gated else run.n)
     results = run.launch(shapes, pre=run.padded(run.operands.pre, has_halves=gated))
-    return _unpadded(results["d_pre"], run.n, gated), results["out"][:, : run.n], results["row_dots"].sum(0)
+    d_pre, rounded = _unpadded(results["d_pre"], run.n, gated), None
+    if "scales" in results:
+        rounded = _as_tokens(results["rounded_d_pre"], results["scales"])
+    elif run.product.rounds:
+        rounded = _rounded_after(pad_halves(d_pre, BLOCK) if gated else d_pre)
+    return d_pre, results["out"][:, : run.n], results["row_dots"].sum(0), rounded
+
+
+def _as_tokens(values: Array, scales: Array) -> Fp8Array:
+    return Fp8Array._from_stored(values, scales, ACTIVATION_BLOCK, -1)
+
+
+def _rounded_after(rows: Array) -> Fp8Array:
+    note("then rounded to FP8")
+    return quantize(rows, ACTIVATION_BLOCK, (-1,))[0]
 
 
 def _unpadded(pre: Array, n: int, gated: bool) -> Array:

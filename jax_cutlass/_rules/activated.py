@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
 from jax_cutlass._activations import Activation
 from jax_cutlass._core import launch, unless_16_bit
 from jax_cutlass._core.rows import iota
-from jax_cutlass._formats import halves
+from jax_cutlass._formats import Fp8Array, halves
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands
 from jax_cutlass._rules.derivative import jvp_through
 from jax_cutlass._rules.dot import DotKernel
@@ -42,6 +43,15 @@ class _ActivatedKernel(Product, DotKernel[ProductOperands]):
     def unsupported(self, operands: ProductOperands) -> str | None:
         return unless_16_bit(operands.x.dtype)
 
+    def _rounded(self, rows: Array) -> Fp8Array:
+        """It has no derivative: `multiply_rounded` passes that by."""
+        rows = lax.stop_gradient(rows)
+        rows = _cuda.pad_halves(rows, BLOCK) if self.derives and self.activation.gated else rows
+        return quantize_blocks(rows, ACTIVATION_BLOCK, -1)
+
+    def _rounded_shapes(self, rows: ShapeDtypeStruct) -> Fp8Array:
+        return jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape, leaf.dtype), jax.eval_shape(self._rounded, rows))
+
     def _plain(self) -> GroupedProduct:
         """The product without its epilogue, and unrounded."""
         shared = {name: getattr(self, name) for name in ("implementation", "precision", "quantize", "transpose_w")}
@@ -52,15 +62,16 @@ class _ActivatedKernel(Product, DotKernel[ProductOperands]):
 class ActivatedProduct(_ActivatedKernel):
     name = "activated_product"
 
-    def results(self, operands: ProductOperands) -> tuple[ShapeDtypeStruct, ShapeDtypeStruct | None]:
+    def results(self, operands: ProductOperands) -> tuple[Any, ShapeDtypeStruct | None]:
         m, i = operands.m, self.columns(operands.w)
-        pre = ShapeDtypeStruct((m, i * (1 + self.has_halves)), self.out_dtype)
-        return ShapeDtypeStruct((m, i), self.out_dtype), pre if self.keep_preactivation else None
+        act, pre = (ShapeDtypeStruct((m, n), self.out_dtype) for n in (i, i * (1 + self.has_halves)))
+        return self._rounded_shapes(act) if self.rounds else act, pre if self.keep_preactivation else None
 
-    def unfused(self, operands: ProductOperands) -> tuple[Array, Array | None]:
+    def unfused(self, operands: ProductOperands) -> tuple[Any, Array | None]:
         pre = preactivation(self._plain(), operands)
         act = self.activation.apply(pre).astype(self.out_dtype)
-        return act, pre.astype(self.out_dtype) if self.keep_preactivation else None
+        kept = pre.astype(self.out_dtype) if self.keep_preactivation else None
+        return self._rounded(act) if self.rounds else act, kept
 
 
 def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:
@@ -79,14 +90,16 @@ class ActivationGradient(_ActivatedKernel):
     derives: bool = True
     transpose_w: bool = True
 
-    def results(self, operands: ProductOperands) -> tuple[ShapeDtypeStruct, ...]:
+    def results(self, operands: ProductOperands) -> tuple[Any, ...]:
         scaled = ShapeDtypeStruct((operands.m, self.columns(operands.w)), self.out_dtype)
-        return operands.pre, scaled, operands.row_scale
+        return operands.pre, scaled, operands.row_scale, self._rounded_shapes(operands.pre) if self.rounds else None
 
-    def unfused(self, operands: ProductOperands) -> tuple[Array, Array, Array]:
+    def unfused(self, operands: ProductOperands) -> tuple[Any, ...]:
         """The first two results have the dtype of `pre`."""
         pre, row_scale = operands.pre, operands.row_scale
         d_act = launch(self._plain(), operands._replace(pre=None, row_scale=None))
         scale = jnp.where(iota(len(pre)) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
         act, pull = jax.vjp(self.activation.apply, pre.astype(scale.dtype))
-        return pull(scale * d_act)[0].astype(pre.dtype), (scale * act).astype(pre.dtype), (d_act * act).sum(1)
+        d_pre = pull(scale * d_act)[0].astype(pre.dtype)
+        rounded = self._rounded(d_pre) if self.rounds else None
+        return d_pre, (scale * act).astype(pre.dtype), (d_act * act).sum(1), rounded

@@ -18,7 +18,7 @@ from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._formats import FLOAT, PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
 from jax_cutlass._rules.dot import DENSE, DotKernel
@@ -223,13 +223,15 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
             return operands
         x, parts = operands.x, halves(operands.w)
         if self._is_fp8(operands) and is_float(x):
-            x = quantize_blocks(x, ACTIVATION_BLOCK, -1)
+            x = quantize_blocks(_cuda.pad_halves(x, BLOCK) if len(parts) == 2 else x, ACTIVATION_BLOCK, -1)
         if is_float(parts[0]):
-            parts = (quantize_blocks(self._joined(operands).w, WEIGHT_BLOCK, -1),)
+            parts = tuple(quantize_blocks(part, WEIGHT_BLOCK, -1) for part in parts)
         # Bfloat16 holds plain FP8 exactly, and has the faster dot.
         dtype = jnp.bfloat16 if format_of(x) == PLAIN_FP8 else accumulator(self._dtype(operands.x))
-        w = tuple(_widened(part, dtype) for part in parts)
-        return operands._replace(x=_widened(x, dtype), w=w if len(w) == 2 else w[0])
+        x, w = _widened(x, dtype), tuple(_widened(part, dtype) for part in parts)
+        if len(w) == 1:
+            return operands._replace(x=x, w=w[0])
+        return operands._replace(x=_cuda.unpad_halves(x, w[0].shape[2 if self.transpose_w else 1]), w=w)
 
     def _joined(self, operands: ProductOperands) -> ProductOperands:
         if isinstance(operands.w, tuple):

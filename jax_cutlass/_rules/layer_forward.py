@@ -9,13 +9,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import fuses_activation, term_dtype
-from jax_cutlass._formats import Halves, is_float, meets_fp8
+from jax_cutlass._cuda import fuses_activation, rounds_x, term_dtype
+from jax_cutlass._formats import Fp8Array, Halves, halves, is_float, meets_fp8
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.activated import ActivatedProduct, preactivation
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.rounded import multiply_rounded
 from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
 
 
@@ -71,6 +72,14 @@ def skips_tail(dtype: Any) -> bool:
     return dtype == jnp.bfloat16 and not (jax.debug_nans.value or jax.debug_infs.value)
 
 
+def takes_rounded_rows(options: Options, tokens: Tokens, w: Any) -> bool:
+    """Whether the product before the one with this weight should round the rows between them to FP8."""
+    first, slots = halves(w)[0], tokens.expert_ids.size
+    if not (isinstance(first, Fp8Array) and first.block == WEIGHT_BLOCK and tokens.x.dtype == jnp.bfloat16):
+        return False
+    return options.quantize or (isinstance(slots, int) and rounds_x(slots, first.shape[0]))
+
+
 def product_with(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
     quantize, transpose_w = options.rounds_for(w), options.is_transposed(w)
     return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=quantize, transpose_w=transpose_w, **more)
@@ -105,10 +114,13 @@ def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOper
     return ProductOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, bias=experts.bias_in)
 
 
-def down(options: Options, act: Array, tokens: Tokens, experts: Experts, routes: Routes) -> Array:
-    product = product_with(options, experts.w_out, term_dtype(act.dtype), skips_tail=skips_tail(act.dtype))
-    rows = launch(product, ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out))
-    combine = Combine(implementation=options.implementation, out_dtype=act.dtype)
+def down(
+    options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, rounded: Fp8Array | None = None
+) -> Array:
+    dtype, operands = tokens.x.dtype, ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
+    product = product_with(options, experts.w_out, term_dtype(dtype), skips_tail=skips_tail(dtype))
+    rows = multiply_rounded(product, operands, rounded)
+    combine = Combine(implementation=options.implementation, out_dtype=dtype)
     return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
@@ -142,6 +154,7 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     """The layer, and, if it is to `keep` them, what its derivatives need."""
     routes, passes = route(options, tokens, experts), _for_each_pass(options, experts, (-2, -1) if keep else (-2,))
     operands = up_operands(tokens, passes[0], routes)
+    fuses = fuses_activation(operands.w, options.activation)
     up = ActivatedProduct(
         **options.of_product(),
         out_dtype=tokens.x.dtype,
@@ -149,8 +162,12 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
         transpose_w=options.is_transposed(operands.w),
         activation=options.activation,
         keep_preactivation=keep,
+        rounds=fuses and takes_rounded_rows(options, tokens, passes[0].w_out),
         skips_tail=skips_tail(tokens.x.dtype),
     )
-    act, pre = launch(up, operands) if fuses_activation(operands.w, up.activation) else up.unfused(operands)
+    act, pre = launch(up, operands) if fuses else up.unfused(operands)
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
-    return down(options, act, tokens, passes[0], routes), Residuals(tokens, experts, passes[-1], routes, pre)
+    rounded = None
+    if up.rounds and pre is not None:  # A second derivative needs the floats. XLA drops them from any other program.
+        act, rounded = options.activation.apply(pre.astype(jnp.float32)).astype(pre.dtype), act
+    return down(options, act, tokens, passes[0], routes, rounded), Residuals(tokens, experts, passes[-1], routes, pre)

@@ -11,6 +11,7 @@ from jax_cutlass._core import Composite, launch
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import term_dtype
 from jax_cutlass._formats import halves, is_float
+from jax_cutlass._formats.fp8 import BLOCK
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.activated import ActivationGradient, preactivation
 from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
@@ -24,9 +25,11 @@ from jax_cutlass._rules.layer_forward import (
     down,
     product_with,
     skips_tail,
+    takes_rounded_rows,
     up_operands,
 )
 from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.rounded import multiply_rounded
 from jax_cutlass._rules.route import Combine, CombineOperands
 
 
@@ -77,19 +80,22 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     row_gates = take_rows(gates.ravel(), order)
     of_rows: dict[str, Any] = shared | {"skips_tail": skips_tail(x.dtype)}
+    # The gradient is rounded half by half, so a joined weight's blocks must end where its halves do.
+    has_own_blocks = isinstance(w_in, tuple) or not options.activation.gated or pre.shape[1] % (2 * BLOCK) == 0
     gradient = ActivationGradient(
         **of_rows,
         out_dtype=x.dtype,
         quantize=options.rounds_for(factors.w_out),
         transpose_w=not options.is_transposed(factors.w_out),
         activation=options.activation,
+        rounds=has_own_blocks and takes_rounded_rows(options, residuals.tokens, factors.w_in),
     )
     operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
     if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
-        d_pre, gated_act, d_row_gates = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
+        d_pre, gated_act, d_row_gates, rounded = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
         row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)
     else:
-        d_pre, gated_act, d_row_gates = launch(gradient, operands)
+        d_pre, gated_act, d_row_gates, rounded = launch(gradient, operands)
     (d_pre, d_pre_unit), (gated_act, act_unit) = narrowed(d_pre, x.dtype), narrowed(gated_act, x.dtype)
 
     def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
@@ -135,7 +141,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         quantize=options.rounds_for(factors.w_in),
         transpose_w=not options.is_transposed(factors.w_in),
     )
-    d_rows = launch(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit))
+    d_rows = multiply_rounded(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit), rounded)
     dx = launch(Combine(implementation=options.implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))
 
     d_gates = take_rows(d_row_gates, position.ravel()).reshape(gates.shape)

@@ -92,7 +92,7 @@ def test_activation_gradient(implementation, options):
         implementation=implementation, activation=as_activation(problem.activation), out_dtype=problem.dy.dtype
     )
     operands = ProductOperands(dy, w_out, routes.group_sizes, routes.tokens, row_scale=scale, pre=pre)
-    d_pre, scaled_act, d_scale = run(kernel, operands)
+    d_pre, scaled_act, d_scale, _ = run(kernel, operands)
     actual = d_pre, scaled_act, np.asarray(d_scale)[:, None]
     assert_all_close(actual, expected, dy.dtype, f"d_pre, scaled_act, d_scale; groups {groups}", epsilons=2)
 

@@ -134,6 +134,11 @@ Action narrow(const Instruction& in) {
     return lanewise<float, float>(in, [=](float high, float low) { return bits(high) << 16 | bits(low); });
   if (name == "sub") return lanewise<u32, u32>(in, in_pairs(std::minus()));
   if (name == "mul") return lanewise<u32, u32>(in, in_pairs(std::multiplies()));
+  if (name == "max" && in.has("NaN") && in.has("xorsign")) {  // Of the magnitudes, among which NaN has the largest bits
+    return lanewise<u32, u32>(in, [](u32 a, u32 b) {
+      return std::max(a & 0x7fff, b & 0x7fff) | std::max(a & 0x7fff0000, b & 0x7fff0000) | ((a ^ b) & 0x80008000);
+    });
+  }
   if (name != "fma") return {};
   return lanewise<u32, u32, u32>(in, in_pairs([](double a, double b, double c) { return a * b + c; }));
 }

@@ -21,7 +21,7 @@ struct Fp8Factors {
     const bool joined = product.has_joined_halves();
     require(is_fp8(product.x.format), "FP8 weights need FP8 tokens");
     require(!joined || columns % kPanel == 0, "the halves of joined FP8 weights must be multiples of 64 wide");
-    require(!product.w_rest || product.w.values.columns() % kFp8Block == 0, "parts along k must be whole blocks");
+    require(!product.w_rest || product.x.values.columns() % (2 * kFp8Block) == 0, "x needs whole blocks for each part");
     w_scales[0] = BlockScales::of_blocks(product.w, 0);
     w_scales[1] = BlockScales::of_blocks(product.w_rest ? product.w_rest : product.up_w(), product.first_up_channel());
   }

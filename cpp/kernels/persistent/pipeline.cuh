@@ -28,6 +28,7 @@ struct SharedStorage {
   Barrier tile_full[kTileSlots], tile_empty[kTileSlots];  // Only the first block's `tile_empty` is used.
   Barrier stage_full[kStages], stage_empty[kStages];
   alignas(8) float panel_scales[kStages][4];
+  uint2 row_maxima[kConsumers][32];  // For `RoundedRows`
 
   // `loader_copies`: whether the copying warps take part. If so, all their threads arrive at every stage.
   CUTLASS_DEVICE void init(bool loader_copies) {

@@ -11,7 +11,6 @@ namespace jax_cutlass::persistent {
 struct Weights16;
 template <class Codec>
 struct NibbleWeights;
-template <bool kAnyTypes>
 struct WeightsFp8;
 
 // In launch_products.cuh.
@@ -24,6 +23,9 @@ void launch_derivative(Stream stream, const Plan& plan, const Product& product);
 
 // In products_unswapped.sm90a.cu.
 void launch_unswapped(Stream stream, const Plan& plan, const Product& product);
+
+// In derivative_fp8.sm90a.cu.
+void launch_unswapped_derivative(Stream stream, const Plan& plan, const Product& product);
 
 namespace {
 
@@ -43,9 +45,9 @@ void launch_forward(Stream stream, const Plan& plan, const Product& product) {
 }
 
 void launch_fp8(Stream stream, const Plan& plan, const Product& product) {
-  if (product.d_pre) return launch_derivative<WeightsFp8<false>>(stream, plan, product);
+  if (product.d_pre) return launch_unswapped_derivative(stream, plan, product);
   if (product.activation || plan.unswapped) return launch_unswapped(stream, plan, product);
-  launch_linear<WeightsFp8<true>>(stream, plan, product);
+  launch_linear<WeightsFp8>(stream, plan, product);
 }
 
 }  // namespace

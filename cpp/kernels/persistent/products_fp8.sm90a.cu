@@ -3,7 +3,6 @@
 
 namespace jax_cutlass::persistent {
 
-template void launch_linear<WeightsFp8<true>>(Stream, const Plan&, const Product&);
-template void launch_derivative<WeightsFp8<false>>(Stream, const Plan&, const Product&);
+template void launch_linear<WeightsFp8>(Stream, const Plan&, const Product&);
 
 }  // namespace jax_cutlass::persistent

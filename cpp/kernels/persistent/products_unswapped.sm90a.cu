@@ -8,19 +8,20 @@ namespace {
 template <class Epilogue>
 void launch_with(Stream stream, const Plan& plan, const Product& product, Epilogue epilogue) {
   if (product.out.size() == 0) return;
-  const MatrixView out = MatrixView::of(product.out);
-  require(out.element_bytes == 2 && out.matrices == 1, "the unswapped kernel writes one 16-bit matrix");
+  require(product.out.dtype != DType::kFloat32 && product.out.matrices() == 1,
+          "the unswapped kernel writes one matrix, and no float32");
   const ProductLoader<UnswappedFp8> loader(product);
   auto tiles = loader.tiles(plan, product);
-  tiles.last_column_is_quick = (out.columns - 1) % tiles.tile_columns < tiles.tile_columns / 2;
-  epilogue.output = typename Epilogue::Store(out);
+  tiles.last_column_is_quick = UnswappedFp8::ends_quickly(product.columns(), tiles.tile_columns);
+  epilogue.output = typename Epilogue::Store(MatrixView::of(product.out));
+  epilogue.rounded = RoundedRows(product.rounded());
   epilogue.x = loader.x;
   epilogue.bias[0] = product.bias;
   epilogue.bias[1] = product.second_bias();
   epilogue.channel_scales[0] = ChannelScales(product.w);
   epilogue.channel_scales[1] = ChannelScales(product.up_w(), product.first_up_channel());
   epilogue.bias_pitch = product.bias.columns();
-  epilogue.columns = out.columns;
+  epilogue.columns = product.columns();
   launch_kernel<TileLayout::kWide>(stream, product.element, plan,
                                    KernelParams<ProductLoader<UnswappedFp8>, Epilogue>{loader, epilogue, tiles});
 }

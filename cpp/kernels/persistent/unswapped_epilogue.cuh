@@ -3,8 +3,7 @@
 
 #include "kernels/activation.cuh"
 #include "kernels/formats/channel_scales.cuh"
-#include "kernels/persistent/epilogue_io.cuh"
-#include "kernels/persistent/unswapped_fp8.cuh"
+#include "kernels/persistent/rounded_rows.cuh"
 
 namespace jax_cutlass::persistent {
 
@@ -56,10 +55,10 @@ class PanelWriter {
 
 template <bool kActivates>
 struct UnswappedEpilogue {
-  static constexpr int kWarpRows = 16;
   using Store = PanelWriter::Store;
 
-  Store output, pre;  // `pre` has a matrix for each half.
+  Store output, pre;    // `pre` has a matrix for each half.
+  RoundedRows rounded;  // In place of `output`
   const float *alpha, *row_scale;
   IndexedRows x;       // For the rows that its index drops
   FloatArray bias[2];  // For a consumer's two panels: the halves of a gated product, or the same array twice
@@ -81,7 +80,7 @@ struct UnswappedEpilogue {
   template <class Element, TileLayout kLayout>
   class ForTile {
     static constexpr int kCount = UnswappedFp8::kSumsPerHalf / 2;
-    using Panel = float[kCount];  // [8 columns][row][column]
+    using Panel = PanelSums;
 
    public:
     // The main loop has no registers to spare for these, so they wait in L1.
@@ -125,6 +124,10 @@ struct UnswappedEpilogue {
             for (int panel : {0, 1}) send(params_.pre, panel, params_.gated ? panel : 0);
           }
           params_.function.apply(panels[0], panels[1], params_.gated);
+          if (params_.rounded) {
+            round(tile, share.first_panel, first_row + warp_row, rows - warp_row, panels, context);
+            continue;
+          }
         }
         send(params_.output, 0, 0);
         if (!kActivates || !params_.gated) send(params_.output, 1, 0);
@@ -175,6 +178,15 @@ struct UnswappedEpilogue {
         float& value = panels[i / kCount][i % kCount];
         value = dropped[i / 2 % 2] ? 0.f : value * factors[i / 2 % 2];
       }
+    }
+
+    CUTLASS_DEVICE void round(const WideTile& tile, int first_panel, int first_row, int rows, const Panel* panels,
+                              ConsumerContext& context) const {
+      const int column = params_.column(tile, first_panel);
+      if (!params_.gated)
+        return params_.rounded.template round<Element, 2>(panels, first_row, rows, column, false, context);
+      const bool shares = params_.column(tile, 2) < params_.columns;
+      params_.rounded.template round<Element, 1>(panels, first_row, rows, column, shares, context);
     }
 
     static CUTLASS_DEVICE void write(const Panel& values, uint8_t* data) {

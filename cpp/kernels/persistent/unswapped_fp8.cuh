@@ -17,6 +17,9 @@ struct UnswappedFp8 : Fp8Factors {
     require(product.w.format == Format::kFp8, "the unswapped kernel takes only e4m3 with scales");
   }
 
+  // Whether the last column of tiles is at most half full.
+  static bool ends_quickly(int columns, int tile_columns) { return (columns - 1) % tile_columns < tile_columns / 2; }
+
   // The four threads that share rows read their scales as one vector: [half][8 rows].
   static CUTLASS_DEVICE int own_quad() { return threadIdx.x % kWarpgroup / 4; }
 
@@ -55,7 +58,7 @@ struct UnswappedFp8 : Fp8Factors {
     }
 
     CUTLASS_DEVICE void copy_next(SharedStorage& shared, int slot) {
-      const int line = threadIdx.x;
+      const int line = line_;
       const uint32_t own = ptx::shared_address(&shared.row_scales[slot][line / 16 * 8 + line % 8]) + line / 8 % 2 * 4;
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -67,6 +70,7 @@ struct UnswappedFp8 : Fp8Factors {
     }
 
    private:
+    const int line_ = ptx::opaque(threadIdx.x);  // ptxas would spill a register to read it again at each step.
     const float *x_[2], *w_;
     const int x_stride_, w_stride_;
   };

@@ -64,8 +64,6 @@ class Fp8Feeder : public Weights16::Feeder {
   Round current_, next_;
 };
 
-// `kAnyTypes`: whether an operand may be e5m2, and the weights have channel scales.
-template <bool kAnyTypes>
 struct WeightsFp8 : Fp8Factors {
   static constexpr bool kMayBeTall = false;
   static constexpr int kRowUnits = 7, kRowGrain = kRowUnit;
@@ -73,9 +71,7 @@ struct WeightsFp8 : Fp8Factors {
 
   PanelChannelScales channel_scales;
 
-  explicit WeightsFp8(const Product& product) : Fp8Factors(product), channel_scales(product) {
-    require(kAnyTypes || !(w_is_e5m2 || x_is_e5m2), "this product takes no e5m2");
-  }
+  explicit WeightsFp8(const Product& product) : Fp8Factors(product), channel_scales(product) {}
 
   // A consumer's scales: its panels lie in one block.
   // Vector `4 * i + j` has those of the four rows from `16 * i` on whose sums lane `j` holds.
@@ -107,15 +103,13 @@ struct WeightsFp8 : Fp8Factors {
     using E5m2 = cutlass::float_e5m2_t;
     CUTLASS_PRAGMA_UNROLL
     for (float& sum : sums) sum = 0;
-    if constexpr (kAnyTypes) {
-      // To keep the code small, these multiply the full height. What they find past the tile's rows is not stored.
-      if (w_is_e5m2 && x_is_e5m2) return loop<E5m2, E5m2, kMaxHeight>(tile.steps(), consumer, stages, sums);
-      if (w_is_e5m2) return loop<E5m2, E4m3, kMaxHeight>(tile.steps(), consumer, stages, sums);
-      if (x_is_e5m2) return loop<E4m3, E5m2, kMaxHeight>(tile.steps(), consumer, stages, sums);
-    }
+    // To keep the code small, these multiply the full height. What they find past the tile's rows is not stored.
+    if (w_is_e5m2 && x_is_e5m2) return loop<E5m2, E5m2, kMaxHeight>(tile.steps(), consumer, stages, sums);
+    if (w_is_e5m2) return loop<E5m2, E4m3, kMaxHeight>(tile.steps(), consumer, stages, sums);
+    if (x_is_e5m2) return loop<E4m3, E5m2, kMaxHeight>(tile.steps(), consumer, stages, sums);
     with_height<kRowUnits>(tile,
                            [&]<int kHeight>() { loop<E4m3, E4m3, kHeight>(tile.steps(), consumer, stages, sums); });
-    if constexpr (kAnyTypes) channel_scales.apply(tile, consumer, sums);
+    channel_scales.apply(tile, consumer, sums);
   }
 
  private:

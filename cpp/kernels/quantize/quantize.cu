@@ -6,7 +6,7 @@
 
 #include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
-#include "kernels/quantize/rounding.cuh"
+#include "kernels/quantize/eights.cuh"
 
 namespace jax_cutlass {
 namespace {

@@ -4,8 +4,8 @@
 #include <climits>
 
 #include "kernels/common/contract.h"
+#include "kernels/quantize/eights.cuh"
 #include "kernels/quantize/quantize.h"
-#include "kernels/quantize/rounding.cuh"
 
 namespace jax_cutlass {
 namespace {

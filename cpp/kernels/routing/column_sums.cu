@@ -47,7 +47,7 @@ CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end,
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const unsigned row = first + i * kRowsPerPass;
-      sources[i] = row >= end ? -1 : params.index ? params.index[row] : row;
+      sources[i] = row >= end ? -1 : params.index ? params.index[row] : int(row);
     }
     uint4 terms[kBatch] = {};
     float weights[kBatch] = {};

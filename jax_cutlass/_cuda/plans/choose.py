@@ -39,6 +39,11 @@ def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan:
     return next(family for family in _in_order(sizes, gpu) if family.takes(sizes, gpu)).plan(sizes, gpu)
 
 
+def rounds_x(rows: int, groups: int) -> bool:
+    """Whether an FP8 weight's product would round so many rows, whatever its other sizes."""
+    return rows > MAX_MEAN_ROWS * groups
+
+
 def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a product of equal groups, which XLA has a dense or batched dot for, is faster here."""
     if gpu.outruns_mma_sync:

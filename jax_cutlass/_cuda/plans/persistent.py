@@ -40,8 +40,12 @@ class PersistentPlan(Plan):
     def scratch(self) -> dict[str, ShapeDtypeStruct]:
         return {"counter": ShapeDtypeStruct((1,), jnp.int32)} if self.dynamic else {}
 
+    @property
+    def rounds(self) -> bool:
+        return self.unswapped
+
     def row_dot_parts(self, n: int) -> int:
-        """The kernel leaves a partial row dot for each of the 4 warps that share 128 columns."""
+        """The kernel leaves a partial row dot for each of the 4 warps, or lanes, that share 128 columns."""
         return _ROW_DOT_WARPS * ceil_div(n, _ROW_DOT_COLUMNS)
 
     @property
@@ -73,7 +77,7 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         rows, depth = (_FP8_TILE_ROWS, 128) if sizes.w.is_fp8 else (TILE, 64)
         cost = _STEPS_PER_LAUNCH if sizes.is_quantized else _STEPS_PER_16_BIT_SPLIT
         splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost)
-    is_plain = sizes.role != "derivative" and not (scatters or sizes.has_c or sizes.has_float32_out)
+    is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
     return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped=is_plain and splits == 1 and sizes.w == FP8)
 
 

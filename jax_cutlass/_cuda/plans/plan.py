@@ -35,6 +35,11 @@ class Plan(abc.ABC):
         return False
 
     @property
+    def rounds(self) -> bool:
+        """Whether an activation, or its derivative, can leave its result in FP8."""
+        return False
+
+    @property
     @abc.abstractmethod
     def attributes(self) -> dict[str, int]:
         """The fields of the family's `Plan` in C++."""
