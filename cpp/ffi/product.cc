@@ -20,6 +20,7 @@ std::optional<Activation> read_activation(Arguments& a) {
 persistent::Plan read_persistent_plan(Arguments& a) {
   return {.layout = a.flag("wide") ? persistent::TileLayout::kWide : persistent::TileLayout::kTall,
           .unswapped = a.flag("unswapped"),
+          .lead = a.integer_or("lead", 0),
           .counter = a.optional_result("counter"),
           .written = a.optional_result("written")};
 }

@@ -26,6 +26,7 @@ struct KernelParams {
   Epilogue epilogue;
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
+  int lead;
 };
 
 template <class Epilogue>
@@ -69,6 +70,7 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
       CUTLASS_PRAGMA_UNROLL
       for (float& sum : sums) sum = 0;
     } else {
+      context.stages.stagger.lead = params.epilogue.is_idle(tile, kConsumers - 1) ? 0 : params.lead;
       params.loader.template multiply<Element>(tile, consumer, context.stages, sums);
     }
     epilogue.finish(tile, sums, has_input(tile), context);
@@ -113,6 +115,8 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   require(max_tiles <= INT_MAX, "the product has more than 2**31 tiles: split it");
   if (max_tiles == 0) return;
 
+  require(plan.lead >= 0 && plan.lead <= kStages, "a consumer can lead by at most the ring of stages");
+  params.lead = plan.lead;
   params.counter = plan.counter.as<unsigned>();
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");

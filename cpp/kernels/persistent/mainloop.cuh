@@ -29,17 +29,28 @@ struct Mainloop {
 
   // `tile` has at least one slice.
   static CUTLASS_DEVICE void run(const Block& tile, int consumer, StageReader& stages, Accumulators& sums) {
-    with_height<kMaxRowUnits>(tile, [&]<int kHeight>() { loop<kHeight>(tile.slices, consumer, stages, sums); });
+    with_height<kMaxRowUnits>(tile, [&]<int kHeight>() {
+      // A product's tall tiles leave out half a unit if they can. Short ones wait for their weights anyway.
+      if constexpr (constexpr int kLess = kHeight - Block::kHeightPerUnit / 2;
+                    kRowsKMajor && 2 * kLess > Block::kMaxHeight) {
+        if (tile.share() == kLess) return loop<kLess>(tile.slices, consumer, stages, sums);
+      }
+      loop<kHeight>(tile.slices, consumer, stages, sums);
+    });
   }
 
  private:
   template <int kHeight>
   static CUTLASS_DEVICE void loop(int slices, int consumer, StageReader& stages, Accumulators& sums) {
     const int whole_steps = slices / kSlicesPerStep;
-    if (whole_steps > 0) {
+    const bool staggers = stages.stagger.suits(whole_steps);
+    int step = 0, end = whole_steps - (staggers && consumer > 0 ? stages.stagger.lead : 0);
+    CUTLASS_PRAGMA_NO_UNROLL
+    while (step < whole_steps) {
+      const int first = step;
       pin_panels<kHeight>(sums);
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int step = 0; step < whole_steps; ++step) {
+      do {
         const uint32_t stage = ptx::shared_address(stages.wait());
         cute::warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
@@ -49,9 +60,13 @@ struct Mainloop {
         cute::warpgroup_commit_batch();
         // This step stays in flight, so that the tensor cores have work while the next one is waited for.
         cute::warpgroup_wait<1>();
-        stages.release(1, step > 0);
-      }
+        stages.release(1, step > first);
+      } while (++step < end);
+      if (staggers && consumer == 0 && lane() == 0) stages.shared.leader_done.arrive();
+      __syncwarp();
       drain<kHeight>(stages, sums);
+      if (step < whole_steps) stages.shared.leader_done.wait(stages.stagger.count++);
+      end = whole_steps;
     }
     if (const int last_slices = slices % kSlicesPerStep) {
       const uint32_t stage = ptx::shared_address(stages.wait());

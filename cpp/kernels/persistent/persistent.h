@@ -14,6 +14,7 @@ enum class TileLayout : int {
 struct Plan {
   TileLayout layout;
   bool unswapped;  // For FP8 with few options: whether rows take the M side of wgmma
+  int lead;        // For 16-bit weights: the steps by which one consumer ends a tile before the other
   Tensor counter;  // Optional int32 scratch. With it, clusters claim tiles as they go instead of taking turns.
   Tensor written;  // For a unique scatter: scratch of a byte for each row of the result
 };

@@ -27,6 +27,7 @@ struct SharedStorage {
   Tile tiles[kTileSlots];
   Barrier tile_full[kTileSlots], tile_empty[kTileSlots];  // Only the first block's `tile_empty` is used.
   Barrier stage_full[kStages], stage_empty[kStages];
+  Barrier leader_done;  // See `Stagger`.
   alignas(8) float panel_scales[kStages][4];
   uint2 row_maxima[kConsumers][32];  // For `RoundedRows`
 
@@ -36,6 +37,7 @@ struct SharedStorage {
     for (Barrier& barrier : tile_empty) barrier.init(kClusterSize * (kLoaderWarps + kConsumerWarps));
     for (Barrier& barrier : stage_full) barrier.init(1 + (loader_copies ? 32 * kCopyWarps : 0));
     for (Barrier& barrier : stage_empty) barrier.init(kClusterSize * kConsumerWarps);
+    leader_done.init(kWarpsPerWarpgroup);
     cutlass::arch::fence_barrier_init();
   }
 };
@@ -83,12 +85,23 @@ struct StageWriter {
   }
 };
 
+// Has the second consumer leave a tile's last steps until the first has begun all its own. Either keeps the tensor
+// cores busy alone, so each one's epilogue then hides behind the other's steps.
+struct Stagger {
+  int lead = 0;        // In steps, for this tile. Both consumers must agree on it.
+  uint32_t count = 0;  // Tiles that had one
+
+  // The ring then keeps the first consumer within one phase of the second.
+  CUTLASS_DEVICE bool suits(int steps) const { return lead > 0 && steps > kStages; }
+};
+
 // A consumer warp's place in the stage ring. It releases every stage after waiting for it.
 struct StageReader {
   SharedStorage& shared;
   bool copied;         // Whether `cp.async` writes what wgmma reads
   uint32_t count = 0;  // Stages waited for
   int held = -1;
+  Stagger stagger = {};
 
   CUTLASS_DEVICE uint8_t* wait() {
     const int slot = count % kStages;

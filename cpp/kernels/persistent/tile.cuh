@@ -1,7 +1,7 @@
 // The geometry of the persistent kernel.
 //
 // The output's columns lie on wgmma's M side and its rows on the N side, whose length is free. So a tile is only as
-// tall as the rows that its group has left, to a multiple of 32, and ragged groups waste little.
+// tall as the rows that its group has left, to a multiple of 32 or 16, and ragged groups waste little.
 #pragma once
 
 #include "kernels/arch/warpgroup.cuh"
@@ -54,10 +54,11 @@ struct BlockTile : Tile {
 
   int rank;  // Of this block in its cluster
 
-  // The rows that this block multiplies, and how many of them belong to the tile.
+  // The rows that this block loads, the fewest that it may multiply, and how many of those belong to the tile.
   CUTLASS_DEVICE int height() const { return row_units() * kHeightPerUnit; }
-  CUTLASS_DEVICE int own_first_row() const { return first_row + (kWide ? rank * height() : 0); }
-  CUTLASS_DEVICE int own_rows() const { return kWide ? min(max(rows - rank * height(), 0), height()) : rows; }
+  CUTLASS_DEVICE int share() const { return unsigned(rows + kRowUnit / 2 - 1) / (kRowUnit / 2) * (kHeightPerUnit / 2); }
+  CUTLASS_DEVICE int own_first_row() const { return first_row + (kWide ? rank * share() : 0); }
+  CUTLASS_DEVICE int own_rows() const { return kWide ? min(max(rows - rank * share(), 0), share()) : rows; }
 
   // Where a column panel starts. Tall blocks alternate, so that both save time on a tile that the last column cuts.
   CUTLASS_DEVICE int column(int panel) const { return first_column + kPanel * (kWide ? panel : 2 * panel + rank); }

@@ -8,7 +8,7 @@ namespace jax_cutlass::persistent {
 
 struct Weights16 {
   static constexpr bool kMayBeTall = true;
-  static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
+  static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit / 2;
 
   CUtensorMap boxes[2];
   bool gated;  // Whether the second weight is the up half, which fills the odd panels

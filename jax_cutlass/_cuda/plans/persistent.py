@@ -17,6 +17,7 @@ TILE = 256
 _FEW_TILES = 66  # One for each cluster of an H100.
 _FP8_TILE_ROWS = 224
 _FEWEST_STEPS = 8
+_LEAD = 3
 # What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
 _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
@@ -32,6 +33,8 @@ class PersistentPlan(Plan):
     splits: int = 1
     unswapped: bool = False
     """Whether an FP8 product's rows take the M side of wgmma."""
+    lead: int = 0
+    """The steps by which one consumer ends a tile of 16-bit weights before the other, so that their epilogues hide."""
 
     family = "persistent"
     multiple = ALIGNMENT
@@ -50,7 +53,7 @@ class PersistentPlan(Plan):
 
     @property
     def attributes(self) -> dict[str, int]:
-        return {"wide": self.wide, "unswapped": self.unswapped}
+        return {"wide": self.wide, "unswapped": self.unswapped, "lead": self.lead}
 
     def __str__(self) -> str:
         if self.format.is_fp8:
@@ -68,7 +71,7 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         tiles = sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE)
         splits = _count_splits(tiles, int(sizes.mean_rows) // 64, _STEPS_PER_ROW_SPLIT)
         # The operand that is gathered is the one that a cluster's blocks do not share.
-        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _FEW_TILES, splits=splits)
+        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _FEW_TILES, splits=splits, lead=_LEAD)
     # Gathered rows cannot be multicast, and a thread of a gated activation uses both halves.
     wide = sizes.gathers or sizes.role != "linear" or sizes.w.is_fp8
     dynamic, scatters = _count_tiles(sizes, TILE) > _FEW_TILES, sizes.scatter_rows is not None
@@ -78,7 +81,8 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         cost = _STEPS_PER_LAUNCH if sizes.is_quantized else _STEPS_PER_16_BIT_SPLIT
         splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost)
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
-    return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped=is_plain and splits == 1 and sizes.w == FP8)
+    unswapped = is_plain and splits == 1 and sizes.w == FP8
+    return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped, _LEAD if sizes.w == FLOAT else 0)
 
 
 def has_few_tiles(sizes: Sizes) -> bool:
