@@ -10,7 +10,7 @@ namespace jax_cutlass::persistent {
 
 struct GradientLoader {
   using Tiles = DepthGroupTiles;
-  static constexpr bool kMayBeTall = true;
+  static constexpr bool kMayBeTall = true, kHasSpareRegisters = true;
 
   RaggedLoad<kPanel> a_boxes, b_boxes;
   IndexedRows a, b;
@@ -18,10 +18,10 @@ struct GradientLoader {
   CUTLASS_DEVICE bool gathers() const { return a.index || b.index; }
   CUTLASS_DEVICE bool copies() const { return gathers(); }
 
-  template <class Element, TileLayout kLayout>
-  CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,
-                               Accumulators& sums) const {
-    Mainloop<Element, kLayout, false, false>::run(tile, consumer, stages, sums);
+  template <class Element, TileLayout kLayout, class Meanwhile>
+  CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages, Accumulators& sums,
+                               Meanwhile meanwhile) const {
+    Mainloop<Element, kLayout, false, false>::run(tile, consumer, stages, sums, meanwhile);
   }
 
   template <TileLayout kLayout>

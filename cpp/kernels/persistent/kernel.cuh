@@ -10,7 +10,7 @@
 
 #include "kernels/arch/device.h"
 #include "kernels/common/contract.h"
-#include "kernels/persistent/epilogue_io.cuh"
+#include "kernels/persistent/backlog.cuh"
 #include "kernels/persistent/scheduler.cuh"
 
 namespace jax_cutlass::persistent {
@@ -26,7 +26,7 @@ struct KernelParams {
   Epilogue epilogue;
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
-  int lead;
+  int lead, wait;
 };
 
 template <class Epilogue>
@@ -62,6 +62,8 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
   TileReader<kLayout> tiles{shared};
   ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
   const auto has_input = input_test(params.epilogue);
+  constexpr bool kDefers = Loader::kHasSpareRegisters && requires { requires Epilogue::kLeavesBacklog; };
+  [[maybe_unused]] Backlog<Element, kLayout> backlog;
   Accumulators sums = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
     typename Epilogue::template ForTile<Element, kLayout> epilogue(params.epilogue, tile, consumer);
@@ -71,10 +73,22 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
       for (float& sum : sums) sum = 0;
     } else {
       context.stages.stagger.lead = params.epilogue.is_idle(tile, kConsumers - 1) ? 0 : params.lead;
-      params.loader.template multiply<Element>(tile, consumer, context.stages, sums);
+      if constexpr (kDefers) {
+        params.loader.template multiply<Element>(tile, consumer, context.stages, sums, [&](int step) {
+          backlog.at_step(step, params.epilogue.output, context);
+        });
+      } else {
+        params.loader.template multiply<Element>(tile, consumer, context.stages, sums);
+      }
     }
-    epilogue.finish(tile, sums, has_input(tile), context);
+    if constexpr (kDefers) {
+      backlog.flush(params.epilogue.output, context);
+      backlog = epilogue.finish(tile, sums, has_input(tile), params.wait, context);
+    } else {
+      epilogue.finish(tile, sums, has_input(tile), context);
+    }
   }
+  if constexpr (kDefers) backlog.flush(params.epilogue.output, context);
   PieceWriter::drain();
 }
 
@@ -116,7 +130,9 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   if (max_tiles == 0) return;
 
   require(plan.lead >= 0 && plan.lead <= kStages, "a consumer can lead by at most the ring of stages");
+  require(plan.wait >= 0 && plan.halved >= 0, "a plan's counts cannot be negative");
   params.lead = plan.lead;
+  params.wait = plan.wait;
   params.counter = plan.counter.as<unsigned>();
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");

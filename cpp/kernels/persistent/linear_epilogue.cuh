@@ -1,7 +1,7 @@
 // `alpha * row_scale * (sums + bias) + beta * c`, in 16 bits or float32.
 #pragma once
 
-#include "kernels/persistent/epilogue_io.cuh"
+#include "kernels/persistent/backlog.cuh"
 #include "kernels/persistent/row_copy.cuh"
 
 namespace jax_cutlass::persistent {
@@ -15,6 +15,8 @@ struct LinearEpilogue {
   IndexedRows x;  // For the rows that its index drops
   int columns;
   bool out_is_float32;
+
+  static constexpr bool kLeavesBacklog = true;
 
   // With `beta == 0`, `c` is not read: it may hold NaN.
   CUTLASS_DEVICE bool has_input() const { return input.parts > 0 && value_or(beta, 1.f) != 0; }
@@ -62,6 +64,23 @@ struct LinearEpilogue {
       } else {
         write_16_bits(tile, sums, false, false, context);
       }
+    }
+
+    // The same, but plain 16-bit results are left to a backlog if it may `wait`.
+    CUTLASS_DEVICE Backlog<Element, kLayout> finish(const Block& tile, const Accumulators& sums, bool has_input,
+                                                    int wait, ConsumerContext& context) {
+      if (wait == 0 || has_input || params_.out_is_float32 || params_.scatter.index) {
+        finish(tile, sums, has_input, context);
+        return {};
+      }
+      if (!uniform(share_factors(tile, context))) {
+        return {tile, wait, context, [&](int index) { return Patch::of<kLayout>(sums, index); }};
+      }
+      return {tile, wait, context, [&](int index) {
+                Patch patch = Patch::of<kLayout>(sums, index);
+                scale(patch, index, context);
+                return patch;
+              }};
     }
 
    private:

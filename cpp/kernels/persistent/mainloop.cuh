@@ -20,6 +20,10 @@ CUTLASS_DEVICE void with_height(const BlockTile<kLayout>& tile, Function functio
   function.template operator()<kMostUnits * BlockTile<kLayout>::kHeightPerUnit>();
 }
 
+struct DoNothing {
+  CUTLASS_DEVICE void operator()(int) const {}
+};
+
 // The main loop for 16-bit operands.
 template <class Element, TileLayout kLayout, bool kColumnsKMajor, bool kRowsKMajor>
 struct Mainloop {
@@ -27,21 +31,24 @@ struct Mainloop {
   using Columns = OperandDescriptor<kColumnsKMajor>;
   using Rows = OperandDescriptor<kRowsKMajor>;
 
-  // `tile` has at least one slice.
-  static CUTLASS_DEVICE void run(const Block& tile, int consumer, StageReader& stages, Accumulators& sums) {
+  // `tile` has at least one slice. `meanwhile(step)` is called for each whole step, while that is in flight.
+  template <class Meanwhile>
+  static CUTLASS_DEVICE void run(const Block& tile, int consumer, StageReader& stages, Accumulators& sums,
+                                 Meanwhile meanwhile) {
     with_height<kMaxRowUnits>(tile, [&]<int kHeight>() {
       // A product's tall tiles leave out half a unit if they can. Short ones wait for their weights anyway.
       if constexpr (constexpr int kLess = kHeight - Block::kHeightPerUnit / 2;
                     kRowsKMajor && 2 * kLess > Block::kMaxHeight) {
-        if (tile.share() == kLess) return loop<kLess>(tile.slices, consumer, stages, sums);
+        if (tile.share() == kLess) return loop<kLess>(tile.slices, consumer, stages, sums, meanwhile);
       }
-      loop<kHeight>(tile.slices, consumer, stages, sums);
+      loop<kHeight>(tile.slices, consumer, stages, sums, meanwhile);
     });
   }
 
  private:
-  template <int kHeight>
-  static CUTLASS_DEVICE void loop(int slices, int consumer, StageReader& stages, Accumulators& sums) {
+  template <int kHeight, class Meanwhile>
+  static CUTLASS_DEVICE void loop(int slices, int consumer, StageReader& stages, Accumulators& sums,
+                                  Meanwhile meanwhile) {
     const int whole_steps = slices / kSlicesPerStep;
     const bool staggers = stages.stagger.suits(whole_steps);
     int step = 0, end = whole_steps - (staggers && consumer > 0 ? stages.stagger.lead : 0);
@@ -61,6 +68,7 @@ struct Mainloop {
         // This step stays in flight, so that the tensor cores have work while the next one is waited for.
         cute::warpgroup_wait<1>();
         stages.release(1, step > first);
+        meanwhile(step);
       } while (++step < end);
       if (staggers && consumer == 0 && lane() == 0) stages.shared.leader_done.arrive();
       __syncwarp();

@@ -26,6 +26,7 @@ template <class Weights>
 struct ProductLoader {
   using Tiles = RowGroupTiles<Weights::kRowGrain>;
   static constexpr bool kMayBeTall = Weights::kMayBeTall, kNeedsBFloat16 = NeedsBFloat16<Weights>;
+  static constexpr bool kHasSpareRegisters = requires { requires Weights::kHasSpareRegisters; };
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
   CUtensorMap x_boxes[Weights::kRowUnits];
@@ -55,6 +56,7 @@ struct ProductLoader {
             .slices = x.rows > 0 ? slices : 0,
             .splits = 1,
             .split_steps = ceil_div(slices, kSlicesPerStep),
+            .halved = plan.halved,
             .covers_all_rows = !product.skips_tail};
   }
 
@@ -76,10 +78,10 @@ struct ProductLoader {
     }
   }
 
-  template <class Element, TileLayout kLayout>
-  CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,
-                               Accumulators& sums) const {
-    weights.template multiply<Element>(tile, consumer, stages, sums);
+  template <class Element, TileLayout kLayout, class... Meanwhile>
+  CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages, Accumulators& sums,
+                               Meanwhile... meanwhile) const {
+    weights.template multiply<Element>(tile, consumer, stages, sums, meanwhile...);
   }
 
  private:

@@ -23,7 +23,8 @@ void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const DepthGroupTiles::Params tiles{.groups = Groups::of(gradient),
                                       .rows = out.rows,
                                       .row_tiles = ceil_div(out.rows, kTileSide),
-                                      .column_tiles = ceil_div(out.columns, kTileSide)};
+                                      .column_tiles = ceil_div(out.columns, kTileSide),
+                                      .across = plan.across};
   launch_kernel(stream, gradient.a.dtype, plan, KernelParams<GradientLoader, LinearEpilogue>{loader, epilogue, tiles});
 }
 

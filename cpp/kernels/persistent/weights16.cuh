@@ -7,7 +7,7 @@
 namespace jax_cutlass::persistent {
 
 struct Weights16 {
-  static constexpr bool kMayBeTall = true;
+  static constexpr bool kMayBeTall = true, kHasSpareRegisters = true;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit / 2;
 
   CUtensorMap boxes[2];
@@ -59,13 +59,13 @@ struct Weights16 {
     const int part_;
   };
 
-  template <class Element, TileLayout kLayout>
-  CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,
-                               Accumulators& sums) const {
+  template <class Element, TileLayout kLayout, class Meanwhile = DoNothing>
+  CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages, Accumulators& sums,
+                               Meanwhile meanwhile = {}) const {
     if (k_major) {
-      Mainloop<Element, kLayout, true, true>::run(tile, consumer, stages, sums);
+      Mainloop<Element, kLayout, true, true>::run(tile, consumer, stages, sums, meanwhile);
     } else {
-      Mainloop<Element, kLayout, false, true>::run(tile, consumer, stages, sums);
+      Mainloop<Element, kLayout, false, true>::run(tile, consumer, stages, sums, meanwhile);
     }
   }
 };

@@ -35,6 +35,12 @@ class PersistentPlan(Plan):
     """Whether an FP8 product's rows take the M side of wgmma."""
     lead: int = 0
     """The steps by which one consumer ends a tile of 16-bit weights before the other, so that their epilogues hide."""
+    wait: int = 0
+    """The step of the next tile at which a tile's last 16-bit results leave, or 0 for at once."""
+    halved: int = 0
+    """How many of a product's last tiles are cut in two, so that the clusters end together."""
+    across: bool = False
+    """Whether a weight gradient's tiles go across a band of columns, rather than down one of rows."""
 
     family = "persistent"
     multiple = ALIGNMENT
@@ -53,7 +59,7 @@ class PersistentPlan(Plan):
 
     @property
     def attributes(self) -> dict[str, int]:
-        return {"wide": self.wide, "unswapped": self.unswapped, "lead": self.lead}
+        return {name: getattr(self, name) for name in ("wide", "unswapped", "lead", "wait", "halved", "across")}
 
     def __str__(self) -> str:
         if self.format.is_fp8:
