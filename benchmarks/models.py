@@ -45,11 +45,14 @@ ROUTINGS = "even", "skewed", "all the same", "mostly masked"
 
 @functools.cache
 def routed(model: Model, routing: str) -> np.ndarray:
-    """Ids for one of `ROUTINGS`. The last is what one of 16 shards sees: the others' experts are -1."""
+    """Ids for one of `ROUTINGS`. The last is what one of 16 shards sees: the others' experts are -1.
+
+    More tokens only add to the ids of fewer, so that they never have less to do.
+    """
     rng = np.random.default_rng(0)
     experts = model.experts * (16 if routing == "mostly masked" else 1)
-    noise = rng.random((1 if routing == "all the same" else model.tokens, experts), np.float32)
     popularity = rng.lognormal(sigma=2, size=experts) if routing == "skewed" else 1
+    noise = rng.random((1 if routing == "all the same" else model.tokens, experts), np.float32)
     ids = np.argpartition(-np.log1p(-noise) / popularity, model.top_k - 1)[:, : model.top_k]
     ids = np.broadcast_to(np.where(ids < model.experts, ids, -1), (model.tokens, model.top_k)).astype(np.int32, "C")
     ids[0, 0] = ids[0, 0] if ids.max() >= 0 else 0  # A layer with nothing to do has no roofline.
