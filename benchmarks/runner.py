@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from benchmarks.ratios import rate
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = ("jax-cutlass", "jax", "torch", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax", "vllm")
+PACKAGES = "jax-cutlass", "jax", "torch", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax", "vllm"
 ATTEMPTS = 2  # A worker that dies is started once more, without the trial that it died in.
 WORKER_ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share the card,
@@ -56,6 +57,7 @@ class Run:
         self._trials, self._job, self._output, self._show_kernels = trials, job, output, show_kernels
         self._start = time.monotonic()
         self._failures_shown: set[str] = set()
+        self._uncompiled = set(trials)
         self.record: dict[str, Any] = {
             "date": datetime.date.today().isoformat(),
             "device": None,
@@ -85,10 +87,11 @@ class Run:
         pending = {index: self._blank_result(index) for index in indices}
         async with slots:
             for _ in range(ATTEMPTS):
-                if pending:
+                if pending and not self._job.too_late:
                     await self._run_worker(pending)
+        reason = "no worker starts after --compile-limit" if self._job.too_late else "its worker kept dying"
         for result in pending.values():
-            self._finish(result | {"failure": "not run: its worker kept dying"})
+            self._finish(result | {"failure": f"not run: {reason}"})
 
     async def _run_worker(self, pending: dict[int, dict[str, Any]]) -> None:
         """Removes from `pending` the trials that the worker finishes, or dies in."""
@@ -128,11 +131,20 @@ class Run:
             message = json.loads(line)
             current = message.pop("trial", current)
             self.record["device"] = message.pop("device", self.record["device"])
-            if message.pop("done", False):
+            if message.pop("compiled", False):
+                self._note_compiled(pending)
+            elif message.pop("done", False):
                 self._finish(pending.pop(current) | message)
             elif message:
                 pending[current] |= message
         return current
+
+    def _note_compiled(self, indices: Iterable[int]) -> None:
+        """Says when the compiling, during which nothing is timed, is over."""
+        if self._uncompiled:
+            self._uncompiled.difference_update(indices)
+            if not self._uncompiled:
+                print(f"Compiled in {time.monotonic() - self._start:.0f} s", flush=True)
 
     def _blank_result(self, index: int) -> dict[str, Any]:
         case, contender = self._trials[index]
@@ -140,6 +152,7 @@ class Run:
         return {"index": index, **facts, "contender": contender.name}
 
     def _finish(self, result: dict[str, Any]) -> None:
+        self._note_compiled([result["index"]])
         details = result.pop("details", "").strip()
         print(f"{time.monotonic() - self._start:3.0f}s {describe(result)}")
         if details and result["failure"] not in self._failures_shown:

@@ -21,6 +21,7 @@ from benchmarks import suites, timing
 from benchmarks.case import Case
 
 COMPILE_SECONDS, MEASURE_SECONDS = 200, 40  # after which a step counts as hung; a peer tunes itself in the second
+GRACE_SECONDS = 25  # for what is still compiling at --compile-limit, since every other worker waits for it
 BURSTS, SECONDARY_BURSTS = 5, 2  # for the clock that the case's ratios use, and for the other
 SUSTAINED_BURSTS = 3
 
@@ -35,6 +36,16 @@ class Job:
     profile: bool
     sustained: list[int]  # the trials that are also timed at the power limit
     compile_by: float | None  # the `time.time()` after which no trial is begun
+
+    @property
+    def too_late(self) -> bool:
+        return self.compile_by is not None and time.time() > self.compile_by
+
+    @property
+    def seconds_to_compile(self) -> float:
+        if self.compile_by is None:
+            return COMPILE_SECONDS
+        return min(COMPILE_SECONDS, max(1, self.compile_by + GRACE_SECONDS - time.time()))
 
 
 class WrongResult(Exception):
@@ -63,7 +74,7 @@ def measure(case: Case, trial: Any, profile: bool, sustained: bool, send: Send) 
 def work(job: Job, send: Send) -> None:
     lock = os.open(job.lock, os.O_RDWR | os.O_CREAT, 0o600)  # released by the process's end, whatever ends it
     fcntl.flock(lock, fcntl.LOCK_SH)
-    faulthandler.dump_traceback_later(COMPILE_SECONDS, exit=True)
+    faulthandler.dump_traceback_later(job.seconds_to_compile, exit=True)
     everything = suites.trials(job.tiny)
     backend = importlib.import_module(f"benchmarks.backends.{everything[job.trials[0]][1].framework}")
     device = backend.device()
@@ -89,13 +100,14 @@ def work(job: Job, send: Send) -> None:
 
     for index in job.trials:
         case, contender = everything[index]
-        with step(index, COMPILE_SECONDS):
-            if job.compile_by and time.time() > job.compile_by:
+        with step(index, job.seconds_to_compile):
+            if job.too_late:
                 raise TimeoutError("--compile-limit passed before its turn came")
             trials[index] = backend.Trial(case, contender.function(case.op))
     for index in list(trials):
-        with step(index, COMPILE_SECONDS):
+        with step(index, job.seconds_to_compile):
             trials[index].finish_compiling()
+    send(compiled=True)
 
     fcntl.flock(lock, fcntl.LOCK_EX)
     for index in list(trials):

@@ -58,6 +58,9 @@ def _convert(experts, **samples):
         values[name] = layer.weight_schema.dequant_tensors(tensors).to(w.dtype).mT
         layer.transform()
         layers.append(layer)
+    del tensors
+    torch.cuda.empty_cache()  # Quantizing took gigabytes, and other workers are doing the same.
+    for layer in layers:
         ahead = json.dumps([(0, 2**30, _tuning(layer, rows, "indexed")) for rows in experts.row_counts])
         with contextlib.suppress(Exception):  # Compiled side by side. One that fails does so again, in its own case.
             HummingKernel.prepare_kernels(layer.humming_config.to_str(), json.dumps({"gemm_type": "indexed"}), ahead)
