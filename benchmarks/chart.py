@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import OURS
-from benchmarks.ratios import Table
+from benchmarks.ratios import Table, occasion
 from benchmarks.roofline import Cell
 
 AHEAD, BEHIND = "#2b6cb0", "#c05621"
@@ -35,10 +35,15 @@ def draw(tables: list[Table], path: Path) -> None:
 
 def draw_overview(tables: list[Table], path: Path) -> None:
     """A bar for each comparison's geometric mean, with a mark at its worst case."""
-    figure = Figure(figsize=(9, 0.24 * len(tables) + 0.9), layout="constrained")
+    figure = Figure(figsize=(10, 0.24 * len(tables) + 0.9), layout="constrained")
     axes = figure.subplots()
     _bars(axes, [table.comparison.title for table in tables], [table.mean for table in tables])
     axes.plot([table.lowest for table in tables], range(len(tables)), "k|", markersize=9)
+    if len(set(occasions := [occasion(table.run) for table in tables])) > 1:
+        for y, text in enumerate(occasions):
+            axes.text(
+                axes.get_xlim()[1], y, text.removeprefix("NVIDIA "), ha="right", va="center", fontsize=6, alpha=0.6
+            )
     figure.supxlabel(
         f"{_caption(tables)}.\nBy the wall clock. Bars are geometric means, and marks the worst cases.", fontsize=9
     )
@@ -81,7 +86,7 @@ def _bars(axes: Axes, labels: list[str], values: list[float]) -> None:
 
 
 def _caption(tables: list[Table]) -> str:
-    devices = ", ".join(dict.fromkeys(table.run["device"] for table in tables))
+    devices = " and ".join(dict.fromkeys(table.run["device"] for table in tables))
     return f"Their cost over ours on {devices}; beyond 1, jax_cutlass is ahead"
 
 

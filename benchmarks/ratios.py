@@ -59,6 +59,10 @@ class Table:
         return f"{self.comparison.title}: {len(self.rows)} cases{failed}, {mean}, {lowest}{self.at_the_power_limit}"
 
 
+def occasion(run: Record) -> str:
+    return f"{run['device']}, {run['date']}"
+
+
 def rate(result: Result, us: float) -> str:
     """That of whichever is nearer its limit. An H100 does about 256 operations in the time that it reads a byte."""
     moved, flops = result["bytes"], result["flops"]

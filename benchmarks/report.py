@@ -7,8 +7,10 @@ It fills in what lies between `<!-- results: KIND SUITE... -->` and `<!-- /resul
 """
 
 import argparse
+import itertools
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import ratios, roofline
@@ -29,11 +31,11 @@ def _markdown(header: list[str], rows: list[list[str]], text_columns: int) -> st
 
 
 def _provenance(runs: list[Record]) -> str:
-    def describe(run: Record) -> str:
-        versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
-        return f"Measured on {run['device']}, {run['date']}, with {versions}."
-
-    return " ".join(dict.fromkeys(map(describe, runs)))
+    """A sentence for each card and day, whose runs may each have had other peers installed."""
+    packages = defaultdict(list)
+    for run in runs:
+        packages[ratios.occasion(run)] += [f"{package} {version}" for package, version in run["versions"].items()]
+    return " ".join(f"Measured on {when}, with {', '.join(dict.fromkeys(what))}." for when, what in packages.items())
 
 
 def _details(table: Table) -> str:
@@ -70,10 +72,12 @@ def _summary(tables: list[Table]) -> str:
 
 
 def _sourced(parts: list[tuple[str, Record]]) -> str:
-    """Says where the parts were measured: once if that is one place, and otherwise under each."""
-    if len({_provenance([run]) for _, run in parts}) == 1:
-        return "\n\n".join([*(text for text, _ in parts), _provenance([parts[0][1]])])
-    return "\n\n".join(f"{text}\n\n{_provenance([run])}" for text, run in parts)
+    """Says where the parts were measured, under each stretch of them that comes from one card and day."""
+    paragraphs: list[str] = []
+    for _, stretch in itertools.groupby(parts, key=lambda part: ratios.occasion(part[1])):
+        texts, runs = zip(*stretch, strict=True)
+        paragraphs += [*texts, _provenance(list(runs))]
+    return "\n\n".join(paragraphs)
 
 
 def _times(runs: list[Record], suite: str) -> str | None:

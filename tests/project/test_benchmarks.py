@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import jax
@@ -13,7 +14,7 @@ import pytest
 from paths import ROOT
 
 import jax_cutlass as jc
-from benchmarks import models, ratios, report, roofline, suites, timing
+from benchmarks import models, ratios, report, roofline, suites, timing, worker
 from benchmarks.backends.jax import Trial
 from benchmarks.case import COLD_BYTES
 from benchmarks.contenders import OURS, ours_blocks, ours_serving
@@ -42,6 +43,7 @@ def run_benchmarks(folder, *options):
 def test_a_tiny_run_checks_and_times_everything_of_ours(tmp_path):
     process, run = run_benchmarks(tmp_path, "--tiny", "--contender", OURS.name, "--variant", "^(?!down)")
     assert process.returncode == 0, process.stdout
+    assert process.stdout.splitlines()[1].startswith("Compiled in")
     assert {result["suite"] for result in run["results"]} == {case.suite for case, _ in suites.trials(tiny=True)}
     for result in run["results"]:
         rounded = result["suite"] in ("fp8", "int4", "fp4") or result["variant"] == "fp8"
@@ -61,6 +63,18 @@ def test_a_peer_that_is_wrong_or_dies_costs_only_its_own_results(tmp_path):
     assert failures["lax.ragged_dot", "up"] is None
     assert failures["Tokamax Triton", "up"].startswith("WrongResult")
     assert "status 3" in failures["Tokamax Triton", "forward"]
+
+
+def test_what_is_not_compiled_in_time_is_recorded_as_failed(tmp_path):
+    process, run = run_benchmarks(tmp_path, "--tiny", "--contender=lax", "--compile-limit=0")
+    assert process.returncode == 1
+    assert {result["failure"] for result in run["results"]} == {"not run: no worker starts after --compile-limit"}
+
+
+@pytest.mark.parametrize("now, seconds", [(0, worker.COMPILE_SECONDS), (1000, worker.GRACE_SECONDS), (2000, 1)])
+def test_a_compilation_that_hangs_is_given_up_soon_after_the_limit(monkeypatch, now, seconds):
+    monkeypatch.setattr(worker, "time", SimpleNamespace(time=lambda: now))
+    assert worker.Job([], "", True, False, [], compile_by=1000).seconds_to_compile == seconds
 
 
 def test_real_shapes_are_refused_without_a_gpu(tmp_path):
@@ -113,6 +127,12 @@ def test_served_calls_keep_their_routing_and_cycle_through_more_than_l2_holds(to
         np.testing.assert_array_equal(moved < 0, ids < 0)
         np.testing.assert_array_equal(moved.reshape(-1, 1) == moved.ravel(), ids.reshape(-1, 1) == ids.ravel())
     assert experts.bytes_read(calls) >= COLD_BYTES / 3
+
+
+@pytest.mark.parametrize("routing", models.ROUTINGS)
+def test_more_tokens_only_add_to_a_routing(routing):
+    fewer, more = (models.routed(models.MODELS["qwen3-30b-a3b"]._replace(tokens=t), routing) for t in (16, 64))
+    np.testing.assert_array_equal(more[:16], fewer)
 
 
 def test_a_kernel_that_a_call_uses_twice_is_listed_twice():
@@ -174,6 +194,26 @@ def test_a_newer_run_replaces_an_older_one_unless_it_has_few_of_its_cases():
         [run("2026-02-01", "abc", 90), run("2026-01-01", "abcd", 200), run("2026-03-01", "a", 300)]
     )
     assert table.mean == pytest.approx(0.9)
+
+
+def test_each_table_and_bar_says_which_card_and_day_it_is_from(tmp_path):
+    def run(variant, date, versions):
+        made = made_up_run(("a", OURS.name, 100, 100), ("a", "Humming", 200, 200)) | {
+            "date": date,
+            "versions": versions,
+        }
+        return made | {"results": [result | {"suite": "int4", "variant": variant} for result in made["results"]]}
+
+    page = tmp_path / "page.md"
+    page.write_text("<!-- results: tables int4 -->\n<!-- /results -->\n<!-- results: overview -->\n<!-- /results -->")
+    (tmp_path / report.OVERVIEW).parent.mkdir()
+    small = run("m up to 64", "Monday", {"jax": "1"})
+    text = report.fill_in(page, [small, run("larger m", "Monday", {"jax": "1", "torch": "2"})])
+    assert text.count("Measured on") == text.count("Measured on card, Monday, with jax 1, torch 2.") == 2
+
+    text = report.fill_in(page, [small, run("larger m", "Tuesday", {"jax": "2"})])
+    assert text.index("m up to 64") < text.index("Monday, with jax 1.") < text.index("larger m") < text.index("Tuesday")
+    assert all(f">card, {day}<" in (tmp_path / report.OVERVIEW).read_text() for day in ("Monday", "Tuesday"))
 
 
 def test_the_ratio_at_the_power_limit_is_against_the_peer_that_is_best_there():
