@@ -1,4 +1,4 @@
-// A router's scores and top-k. A warp takes a token, and keeps its experts' ranks in shared memory as integers.
+// A router's scores and top-k. A warp takes a token, and keeps its experts' ranks in registers as integers.
 
 #include "kernels/arch/ptx.cuh"
 #include "kernels/common/contract.h"
@@ -9,11 +9,11 @@ namespace jax_cutlass {
 namespace {
 
 constexpr int kWarps = 2;
-constexpr int kMaxExperts = 2048;  // Their scores, ranks and groups fit in 48 KiB.
-constexpr uint32_t kOut = 0;       // The key of what is taken or barred
+constexpr int kMaxExperts = 2048;
+constexpr uint32_t kOut = 0;  // The key of what is taken or barred
 
 struct Params {
-  FloatArray logits;
+  const void* logits;
   const float* bias;
   float* gates;
   int* ids;
@@ -32,76 +32,107 @@ CUTLASS_DEVICE uint32_t key_of(float rank) {
 
 CUTLASS_DEVICE float rank_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
-// The first place of the largest key in `[begin, end)`, other than `skipped`.
-CUTLASS_DEVICE int find_best(const uint32_t* keys, int begin, int end, int skipped = -1) {
-  __syncwarp();
-  uint32_t best = kOut, place = end;
-  for (int i = begin + lane(); i < end; i += 32) {
-    if (const uint32_t key = keys[i]; key > best && i != skipped) best = key, place = i;
-  }
-  return __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? place : end);
+// A warp holds an array with the element at `32 * i + lane()` in each lane's `i`th register.
+template <int kShare, class Visit>
+CUTLASS_DEVICE void for_own(Visit visit) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kShare; ++i) visit(i);
 }
 
-CUTLASS_DEVICE int take_best(uint32_t* keys, int count) {
-  const int best = find_best(keys, 0, count);
-  if (lane() == best % 32) keys[best] = kOut;
-  return best;
+// Whether this lane's `i`th element is among the `count` from `first` on.
+CUTLASS_DEVICE bool is_among(int i, int first, int count = 1) { return in_range(lane() - first + 32 * i, count); }
+
+// Returns the first place of the largest key, which is then out.
+template <int kShare>
+CUTLASS_DEVICE int take_best(uint32_t (&keys)[kShare]) {
+  uint32_t best = kOut, own = 0;
+  for_own<kShare>([&](int i) { own = keys[i] > best ? i : own, best = max(best, keys[i]); });
+  const bool is_best = best == __reduce_max_sync(kAllLanes, best);
+  const int taken = __reduce_min_sync(kAllLanes, is_best ? 32 * own + lane() : kMaxExperts);
+  for_own<kShare>([&](int i) { keys[i] = is_among(i, taken) ? kOut : keys[i]; });
+  return taken;
 }
 
-CUTLASS_DEVICE void bar_lesser_groups(const Params& p, uint32_t* keys, uint32_t* group_keys) {
+// A group ranks by the sum of its best two.
+template <int kShare>
+CUTLASS_DEVICE void bar_lesser_groups(const Params& p, uint32_t (&keys)[kShare]) {
   const int size = p.experts / p.num_groups;
-  for (int group = 0, begin = 0; group < p.num_groups; ++group, begin += size) {
-    const int first = find_best(keys, begin, begin + size);
-    const float second = size > 1 ? rank_of(keys[find_best(keys, begin, begin + size, first)]) : 0.f;
-    if (lane() == 0) group_keys[group] = key_of(rank_of(keys[first]) + second);
+  uint32_t group_keys[kShare] = {};
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int group = 0; group < p.num_groups; ++group) {
+    uint32_t best = kOut, next = kOut;
+    for_own<kShare>([&](int i) {
+      const uint32_t key = is_among(i, group * size, size) ? keys[i] : kOut;
+      next = max(next, min(best, key)), best = max(best, key);
+    });
+    const uint32_t first = __reduce_max_sync(kAllLanes, best);
+    const bool has_first = lane() == __ffs(__ballot_sync(kAllLanes, best == first)) - 1;
+    const uint32_t second = __reduce_max_sync(kAllLanes, has_first ? next : best);
+    const uint32_t key = key_of(rank_of(first) + (size > 1 ? rank_of(second) : 0.f));
+    for_own<kShare>([&](int i) { group_keys[i] = is_among(i, group) ? key : group_keys[i]; });
   }
-  for (int i = 0; i < p.top_groups; ++i) take_best(group_keys, p.num_groups);
-  __syncwarp();
-  for (int i = lane(); i < p.experts; i += 32) {
-    if (group_keys[i / size] != kOut) keys[i] = kOut;
+  uint64_t kept = 0;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int j = 0; j < p.top_groups; ++j) {
+    const int first = take_best(group_keys) * size;
+    for_own<kShare>([&](int i) { kept |= uint64_t{is_among(i, first, size)} << i; });
   }
+  for_own<kShare>([&](int i) { keys[i] = kept >> i & 1 ? keys[i] : kOut; });
 }
 
-template <class Element>
+template <class Logit, int kShare>
 __global__ void __launch_bounds__(32 * kWarps) choose_kernel(const Params p) {
-  extern __shared__ uint32_t shared[];
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   if (token >= p.tokens) return;
-  uint32_t *keys = shared + threadIdx.x / 32 * (2 * p.experts + p.num_groups), *group_keys = keys + 2 * p.experts;
-  float* scores = reinterpret_cast<float*>(keys + p.experts);
 
+  const Logit* logits = static_cast<const Logit*>(p.logits) + token * p.experts + lane();
+  const auto exists = [&](int i) { return is_among(i, 0, p.experts); };
+  float scores[kShare], biases[kShare];
+  for_own<kShare>([&](int i) {
+    scores[i] = exists(i) ? float(logits[32 * i]) : -INFINITY;
+    biases[i] = exists(i) && p.bias ? (p.bias + lane())[32 * i] : 0.f;
+  });
   uint32_t largest = kOut;
-#pragma unroll 4
-  for (int i = lane(); i < p.experts; i += 32) {
-    scores[i] = p.logits.load<Element>(token * p.experts + i);
-    largest = max(largest, key_of(scores[i]));
-  }
+  for_own<kShare>([&](int i) { largest = max(largest, key_of(scores[i])); });
   const float shift = rank_of(__reduce_max_sync(kAllLanes, largest));
   float total = 0;
-  for (int i = lane(); i < p.experts; i += 32) {
+  for_own<kShare>([&](int i) {
     scores[i] = p.is_softmax ? ptx::exp(scores[i] - shift) : __frcp_rn(1 + ptx::exp(-scores[i]));
     total += scores[i];
-  }
+  });
   for (int distance = 1; distance < 32; distance *= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
   const float factor = p.is_softmax ? __frcp_rn(total) : 1.f;
-  for (int i = lane(); i < p.experts; i += 32) {
+  uint32_t keys[kShare];
+  for_own<kShare>([&](int i) {
     scores[i] = __fmul_rn(scores[i], factor);
-    keys[i] = key_of(scores[i] + (p.bias ? p.bias[i] : 0.f));
-  }
-  if (p.top_groups < p.num_groups) bar_lesser_groups(p, keys, group_keys);
+    keys[i] = exists(i) ? key_of(scores[i] + biases[i]) : kOut;
+  });
+  if (p.top_groups < p.num_groups) bar_lesser_groups(p, keys);
 
-  int* ids = p.ids + token * p.top_k;
-  int last = 0;  // This lane's latest choice, which spares a trip to memory
-  float chosen = 0;
+  float* gates = p.gates + token * p.top_k;
+  float chosen = 0, last = 0;  // This lane's latest score, which spares a trip to memory
+  CUTLASS_PRAGMA_NO_UNROLL
   for (int j = 0; j < p.top_k; ++j) {
-    const int id = take_best(keys, p.experts);
-    chosen += scores[id];
-    if (lane() == j % 32) ids[j] = last = id;
+    const int id = take_best(keys);
+    float score = 0;
+    for_own<kShare>([&](int i) { score = is_among(i, id) ? scores[i] : score; });
+    score = __shfl_sync(kAllLanes, score, id % 32);
+    chosen += score;
+    if (lane() == j % 32) p.ids[token * p.top_k + j] = id, gates[j] = last = score;
   }
+  CUTLASS_PRAGMA_NO_UNROLL
   for (int j = lane(); j < p.top_k; j += 32) {
-    const float score = scores[j + 32 < p.top_k ? ids[j] : last];
-    p.gates[token * p.top_k + j] = (p.normalize ? ptx::divide(score, chosen) : score) * p.scale;
+    const float score = j + 32 < p.top_k ? gates[j] : last;
+    gates[j] = (p.normalize ? ptx::divide(score, chosen) : score) * p.scale;
   }
+}
+
+template <class Logit>
+auto kernel_for(int experts) {
+  return experts <= 128   ? choose_kernel<Logit, 4>
+         : experts <= 256 ? choose_kernel<Logit, 8>
+         : experts <= 512 ? choose_kernel<Logit, 16>
+                          : choose_kernel<Logit, kMaxExperts / 32>;
 }
 
 }  // namespace
@@ -118,7 +149,7 @@ void launch(Stream stream, const ChooseExperts& problem) {
   require(problem.top_groups > 0 && problem.top_groups <= groups && experts % groups == 0 &&
               top_k <= experts / groups * problem.top_groups,
           "the top groups must be whole, and hold top_k experts");
-  const Params params{.logits = problem.logits,
+  const Params params{.logits = problem.logits.data,
                       .bias = problem.bias.as<float>(),
                       .gates = problem.gates.as<float>(),
                       .ids = problem.ids.as<int>(),
@@ -130,8 +161,11 @@ void launch(Stream stream, const ChooseExperts& problem) {
                       .is_softmax = problem.is_softmax,
                       .normalize = problem.normalize,
                       .scale = problem.scale};
-  const auto kernel = problem.logits.dtype == DType::kFloat16 ? choose_kernel<Float16> : choose_kernel<BFloat16>;
-  kernel<<<ceil_div(tokens, kWarps), 32 * kWarps, kWarps * (2 * experts + groups) * 4, stream.handle>>>(params);
+  const DType dtype = problem.logits.dtype;
+  const auto kernel = dtype == DType::kFloat32   ? kernel_for<float>(experts)
+                      : dtype == DType::kFloat16 ? kernel_for<Float16>(experts)
+                                                 : kernel_for<BFloat16>(experts);
+  kernel<<<ceil_div(tokens, kWarps), 32 * kWarps, 0, stream.handle>>>(params);
   check_cuda(cudaGetLastError(), "launching the router's kernel");
 }
 
