@@ -83,7 +83,6 @@ struct StreamedFp8 {
       float sums[kSums] = {}, scales[kScales];
     };
     const auto start = [&](Step& step, const uint8_t* stage) {
-      read_scales(p.fp8_scales[0], reinterpret_cast<const float*>(stage + kScaleOffset), warp, step.scales);
       const uint64_t first = Operand::at(ptx::shared_address(stage), 0);
       sm90::pin<kSums>(step.sums);
       cute::warpgroup_arrive();
@@ -93,6 +92,7 @@ struct StreamedFp8 {
                                     Operand::moved(first, n_side + byte));
       }
       cute::warpgroup_commit_batch();
+      read_scales(p.fp8_scales[0], reinterpret_cast<const float*>(stage + kScaleOffset), warp, step.scales);
     };
     const auto finish = [&](Step& step) {
       sm90::pin<kSums>(step.sums);
@@ -104,27 +104,28 @@ struct StreamedFp8 {
       ring.release();
     };
 
-    Step first, second;
+    Step steps[2];
     int left = piece.end - piece.begin;
-    // A lone consumer has nobody to hide its latency, so it takes two stages at a time.
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (; Shape::kThreads == sm90::kWarpgroup && left >= 2; left -= 2) {
-      Ring ahead = ring;
-      ahead.advance();
-      const uint8_t *stage = ring.wait(), *next_stage = ahead.wait();
-      start(first, stage);
-      start(second, next_stage);
-      cute::warpgroup_wait<1>();
-      finish(first);
-      cute::warpgroup_wait<0>();
-      finish(second);
-    }
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (; left > 0; --left) {
-      start(first, ring.wait());
-      cute::warpgroup_wait<0>();
-      finish(first);
-    }
+    // In a run, each step is scaled while the next is multiplied.
+    const auto take_runs = [&]<int kRun>() {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (; left >= kRun; left -= kRun) {
+        start(steps[0], ring.wait());
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 1; i < kRun; ++i) {
+          Ring ahead = ring;
+          ahead.advance();
+          start(steps[i % 2], ahead.wait());
+          cute::warpgroup_wait<1>();
+          finish(steps[1 - i % 2]);
+        }
+        cute::warpgroup_wait<0>();
+        finish(steps[1 - kRun % 2]);
+      }
+    };
+    // A lone consumer has nobody else to hide its latency.
+    if constexpr (Shape::kThreads == sm90::kWarpgroup) take_runs.template operator()<4>();
+    take_runs.template operator()<1>();
   }
 
  private:
