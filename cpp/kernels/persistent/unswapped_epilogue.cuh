@@ -95,9 +95,10 @@ struct UnswappedEpilogue {
       __syncwarp();
     }
 
-    CUTLASS_DEVICE void finish(const WideTile& tile, const Accumulators& sums, bool, ConsumerContext& context) const {
+    CUTLASS_DEVICE void finish(const WideTile& tile, Accumulators& sums, bool, ConsumerContext& context) const {
       const UnswappedFp8::Share share = params_.share(tile, context.consumer);
       const int warp_row = Patch::warp() * kWarpRows;
+      if (params_.channel_scales[0] && tile.group >= 0) scale_channels(tile, share.first_panel, sums);
       PanelWriter writer(context);
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -112,9 +113,6 @@ struct UnswappedEpilogue {
           write(panels[panel], writer.add(store, corner, rows) + warp_row * kLineBytes);
         };
 
-        if (params_.channel_scales[0] && tile.group >= 0) {
-          for (int panel : {0, 1}) scale_channels(tile, share.first_panel, panel, panels[panel]);
-        }
         if (params_.bias[0] && tile.group >= 0) {
           for (int panel : {0, 1}) add_bias(tile, share.first_panel, panel, panels[panel]);
         }
@@ -136,16 +134,18 @@ struct UnswappedEpilogue {
     }
 
    private:
-    // A lane loads two of the panel's scales, and each then collects those of its own columns.
-    CUTLASS_DEVICE void scale_channels(const WideTile& tile, int first_panel, int panel, Panel& values) const {
-      const ChannelScales& scales = params_.channel_scales[panel];
-      const int first = params_.column(tile, first_panel + panel) + 2 * lane();
-      const float loaded[2] = {scales.load(tile.group, first), scales.load(tile.group, first + 1)};
+    // A lane loads two of each panel's scales, and each then collects those of its own columns, for both halves.
+    CUTLASS_DEVICE void scale_channels(const WideTile& tile, int first_panel, Accumulators& sums) const {
+      float loaded[2][2];
+      for (int panel : {0, 1}) {
+        const int first = params_.column(tile, first_panel + panel) + 2 * lane();
+        for (int j : {0, 1}) loaded[panel][j] = params_.channel_scales[panel].load(tile.group, first + j);
+      }
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kCount; i += 4) {
+      for (int i = 0; i < 2 * kCount; i += 4) {
         for (int j : {0, 1}) {
-          const float scale = __shfl_sync(kAllLanes, loaded[j], i + lane() % 4);
-          values[i + j] *= scale, values[i + 2 + j] *= scale;
+          const float scale = __shfl_sync(kAllLanes, loaded[i / kCount][j], i % kCount + lane() % 4);
+          for (int own : {0, 2, 2 * kCount, 2 * kCount + 2}) sums[i + own + j] *= scale;
         }
       }
     }
