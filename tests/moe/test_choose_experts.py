@@ -36,6 +36,7 @@ ROUTERS = {
     "every expert": ((3, 70), np.float32, {"top_k": 70}),
     "groups of one": ((4, 6), np.float32, {"top_k": 2, "num_groups": 6, "top_groups": 3}),
     "one": ((1,), np.float32, {"top_k": 1}),
+    "kimi": ((3, 384), jnp.bfloat16, {"top_k": 8, "score": "sigmoid"}),
     "many": ((2, 2048), np.float32, {"top_k": 3, "num_groups": 64, "top_groups": 5}),
 }
 each_implementation = pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from product_lowering import bf16, int32, launches
 
 import jax_cutlass as jc
 from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
-from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_MEAN_ROWS
+from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_UNEVEN_ROWS
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 
@@ -71,8 +71,8 @@ def test_the_crossover_counts_every_devices_groups(extra_rows, kernel):
     def shard(x, w, sizes, offset):
         return jc.grouped_matmul(x, w, sizes, group_offset=offset)
 
-    x = bf16(16 * MAX_MEAN_ROWS + extra_rows, 512)
-    assert kernel in launches(shard, x, bf16(2, 512, 512), int32(16), int32())
+    x = bf16(16 * MAX_UNEVEN_ROWS[16] + extra_rows, 512)
+    assert kernel in launches(shard, x, bf16(2, 512, 8192), int32(16), int32())
 
 
 @pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=str)

@@ -22,7 +22,7 @@ class Columns {
     CUTLASS_DEVICE float operator[](int i) const { return values[i]; }
   };
 
-  // The strip's `width` is a power of two.
+  // The strip's `width` is `kChannels` or half that. A row has a power of two of threads, so some may get no columns.
   CUTLASS_DEVICE Columns(int n, int strip, int width)
       : lane_bits_(count_lane_bits(width)),
         channel_((threadIdx.x & (lanes() - 1)) * (kAdjacent ? 8 : 1)),
@@ -92,7 +92,10 @@ class Columns {
   }
 
  private:
-  static CUTLASS_DEVICE int count_lane_bits(int width) { return kAdjacent ? __ffs(width / 8) - 1 : 5; }
+  static CUTLASS_DEVICE int count_lane_bits(int width) {
+    // A width of three times a power of two has its lowest bit two places under the next power.
+    return kAdjacent ? __ffs(width / 8) - 1 + 2 * (kChannels % 3 == 0) : 5;
+  }
   static CUTLASS_DEVICE Values joined(float4 a, float4 b) { return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}; }
 
   int lane_bits_, channel_, column_, left_;

@@ -17,11 +17,14 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {8: 32, 4: 56}
-"""The same for the average of uneven groups, some of which need several tiles, by the bits of a weight."""
+MAX_UNEVEN_ROWS = {16: 16, 8: 32, 4: 100}
+"""On Hopper it does up to this many in the average of uneven groups, by the bits of a weight.
 
-MAX_FUSED_ROWS = {8: 32, 4: 80}
-"""The same with a gather or an activation, which slow the persistent INT4 kernel more than the streamer."""
+A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.
+"""
+
+MAX_FUSED_ROWS = {16: 16, 8: 48, 4: 512}
+"""The same with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**26
 """Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than the launch that rounds x costs."""
@@ -66,16 +69,20 @@ def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
 
 def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     if wgmma_streamer.takes(sizes, gpu):
-        if sizes.mean_rows <= _most_wgmma_rows(sizes) or persistent.has_few_tiles(sizes):
+        if _outruns_persistent(sizes, MAX_EQUAL_ROWS):
             yield wgmma_streamer
-    elif sizes.mean_rows <= MAX_MEAN_ROWS or _leaves_tiles_few(sizes, gpu):
+    elif sizes.mean_rows <= MAX_MEAN_ROWS:
+        ties = not sizes.is_quantized and sizes.is_aligned and persistent.takes(sizes, gpu)
+        if not ties or _outruns_persistent(sizes, MAX_MEAN_ROWS):
+            yield streamer
+    elif _leaves_tiles_few(sizes, gpu):
         yield streamer
 
 
-def _most_wgmma_rows(sizes: Sizes) -> int:
-    if not sizes.is_uneven:
-        return MAX_EQUAL_ROWS
-    return (MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS)[sizes.w.bits]
+def _outruns_persistent(sizes: Sizes, most_equal_rows: int) -> bool:
+    by_bits = MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS
+    most_rows = by_bits[sizes.w.bits] if sizes.is_uneven else most_equal_rows
+    return sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes)
 
 
 def _is_worth_rounding_x(sizes: Sizes) -> bool:

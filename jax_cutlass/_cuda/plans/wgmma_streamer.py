@@ -1,6 +1,9 @@
 """Plans for the streamer's wgmma variants, which take quantized weights on Hopper."""
 
+import functools
 import math
+from statistics import NormalDist
+from typing import NamedTuple
 
 from jax_cutlass._cuda.plans import streamer, variants
 from jax_cutlass._cuda.plans.gpu import Gpu
@@ -28,106 +31,120 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
 
 def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
     plans = all_plans(sizes, gpu)
-    if sizes.is_uneven:
-        plans = [plan for plan in plans if plan.launches == 1]  # A layer keeps to four launches.
-        if _has_many_tiles(sizes, gpu):
-            plans = [plan for plan in plans if plan.variant[:4] in _STEADY_TIMES]
-            return min(plans, key=lambda plan: steady_estimate(plan, sizes, gpu))
+    if sizes.is_uneven:  # A layer keeps to four launches.
+        plans = [plan for plan in plans if plan.launches == 1 and plan.variant.tokens <= max(16, 32 * sizes.mean_rows)]
     else:  # Each further tile of a group reads its weights again, which costs more than `estimate` knows.
         plans = [plan for plan in plans if plan.variant.tokens >= min(sizes.mean_rows, 64)]
-    plans = [plan for plan in plans if plan.variant[:4] in _STEP_TIMES]
     return min(plans, key=lambda plan: estimate(plan, sizes, gpu))
 
 
-def _has_many_tiles(sizes: Sizes, gpu: Gpu) -> bool:
-    """Whether every multiprocessor stays busy, so that the rate of the main loop decides and the launch does not."""
-    return sizes.mean_rows >= 0.5 and sizes.busy_groups * ceil_div(sizes.n, 128) >= gpu.multiprocessors
+class Costs(NamedTuple):
+    """A variant's times. A step is one stage of k."""
+
+    lone_step: float
+    """In a block that has a multiprocessor to itself."""
+    shared_step: float
+    """What a step takes out of a multiprocessor that several blocks share."""
+    row_step: float
+    """What each of the tile's rows adds to both."""
+    tile: float
+    """To write a tile of no rows and start the next."""
+    launch: float
+
+
+class CommonCosts(NamedTuple):
+    byte: float
+    """For a multiprocessor to read it from memory."""
+    sum: float
+    """To write it."""
+    split_sum: float
+    """To add it up across a cluster, besides."""
+    cluster: float
+    peer: float
+    next_wave: float
+    """For a block to take another's place."""
+    second_launch: float
+    finished_row: float
+    """In stream-K's second launch."""
+
+
+# Microseconds, fitted to sweeps of `benchmarks.variants` on an H200.
+COSTS = {
+    ("fp8 both", 16, 64, 128): Costs(0.0698, 0.0749, 0.00116, 1.03, 4.03),
+    ("fp8 both", 32, 64, 128): Costs(0.129, 0.125, 0.000405, 0.984, 4.43),
+    ("fp8 both", 32, 128, 128): Costs(0.155, 0.156, 0.00149, 1.37, 4.03),
+    ("fp8 both", 64, 64, 128): Costs(0.102, 0.0799, 0.00169, 1.27, 4.83),
+    ("fp8 both", 128, 64, 128): Costs(0.282, 0.273, 4.11e-05, 4.08, 3.14),
+    ("fp8 both", 128, 128, 128): Costs(0.243, 0.242, 0.00114, 4.07, 3.91),
+    ("nibbles", 16, 64, 128): Costs(0.251, 0.152, 0.00236, 0.767, 4.93),
+    ("nibbles", 16, 128, 256): Costs(0.3, 0.489, 0.00874, 0.752, 6.28),
+    ("nibbles", 32, 64, 128): Costs(0.293, 0.186, 0.00143, 0.785, 4.58),
+    ("nibbles", 32, 128, 128): Costs(0.372, 0.322, 0.00258, 0.709, 5.22),
+    ("nibbles", 64, 128, 128): Costs(0.357, 0.327, 0.00211, 1.56, 5.45),
+    ("nibbles", 128, 128, 128): Costs(0.367, 0.433, 0.00214, 2.67, 2.54),
+    ("nibbles", 64, 192, 128): Costs(0.3, 0.45, 0.0034, 0.9, 5.5),
+    ("nibbles", 128, 192, 128): Costs(0.3, 0.58, 0.0031, 2.0, 4.0),
+    ("nibbles", 16, 256, 128): Costs(0.3, 0.503, 0.00549, 0.323, 6.34),
+    ("nibbles", 48, 256, 128): Costs(0.3, 0.547, 0.00526, 0.91, 5.44),
+    ("nibbles", 64, 256, 128): Costs(0.3, 0.592, 0.00448, 0.902, 6.49),
+    ("nibbles", 128, 256, 64): Costs(0.345, 0.391, 0.00207, 0.885, 4.29),
+}
+COMMON = CommonCosts(
+    byte=2.6e-05,
+    sum=0.000136,
+    split_sum=5.48e-05,
+    cluster=0.792,
+    peer=0.105,
+    next_wave=1.38,
+    second_launch=3.71,
+    finished_row=0.243,
+)
+
+_CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
+_POPULARITY = 0.45  # The standard deviation of the logarithm of an expert's share of the rows
+_QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)]
+
+
+@functools.lru_cache(1024)
+def _uneven_row_tiles(mean_rows: float, tokens: int) -> float:
+    """How many tiles the average group has beyond its first, if chance and a router's preferences spread the rows."""
+    spread = math.sqrt(_POPULARITY**2 + math.log1p(1 / mean_rows))
+    rows = (mean_rows * math.exp(spread * (quantile - spread / 2)) for quantile in _QUANTILES)
+    return sum(int(count / tokens) for count in rows) / len(_QUANTILES)
 
 
 def _row_tiles(sizes: Sizes, tokens: int) -> float:
-    """How many tiles of rows the average group has. An uneven one's last tile is half full."""
-    if not sizes.is_uneven:
-        return math.ceil(sizes.mean_rows / tokens)
-    busy = sizes.busy_groups / sizes.groups
-    return max(busy, sizes.mean_rows / tokens + 0.5 * busy)
-
-
-def _blocks_and_steps(plan: StreamerPlan[WgmmaVariant], sizes: Sizes) -> tuple[int, int]:
-    """How many blocks the tiles and their splits make, and how many steps along k each takes."""
-    variant = plan.variant
-    tiles = math.ceil(sizes.groups * _row_tiles(sizes, variant.tokens)) * ceil_div(sizes.n, variant.channels)
-    return tiles * plan.split, ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
-
-
-# Fitted to sweeps on Hopper, in microseconds. A step takes a block the first time if it has a multiprocessor to itself,
-# and takes the second out of one that it shares.
-_STEP_TIMES = {
-    ("fp8 both", 16, 64, 128): (0.17, 0.10),
-    ("fp8 both", 32, 64, 128): (0.18, 0.105),
-    ("fp8 both", 64, 64, 128): (0.205, 0.17),
-    ("fp8 both", 128, 64, 128): (0.29, 0.26),
-    ("fp8 both", 128, 128, 128): (0.42, 0.42),
-    ("nibbles", 16, 64, 128): (0.295, 0.20),
-    ("nibbles", 16, 128, 256): (0.76, 0.66),
-    ("nibbles", 32, 64, 128): (0.335, 0.233),
-    ("nibbles", 64, 128, 128): (0.50, 0.47),
-    ("nibbles", 128, 128, 128): (0.68, 0.68),
-}
-_MEMORY_RATE = 28_000  # Bytes for each multiprocessor
-_PER_SUM, _CLUSTER_SUM, _PER_PEER = 1.1e-4, 0.3, 0.05
-_NEXT_TILE, _NEXT_BLOCK = 0.2, 3.5
-_SECOND_LAUNCH, _PER_FINISHED_ROW = 2.5, 0.27
-_CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
+    """Of all the groups together."""
+    if sizes.is_uneven:
+        return sizes.busy_groups + sizes.groups * _uneven_row_tiles(sizes.mean_rows, tokens)
+    return sizes.groups * math.ceil(sizes.mean_rows / tokens)
 
 
 def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
-    """About how long `plan` takes on its busiest multiprocessor, less what every plan takes."""
-    variant, rows = plan.variant, sizes.mean_rows
-    blocks, steps = _blocks_and_steps(plan, sizes)
+    """About how long `plan` takes on its busiest multiprocessor."""
+    variant, costs = plan.variant, COSTS[plan.variant[:4]]
+    row_tiles = _row_tiles(sizes, variant.tokens)
+    rows = sizes.groups * sizes.mean_rows / row_tiles
+    blocks = math.ceil(row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
+    steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
 
     usable = int(gpu.multiprocessors * _CLUSTER_PACKING) if plan.split > 2 else gpu.multiprocessors
-    sharing = ceil_div(blocks + plan.split * (plan.split > 2 and variant.resident_blocks == 1), usable)
-    waves = ceil_div(sharing, variant.resident_blocks)
+    sharing: float = ceil_div(blocks + plan.split * (plan.split > 2 and variant.resident_blocks == 1), usable)
+    waves: float = math.ceil(sharing / variant.resident_blocks)
+    if sizes.is_uneven and rows > variant.tokens / 3:  # Then the number of tiles is a guess.
+        sharing = max(1, blocks / usable + 0.5)
+        waves = max(1, (sharing - 0.5) / variant.resident_blocks + 0.5)
     if plan.stream_blocks:
         steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
-    alone, shared = _STEP_TIMES[variant[:4]]
-    reading = sizes.weight_bytes_read / gpu.multiprocessors / _MEMORY_RATE
-    multiplying = max(steps * max(waves * alone, sharing * shared), reading)
 
-    writing = variant.tokens * variant.channels * _PER_SUM
-    if plan.split > 1:
-        writing = 1.5 * writing + _CLUSTER_SUM + _PER_PEER * plan.split
-    between_waves = _NEXT_TILE if variant.is_persistent and plan.split == 1 else _NEXT_BLOCK
-    finishing = _SECOND_LAUNCH + _PER_FINISHED_ROW * min(rows, variant.tokens) if plan.stream_blocks else 0
-    return multiplying + waves * writing + (waves - 1) * between_waves + finishing
-
-
-# Fitted to uneven groups of 0 to 96 rows, at four models' shapes on an H200: a step's time alone and shared, as above,
-# what each row of the tile adds to the latter, and the time between a block's tiles.
-_STEADY_TIMES = {
-    ("fp8 both", 16, 64, 128): (0.03, 0.164, 0.0, 0.0),
-    ("fp8 both", 32, 64, 128): (0.05, 0.194, 0.0004, 0.0),
-    ("fp8 both", 32, 128, 128): (0.30, 0.334, 0.0015, 0.4),
-    ("fp8 both", 64, 64, 128): (0.34, 0.042, 0.0079, 0.5),
-    ("nibbles", 16, 64, 128): (0.32, 0.177, 0.0027, 0.6),
-    ("nibbles", 16, 128, 256): (0.32, 0.585, 0.0098, 1.1),
-    ("nibbles", 32, 64, 128): (0.31, 0.174, 0.0024, 1.2),
-    ("nibbles", 32, 128, 128): (0.44, 0.335, 0.0048, 1.1),
-    ("nibbles", 64, 128, 128): (0.38, 0.295, 0.0074, 3.5),
-}
-_STEADY_MEMORY_RATE, _STEADY_PER_PEER = 32_000, 2.0
-
-
-def steady_estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
-    """The same, for uneven groups whose tiles keep the card full."""
-    variant = plan.variant
-    alone, shared, per_row, per_tile = _STEADY_TIMES[variant[:4]]
-    row_tiles = _row_tiles(sizes, variant.tokens)
-    blocks, steps = _blocks_and_steps(plan, sizes)
-    sharing = ceil_div(blocks, gpu.multiprocessors)
-    waves = ceil_div(sharing, variant.resident_blocks)
-
-    multiplying = steps * max(waves * alone, sharing * (shared + per_row * sizes.mean_rows / row_tiles))
-    reading = sizes.weight_bytes_read / gpu.multiprocessors / _STEADY_MEMORY_RATE
+    height = math.ceil(rows / 8) * 8 if not sizes.is_uneven else max(8, rows + 4)
+    multiplying = steps * (max(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step)
+    reading = sizes.weight_bytes_read / min(gpu.multiprocessors, 1.5 * blocks) * COMMON.byte
     overlapped = (multiplying**4 + reading**4) ** 0.25  # Where the two are close, neither hides all of the other.
-    return overlapped + waves * (per_tile + _STEADY_PER_PEER * (plan.split - 1))
+
+    writing = costs.tile + rows * variant.channels * COMMON.sum
+    if plan.split > 1:
+        writing += COMMON.cluster + COMMON.peer * plan.split + rows * variant.channels * COMMON.split_sum
+    replacing = 0 if variant.is_persistent and plan.split == 1 else COMMON.next_wave
+    finishing = COMMON.second_launch + COMMON.finished_row * rows if plan.stream_blocks else 0
+    return costs.launch + overlapped + waves * writing + (waves - 1) * replacing + finishing

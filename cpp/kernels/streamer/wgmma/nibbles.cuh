@@ -19,8 +19,9 @@ struct StreamedNibbles {
                        kZeroOffset = kScaleOffset + Codec::kMostScaleBytes * kScales;
   static constexpr int kStageBytes =
       ceil_div(kZeroOffset + (Codec::kUnitIsGroup ? 0 : kScales), kStageAlignment) * kStageAlignment;
-  // Half of a stage's zero points must fill 128 bytes, for TMA.
-  static constexpr int kFewestGroups = cute::max(2 * 128 / Shape::kChannels, kRuns);
+  // Half of a stage's zero points must fill a multiple of 128 bytes, for TMA.
+  static constexpr int kFewestGroups = cute::max(128 / cute::gcd(128, Shape::kChannels / 2), kRuns);
+  static_assert(kUnits % kFewestGroups == 0, "the stage is too shallow for so many channels");
 
   sm90::NibbleMaps halves[2];
   int groups;       // Those whose scales a stage gets

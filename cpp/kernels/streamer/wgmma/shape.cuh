@@ -20,7 +20,7 @@ struct WgmmaShape {
   static constexpr int kThreads = (kIsSwapped ? kChannels / V.warp_strips : kTokens) / 16 * 32;  // Those that multiply
   static constexpr int kSums = kTokens * kChannels / kThreads;                                   // Of each
   static constexpr int kWarpStrips = V.warp_strips, kLoaders = V.loaders, kBlockThreads = kThreads + 32 * kLoaders;
-  static constexpr int kHeights = kChannels == 256 ? cute::min(kTokens / 8, 8) : kTokens >= 64 ? 4 : 2;
+  static constexpr int kHeights = kChannels > 128 ? cute::min(kTokens / 8, 8) : kTokens >= 64 ? 4 : 2;
   static constexpr int kCopiers = kLoaders / 2;  // The first loaders. The last one issues the TMA loads.
   static constexpr int kBatch = kResidentBlocks == 1 ? kWarpStrips : 1;
   static constexpr bool kIsPersistent = V.is_persistent, kHasStreamK = V.has_stream_k;
@@ -35,9 +35,10 @@ struct WgmmaShape {
 
   static_assert(kLoaders == 2 || kLoaders == 4, "there must be 2 or 4 loaders");
   static_assert(kIsPersistent || !kHasStreamK, "stream-K needs blocks that take several tiles");
+  static_assert(kChannels != 192 || !kHasStreamK, "stream-K needs a power of two of channels");
   static_assert(kRoomRows == kTokens || !kHasStreamK, "stream-K stores a tile's part at once");
   static_assert(kTokens % 16 == 0 && kTokens <= 128, "tokens must be a multiple of 16, up to 128");
-  static_assert(kChannels == 64 || kChannels == 128 || kChannels == 256, "channels must be 64, 128 or 256");
+  static_assert(kChannels % 64 == 0 && kChannels <= 256, "channels must be a multiple of 64, up to 256");
 };
 
 // If so, its sums take the ring's place.
