@@ -21,9 +21,9 @@ persistent::Plan read_persistent_plan(Arguments& a) {
   return {.layout = a.flag("wide") ? persistent::TileLayout::kWide : persistent::TileLayout::kTall,
           .unswapped = a.flag("unswapped"),
           .lead = a.integer_or("lead", 0),
-          .wait = a.integer_or("wait", 0),
-          .halved = a.integer_or("halved", 0),
-          .across = a.integer_or("across", 0) != 0,
+          .spare = a.integer_or("spare", 0),
+          .ahead = a.integer_or("ahead", 0),
+          .unfenced = a.integer_or("unfenced", 0) != 0,
           .counter = a.optional_result("counter"),
           .written = a.optional_result("written")};
 }

@@ -37,15 +37,7 @@ def test_one_consumer_leads(wide, lead):
 
 
 @pytest.mark.parametrize("wide", [False, True])
-@pytest.mark.parametrize("wait, lead, k", [(1, 0, 24), (3, 0, 136), pytest.param(2, 1, 344, marks=pytest.mark.simulated)])
-def test_results_leave_during_the_next_tile(wide, wait, lead, k):
-    plan = PersistentPlan(wide, dynamic=True, wait=wait, lead=lead)
-    assert_exact(plan, [250, 0, 3, 130, 33, 256, 1], k=k, n=256 + 56)
-
-
-@pytest.mark.simulated
-@pytest.mark.parametrize("wide, dynamic", [(False, True), (True, False)])
-@pytest.mark.parametrize("halved", [3, 1000])
-def test_the_last_tiles_are_halved(wide, dynamic, halved):
-    # There are more tiles than clusters, and some are too short to cut.
-    assert_exact(PersistentPlan(wide, dynamic, halved=halved), [*[1, 17] * 35, 0, 300, 16, 33], k=8, n=8)
+@pytest.mark.parametrize("k", [24, 136, pytest.param(344, marks=pytest.mark.simulated)])
+def test_results_leave_during_the_next_tile(wide, k):
+    # The next tile may end before either half of them is due, between the two, or after both.
+    assert_exact(PersistentPlan(wide, dynamic=True, lead=2), [250, 0, 3, 130, 33, 256, 1], k=k, n=256 + 56)

@@ -34,6 +34,7 @@ struct ActivationEpilogue {
     }
 
     CUTLASS_DEVICE void finish(const WideTile& tile, const Accumulators& sums, bool, ConsumerContext& context) {
+      if (params_.gated && !params_.keeps_pre) return write_at_once(tile, sums, context);
       PieceWriter& pieces = context.pieces;
       CUTLASS_PRAGMA_NO_UNROLL
       for (int pair = 0; pair < tile.patches() / 2; ++pair) {
@@ -66,6 +67,24 @@ struct ActivationEpilogue {
     }
 
    private:
+    // A gated result alone fits in the pieces, and so needs only one round of barriers.
+    CUTLASS_DEVICE void write_at_once(const WideTile& tile, const Accumulators& sums, ConsumerContext& context) const {
+      static_assert(2 * kPieceSlots * Patch::kSize == kAccumulators);
+      PieceWriter& pieces = context.pieces;
+      pieces.acquire<kPieceSlots>();
+      CUTLASS_PRAGMA_UNROLL
+      for (int pair = 0; pair < kPieceSlots; ++pair) {
+        if (2 * pair >= tile.patches()) break;
+        Patch gate = Patch::of<kLayout>(sums, 2 * pair), up = Patch::of<kLayout>(sums, 2 * pair + 1);
+        if (params_.bias[0]) bias_[0].add_to(gate), bias_[1].add_to(up);
+        params_.function.apply(gate.values, up.values, true);
+        context.copy.store<Element>(gate, pieces[pair]);
+      }
+      const int column = params_.column(tile, context.consumer, 0);
+      pieces.publish<kPieceSlots>(
+          [&](int pair, uint8_t* data) { params_.output.store(Piece::at(tile, pair * kPieceRows, column), data); });
+    }
+
     const ActivationEpilogue& params_;
     PanelBias bias_[2];
   };

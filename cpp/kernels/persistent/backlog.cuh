@@ -11,12 +11,10 @@ class Backlog {
  public:
   CUTLASS_DEVICE Backlog() {}
 
-  // Takes `patch(i)` for each of the tile's patches. The second half is sent at the next tile's step `wait`.
+  // Takes `patch(i)` for each of the tile's patches.
   template <class MakePatch>
-  CUTLASS_DEVICE Backlog(const BlockTile<kLayout>& tile, int wait, ConsumerContext& context, MakePatch patch)
-      : next_{tile.own_first_row(), tile.own_rows(), tile.column(context.consumer * kPanels), tile.matrix},
-        due_(0),
-        wait_(wait) {
+  CUTLASS_DEVICE Backlog(const BlockTile<kLayout>& tile, ConsumerContext& context, MakePatch patch)
+      : next_{tile.own_first_row(), tile.own_rows(), tile.column(context.consumer * kPanels), tile.matrix}, due_(0) {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kPieceSlots; ++i) {
       const Patch later = patch(kPieceSlots + i);
@@ -39,6 +37,7 @@ class Backlog {
   }
 
  private:
+  static constexpr int kSecondHalfStep = 2;  // By then TMA has read the first.
   static constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;
   static constexpr int kHalfRows = kPieceSlots / kPanels * kPieceRows;
   static_assert(2 * kPieceSlots * Patch::kSize == kAccumulators);
@@ -58,12 +57,12 @@ class Backlog {
     });
     __syncwarp();
     next_.first_row += kHalfRows, next_.rows -= kHalfRows;
-    due_ = due_ == 0 && next_.rows > 0 ? wait_ : -1;
+    due_ = due_ == 0 && next_.rows > 0 ? kSecondHalfStep : -1;
   }
 
   HalfPatch<Element> kept_[kPieceSlots][2] = {};
   Piece next_ = {};  // With all the rows that are left
-  int due_ = -1, wait_ = 0;
+  int due_ = -1;     // The step at which the next half is sent
 };
 
 }  // namespace jax_cutlass::persistent

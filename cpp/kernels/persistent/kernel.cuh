@@ -8,7 +8,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/arch/device.h"
+#include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/persistent/backlog.cuh"
 #include "kernels/persistent/scheduler.cuh"
@@ -26,7 +26,8 @@ struct KernelParams {
   Epilogue epilogue;
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
-  int lead, wait;
+  int lead;
+  bool shares_card, unfenced;
 };
 
 template <class Epilogue>
@@ -60,7 +61,8 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
 template <class Element, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
   TileReader<kLayout> tiles{shared};
-  ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
+  ConsumerContext context{
+      shared, consumer, {shared, params.loader.gathers() && !params.unfenced}, {shared, consumer}, {}};
   const auto has_input = input_test(params.epilogue);
   constexpr bool kDefers = Loader::kHasSpareRegisters && requires { requires Epilogue::kLeavesBacklog; };
   [[maybe_unused]] Backlog<Element, kLayout> backlog;
@@ -83,7 +85,7 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
     }
     if constexpr (kDefers) {
       backlog.flush(params.epilogue.output, context);
-      backlog = epilogue.finish(tile, sums, has_input(tile), params.wait, context);
+      backlog = epilogue.finish_later(tile, sums, has_input(tile), context);
     } else {
       epilogue.finish(tile, sums, has_input(tile), context);
     }
@@ -97,6 +99,7 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     grouped_kernel(const __grid_constant__ KernelParams<Loader, Epilogue> params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
+  if (params.shares_card) take_turn();
   if (threadIdx.x == 0) shared.init(params.loader.copies());
   cute::cluster_sync();
   ptx::compiler_fence();
@@ -130,13 +133,16 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   if (max_tiles == 0) return;
 
   require(plan.lead >= 0 && plan.lead <= kStages, "a consumer can lead by at most the ring of stages");
-  require(plan.wait >= 0 && plan.halved >= 0, "a plan's counts cannot be negative");
+  require(plan.spare >= 0, "a plan's spare clusters cannot be negative");
   params.lead = plan.lead;
-  params.wait = plan.wait;
+  params.shares_card = plan.spare > 0;
+  params.unfenced = plan.unfenced;
+  if constexpr (requires { params.loader.ahead; }) params.loader.ahead = plan.ahead;
   params.counter = plan.counter.as<unsigned>();
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");
-  const int clusters = std::min<int64_t>(device_facts(stream.device).multiprocessors / kClusterSize, max_tiles);
+  const int room = device_facts(stream.device).multiprocessors / kClusterSize;
+  const int clusters = std::clamp<int64_t>(room - plan.spare, 1, max_tiles);
   with_element<Loader>(dtype, [&]<class Element>(Element) {
     const auto kernel = grouped_kernel<Element, kLayout, Loader, Epilogue>;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedStorage)),

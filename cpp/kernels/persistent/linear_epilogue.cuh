@@ -66,21 +66,27 @@ struct LinearEpilogue {
       }
     }
 
-    // The same, but plain 16-bit results are left to a backlog if it may `wait`.
-    CUTLASS_DEVICE Backlog<Element, kLayout> finish(const Block& tile, const Accumulators& sums, bool has_input,
-                                                    int wait, ConsumerContext& context) {
-      if (wait == 0 || has_input || params_.out_is_float32 || params_.scatter.index) {
+    // The same, but plain 16-bit results are left to a backlog.
+    CUTLASS_DEVICE Backlog<Element, kLayout> finish_later(const Block& tile, const Accumulators& sums, bool has_input,
+                                                          ConsumerContext& context) {
+      if (has_input || params_.out_is_float32 || params_.scatter.index) {
         finish(tile, sums, has_input, context);
         return {};
       }
-      if (!uniform(share_factors(tile, context))) {
-        return {tile, wait, context, [&](int index) { return Patch::of<kLayout>(sums, index); }};
+      auto backlog = [&](auto change) {
+        return Backlog<Element, kLayout>(tile, context, [&](int index) {
+          Patch patch = Patch::of<kLayout>(sums, index);
+          change(patch, index);
+          return patch;
+        });
+      };
+      if (uniform(params_.bias && !params_.row_scale && !params_.x.index && alpha_ == 1)) {
+        return backlog([&](Patch& patch, int index) { bias_[index % kPanels].add_to(patch); });
       }
-      return {tile, wait, context, [&](int index) {
-                Patch patch = Patch::of<kLayout>(sums, index);
-                scale(patch, index, context);
-                return patch;
-              }};
+      if (uniform(share_factors(tile, context))) {
+        return backlog([&](Patch& patch, int index) { scale(patch, index, context); });
+      }
+      return backlog([](Patch&, int) {});
     }
 
    private:

@@ -20,7 +20,6 @@ class RowGroupTiles {
     int column_tiles, tile_columns, tile_rows;
     int slices;
     int splits, split_steps;    // Along k. Each split has a matrix of the output, and counts as more column tiles.
-    int halved;                 // How many of the last tiles are cut in two
     bool covers_all_rows;       // Whether the rows in no group get tiles, which multiply nothing
     bool last_column_is_quick;  // If so, its tiles are the last of their group's, to even out the end.
 
@@ -33,30 +32,7 @@ class RowGroupTiles {
   CUTLASS_DEVICE explicit RowGroupTiles(const Params& params)
       : params_(params), offset_(value_or(params.groups.offset, 0)) {}
 
-  // A tile that is too short to cut has a second half of -1 rows.
   CUTLASS_DEVICE Tile find(unsigned id) {
-    if (id < first_halved_) return find_whole(id);
-    Tile tile = find_whole(first_halved_ + (id - first_halved_) / 2);
-    const int first_half = min(ceil_div(tile.rows, 2 * kGrain) * kGrain, tile.rows);
-    if ((id - first_halved_) % 2 == 0) {
-      tile.rows = first_half;
-    } else if (tile.rows > 0) {
-      tile.first_row += first_half, tile.rows = tile.rows > first_half ? tile.rows - first_half : -1;
-    }
-    return tile;
-  }
-
-  // Counts the tiles, which takes a pass over the sizes, and so waits until those below `first_id` are under way.
-  CUTLASS_DEVICE void look_ahead(unsigned first_id) {
-    if (params_.halved == 0) return;
-    RowGroupTiles all = *this;
-    while (!all.scan_.at_last_window(params_.groups)) all.advance();
-    const int tiles = __shfl_sync(kAllLanes, all.row_tiles_end_, 31) * params_.column_tiles * params_.splits;
-    first_halved_ = max(tiles - params_.halved, int(first_id));
-  }
-
- private:
-  CUTLASS_DEVICE Tile find_whole(unsigned id) {
     const unsigned across = params_.column_tiles * params_.splits, row_tile = id / across;
     unsigned holders;
     while (!(holders = __ballot_sync(kAllLanes, row_tile < row_tiles_end_))) {
@@ -88,6 +64,7 @@ class RowGroupTiles {
             .matrix = split};
   }
 
+ private:
   CUTLASS_DEVICE void advance() {
     scan_.advance(params_.groups);
     const bool has_tiles = params_.covers_all_rows || scan_.local_group(params_.groups, offset_) >= 0;
@@ -99,7 +76,6 @@ class RowGroupTiles {
   const int offset_;
   GroupScan scan_;
   unsigned row_tiles_end_ = 0;  // In all entries up to this lane's
-  unsigned first_halved_ = UINT_MAX;
 };
 
 // The tiles of a weight gradient, whose groups are whole output matrices and runs along k.
@@ -108,7 +84,6 @@ class DepthGroupTiles {
   struct Params {
     Groups groups;
     int rows, row_tiles, column_tiles;
-    bool across;
 
     int64_t max_tiles() const { return int64_t(groups.num_local) * row_tiles * column_tiles; }
   };
@@ -125,10 +100,7 @@ class DepthGroupTiles {
       begin = __shfl_sync(kAllLanes, scan_.begin, entry % 32);
       end = __shfl_sync(kAllLanes, scan_.end, entry % 32);
     }
-    const unsigned in_group = id - group * per_group;
-    const TileIndex turned = rasterize(in_group, params_.column_tiles, params_.row_tiles);
-    const TileIndex index = params_.across ? TileIndex{turned.column, turned.row}
-                                           : rasterize(in_group, params_.row_tiles, params_.column_tiles);
+    const TileIndex index = rasterize(id - group * per_group, params_.row_tiles, params_.column_tiles);
     return {.group = int(group),
             .first_row = index.row * kTileSide,
             .rows = min(kTileSide, params_.rows - index.row * kTileSide),
@@ -138,8 +110,6 @@ class DepthGroupTiles {
             .k_end = end,
             .matrix = int(group)};
   }
-
-  CUTLASS_DEVICE void look_ahead(unsigned) const {}
 
  private:
   const Params& params_;
@@ -154,12 +124,8 @@ CUTLASS_DEVICE void deal_tiles(Tiles tiles, unsigned* counter, SharedStorage& sh
   const unsigned clusters = gridDim.x / kClusterSize;
   unsigned id = blockIdx.x / kClusterSize;
   auto wait_until_begun = [&](uint32_t count) { shared.tile_empty[count % kTileSlots].wait(count / kTileSlots); };
-  auto claim = [&] {
-    id = counter ? __shfl_sync(kAllLanes, lane() == 0 ? clusters + atomicAdd(counter, 1) : 0, 0) : id + clusters;
-  };
   for (uint32_t count = 0;; ++count) {
-    Tile tile;
-    while ((tile = tiles.find(id)).rows < 0) claim();
+    const Tile tile = tiles.find(id);
     if (count >= kTileSlots) wait_until_begun(count - kTileSlots);
     if (const int slot = count % kTileSlots, rank = lane(); rank < kClusterSize) {
       Barrier& full = shared.tile_full[slot];
@@ -170,11 +136,14 @@ CUTLASS_DEVICE void deal_tiles(Tiles tiles, unsigned* counter, SharedStorage& sh
     }
     if (tile.rows == 0) return;
 
-    if (count == 0) tiles.look_ahead(clusters);
-    // The later a tile is claimed, the more evenly the clusters finish. But the loader runs a whole ring of stages
-    // ahead, and must not wait for the claim.
-    if (counter && tile.steps() >= 2 * kStages) wait_until_begun(count);
-    claim();
+    if (counter) {
+      // The later a tile is claimed, the more evenly the clusters finish. But the loader runs a whole ring of stages
+      // ahead, and must not wait for the claim.
+      if (tile.steps() >= 2 * kStages) wait_until_begun(count);
+      id = __shfl_sync(kAllLanes, lane() == 0 ? clusters + atomicAdd(counter, 1) : 0, 0);
+    } else {
+      id += clusters;
+    }
   }
 }
 

@@ -23,8 +23,7 @@ void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const DepthGroupTiles::Params tiles{.groups = Groups::of(gradient),
                                       .rows = out.rows,
                                       .row_tiles = ceil_div(out.rows, kTileSide),
-                                      .column_tiles = ceil_div(out.columns, kTileSide),
-                                      .across = plan.across};
+                                      .column_tiles = ceil_div(out.columns, kTileSide)};
   launch_kernel(stream, gradient.a.dtype, plan, KernelParams<GradientLoader, LinearEpilogue>{loader, epilogue, tiles});
 }
 

@@ -21,12 +21,24 @@ struct Result {
 struct Params {
   const void* a;
   int rows, columns, row_tiles, column_tiles;
-  bool whole_tiles;  // Whether a tile has one scale
+  bool runs_beside;
   Result direct, transposed;
 };
 
-template <class Source, bool kTransposes>
-__global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
+// Column `j` of eight rows of eight bytes.
+CUTLASS_DEVICE uint2 column_of(const uint2 (&rows)[kSide], int j) {
+  auto two = [&](int i) {
+    return __byte_perm(j < 4 ? rows[i].x : rows[i].y, j < 4 ? rows[i + 1].x : rows[i + 1].y, j & 2 ? 0x7362 : 0x5140);
+  };
+  auto four = [&](int i) { return __byte_perm(two(i), two(i + 2), j & 1 ? 0x7632 : 0x5410); };
+  return {four(0), four(4)};
+}
+
+// With `kWholeTiles` a tile has one scale, so both orientations have the same bytes. That leaves registers for more
+// blocks, which count when the kernel has only a few multiprocessors.
+template <class Source, bool kTransposes, bool kWholeTiles>
+__global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ? 4 : 2)
+    quantize_kernel(const Params p) {
   const int column_tile = blockIdx.x % p.column_tiles, row_tile = blockIdx.x / p.column_tiles % p.row_tiles;
   const int64_t matrix = blockIdx.x / p.column_tiles / p.row_tiles;
   const int across = threadIdx.x % kThreadsPerSide, down = threadIdx.x / kThreadsPerSide;
@@ -34,7 +46,8 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
   const int64_t first = (matrix * p.rows + row) * p.columns + column;
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
-  take_turn();
+  // One block waits in any case, so that whatever waits for this kernel also waits for the one ahead.
+  if (!p.runs_beside || blockIdx.x == gridDim.x - 1) take_turn();
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -44,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
 
   __shared__ uint32_t in_warp[kThreads / 32];
   uint32_t in_tile = 0;
-  if (p.whole_tiles) {
+  if (kWholeTiles) {
     CUTLASS_PRAGMA_UNROLL
     for (const Eight<Source>& eight : own) in_tile = max(in_tile, eight.largest());
     in_tile = __reduce_max_sync(kAllLanes, in_tile);
@@ -57,12 +70,13 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
     }
   }
 
-  if (p.direct.values) {
+  uint2 bytes[kSide];
+  if (kWholeTiles || p.direct.values) {
     float kept = 0;  // Of row `across`
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSide; ++i) {
       uint32_t largest = in_tile;
-      if (!p.whole_tiles) {
+      if (!kWholeTiles) {
         largest = own[i].largest();
         CUTLASS_PRAGMA_UNROLL
         for (int lanes = 1; lanes < kThreadsPerSide; lanes *= 2) {
@@ -71,10 +85,12 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
       }
       const float scale = scale_for(largest);
       if (across == i) kept = scale;
-      const uint2 bytes = quantize_eight(scale, [&](int j) { return own[i][j]; });
-      if (i < own_rows) *reinterpret_cast<uint2*>(p.direct.values + first + int64_t(i) * p.columns) = bytes;
+      bytes[i] = quantize_eight(scale, [&](int j) { return own[i][j]; });
+      if (p.direct.values && i < own_rows) {
+        *reinterpret_cast<uint2*>(p.direct.values + first + int64_t(i) * p.columns) = bytes[i];
+      }
     }
-    if (!p.whole_tiles && across < kSide && across < p.rows - row) {
+    if (!kWholeTiles && across < kSide && across < p.rows - row) {
       p.direct.scales[(matrix * p.column_tiles + column_tile) * p.rows + row + across] = kept;
     }
   }
@@ -83,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
     // Both are indexed by a thread's column, then by `across`, which with the padding avoids bank conflicts.
     __shared__ uint32_t in_column[kSide][kThreadsPerSide];
     __shared__ uint2 turned[kSide][kThreadsPerSide][kThreadsPerSide + 1];
-    if (!p.whole_tiles) {
+    if (!kWholeTiles) {
       if (down < kSide) in_column[down][across] = 0;
       __syncthreads();
       CUTLASS_PRAGMA_UNROLL
@@ -101,8 +117,9 @@ __global__ void __launch_bounds__(kThreads, 2) quantize_kernel(const Params p) {
     }
     CUTLASS_PRAGMA_UNROLL
     for (int j = 0; j < kSide; ++j) {
-      const float scale = scale_for(p.whole_tiles ? in_tile : in_column[j][across]);
-      turned[j][across][down] = quantize_eight(scale, [&](int i) { return own[i][j]; });
+      turned[j][across][down] = kWholeTiles
+                                    ? column_of(bytes, j)
+                                    : quantize_eight(scale_for(in_column[j][across]), [&](int i) { return own[i][j]; });
     }
     __syncthreads();
     const int new_row = column_tile * kFp8Block + down * kSide, new_column = row_tile * kFp8Block + across * kSide;
@@ -142,13 +159,15 @@ void launch(Stream stream, const Quantize& problem) {
                       .columns = int(a.columns()),
                       .row_tiles = ceil_div(int(a.rows()), kFp8Block),
                       .column_tiles = ceil_div(int(a.columns()), kFp8Block),
-                      .whole_tiles = problem.block_rows > 1,
+                      .runs_beside = problem.runs_beside,
                       .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
                       .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
   const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles;
   require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
   auto run = [&]<class Source>(Source) {
-    const auto kernel = transposes ? quantize_kernel<Source, true> : quantize_kernel<Source, false>;
+    const auto of_tiles = transposes ? quantize_kernel<Source, true, true> : quantize_kernel<Source, false, true>;
+    const auto of_lines = transposes ? quantize_kernel<Source, true, false> : quantize_kernel<Source, false, false>;
+    const auto kernel = problem.block_rows > 1 ? of_tiles : of_lines;
     launch_in_turn(stream, kernel, {blocks, kThreads}, params, "launching the quantizing kernel");
   };
   a.dtype == DType::kFloat32 ? run(0.f) : with_element(a.dtype, run);

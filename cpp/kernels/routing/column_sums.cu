@@ -10,8 +10,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kColumnsPerThread = 8, kThreadsPerRow = 8, kStrip = kColumnsPerThread * kThreadsPerRow;
 constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
-constexpr int kBatch = 4;         // Loads in flight for each thread
-constexpr int kMaxBlocks = 8192;  // Each may read all the sizes.
+constexpr int kBatch = kThreadsPerRow;  // Loads in flight for each thread
+constexpr int kMaxBlocks = 8192;        // Each may read all the sizes.
 
 struct Params {
   Groups groups;
@@ -19,8 +19,7 @@ struct Params {
   const int* index;
   const float* alpha;
   FloatArray weights, out;
-  int num_sources, columns, strips, parts;
-  int64_t items;
+  int num_sources, columns, strips, parts, matrices;
 };
 
 // Where each entry of the sizes starts. A whole warp asks, for entries in rising order.
@@ -28,6 +27,7 @@ class Starts {
  public:
   CUTLASS_DEVICE int of(const Groups& groups, int entry) {
     unsigned sum = 0;
+#pragma unroll 4
     for (int i = entry_ + threadIdx.x % 32; i < entry; i += 32) sum = min(sum + groups.size_of(i), groups.rows);
     entry_ = entry;
     return start_ = min(start_ + __shfl_sync(kAllLanes, saturating_prefix_sum(sum, groups.rows), 31), groups.rows);
@@ -38,32 +38,33 @@ class Starts {
   unsigned start_ = 0;
 };
 
-// Adds this thread's share of the work rows from `begin` to `end`.
+// Adds this thread's share of the work rows from `begin` to `end`. Eight threads take eight rows, and look up one each.
 template <class Element>
 CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end, int column,
                              float (&sums)[kColumnsPerThread]) {
-  for (unsigned first = begin + threadIdx.x / kThreadsPerRow; first < end; first += kBatch * kRowsPerPass) {
-    int sources[kBatch];
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const unsigned row = first + i * kRowsPerPass;
-      sources[i] = row >= end ? -1 : params.index ? params.index[row] : int(row);
-    }
+  const unsigned lane = threadIdx.x % 32, pitch = params.columns / kColumnsPerThread;
+  const uint4* start = params.rows + column / kColumnsPerThread;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (unsigned first = begin + threadIdx.x - lane; first < end; first += kThreads) {
+    const unsigned row = first + lane;
+    const int own = row >= end ? -1 : params.index ? params.index[row] : int(row);
+    const float own_weight = !in_range(own, params.num_sources) ? 0.f
+                             : params.weights                   ? params.weights.load<Element>(row)
+                                                                : 1.f;
     uint4 terms[kBatch] = {};
-    float weights[kBatch] = {};
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      if (!in_range(sources[i], params.num_sources)) continue;
-      terms[i] = params.rows[(int64_t(sources[i]) * params.columns + column) / kColumnsPerThread];
-      weights[i] = params.weights ? params.weights.load<Element>(first + i * kRowsPerPass) : 1.f;
+      const unsigned source = __shfl_sync(kAllLanes, own, i, kThreadsPerRow);
+      if (in_range(source, params.num_sources) && column < params.columns) terms[i] = start[uint64_t(source) * pitch];
     }
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kBatch; ++i) {
+      const float weight = __shfl_sync(kAllLanes, own_weight, i, kThreadsPerRow);
       const uint32_t words[] = {terms[i].x, terms[i].y, terms[i].z, terms[i].w};
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < kColumnsPerThread; j += 2) {
         const float2 pair = unpack<Element>(words[j / 2]);
-        sums[j] = fmaf(weights[i], pair.x, sums[j]), sums[j + 1] = fmaf(weights[i], pair.y, sums[j + 1]);
+        sums[j] = fmaf(weight, pair.x, sums[j]), sums[j + 1] = fmaf(weight, pair.y, sums[j + 1]);
       }
     }
   }
@@ -76,20 +77,18 @@ __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params para
   const Groups& groups = params.groups;
   const int offset = value_or(groups.offset, 0);
   Starts starts;
-  for (int64_t item = blockIdx.x; item < params.items; item += gridDim.x) {
-    const int64_t out_row = item / params.strips, entry = out_row / params.parts + offset;
-    const int first_column = item % params.strips * kStrip, part = out_row % params.parts;
+  const int first_column = blockIdx.x % params.strips * kStrip, part = blockIdx.x / params.strips, parts = params.parts;
+  for (int group = blockIdx.y; group < params.matrices; group += gridDim.y) {
+    const int64_t entry = int64_t(group) + offset;
     int begin = 0, rows = 0;
     if (entry >= 0 && entry < groups.num_sizes) {
       const int size = groups.size_of(entry);
       begin = starts.of(groups, entry), rows = min(size, groups.rows - begin);
     }
-    const int each = ceil_div(rows, params.parts), own_column = threadIdx.x % kThreadsPerRow * kColumnsPerThread;
+    const int each = ceil_div(rows, parts), own_column = threadIdx.x % kThreadsPerRow * kColumnsPerThread;
     float sums[kColumnsPerThread] = {};
-    if (first_column + own_column < params.columns) {
-      add_rows<Element>(params, begin + min(part * each, rows), begin + min((part + 1) * each, rows),
-                        first_column + own_column, sums);
-    }
+    add_rows<Element>(params, begin + min(part * each, rows), begin + min((part + 1) * each, rows),
+                      first_column + own_column, sums);
 
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kColumnsPerThread; ++i) shares[threadIdx.x / kThreadsPerRow][own_column + i] = sums[i];
@@ -99,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params para
       CUTLASS_PRAGMA_UNROLL
       for (const auto& share : shares) sum += share[threadIdx.x];
       sum = rows > 0 ? sum * value_or(params.alpha, 1.f) : 0.f;
-      const int64_t at = out_row * params.columns + column;
+      const int64_t at = (int64_t(group) * parts + part) * params.columns + column;
       if (params.out.is_float32) {
         static_cast<float*>(params.out.data)[at] = sum;
       } else {
@@ -126,7 +125,9 @@ void launch(Stream stream, const ColumnSums& problem) {
   expect_aligned(rows);
   if (out.size() == 0) return;
 
-  const int strips = ceil_div<int>(rows.columns(), kStrip);
+  const int64_t strips = ceil_div<int64_t>(rows.columns(), kStrip), per_group = strips * out.rows();
+  require(per_group <= INT_MAX, "a group's rows are summed in too many parts");
+  const dim3 grid(per_group, std::clamp<int64_t>(kMaxBlocks / per_group, 1, out.matrices()));
   const Params params{.groups = Groups::of(problem),
                       .rows = rows.as<uint4>(),
                       .index = problem.index.as<int>(),
@@ -135,11 +136,11 @@ void launch(Stream stream, const ColumnSums& problem) {
                       .out = out,
                       .num_sources = int(rows.rows()),
                       .columns = int(rows.columns()),
-                      .strips = strips,
+                      .strips = int(strips),
                       .parts = int(out.rows()),
-                      .items = out.matrices() * out.rows() * strips};
+                      .matrices = int(out.matrices())};
   with_element(rows.dtype, [&]<class Element>(Element) {
-    column_sums_kernel<Element><<<std::min<int64_t>(params.items, kMaxBlocks), kThreads, 0, stream.handle>>>(params);
+    column_sums_kernel<Element><<<grid, kThreads, 0, stream.handle>>>(params);
   });
   check_cuda(cudaGetLastError(), "launching the column sums' kernel");
 }

@@ -17,7 +17,7 @@ TILE = 256
 _FEW_TILES = 66  # One for each cluster of an H100.
 _FP8_TILE_ROWS = 224
 _FEWEST_STEPS = 8
-_LEAD = 3
+_LEAD = 2
 # What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
 _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
@@ -35,12 +35,9 @@ class PersistentPlan(Plan):
     """Whether an FP8 product's rows take the M side of wgmma."""
     lead: int = 0
     """The steps by which one consumer ends a tile of 16-bit weights before the other, so that their epilogues hide."""
-    wait: int = 0
-    """The step of the next tile at which a tile's last 16-bit results leave, or 0 for at once."""
-    halved: int = 0
-    """How many of a product's last tiles are cut in two, so that the clusters end together."""
-    across: bool = False
-    """Whether a weight gradient's tiles go across a band of columns, rather than down one of rows."""
+    ahead: int = 0
+    """The steps by which L2 is asked for weights before they are loaded."""
+    unfenced: bool = False
 
     family = "persistent"
     multiple = ALIGNMENT
@@ -59,7 +56,7 @@ class PersistentPlan(Plan):
 
     @property
     def attributes(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("wide", "unswapped", "lead", "wait", "halved", "across")}
+        return {name: getattr(self, name) for name in ("wide", "unswapped", "lead", "ahead", "unfenced")}
 
     def __str__(self) -> str:
         if self.format.is_fp8:

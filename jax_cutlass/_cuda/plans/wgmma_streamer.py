@@ -138,7 +138,9 @@ def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
         steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
 
     height = math.ceil(rows / 8) * 8 if not sizes.is_uneven else max(8, rows + 4)
-    multiplying = steps * (max(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step)
+    multiplying = steps * (
+        max(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step
+    )
     reading = sizes.weight_bytes_read / min(gpu.multiprocessors, 1.5 * blocks) * COMMON.byte
     overlapped = (multiplying**4 + reading**4) ** 0.25  # Where the two are close, neither hides all of the other.
 
