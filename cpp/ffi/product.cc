@@ -22,8 +22,7 @@ persistent::Plan read_persistent_plan(Arguments& a) {
           .unswapped = a.flag("unswapped"),
           .lead = a.integer_or("lead", 0),
           .spare = a.integer_or("spare", 0),
-          .ahead = a.integer_or("ahead", 0),
-          .unfenced = a.integer_or("unfenced", 0) != 0,
+          .eager = a.integer_or("eager", 0) != 0,
           .counter = a.optional_result("counter"),
           .written = a.optional_result("written")};
 }

@@ -12,9 +12,9 @@ from jax_cutlass._cuda.padding import pad
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._product import WeightGradientOperands
 
-_STRIP = 64  # The columns that a block takes
+_STRIP = 256  # The columns that a block takes
 _ENOUGH_BLOCKS = 1024  # To keep memory busy
-_FEWEST_ROWS = 512  # In a part of a group
+_FEWEST_ROWS = 256  # In a part of a group
 
 
 def column_sums(operands: WeightGradientOperands, *, num_groups: int, weighted: bool, out_dtype: DTypeLike) -> Array:

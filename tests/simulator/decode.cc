@@ -9,7 +9,7 @@ void decode(Instruction& in) {
   } else if (name == "trap") {
     in.action = [](Warp&, Lanes) { expect(false, "a trap"); };
   } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg" ||
-             name == "griddepcontrol" || in.text.find("bulk.prefetch") != in.text.npos) {
+             name == "griddepcontrol") {
     in.action = [](Warp&, Lanes) {};
   } else if (!(in.action = decode_barrier(in)) && !(in.action = decode_exchange(in)) &&
              !(in.action = decode_matrices(in)) && !(in.action = decode_tma(in)) && !(in.action = decode_memory(in)) &&

@@ -27,7 +27,7 @@ struct KernelParams {
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
   int lead;
-  bool shares_card, unfenced;
+  bool shares_card, eager;
 };
 
 template <class Epilogue>
@@ -61,8 +61,8 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
 template <class Element, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
   TileReader<kLayout> tiles{shared};
-  ConsumerContext context{
-      shared, consumer, {shared, params.loader.gathers() && !params.unfenced}, {shared, consumer}, {}};
+  ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
+  context.stages.eager = params.eager;
   const auto has_input = input_test(params.epilogue);
   constexpr bool kDefers = Loader::kHasSpareRegisters && requires { requires Epilogue::kLeavesBacklog; };
   [[maybe_unused]] Backlog<Element, kLayout> backlog;
@@ -136,8 +136,7 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   require(plan.spare >= 0, "a plan's spare clusters cannot be negative");
   params.lead = plan.lead;
   params.shares_card = plan.spare > 0;
-  params.unfenced = plan.unfenced;
-  if constexpr (requires { params.loader.ahead; }) params.loader.ahead = plan.ahead;
+  params.eager = plan.eager;
   params.counter = plan.counter.as<unsigned>();
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");

@@ -67,12 +67,16 @@ struct Mainloop {
         cute::warpgroup_commit_batch();
         // This step stays in flight, so that the tensor cores have work while the next one is waited for.
         cute::warpgroup_wait<1>();
-        stages.release(1, step > first);
+        stages.release(1, step > first && !stages.eager);
         meanwhile(step);
+        if (stages.eager) {
+          cute::warpgroup_wait<0>();
+          stages.release();
+        }
       } while (++step < end);
       if (staggers && consumer == 0 && lane() == 0) stages.shared.leader_done.arrive();
       __syncwarp();
-      drain<kHeight>(stages, sums);
+      drain<kHeight>(stages, sums, !stages.eager);
       if (step < whole_steps) stages.shared.leader_done.wait(stages.stagger.count++);
       end = whole_steps;
     }
@@ -91,10 +95,10 @@ struct Mainloop {
   }
 
   template <int kHeight>
-  static CUTLASS_DEVICE void drain(StageReader& stages, Accumulators& sums) {
+  static CUTLASS_DEVICE void drain(StageReader& stages, Accumulators& sums, bool releases = true) {
     cute::warpgroup_wait<0>();
     pin_panels<kHeight>(sums);
-    stages.release();
+    stages.release(0, releases);
   }
 
   template <int kHeight>

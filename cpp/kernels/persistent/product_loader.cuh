@@ -32,7 +32,6 @@ struct ProductLoader {
   CUtensorMap x_boxes[Weights::kRowUnits];
   Weights weights;
   IndexedRows x;
-  int ahead = 0;
   int depth_parts, part_depth;  // With two parts, the second weight follows the first along k.
 
   explicit ProductLoader(const Product& product, TileLayout layout = TileLayout::kWide)
@@ -119,15 +118,6 @@ struct ProductLoader {
         }
         feeder.write(in_round, stages.shared, stages.count % kStages);
         if (cute::elect_one_sync()) barrier.arrive_expecting(bytes);
-        if constexpr (requires { feeder.prefetch(tile, step); }) {
-          if (const int later = step + abs(ahead); ahead != 0 && later < end && cute::elect_one_sync()) {
-            feeder.prefetch(tile, later);
-            if (ahead < 0 && !x.index) {
-              cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&x_boxes[tile.row_units() - 1], part * part_depth + later * kPanel,
-                                                     tile.own_first_row() + line, 0);
-            }
-          }
-        }
         stages.commit();
         if (++step == end) return;
       }

@@ -15,7 +15,7 @@ void launch_with(Stream stream, const Plan& plan, const Product& product, Epilog
   tiles.last_column_is_quick = UnswappedFp8::ends_quickly(product.columns(), tiles.tile_columns);
   epilogue.output = typename Epilogue::Store(MatrixView::of(product.out));
   epilogue.rounded = RoundedRows(product.rounded());
-  epilogue.x = loader.x;
+  if (!product.activation) epilogue.x = loader.x;  // A layer's own routing drops no row.
   epilogue.bias[0] = product.bias;
   epilogue.bias[1] = product.second_bias();
   epilogue.channel_scales[0] = ChannelScales(product.w);

@@ -51,16 +51,6 @@ struct Weights16 {
       });
     }
 
-    template <TileLayout kLayout>
-    CUTLASS_DEVICE void prefetch(const BlockTile<kLayout>& tile, int step) const {
-      for_own_panels<BlockTile<kLayout>::kColumnPanels>(tile.rank, [&](int panel, bool) {
-        const int column = panel_column(tile, panel, weights_.gated), depth = step * kPanel;
-        const Corner at = weights_.k_major ? Corner{depth, column, tile.group} : Corner{column, depth, tile.group};
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&weights_.boxes[panel_source(panel, part_, weights_.gated)], at.column,
-                                               at.row, at.matrix);
-      });
-    }
-
     CUTLASS_DEVICE void begin_round(int) const {}
     CUTLASS_DEVICE void write(int, SharedStorage&, int) const {}
 

@@ -1,4 +1,4 @@
-// Sums each group's rows in a fixed order. A block takes 64 columns of one part of a group, and a thread 8 of them.
+// Sums each group's rows in a fixed order. A block takes 256 columns of one part of a group, and a thread 8 of them.
 
 #include "kernels/common/contract.h"
 #include "kernels/common/group_scan.cuh"
@@ -7,11 +7,11 @@
 namespace jax_cutlass {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kColumnsPerThread = 8, kThreadsPerRow = 8, kStrip = kColumnsPerThread * kThreadsPerRow;
-constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
-constexpr int kBatch = kThreadsPerRow;  // Loads in flight for each thread
-constexpr int kMaxBlocks = 8192;        // Each may read all the sizes.
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kColumnsPerThread = 8, kStrip = 32 * kColumnsPerThread;
+static_assert(kStrip == kThreads, "each thread adds up the warps' sums for one column");
+constexpr int kBatch = 8;         // Loads in flight for each thread
+constexpr int kMaxBlocks = 8192;  // Each may read all the sizes.
 
 struct Params {
   Groups groups;
@@ -38,33 +38,36 @@ class Starts {
   unsigned start_ = 0;
 };
 
-// Adds this thread's share of the work rows from `begin` to `end`. Eight threads take eight rows, and look up one each.
+// Adds this thread's share of the work rows from `begin` to `end`. Warps take rows by turns, and each lane looks up one
+// of its warp's next 32.
 template <class Element>
 CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end, int column,
                              float (&sums)[kColumnsPerThread]) {
-  const unsigned lane = threadIdx.x % 32, pitch = params.columns / kColumnsPerThread;
+  const unsigned pitch = params.columns / kColumnsPerThread;
   const uint4* start = params.rows + column / kColumnsPerThread;
   CUTLASS_PRAGMA_NO_UNROLL
-  for (unsigned first = begin + threadIdx.x - lane; first < end; first += kThreads) {
-    const unsigned row = first + lane;
+  for (unsigned first = begin + threadIdx.x / 32; first < end; first += kThreads) {
+    const unsigned row = first + threadIdx.x % 32 * kWarps;
     const int own = row >= end ? -1 : params.index ? params.index[row] : int(row);
-    const float own_weight = !in_range(own, params.num_sources) ? 0.f
-                             : params.weights                   ? params.weights.load<Element>(row)
-                                                                : 1.f;
-    uint4 terms[kBatch] = {};
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const unsigned source = __shfl_sync(kAllLanes, own, i, kThreadsPerRow);
-      if (in_range(source, params.num_sources) && column < params.columns) terms[i] = start[uint64_t(source) * pitch];
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, i, kThreadsPerRow);
-      const uint32_t words[] = {terms[i].x, terms[i].y, terms[i].z, terms[i].w};
+    const float given = params.weights && row < end ? params.weights.load<Element>(row) : 1.f;
+    const float own_weight = in_range(own, params.num_sources) ? given : 0.f;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int batch = 0; batch < 32 && first + batch * kWarps < end; batch += kBatch) {
+      uint4 terms[kBatch] = {};
       CUTLASS_PRAGMA_UNROLL
-      for (int j = 0; j < kColumnsPerThread; j += 2) {
-        const float2 pair = unpack<Element>(words[j / 2]);
-        sums[j] = fmaf(weight, pair.x, sums[j]), sums[j + 1] = fmaf(weight, pair.y, sums[j + 1]);
+      for (int i = 0; i < kBatch; ++i) {
+        const unsigned source = __shfl_sync(kAllLanes, own, batch + i);
+        if (in_range(source, params.num_sources) && column < params.columns) terms[i] = start[uint64_t(source) * pitch];
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const float weight = __shfl_sync(kAllLanes, own_weight, batch + i);
+        const uint32_t words[] = {terms[i].x, terms[i].y, terms[i].z, terms[i].w};
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < kColumnsPerThread; j += 2) {
+          const float2 pair = unpack<Element>(words[j / 2]);
+          sums[j] = fmaf(weight, pair.x, sums[j]), sums[j + 1] = fmaf(weight, pair.y, sums[j + 1]);
+        }
       }
     }
   }
@@ -72,8 +75,7 @@ CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end,
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params params) {
-  // Padded, so that a row's threads write to different banks.
-  __shared__ float shares[kRowsPerPass][kStrip + 1];
+  __shared__ __align__(16) float shares[kWarps][kStrip];
   const Groups& groups = params.groups;
   const int offset = value_or(groups.offset, 0);
   Starts starts;
@@ -85,15 +87,15 @@ __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params para
       const int size = groups.size_of(entry);
       begin = starts.of(groups, entry), rows = min(size, groups.rows - begin);
     }
-    const int each = ceil_div(rows, parts), own_column = threadIdx.x % kThreadsPerRow * kColumnsPerThread;
+    const int each = ceil_div(rows, parts), own_column = threadIdx.x % 32 * kColumnsPerThread;
     float sums[kColumnsPerThread] = {};
     add_rows<Element>(params, begin + min(part * each, rows), begin + min((part + 1) * each, rows),
                       first_column + own_column, sums);
 
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kColumnsPerThread; ++i) shares[threadIdx.x / kThreadsPerRow][own_column + i] = sums[i];
+    for (int i = 0; i < kColumnsPerThread; ++i) shares[threadIdx.x / 32][own_column + i] = sums[i];
     __syncthreads();
-    if (const int column = first_column + threadIdx.x; threadIdx.x < kStrip && column < params.columns) {
+    if (const int column = first_column + threadIdx.x; column < params.columns) {
       float sum = 0;
       CUTLASS_PRAGMA_UNROLL
       for (const auto& share : shares) sum += share[threadIdx.x];
