@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Generic, Literal, TypeVar, final
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, final
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +108,31 @@ class Composite(Kernel[Operands]):
 
     def cuda(self, operands: Operands) -> Any:
         return self.steps(operands)
+
+
+class PairOperands(NamedTuple):
+    first: Any
+    second: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pair(Kernel[PairOperands]):
+    """Two independent kernels that share the card.
+
+    They go their own ways under vmap or a derivative, and where only one's results are used, as in a recomputation.
+    """
+
+    first: Kernel
+    second: Kernel
+
+    def results(self, operands: PairOperands) -> tuple[Any, Any]:
+        return self.first.results(operands.first), self.second.results(operands.second)
+
+    def portable(self, operands: PairOperands) -> tuple[Any, Any]:
+        return self.first.portable(operands.first), self.second.portable(operands.second)
+
+    def unsupported(self, operands: PairOperands) -> str | None:
+        return self.first.unsupported(operands.first) or self.second.unsupported(operands.second)
 
 
 def unless_16_bit(dtype: DTypeLike) -> str | None:

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
-from jax_cutlass._core.kernel import Composite, Kernel, Operands
+from jax_cutlass._core.kernel import Composite, Kernel, Operands, Pair
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
 
 kernel_p = Primitive("jax_cutlass")
@@ -64,7 +64,8 @@ def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that keeps the results of this library's products and of XLA's own dots."""
     if primitive is kernel_p:
         return params["kernel"].is_worth_saving
-    return jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
+    policies = jax.checkpoint_policies.dots_saveable, jax.checkpoint_policies.save_only_these_names("moe_preactivation")
+    return any(policy(primitive, *args, **params) for policy in policies)
 
 
 def abstract_operands(tree: PyTreeDef, leaves: Sequence[Any]) -> Any:
@@ -122,6 +123,9 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
     if not any(mapped):
         results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
         return results, [None] * len(results)
+    if isinstance(kernel, Pair):
+        sides = [_batch(_, leaves[own], axes[own], **params) for own, params in _sides(kernel, tree)]
+        return tuple([*first, *second] for first, second in zip(*sides, strict=True))
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
@@ -145,6 +149,12 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
 
 
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, tree: PyTreeDef) -> Any:
+    if isinstance(kernel, Pair):
+        sides = [_jvp(leaves[own], tangents[own], **params) for own, params in _sides(kernel, tree)]
+        return tuple([*first, *second] for first, second in zip(*sides, strict=True))
+    if all(isinstance(tangent, ad.Zero) for tangent in tangents):  # Such as one side of a pair
+        results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+        return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     operands = tree.unflatten(map(jnp.asarray, leaves))
     perturbed = tree.unflatten([None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents])
     if isinstance(kernel, Composite):
@@ -167,6 +177,30 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, kernel: Kernel, tree: Py
     ]
 
 
+def _sides(pair: Pair, tree: PyTreeDef) -> list[tuple[slice, dict[str, Any]]]:
+    """For each of its kernels, which leaves are its operands, and the primitive's parameters."""
+    first, second = tree.children()
+    return [
+        (slice(first.num_leaves), {"kernel": pair.first, "tree": first}),
+        (slice(first.num_leaves, None), {"kernel": pair.second, "tree": second}),
+    ]
+
+
+def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
+    equation = arguments[-1]  # Later versions of JAX pass more before it.
+    kernel, tree, count = equation.params["kernel"], equation.params["tree"], len(equation.invars)
+    if not any(used):
+        return [False] * count, None
+    if isinstance(kernel, Pair):
+        operands = abstract_operands(tree, [variable.aval for variable in equation.invars])
+        split = len(jax.tree.leaves(kernel.first.results(operands.first)))
+        for (reads, params), writes in zip(_sides(kernel, tree), (slice(split), slice(split, None)), strict=True):
+            if sum(used[writes]) == sum(used):
+                alone = equation.replace(invars=equation.invars[reads], outvars=equation.outvars[writes], params=params)
+                return [i in range(count)[reads] for i in range(count)], alone
+    return [True] * count, equation
+
+
 kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
 kernel_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
@@ -174,3 +208,4 @@ mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platfo
 batching.fancy_primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
 ad.primitive_transposes[kernel_p] = _transpose
+partial_eval.dce_rules[kernel_p] = _drop_unused

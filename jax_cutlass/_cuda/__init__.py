@@ -12,9 +12,10 @@ from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.padding import pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import beats_xla, rounds_x
 from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.persistent import prefers_copied_rows, spare_clusters
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
-from jax_cutlass._cuda.products import multiply, sizes_of
+from jax_cutlass._cuda.products import activate_and_quantize, multiply, sizes_of
 from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, route
 from jax_cutlass._cuda.weight_gradient import weight_gradient
@@ -23,6 +24,7 @@ __all__ = [
     "MAX_RANKED_EXPERTS",
     "TARGETS",
     "Sizes",
+    "activate_and_quantize",
     "beats_xla",
     "choose_experts",
     "column_sums",
@@ -32,10 +34,12 @@ __all__ = [
     "multi_product",
     "multiply",
     "pad_halves",
+    "prefers_copied_rows",
     "quantize",
     "rounds_x",
     "route",
     "sizes_of",
+    "spare_clusters",
     "term_dtype",
     "this_gpu",
     "unpad_halves",

@@ -2,7 +2,7 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,6 +45,9 @@ class Launch:
     def __getitem__(self, name: str) -> "Result":
         return Result(self, name)
 
+    def having(self, **attributes: int) -> "Launch":
+        return dataclasses.replace(self, attributes={**self.attributes, **attributes})
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -63,6 +66,15 @@ def call(*launches: Launch) -> dict[str, Array]:
     """Enqueues the launches in order, and returns the last one's results. The others' are scratch."""
     if record := recorder.get():
         return record(*launches)
+    return _enqueue(launches, launches[-1:])[0]
+
+
+def call_together(*launches: Launch) -> list[dict[str, Array]]:
+    """Enqueues launches of which none can write over what another reads, and returns each one's results."""
+    return _enqueue(launches, launches)
+
+
+def _enqueue(launches: Sequence[Launch], shown: Sequence[Launch]) -> list[dict[str, Array]]:
     last = launches[-1]
     operands = {
         (launch, name): operand
@@ -75,8 +87,11 @@ def call(*launches: Launch) -> dict[str, Array]:
     }
     places = {key: place for place, key in enumerate([*operands, *results])}
 
-    seen = {key: shape for key, shape in results.items() if key.launch is last and key.name not in UNSEEN}
-    fenced = fences(last.operation, operands, seen)
+    fenced = set()
+    for launch in shown:
+        seen = {key: shape for key, shape in results.items() if key.launch is launch and key.name not in UNSEEN}
+        read = {key: array for key, array in operands.items() if key[0] is launch or key[0] not in shown}
+        fenced |= fences(launch.operation, read, seen)
     aliases = {}
     c, out = operands.get((last, "c")), results.get(last["out"])
     if c is not None and out is not None and (c.shape, c.dtype) == (out.shape, out.dtype):
@@ -87,11 +102,8 @@ def call(*launches: Launch) -> dict[str, Array]:
         *(own_operand(array) if key in fenced else array for key, array in operands.items()),
         **{f"launch{i}": _description(launch, places) for i, launch in enumerate(launches)},
     )
-    return {
-        key.name: own_result(array) if key in fenced else array
-        for key, array in zip(results, arrays, strict=True)
-        if key.launch is last
-    }
+    written = {key: own_result(array) if key in fenced else array for key, array in zip(results, arrays, strict=True)}
+    return [{key.name: array for key, array in written.items() if key.launch is launch} for launch in shown]
 
 
 def _description(launch: Launch, places: Mapping[Any, int]) -> dict[str, Any]:

@@ -9,23 +9,44 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
-from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._cuda.call import Launch, call, call_together
 from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
 from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import choose_plan
 from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.persistent import PersistentPlan, spare_clusters
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import factor_attributes, factor_buffers, prepare
-from jax_cutlass._cuda.quantize import as_fp8, quantize
+from jax_cutlass._cuda.quantize import as_fp8, quantize, quantizing
 from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._formats import FP8, Fp8Array, format_of, halves
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, scales_shape
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, WEIGHT_BLOCK, scales_shape
 from jax_cutlass._product import Product, ProductOperands
 
 
 def multiply(product: Product, operands: ProductOperands, plan: Plan | None = None) -> Any:
     """The results that `Product` describes. Tests and benchmarks may name the `plan`."""
+    epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
+    return epilogue(_plan(product, operands, plan))
+
+
+def activate_and_quantize(
+    product: Product, operands: ProductOperands, weight: Array, contract_axes: tuple[int, ...]
+) -> tuple[Any, tuple[Fp8Array, ...]]:
+    """An activated FP8 product, and another weight in FP8, which gets the multiprocessors that the product leaves."""
+    run = _plan(product, operands, None)
+    spare = spare_clusters(sizes_of(run.product, run.operands), weight.size, this_gpu())
+    if not (spare and isinstance(run.plan, PersistentPlan)):
+        note("w_out quantized after it")
+        return _activated(run), quantize(weight, WEIGHT_BLOCK, contract_axes)
+    note(f"w_out quantized beside it, on {2 * spare} multiprocessors")
+    first, (second, read) = run.describe(_activated_shapes(run)), quantizing(weight, WEIGHT_BLOCK, contract_axes)
+    results, rounded = call_together(first.having(spare=spare), second.having(overlap=1, runs_beside=True))
+    return _activated_results(run, results), read(rounded)
+
+
+def _plan(product: Product, operands: ProductOperands, plan: Plan | None) -> "_Planned":
     gpu = this_gpu()
     product, operands = prepare(product, operands, gpu)
     _note_fusions(product, operands)
@@ -35,8 +56,7 @@ def multiply(product: Product, operands: ProductOperands, plan: Plan | None = No
     if plan.needs_sizes:
         operands = operands._replace(group_sizes=sizes_or_equal(operands.group_sizes, operands.num_groups, operands.m))
     note(plan)
-    epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
-    return epilogue(_Planned(product, operands, plan, element_of(operands.x, product.out_dtype)))
+    return _Planned(product, operands, plan, element_of(operands.x, product.out_dtype))
 
 
 def sizes_of(product: Product, operands: ProductOperands) -> Sizes:
@@ -93,9 +113,12 @@ class _Planned:
         array = as_kernel_dtype(array, self.element)
         return pad_halves(array, self.plan.multiple) if has_halves else pad(array, self.plan.multiple)
 
-    def launch(
+    def launch(self, results: Mapping[str, ShapeDtypeStruct | None], **more: Any) -> dict[str, Array]:
+        return call(self.describe(results, **more))
+
+    def describe(
         self, results: Mapping[str, ShapeDtypeStruct | None], *, atomic: bool = False, **more: Array | None
-    ) -> dict[str, Array]:
+    ) -> Launch:
         """`more` has the operands that depend on the epilogue."""
         product, operands, plan = self.product, self.operands, self.plan
         buffers = factor_buffers(product, operands.x, operands.w, plan.multiple)
@@ -111,9 +134,7 @@ class _Planned:
         if activation := product.activation:
             attributes |= {"function": activation.function, "gated": activation.gated}
             attributes |= {f"parameter{i}": value for i, value in enumerate(activation.parameters)}
-        return call(
-            Launch("product", buffers | {"alpha": operands.alpha} | more, {**results, **plan.scratch}, attributes)
-        )
+        return Launch("product", buffers | {"alpha": operands.alpha} | more, {**results, **plan.scratch}, attributes)
 
 
 def _linear(run: _Planned) -> Array:
@@ -142,13 +163,20 @@ def _linear(run: _Planned) -> Array:
 
 
 def _activated(run: _Planned) -> tuple[Any, Array | None]:
-    m, gated, keeps = run.operands.m, run.product.has_halves, run.product.keep_preactivation
-    pre = run.matrix(m, run.element, 1 + gated) if keeps else None
-    results = run.launch({"out": run.matrix(m, run.element), "pre": pre} | run.rounded("out", run.n))
+    return _activated_results(run, run.launch(_activated_shapes(run)))
+
+
+def _activated_shapes(run: _Planned) -> dict[str, ShapeDtypeStruct | None]:
+    m, halves = run.operands.m, 1 + run.product.has_halves
+    pre = run.matrix(m, run.element, halves) if run.product.keep_preactivation else None
+    return {"out": run.matrix(m, run.element), "pre": pre, **run.rounded("out", run.n)}
+
+
+def _activated_results(run: _Planned, results: dict[str, Array]) -> tuple[Any, Array | None]:
     out = results["out"][:, : run.n]
     if run.product.rounds:
         out = _as_tokens(out, results["scales"]) if "scales" in results else _rounded_after(out)
-    return out, _unpadded(results["pre"], run.n, gated) if keeps else None
+    return out, _unpadded(results["pre"], run.n, run.product.has_halves) if "pre" in results else None
 
 
 def _derivative(run: _Planned) -> tuple[Any, ...]:

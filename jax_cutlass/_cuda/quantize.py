@@ -1,6 +1,7 @@
 """Quantizes to FP8, and widens weights again."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +19,14 @@ def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp
     """`a`, `[..., rows, columns]`, quantized along each of `contract_axes`, in one pass."""
     if block == CHANNEL_BLOCK:
         return tuple(_quantize_rows(a if axis == -1 else a.mT, axis) for axis in contract_axes)
+    launch, read = quantizing(a, block, contract_axes)
+    return read(call(launch))
+
+
+def quantizing(
+    a: Array, block: Block, contract_axes: tuple[int, ...]
+) -> tuple[Launch, Callable[[dict[str, Array]], tuple[Fp8Array, ...]]]:
+    """The launch for blocks of 128, and the function that makes the arrays from its results."""
     leading, (rows, columns) = a.shape[:-2], a.shape[-2:]
     matrices = pad(a.reshape(math.prod(leading), rows, columns), axes=2 if -2 in contract_axes else 1)
     prefixes, results = {-1: "", -2: "transposed_"}, {}
@@ -25,9 +34,8 @@ def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp
         stored = matrices.shape if axis == -1 else (len(matrices), *matrices.shape[:0:-1])
         results[f"{prefixes[axis]}values"] = ShapeDtypeStruct(stored, E4M3)
         results[f"{prefixes[axis]}scales"] = ShapeDtypeStruct(scales_shape(stored, block), jnp.float32)
-    out = call(Launch("quantize", {"a": matrices}, results, {"block_rows": block[0]}))
 
-    def array(axis: int) -> Fp8Array:
+    def array(out: dict[str, Array], axis: int) -> Fp8Array:
         stored = (*leading, rows, columns) if axis == -1 else (*leading, columns, rows)
         values, scales = (
             out[prefixes[axis] + name][:, : shape[-2], : shape[-1]].reshape(shape)
@@ -35,7 +43,8 @@ def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp
         )
         return Fp8Array._from_stored(values, scales, block, axis)
 
-    return tuple(map(array, contract_axes))
+    launch = Launch("quantize", {"a": matrices}, results, {"block_rows": block[0]})
+    return launch, lambda out: tuple(array(out, axis) for axis in contract_axes)
 
 
 def _quantize_rows(stored: Array, contract_axis: int) -> Fp8Array:

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, launch
+from jax_cutlass._core import Implementation, PairOperands, launch
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import fuses_activation, rounds_x, term_dtype
+from jax_cutlass._cuda import fuses_activation, rounds_x, sizes_of, spare_clusters, term_dtype, this_gpu
 from jax_cutlass._formats import Fp8Array, Halves, halves, is_float, meets_fp8
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.activated import ActivatedProduct, preactivation
+from jax_cutlass._rules.beside import ProductBesideQuantize
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 from jax_cutlass._rules.rounded import multiply_rounded
@@ -75,7 +76,8 @@ def skips_tail(dtype: Any) -> bool:
 def takes_rounded_rows(options: Options, tokens: Tokens, w: Any) -> bool:
     """Whether the product before the one with this weight should round the rows between them to FP8."""
     first, slots = halves(w)[0], tokens.expert_ids.size
-    if not (isinstance(first, Fp8Array) and first.block == WEIGHT_BLOCK and tokens.x.dtype == jnp.bfloat16):
+    has_blocks = first.block == WEIGHT_BLOCK if isinstance(first, Fp8Array) else options.quantize and is_float(first)
+    if not (has_blocks and tokens.x.dtype == jnp.bfloat16):
         return False
     return options.quantize or (isinstance(slots, int) and rounds_x(slots, first.shape[0]))
 
@@ -124,20 +126,34 @@ def down(
     return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
-def _for_each_pass(options: Options, experts: Experts, contract_axes: tuple[int, ...]) -> list[Experts]:
-    """The experts as the forward pass (-2) and the backward one (-1) multiply by them. Quantizing reads them once."""
-    stored_axes = tuple(-3 - axis if options.transpose_w else axis for axis in contract_axes)
-    kernel = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=stored_axes)
+def _quantizer(options: Options, keep: bool) -> Quantize:
+    """It reads a weight once, for the forward pass (-2) and, if there is to be one, the backward pass (-1)."""
+    axes = tuple(-3 - axis if options.transpose_w else axis for axis in (-2, -1)[: 1 + keep])
+    return Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
 
-    def versions(w: Any) -> Any:
-        if isinstance(w, tuple):
-            return list(zip(*map(versions, w), strict=True))
-        if not (options.quantize and is_float(w)):
-            return [w] * len(contract_axes)
-        return [version.mT if options.transpose_w else version for version in launch(kernel, QuantizeOperands(w))]
 
-    pairs = zip(versions(experts.w_in), versions(experts.w_out), strict=True)
-    return [experts._replace(w_in=w_in, w_out=w_out) for w_in, w_out in pairs]
+def _for_each_pass(options: Options, w: Any, keep: bool, stored: Any = None) -> list[Any]:
+    """A weight as each pass multiplies by it. `stored` may hold the quantizer's results already."""
+    if isinstance(w, tuple):
+        return list(zip(*(_for_each_pass(options, half, keep) for half in w), strict=True))
+    if not (options.quantize and is_float(w)):
+        return [w] * (1 + keep)
+    stored = stored or launch(_quantizer(options, keep), QuantizeOperands(w))
+    return [version.mT if options.transpose_w else version for version in stored]
+
+
+def has_static_sizes(*arrays: Any) -> bool:
+    return all(isinstance(size, int) for leaf in jax.tree.leaves(arrays) for size in leaf.shape)
+
+
+def _quantizes_beside(up: ActivatedProduct, operands: ProductOperands, experts: Experts) -> bool:
+    """Whether `w_out` should be rounded during the first product, whose FP8 factors must be temporaries."""
+    weights = *halves(experts.w_in), experts.w_out
+    if not (up.quantize and up.keep_preactivation and has_static_sizes(operands, weights)):
+        return False
+    if not all(is_float(w) and w.dtype.itemsize <= 4 for w in weights):
+        return False
+    return spare_clusters(sizes_of(up, operands), experts.w_out.size, this_gpu()) > 0
 
 
 class Residuals(NamedTuple):
@@ -152,8 +168,8 @@ class Residuals(NamedTuple):
 
 def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> tuple[Array, Residuals]:
     """The layer, and, if it is to `keep` them, what its derivatives need."""
-    routes, passes = route(options, tokens, experts), _for_each_pass(options, experts, (-2, -1) if keep else (-2,))
-    operands = up_operands(tokens, passes[0], routes)
+    routes, w_in = route(options, tokens, experts), _for_each_pass(options, experts.w_in, keep)
+    operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
     fuses = fuses_activation(operands.w, options.activation)
     up = ActivatedProduct(
         **options.of_product(),
@@ -162,10 +178,16 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
         transpose_w=options.is_transposed(operands.w),
         activation=options.activation,
         keep_preactivation=keep,
-        rounds=fuses and takes_rounded_rows(options, tokens, passes[0].w_out),
+        rounds=fuses and takes_rounded_rows(options, tokens, experts.w_out),
         skips_tail=skips_tail(tokens.x.dtype),
     )
-    act, pre = launch(up, operands) if fuses else up.unfused(operands)
+    if fuses and _quantizes_beside(up, operands, experts):
+        pair = ProductBesideQuantize(implementation=options.implementation, first=up, second=_quantizer(options, keep))
+        (act, pre), stored = launch(pair, PairOperands(operands, QuantizeOperands(experts.w_out)))
+    else:
+        (act, pre), stored = launch(up, operands) if fuses else up.unfused(operands), None
+    w_out = _for_each_pass(options, experts.w_out, keep, stored)
+    passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
     rounded = None
     if up.rounds and pre is not None:  # A second derivative needs the floats. XLA drops them from any other program.

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core import Composite, launch
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import term_dtype
+from jax_cutlass._cuda import prefers_copied_rows, term_dtype, this_gpu
 from jax_cutlass._formats import halves, is_float
 from jax_cutlass._formats.fp8 import BLOCK
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
@@ -23,11 +23,13 @@ from jax_cutlass._rules.layer_forward import (
     Residuals,
     Tokens,
     down,
+    has_static_sizes,
     product_with,
     skips_tail,
     takes_rounded_rows,
     up_operands,
 )
+from jax_cutlass._rules.move_rows import MoveOperands, MoveRows
 from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.rounded import multiply_rounded
 from jax_cutlass._rules.route import Combine, CombineOperands
@@ -127,10 +129,20 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         sums = launch(kernel, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
         return tuple(jnp.split(sums, 2, 1)) if isinstance(bias, tuple) else sums
 
+    def by_slot(name: str, weight: Any, rows: Array, other: Array) -> dict[str, Array]:
+        """A weight gradient's factor, given a row for each token. Both halves of a pair share a copy."""
+        is_worth_it = has_static_sizes(x, other, group_sizes) and prefers_copied_rows(
+            *other.shape, len(group_sizes), this_gpu()
+        )
+        if not (is_worth_it and rows.dtype.itemsize == 2 and any(map(is_float, halves(weight)))):
+            return {name: rows, f"{name}_index": tokens}
+        move = MoveRows(implementation=options.implementation)
+        return {name: launch(move, MoveOperands(rows, tokens[:, None], position))}
+
     gate_column, gate_unit = narrowed(row_gates[:, None], x.dtype)
     d_experts = Experts(
-        w_in=gradient_of_halves(w_in, a=x, a_index=tokens),
-        w_out=gradient_of(w_out, a=gated_act, b=dy, b_index=tokens, alpha=act_unit),
+        w_in=gradient_of_halves(w_in, **by_slot("a", w_in, x, d_pre)),
+        w_out=gradient_of(w_out, a=gated_act, alpha=act_unit, **by_slot("b", w_out, dy, gated_act)),
         bias_in=gradient_of_bias(bias_in, b=d_pre, alpha=d_pre_unit),
         bias_out=gradient_of_bias(bias_out, gate_column, b=dy, b_index=tokens, alpha=gate_unit),
     )

@@ -20,6 +20,9 @@ _FEWEST_STEPS = 8
 _LEAD = 2
 # What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
 _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
+_BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
+_FLOPS_PER_WEIGHT = 480  # What a multiprocessor does in FP8 in the time that it takes to quantize one.
+_COLUMNS_FOR_COPY = 5000
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
 
 
@@ -35,9 +38,7 @@ class PersistentPlan(Plan):
     """Whether an FP8 product's rows take the M side of wgmma."""
     lead: int = 0
     """The steps by which one consumer ends a tile of 16-bit weights before the other, so that their epilogues hide."""
-    ahead: int = 0
-    """The steps by which L2 is asked for weights before they are loaded."""
-    unfenced: bool = False
+    eager: bool = False
 
     family = "persistent"
     multiple = ALIGNMENT
@@ -56,7 +57,7 @@ class PersistentPlan(Plan):
 
     @property
     def attributes(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("wide", "unswapped", "lead", "ahead", "unfenced")}
+        return {name: getattr(self, name) for name in ("wide", "unswapped", "lead", "eager")}
 
     def __str__(self) -> str:
         if self.format.is_fp8:
@@ -86,6 +87,22 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
     unswapped = is_plain and splits == 1 and sizes.w == FP8
     return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped, _LEAD if sizes.w == FLOAT else 0)
+
+
+def spare_clusters(sizes: Sizes, weights: int, gpu: Gpu) -> int:
+    """How many an FP8 product should leave to a kernel that quantizes so many weights, so that both end together."""
+    if not gpu.runs_hopper_code or not weights or sizes.mean_rows < _BUSY_ROWS:
+        return 0
+    clusters, work = gpu.multiprocessors // 2, _FLOPS_PER_WEIGHT * weights
+    return min(round(clusters * work / (work + 2 * sizes.m * sizes.k * sizes.n)), clusters // 5)
+
+
+def prefers_copied_rows(rows: int, columns: int, groups: int, gpu: Gpu) -> bool:
+    """Whether weight gradients gain more from a copy of their gathered factor than it costs.
+
+    A gather slows them by 8%, so this depends on the `columns` of the other factor.
+    """
+    return gpu.runs_hopper_code and columns >= _COLUMNS_FOR_COPY and rows >= _BUSY_ROWS * groups > 0
 
 
 def has_few_tiles(sizes: Sizes) -> bool:
