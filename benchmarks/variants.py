@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 import jax_cutlass as jc
-from benchmarks import models
+from benchmarks import fit_costs, models
 from benchmarks.backends.jax import JaxArrays, Stream
 from benchmarks.case import COLD_BYTES, MAX_COPIES
 from benchmarks.checks import row_error
@@ -117,6 +117,7 @@ def main() -> None:
     formats = ["kn", "nk", "fp8 both", *_QUANTIZERS]
     parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
+    parser.add_argument("--save", action="store_true", help="add the wgmma plans to those that the costs are fitted to")
     args = parser.parse_args()
     if reason := unavailable_reason():
         parser.error(reason)
@@ -130,8 +131,11 @@ def main() -> None:
             plans += wgmma_streamer.all_plans(sizes, gpu)
             chosen = wgmma_streamer.plan(sizes, gpu)
         times = time_plans(sizes, plans)
+        card = jax.devices()[0].device_kind
+        if args.save:
+            fit_costs.save(card, sizes, {plan: time for plan, time in times.items() if plan.attributes["wgmma"]})
         ranked = sorted(times, key=times.__getitem__)
-        print(f"m={sizes.m} n={sizes.n} k={sizes.k} groups={sizes.groups} on {jax.devices()[0].device_kind}")
+        print(f"m={sizes.m} n={sizes.n} k={sizes.k} groups={sizes.groups} on {card}")
         for plan in ranked:
             labels = ["best"] * (plan == ranked[0]) + ["chosen"] * (plan == chosen)
             if labels or args.all:

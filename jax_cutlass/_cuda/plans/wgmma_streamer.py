@@ -35,7 +35,7 @@ def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
         plans = [plan for plan in plans if plan.launches == 1 and plan.variant.tokens <= max(16, 32 * sizes.mean_rows)]
     else:  # Each further tile of a group reads its weights again, which costs more than `estimate` knows.
         plans = [plan for plan in plans if plan.variant.tokens >= min(sizes.mean_rows, 64)]
-    return min(plans, key=lambda plan: estimate(plan, sizes, gpu))
+    return min(plans, key=lambda plan: estimate(plan, sizes, gpu, COSTS[plan.variant[:4]], COMMON))
 
 
 class Costs(NamedTuple):
@@ -68,7 +68,7 @@ class CommonCosts(NamedTuple):
     """In stream-K's second launch."""
 
 
-# Microseconds, fitted to sweeps of `benchmarks.variants` on an H200.
+# Microseconds, from `python -m benchmarks.fit_costs`
 COSTS = {
     ("fp8 both", 16, 64, 128): Costs(0.0698, 0.0749, 0.00116, 1.03, 4.03),
     ("fp8 both", 32, 64, 128): Costs(0.129, 0.125, 0.000405, 0.984, 4.43),
@@ -120,9 +120,9 @@ def _row_tiles(sizes: Sizes, tokens: int) -> float:
     return sizes.groups * math.ceil(sizes.mean_rows / tokens)
 
 
-def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
+def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Costs, common: CommonCosts) -> float:
     """About how long `plan` takes on its busiest multiprocessor."""
-    variant, costs = plan.variant, COSTS[plan.variant[:4]]
+    variant = plan.variant
     row_tiles = _row_tiles(sizes, variant.tokens)
     rows = sizes.groups * sizes.mean_rows / row_tiles
     blocks = math.ceil(row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
@@ -141,12 +141,12 @@ def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
     multiplying = steps * (
         max(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step
     )
-    reading = sizes.weight_bytes_read / min(gpu.multiprocessors, 1.5 * blocks) * COMMON.byte
+    reading = sizes.weight_bytes_read / min(gpu.multiprocessors, 1.5 * blocks) * common.byte
     overlapped = (multiplying**4 + reading**4) ** 0.25  # Where the two are close, neither hides all of the other.
 
-    writing = costs.tile + rows * variant.channels * COMMON.sum
+    writing = costs.tile + rows * variant.channels * common.sum
     if plan.split > 1:
-        writing += COMMON.cluster + COMMON.peer * plan.split + rows * variant.channels * COMMON.split_sum
-    replacing = 0 if variant.is_persistent and plan.split == 1 else COMMON.next_wave
-    finishing = COMMON.second_launch + COMMON.finished_row * rows if plan.stream_blocks else 0
+        writing += common.cluster + common.peer * plan.split + rows * variant.channels * common.split_sum
+    replacing = 0 if variant.is_persistent and plan.split == 1 else common.next_wave
+    finishing = common.second_launch + common.finished_row * rows if plan.stream_blocks else 0
     return costs.launch + overlapped + waves * writing + (waves - 1) * replacing + finishing
