@@ -47,7 +47,8 @@ class Copier:
             self._bar.close()
 
     def start(self, pieces: Iterable[Piece]) -> Copies:
-        copies, mappings, mapped_bytes = [], set(), 0
+        mappings: set[mmap.mmap | None] = set()
+        copies, mapped_bytes = [], 0
         for task, nbytes in _tasks(pieces):
             copies.append(self._pool.submit(copy, task))
             mappings.update(_mapping_of(piece.values) for piece in task)

@@ -39,7 +39,7 @@ def in_one_call(steps: Callable[[Any], Array], operands: Any) -> Array:
             recorder.reset(token)
 
     traced, shapes = jax.make_jaxpr(recorded, return_shape=True)(operands)
-    tree = jax.tree.structure(shapes)
+    tree: Any = jax.tree.structure(shapes)
     result, reads, writes = tree.unflatten(traced.jaxpr.outvars)
     sources = _follow(traced.jaxpr, {var: (i, name) for i, own in enumerate(writes) for name, var in own.items()})
 

@@ -77,7 +77,8 @@ def factor_buffers(product: Product, x: Any, w: Any, multiple: int) -> dict[str,
 
     buffers: dict[str, Array | None] = {}
     for name, factor in ({"x": x} | weights).items():
-        values, others = factor, {}
+        values = factor
+        others: dict[str, Array | None] = {}
         if isinstance(factor, Quantized):
             values, others = factor._buffers() if name == "x" else factor._weight_buffers()
         # A 16-bit x must be as long as the padded rows of FP8 weights.

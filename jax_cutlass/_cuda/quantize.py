@@ -66,7 +66,7 @@ def dequantize(w: Quantized, dtype: DTypeLike) -> Array:
         return stored.dequantize(dtype)
     (groups, n, k), (values, others) = stored.shape, w._buffers()
     operands = {"w": values} | {f"w_{name}": array for name, array in others.items()}
-    attributes = {"w_format": w._format.name, "w_group_size": w._attributes()["group_size"]}
+    attributes: dict[str, int | str] = {"w_format": w._format.name, "w_group_size": w._attributes()["group_size"]}
     out = ShapeDtypeStruct((groups, n, aligned(k, 8)), dtype)
     return call(Launch("dequantize", operands, {"out": out}, attributes))["out"][..., :k]
 
