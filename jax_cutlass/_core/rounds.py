@@ -147,6 +147,8 @@ def _batch(axis: Any, values: Arrays, dimensions: Sequence[int | None], *, body:
 
 
 rounds_p.def_impl(_run)
+# JAX asks for this when the body has primitives that it rewrites before lowering, as it does after differentiation.
+rounds_p.to_lojax = _run  # type: ignore[method-assign]
 rounds_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(rounds_p, _lower)
 batching.fancy_primitive_batchers[rounds_p] = _batch
