@@ -62,7 +62,7 @@ def fit(cases: list[tuple[Sizes, Times]]) -> tuple[dict[tuple, Costs], CommonCos
             errors = np.log([estimated(plan, sizes, H100, costs[plan.variant[:4]], common) for plan in times] / timed)
             weights = (timed.min() / timed) ** 2
             offset = np.average(errors, weights=weights)
-            found.append(np.append(weights * (errors - offset), 0.1 * offset))
+            found.append(np.append(weights * (errors - offset), 0.3 * offset))
         return np.concatenate(found)
 
     return tables(least_squares(misses, np.zeros_like(start), max_nfev=25, loss="soft_l1", f_scale=0.05).x)

@@ -23,7 +23,7 @@ def overlaps(call):
     return [(re.findall(r"overlap = (\d)", launch) or [None])[0] for launch in launches]
 
 
-@pytest.mark.parametrize("quantize", [lambda w: w, jc.quantize_fp8, jc.quantize_int4, jc.quantize_fp4])
+@pytest.mark.parametrize("quantize", [lambda w: w, jc.quantize_int4, jc.quantize_fp4])
 def test_only_a_launch_that_does_not_follow_the_sort_reads_early(quantize):
     (call,) = calls(1, quantize)
     assert operations_of(call) == ["route", "streamed_product", "streamed_product", "combine"]
@@ -31,7 +31,7 @@ def test_only_a_launch_that_does_not_follow_the_sort_reads_early(quantize):
 
 
 def test_rounding_x_is_part_of_the_call():
-    (call,) = calls(8, jc.quantize_fp8)
+    (call,) = calls(1, jc.quantize_fp8)
     assert operations_of(call).count("quantize") == 2
 
 

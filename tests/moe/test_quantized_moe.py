@@ -139,7 +139,7 @@ def test_a_decode_step_is_four_launches(features):
 
 @pytest.mark.parametrize(
     ("tokens", "h", "i", "rounds"),
-    [(1, 2048, 768, 0), (8, 2048, 768, 2), (64, 256, 128, 0), (65, 256, 128, 2), (512, 256, 128, 2)],
+    [(1, 1024, 256, 0), (1, 2048, 768, 2), (64, 256, 128, 0), (65, 256, 128, 2), (512, 256, 128, 2)],
 )
 def test_x_is_rounded_past_a_few_rows_or_a_few_weights(tokens, h, i, rounds):
     w_in, w_out = (jax.eval_shape(jc.quantize_fp8, bf16(128, *shape)) for shape in ((h, 2 * i), (i, h)))
@@ -149,10 +149,8 @@ def test_x_is_rounded_past_a_few_rows_or_a_few_weights(tokens, h, i, rounds):
 
 def test_each_token_is_quantized_once():
     inputs, problem = quantized("fp8", tokens=(1000,), i=128)
-    first, second = (
-        call for call in custom_calls(problem.layer(), inputs, problem.expert_ids) if "quantize" in operations_of(call)
-    )
-    assert "1000x272xbf16" in first and "2000x128xbf16" in second
+    calls = "".join(custom_calls(problem.layer(), inputs, problem.expert_ids))
+    assert "1000x272xf8E4M3FN" in calls and "2000x272xf8E4M3FN" not in calls
 
 
 def test_training_reads_each_weight_once_to_quantize_it():

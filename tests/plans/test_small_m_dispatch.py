@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from product_lowering import bf16, int32, launches
 
 import jax_cutlass as jc
+from benchmarks import fit_costs
 from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
 from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_UNEVEN_ROWS
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
@@ -105,3 +107,16 @@ def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
         plan = wgmma_streamer.plan(Sizes(m, 16384, n).with_pairing(pairing), H100)
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
         assert 0.6 * H100.multiprocessors <= blocks <= plan.variant.resident_blocks * H100.multiprocessors, (m, n, plan)
+
+
+def test_the_cost_model_picks_fast_plans_among_those_that_were_timed():
+    losses = [
+        times[min(times, key=lambda plan: wgmma_streamer.microseconds(plan, sizes, H100))] / min(times.values())
+        for sizes, times in fit_costs.timed_cases()
+    ]
+    assert len(losses) > 200 and statistics.geometric_mean(losses) < 1.025 and max(losses) < 1.3
+
+
+@pytest.mark.parametrize(("n", "kernel"), [(12288, "streamed_product"), (16384, "product")])
+def test_4_bit_weights_go_to_the_family_whose_tiles_fill_the_card(n, kernel):
+    assert launches(jc.matmul, bf16(256, 4096), jax.eval_shape(jc.quantize_int4, bf16(4096, n)))[-1] == kernel

@@ -26,7 +26,7 @@ A group that turns out large reads its weights once for each tile, so in 16 bits
 MAX_FUSED_ROWS = {16: 16, 8: 48, 4: 512}
 """The same with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
-MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**26
+MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23
 """Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than the launch that rounds x costs."""
 
 MAX_SEARCH = 2**23
@@ -69,7 +69,7 @@ def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
 
 def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     if wgmma_streamer.takes(sizes, gpu):
-        if _outruns_persistent(sizes, MAX_EQUAL_ROWS):
+        if _outruns_persistent(sizes, MAX_EQUAL_ROWS) or _fills_the_card_better(sizes, gpu):
             yield wgmma_streamer
     elif sizes.mean_rows <= MAX_MEAN_ROWS:
         ties = not sizes.is_quantized and sizes.is_aligned and persistent.takes(sizes, gpu)
@@ -83,6 +83,14 @@ def _outruns_persistent(sizes: Sizes, most_equal_rows: int) -> bool:
     by_bits = MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS
     most_rows = by_bits[sizes.w.bits] if sizes.is_uneven else most_equal_rows
     return sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes)
+
+
+def _fills_the_card_better(sizes: Sizes, gpu: Gpu) -> bool:
+    """Against equal groups of 4-bit weights the two multiply about as fast, so the tiles' fit to the card decides."""
+    if sizes.w.bits != 4 or sizes.is_uneven or sizes.mean_rows > MAX_FUSED_ROWS[4]:
+        return False
+    streaming = wgmma_streamer.microseconds(wgmma_streamer.plan(sizes, gpu), sizes, gpu)
+    return streaming < 0.95 * persistent.nibble_microseconds(sizes)
 
 
 def _is_worth_rounding_x(sizes: Sizes) -> bool:

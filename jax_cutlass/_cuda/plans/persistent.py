@@ -23,6 +23,7 @@ _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
 _FLOPS_PER_WEIGHT = 480  # What a multiprocessor does in FP8 in the time that it takes to quantize one.
 _COLUMNS_FOR_COPY = 5000
+_NIBBLE_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
 
 
@@ -108,6 +109,13 @@ def prefers_copied_rows(rows: int, columns: int, groups: int, gpu: Gpu) -> bool:
 def has_few_tiles(sizes: Sizes) -> bool:
     """Whether half the clusters would have none."""
     return 2 * _count_tiles(sizes, TILE) <= _FEW_TILES
+
+
+def nibble_microseconds(sizes: Sizes) -> float:
+    """About how long equal groups of 4-bit weights take. Dequantizing leaves a short tile little quicker."""
+    tiles = sizes.groups * ceil_div(sizes.m // sizes.groups, TILE) * ceil_div(sizes.n, TILE)
+    step = _NIBBLE_STEP * min(max(sizes.mean_rows / TILE, 0.8), 1)
+    return _NIBBLE_LAUNCH + ceil_div(tiles, _FEW_TILES) * ceil_div(sizes.k, 64) * step
 
 
 def _count_tiles(sizes: Sizes, rows: int) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 from jax_cutlass._cuda.plans import streamer, variants
@@ -31,11 +31,23 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
 
 def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
     plans = all_plans(sizes, gpu)
-    if sizes.is_uneven:  # A layer keeps to four launches.
-        plans = [plan for plan in plans if plan.launches == 1 and plan.variant.tokens <= max(16, 32 * sizes.mean_rows)]
+    if sizes.is_uneven:
+        plans = [plan for plan in plans if _suits_uneven_groups(plan, sizes, gpu)]
     else:  # Each further tile of a group reads its weights again, which costs more than `estimate` knows.
         plans = [plan for plan in plans if plan.variant.tokens >= min(sizes.mean_rows, 64)]
-    return min(plans, key=lambda plan: estimate(plan, sizes, gpu, COSTS[plan.variant[:4]], COMMON))
+    return min(plans, key=lambda plan: microseconds(plan, sizes, gpu))
+
+
+def _suits_uneven_groups(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> bool:
+    """A layer keeps to four launches. A split's blocks take one tile each, so they must be few."""
+    variant = plan.variant
+    blocks = _row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) * plan.split
+    fits = plan.split == 1 or blocks <= 1.6 * variant.resident_blocks * gpu.multiprocessors
+    return plan.launches == 1 and fits and variant.tokens <= max(16, 32 * sizes.mean_rows)
+
+
+def microseconds(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
+    return estimate(plan, sizes, gpu, COSTS[plan.variant[:4]], COMMON)
 
 
 class Costs(NamedTuple):
@@ -70,34 +82,34 @@ class CommonCosts(NamedTuple):
 
 # Microseconds, from `python -m benchmarks.fit_costs`
 COSTS = {
-    ("fp8 both", 16, 64, 128): Costs(0.0698, 0.0749, 0.00116, 1.03, 4.03),
-    ("fp8 both", 32, 64, 128): Costs(0.129, 0.125, 0.000405, 0.984, 4.43),
-    ("fp8 both", 32, 128, 128): Costs(0.155, 0.156, 0.00149, 1.37, 4.03),
-    ("fp8 both", 64, 64, 128): Costs(0.102, 0.0799, 0.00169, 1.27, 4.83),
-    ("fp8 both", 128, 64, 128): Costs(0.282, 0.273, 4.11e-05, 4.08, 3.14),
-    ("fp8 both", 128, 128, 128): Costs(0.243, 0.242, 0.00114, 4.07, 3.91),
-    ("nibbles", 16, 64, 128): Costs(0.251, 0.152, 0.00236, 0.767, 4.93),
-    ("nibbles", 16, 128, 256): Costs(0.3, 0.489, 0.00874, 0.752, 6.28),
-    ("nibbles", 32, 64, 128): Costs(0.293, 0.186, 0.00143, 0.785, 4.58),
-    ("nibbles", 32, 128, 128): Costs(0.372, 0.322, 0.00258, 0.709, 5.22),
-    ("nibbles", 64, 128, 128): Costs(0.357, 0.327, 0.00211, 1.56, 5.45),
-    ("nibbles", 128, 128, 128): Costs(0.367, 0.433, 0.00214, 2.67, 2.54),
-    ("nibbles", 64, 192, 128): Costs(0.3, 0.45, 0.0034, 0.9, 5.5),
-    ("nibbles", 128, 192, 128): Costs(0.3, 0.58, 0.0031, 2.0, 4.0),
-    ("nibbles", 16, 256, 128): Costs(0.3, 0.503, 0.00549, 0.323, 6.34),
-    ("nibbles", 48, 256, 128): Costs(0.3, 0.547, 0.00526, 0.91, 5.44),
-    ("nibbles", 64, 256, 128): Costs(0.3, 0.592, 0.00448, 0.902, 6.49),
-    ("nibbles", 128, 256, 64): Costs(0.345, 0.391, 0.00207, 0.885, 4.29),
+    ("fp8 both", 16, 64, 128): Costs(0.0424, 0.0868, 0.000643, 0.977, 3.43),
+    ("fp8 both", 32, 64, 128): Costs(0.0439, 0.128, 0.000273, 1.07, 3.41),
+    ("fp8 both", 32, 128, 128): Costs(0.0722, 0.179, 0.000817, 1.36, 3.59),
+    ("fp8 both", 64, 64, 128): Costs(0.0287, 0.0597, 0.00186, 1.32, 4.15),
+    ("fp8 both", 128, 64, 128): Costs(0.12, 0.282, 4.02e-05, 4.29, 2.05),
+    ("fp8 both", 128, 128, 128): Costs(0.129, 0.124, 0.00153, 4.65, 2.79),
+    ("nibbles", 16, 64, 128): Costs(0.244, 0.146, 0.00212, 1.25, 4.33),
+    ("nibbles", 16, 128, 256): Costs(0.504, 0.474, 0.00689, 1.17, 5.41),
+    ("nibbles", 32, 64, 128): Costs(0.274, 0.173, 0.00132, 1.23, 4.08),
+    ("nibbles", 32, 128, 128): Costs(0.292, 0.309, 0.00215, 1.13, 4.72),
+    ("nibbles", 64, 128, 128): Costs(0.228, 0.314, 0.00199, 2.13, 4.71),
+    ("nibbles", 128, 128, 128): Costs(0.364, 0.33, 0.00209, 3.1, 1.87),
+    ("nibbles", 64, 192, 128): Costs(0.393, 0.353, 0.00351, 1.29, 4.88),
+    ("nibbles", 128, 192, 128): Costs(0.423, 0.396, 0.00332, 2.27, 3.75),
+    ("nibbles", 16, 256, 128): Costs(0.516, 0.458, 0.00501, 1.24, 5.02),
+    ("nibbles", 48, 256, 128): Costs(0.446, 0.409, 0.00529, 1.25, 5.17),
+    ("nibbles", 64, 256, 128): Costs(0.492, 0.448, 0.00442, 1.38, 5.61),
+    ("nibbles", 128, 256, 64): Costs(0.331, 0.3, 0.002, 1.37, 3.43),
 }
 COMMON = CommonCosts(
-    byte=2.6e-05,
-    sum=0.000136,
-    split_sum=5.48e-05,
-    cluster=0.792,
-    peer=0.105,
-    next_wave=1.38,
-    second_launch=3.71,
-    finished_row=0.243,
+    byte=2.83e-05,
+    sum=0.000153,
+    split_sum=3.96e-05,
+    cluster=0.708,
+    peer=0.107,
+    next_wave=1.34,
+    second_launch=3.54,
+    finished_row=0.241,
 )
 
 _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
@@ -120,6 +132,27 @@ def _row_tiles(sizes: Sizes, tokens: int) -> float:
     return sizes.groups * math.ceil(sizes.mean_rows / tokens)
 
 
+def _overlapped(*times: float) -> float:
+    """About the longest. Where they are close, none hides all of the others."""
+    return sum(time**4 for time in times) ** 0.25
+
+
+def _crowding(plan: StreamerPlan[WgmmaVariant], blocks: int, gpu: Gpu) -> int:
+    """How many of the blocks the busiest multiprocessor gets."""
+    if plan.split <= 2:
+        return ceil_div(blocks, gpu.multiprocessors)
+    # Larger clusters cannot use every multiprocessor. Past four fifths of them, the launch lets blocks share one.
+    return max(
+        ceil_div(blocks, int(gpu.multiprocessors * _CLUSTER_PACKING)), 1 + (5 * blocks > 4 * gpu.multiprocessors)
+    )
+
+
+def _doubt(sizes: Sizes, row_tiles: float) -> float:
+    """The relative spread of the number of tiles, from groups that may be empty and groups that may need more."""
+    may_be_empty = sizes.busy_groups * math.exp(-sizes.mean_rows) * -math.expm1(-sizes.mean_rows)
+    return math.sqrt(may_be_empty + min(row_tiles - sizes.busy_groups, sizes.groups / 4)) / row_tiles
+
+
 def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Costs, common: CommonCosts) -> float:
     """About how long `plan` takes on its busiest multiprocessor."""
     variant = plan.variant
@@ -128,25 +161,25 @@ def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Co
     blocks = math.ceil(row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
     steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
 
-    usable = int(gpu.multiprocessors * _CLUSTER_PACKING) if plan.split > 2 else gpu.multiprocessors
-    sharing: float = ceil_div(blocks + plan.split * (plan.split > 2 and variant.resident_blocks == 1), usable)
+    sharing: float = _crowding(plan, blocks, gpu)
     waves: float = math.ceil(sharing / variant.resident_blocks)
-    if sizes.is_uneven and rows > variant.tokens / 3:  # Then the number of tiles is a guess.
-        sharing = max(1, blocks / usable + 0.5)
-        waves = max(1, (sharing - 0.5) / variant.resident_blocks + 0.5)
+    if sizes.is_uneven:
+        guesses = [
+            _crowding(plan, math.ceil(blocks * (1 + spread * _doubt(sizes, row_tiles))), gpu)
+            for spread in (-1, -0.3, 0.3, 1)
+        ]
+        sharing = fmean(guesses)
+        waves = fmean(ceil_div(guess, variant.resident_blocks) for guess in guesses)
     if plan.stream_blocks:
         steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
 
-    height = math.ceil(rows / 8) * 8 if not sizes.is_uneven else max(8, rows + 4)
-    multiplying = steps * (
-        max(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step
-    )
+    height = max(8, rows + 4) if sizes.is_uneven else math.ceil(rows / 8) * 8
+    step = _overlapped(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step
     reading = sizes.weight_bytes_read / min(gpu.multiprocessors, 1.5 * blocks) * common.byte
-    overlapped = (multiplying**4 + reading**4) ** 0.25  # Where the two are close, neither hides all of the other.
 
     writing = costs.tile + rows * variant.channels * common.sum
     if plan.split > 1:
         writing += common.cluster + common.peer * plan.split + rows * variant.channels * common.split_sum
     replacing = 0 if variant.is_persistent and plan.split == 1 else common.next_wave
     finishing = common.second_launch + common.finished_row * rows if plan.stream_blocks else 0
-    return costs.launch + overlapped + waves * writing + (waves - 1) * replacing + finishing
+    return costs.launch + _overlapped(steps * step, reading) + waves * writing + (waves - 1) * replacing + finishing
