@@ -173,7 +173,7 @@ def _activated_shapes(run: _Planned) -> dict[str, ShapeDtypeStruct | None]:
 
 
 def _activated_results(run: _Planned, results: dict[str, Array]) -> tuple[Any, Array | None]:
-    out = results["out"][:, : run.n]
+    out: Any = results["out"][:, : run.n]
     if run.product.rounds:
         out = _as_tokens(out, results["scales"]) if "scales" in results else _rounded_after(out)
     return out, _unpadded(results["pre"], run.n, run.product.has_halves) if "pre" in results else None

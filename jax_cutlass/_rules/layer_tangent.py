@@ -129,11 +129,10 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         sums = launch(kernel, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
         return tuple(jnp.split(sums, 2, 1)) if isinstance(bias, tuple) else sums
 
-    def by_slot(name: str, weight: Any, rows: Array, other: Array) -> dict[str, Array]:
+    def by_slot(name: str, weight: Any, rows: Array, other: Array) -> dict[str, Any]:
         """A weight gradient's factor, given a row for each token. Both halves of a pair share a copy."""
-        is_worth_it = has_static_sizes(x, other, group_sizes) and prefers_copied_rows(
-            *other.shape, len(group_sizes), this_gpu()
-        )
+        sizes = other.shape[0], other.shape[1], group_sizes.shape[0]
+        is_worth_it = has_static_sizes(x, other, group_sizes) and prefers_copied_rows(*sizes, this_gpu())
         if not (is_worth_it and rows.dtype.itemsize == 2 and any(map(is_float, halves(weight)))):
             return {name: rows, f"{name}_index": tokens}
         move = MoveRows(implementation=options.implementation)
