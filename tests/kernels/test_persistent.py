@@ -41,3 +41,9 @@ def test_one_consumer_leads(wide, lead):
 def test_results_leave_during_the_next_tile(wide, k):
     # The next tile may end before either half of them is due, between the two, or after both.
     assert_exact(PersistentPlan(wide, dynamic=True, lead=2), [250, 0, 3, 130, 33, 256, 1], k=k, n=256 + 56)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("k", [24, 64, pytest.param(344, marks=pytest.mark.simulated)])
+def test_stages_are_freed_eagerly(wide, k):
+    assert_exact(PersistentPlan(wide, dynamic=True, eager=True), [250, 0, 3, 130, 33, 256, 1], k=k, n=256 + 56)

@@ -69,7 +69,7 @@ struct Mainloop {
         cute::warpgroup_wait<1>();
         stages.release(1, step > first && !stages.eager);
         meanwhile(step);
-        if (stages.eager) {
+        if (stages.eager) {  // Or a late stage would also hold back the load that takes this one's place.
           cute::warpgroup_wait<0>();
           stages.release();
         }

@@ -16,7 +16,7 @@ struct Plan {
   bool unswapped;  // For FP8 with few options: whether rows take the M side of wgmma
   int lead;        // For 16-bit weights: the steps by which one consumer ends a tile before the other
   int spare;       // The clusters whose multiprocessors are left to the call's next launch, which may start at once
-  bool eager;
+  bool eager;      // For 16-bit weights: whether a consumer ends each step before it waits for the next
   Tensor counter;  // Optional int32 scratch. With it, clusters claim tiles as they go instead of taking turns.
   Tensor written;  // For a unique scatter: scratch of a byte for each row of the result
 };

@@ -102,7 +102,7 @@ struct StageReader {
   uint32_t count = 0;  // Stages waited for
   int held = -1;
   Stagger stagger = {};
-  bool eager = false;
+  bool eager = false;  // See `Plan`.
 
   CUTLASS_DEVICE uint8_t* wait() {
     const int slot = count % kStages;

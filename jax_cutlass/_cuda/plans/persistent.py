@@ -18,6 +18,7 @@ _FEW_TILES = 66  # One for each cluster of an H100.
 _FP8_TILE_ROWS = 224
 _FEWEST_STEPS = 8
 _LEAD = 2
+_EAGER_ROWS, _EAGER_GATHERED_ROWS = 96, 768  # With more in a group, a lead gains as much.
 # What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
 _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
@@ -40,6 +41,7 @@ class PersistentPlan(Plan):
     lead: int = 0
     """The steps by which one consumer ends a tile of 16-bit weights before the other, so that their epilogues hide."""
     eager: bool = False
+    """Whether a stage of 16-bit weights is freed before the next is waited for, which pays where loads come late."""
 
     family = "persistent"
     multiple = ALIGNMENT
@@ -87,7 +89,10 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost)
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
     unswapped = is_plain and splits == 1 and sizes.w == FP8
-    return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped, _LEAD if sizes.w == FLOAT else 0)
+    if sizes.is_quantized:
+        return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped)
+    eager = sizes.mean_rows <= (_EAGER_GATHERED_ROWS if sizes.gathers else _EAGER_ROWS)
+    return PersistentPlan(wide, dynamic, splits=splits, lead=0 if eager else _LEAD, eager=eager)
 
 
 def spare_clusters(sizes: Sizes, weights: int, gpu: Gpu) -> int:
