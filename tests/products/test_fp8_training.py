@@ -90,5 +90,5 @@ def test_a_sampler_rounds_both_products_rows(activation):
     w_in, w_out = (jax.eval_shape(jc.quantize_fp8, bf16(8, *shape)) for shape in ((256, 256), (128, 256)))
     layer = functools.partial(jc.moe, activation=activation, quantize="fp8")
     calls = custom_calls(layer, bf16(1, 256), w_in, w_out, int32(1, 2), bf16(1, 2))
-    products = [call for call in calls if "streamed_product" in operations_of(call)]
-    assert len(products) == 2 and all('x_format = "fp8"' in call for call in products)
+    products = sum(operations_of(call).count("streamed_product") for call in calls)
+    assert products == 2 == sum(call.count('x_format = "fp8"') for call in calls)
