@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from moe_oracle import assert_all_close, assert_same_bits, make_problem, oracle, with_gradients
+from moe_oracle import assert_all_close, assert_same_bits, make_problem, oracle, specs_for, with_gradients
 from product_lowering import custom_calls, operations_of
 
 import jax_cutlass as jc
@@ -114,3 +114,22 @@ def test_wide_weight_gradients_read_copied_rows(implementation, poison_memory):
     gradients = jax.jit(step)(*problem.arguments)[1]
     for name in ("w_in", "w_out"):
         assert_all_close(gradients[name], want[1][name], jnp.bfloat16, epsilons=4)
+
+
+def test_a_scanned_step_with_sharded_tokens_matches_the_plain_one():
+    problem = make_problem(tokens=(800,), h=136, i=144, e=2, top_k=2, pair=True)
+    mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
+    specs = specs_for(problem, tokens="a")
+    sharded = jax.tree.map(lambda a, spec: jax.device_put(a, jax.NamedSharding(mesh, spec)), problem.arguments, specs)
+
+    def scanned(layer):
+        def run(inputs, ids):
+            body = jax.checkpoint(lambda x, _: (layer(inputs | {"x": x}, ids), None), policy=jc.products_saveable)
+            return jax.lax.scan(body, inputs["x"], length=1)[0]
+
+        return run
+
+    step = fp8_step(problem, scanned, implementation="xla")
+    assert ["product", "quantize"] in calls_of(fp8_step(problem, scanned), *sharded)
+    want = jax.tree.map(np.float64, jax.jit(fp8_step(problem, implementation="xla"))(*problem.arguments))
+    assert_all_close(jax.jit(step)(*sharded), want, jnp.bfloat16, epsilons=4)
