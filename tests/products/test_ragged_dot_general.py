@@ -156,7 +156,8 @@ def test_a_ragged_contraction_exports_with_any_number_of_rows():
 
 def test_the_signature_is_laxs():
     ours, theirs = (list(inspect.signature(module.ragged_dot_general).parameters) for module in (jc, lax))
-    assert ours == [*theirs, "implementation"]
+    # JAX 0.12 has `reduction_order` too, which it does not document.
+    assert ours == [*(name for name in theirs if name != "reduction_order"), "implementation"]
 
 
 @pytest.mark.parametrize(
