@@ -17,6 +17,8 @@ Operands = dict[str, Array]
 
 COLD_BYTES = 400_000_000  # eight times an H100's L2
 MAX_COPIES = 32
+# The host takes hundreds of microseconds to start a short program, and XLA makes no CUDA graph of under five calls.
+PROGRAM_SECONDS, MOST_LAYERS = 0.003, 12
 BITS = {"bf16": 16, "fp8": 8, "int4-32": 4.5, "int4-128": 4.125, "mxfp4": 4.25}  # for a weight, scales included
 
 
@@ -112,7 +114,9 @@ class Case:
             read, everything = map(
                 self.experts.bytes_read, (self.operands["expert_ids"], np.arange(self.experts.count))
             )
-            return max(2, min(MAX_COPIES, math.ceil(min(COLD_BYTES, everything) / read)))
+            to_stay_cold = min(MAX_COPIES, math.ceil(min(COLD_BYTES, everything) / read))
+            seconds = read / 3e12 + self.flops / 6e14  # Roughly, on Hopper
+            return max(2, to_stay_cold, min(MOST_LAYERS, math.ceil(PROGRAM_SECONDS / seconds)))
         if not self.cold:
             return 1
         nbytes = sum(operand.nbytes for operand in self.operands.values())
