@@ -25,7 +25,7 @@ WRONG_RESULT = r"AssertionError: d?\w+\[.*wrong"
         ("ampere", r"cp\.async\.wait_group \d", "cp.async.wait_group 3", WRONG_RESULT),
         ("ampere", r"bar\.sync\s+0", "bar.warp.sync -1", f"{WRONG_RESULT}|outside the|a deadlock"),
         ("ampere", r"(cp\.async\.cg.*, 16), %r\d+;", r"\1, 16;", "a read outside the operands"),
-        ("hopper", r"wgmma\.wait_group\.sync\.aligned 1", "wgmma.wait_group.sync.aligned 2", "overwritten under wgmma"),
+        ("hopper", r"(wgmma\.wait_group\.sync\.aligned) [01]", r"\1 2", "overwritten under wgmma"),
         ("hopper", r"cp\.async\.bulk\.wait_group\.read [1-9]", "cp.async.bulk.wait_group.read 9", WRONG_RESULT),
         ("hopper", r"mbarrier\.arrive\.shared::cluster\.b64[^;]*", "fence.proxy.async", "a deadlock"),
     ],
