@@ -204,11 +204,15 @@ def test_an_all_to_all_s_memory_and_traffic_do_not_grow_with_the_shards(compiler
 def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):
     text = compiler(exchange_costs.costs, 32, "all_to_all", quantize="fp8", **FORCED).text
     outside_loops = text[text.index("\nENTRY") :]
-    makers = re.findall(r"= \(?(?:bf16|f32|f8e4m3fn)\[8,\d{4},\d{4}\].*? ([a-z-]+)\(", outside_loops)
-    # Each of the two weights is quantized once, and has its gradient written once.
-    assert [maker for maker in makers if maker not in ("parameter", "get-tuple-element", "bitcast")] == [
-        "custom-call"
-    ] * 4
+    views = "parameter", "get-tuple-element", "bitcast", "tuple", "while", "opt-barrier"
+    made = [
+        (maker, dtype)
+        for results, maker in re.findall(r" = (.*?) ([a-z-]+)\(", outside_loops)
+        for dtype in re.findall(r"(bf16|f32|f8e4m3fn)\[8,\d{4},\d{4}\]", results)
+        if maker not in views
+    ]
+    # Each of the two weights is quantized once along each axis, and has its gradient written once.
+    assert sorted(made) == [("custom-call", "bf16")] * 2 + [("custom-call", "f8e4m3fn")] * 4
 
 
 def compile_gpt_oss_decoding():
