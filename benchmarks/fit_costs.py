@@ -68,21 +68,24 @@ def fit(cases: list[tuple[Sizes, Times]]) -> tuple[dict[tuple, Costs], CommonCos
     return tables(least_squares(misses, np.zeros_like(start), max_nfev=25, loss="soft_l1", f_scale=0.05).x)
 
 
+def losses(cases: list[tuple[Sizes, Times]], costs: Mapping[tuple, Costs], common: CommonCosts) -> list[float]:
+    """For each case, the time of the plan that these tables choose over that of its fastest."""
+
+    def loss(sizes: Sizes, times: Times) -> float:
+        chosen = min(times, key=lambda plan: estimate(plan, sizes, H100, costs[plan.variant[:4]], common))
+        return times[chosen] / min(times.values())
+
+    return [loss(*case) for case in cases]
+
+
 def main() -> None:
     cases = timed_cases()
     costs, common = fit(cases)
     for tile, row in costs.items():
         print(f"    {tile}: Costs({', '.join(f'{cost:.3g}' for cost in row)}),")
     print(f"COMMON = CommonCosts({', '.join(f'{name}={cost:.3g}' for name, cost in common._asdict().items())})")
-
-    def loss(sizes: Sizes, times: Times) -> float:
-        chosen = min(times, key=lambda plan: estimate(plan, sizes, H100, costs[plan.variant[:4]], common))
-        return times[chosen] / min(times.values())
-
-    losses = [loss(*case) for case in cases]
-    print(
-        f"# Chosen over best in {len(cases)} cases: {statistics.geometric_mean(losses):.3f}, at worst {max(losses):.2f}"
-    )
+    lost = losses(cases, costs, common)
+    print(f"# Chosen over best in {len(cases)} cases: {statistics.geometric_mean(lost):.3f}, at worst {max(lost):.2f}")
 
 
 if __name__ == "__main__":

@@ -110,10 +110,7 @@ def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
 
 
 def test_the_cost_model_picks_fast_plans_among_those_that_were_timed():
-    losses = [
-        times[min(times, key=lambda plan: wgmma_streamer.microseconds(plan, sizes, H100))] / min(times.values())
-        for sizes, times in fit_costs.timed_cases()
-    ]
+    losses = fit_costs.losses(fit_costs.timed_cases(), wgmma_streamer.COSTS, wgmma_streamer.COMMON)
     assert len(losses) > 200 and statistics.geometric_mean(losses) < 1.025 and max(losses) < 1.3
 
 
