@@ -149,8 +149,9 @@ def test_x_is_rounded_past_a_few_rows_or_a_few_weights(tokens, h, i, rounds):
 
 def test_each_token_is_quantized_once():
     inputs, problem = quantized("fp8", tokens=(1000,), i=128)
-    calls = "".join(custom_calls(problem.layer(), inputs, problem.expert_ids))
-    assert "1000x272xf8E4M3FN" in calls and "2000x272xf8E4M3FN" not in calls
+    (call,) = custom_calls(problem.layer(), inputs, problem.expert_ids)
+    assert operations_of(call).count("quantize") == 2
+    assert "1000x272xf8E4M3FN" in call and "2000x128xf8E4M3FN" in call and "2000x272xf8E4M3FN" not in call
 
 
 def test_training_reads_each_weight_once_to_quantize_it():
