@@ -215,6 +215,28 @@ def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):
     assert sorted(made) == [("custom-call", "bf16")] * 2 + [("custom-call", "f8e4m3fn")] * 4
 
 
+def compile_scanned_fp8_training():
+    """Its experts have enough rows for `w_out` to be quantized beside the first product, from a slice of the stack."""
+
+    def loss(weights, x, ids, gates):
+        def layer(x, own):
+            return jc.moe(x, *own, ids, gates, quantize="fp8", **FORCED), None
+
+        return lax.scan(layer, x, weights)[0].astype(jnp.float32).sum()
+
+    def step(weights, *batch):
+        return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, *batch))
+
+    weights = bf16(3, 4, 512, 2048), bf16(3, 4, 1024, 512)
+    return compile_for_h100(jax.jit(step, donate_argnums=0), weights, bf16(1024, 512), int32(1024, 2), bf16(1024, 2))
+
+
+def test_quantizing_beside_a_product_shares_no_buffer_unsafely(compiler):
+    text = compiler(compile_scanned_fp8_training).text
+    assert "runs_beside" in text
+    assert unsafe_sharing(text) == []
+
+
 def compile_gpt_oss_decoding():
     """Two layers of gpt-oss-20b, and the bytes of their cache."""
     config = dataclasses.replace(time_gpt_oss.CONFIG, layer_types=time_gpt_oss.CONFIG.layer_types[:2], vocab_size=1024)
