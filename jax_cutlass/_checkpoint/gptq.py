@@ -69,9 +69,9 @@ class GptqReader(Reader):
             if symmetric or (symmetric is None and "qzeros" in layer.parts):
                 return None
             raise layer.missing("qzeros", f", since {layer.config.file.name} does not say that it is symmetric")
-        words, kind = zeros.view("U32").read(), layer.decide(fitting, "format")
-        usual = (middle - (kind == "gptq")) * _ones(packing)
-        if packing.step.elements == 1 and (words == usual).all():  # Most layers are symmetric, and unpacking is slow.
+        words, kind = zeros.mapped().view(np.uint32), layer.decide(fitting, "format")
+        usual = ((middle - (kind == "gptq")) * _ones(packing)).to_bytes(4, "little") * words.size
+        if packing.step.elements == 1 and words.tobytes() == usual:  # Most layers are symmetric, and unpacking is slow.
             return None
         stored = packing.unpack(words)[:, :n]
         # v1 stores the middle less 1. Some folders, Qwen3.5's among them, have the other version's label.

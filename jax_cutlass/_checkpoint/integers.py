@@ -1,5 +1,6 @@
 """What the readers of packed integers share."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -68,7 +69,7 @@ def read_g_idx(layer: Layer, fitting: list[Settings], role: str, groups: int) ->
     """Each row's group, if that is stored."""
     stored = layer.optional(role)
     g_idx = None if stored is None else stored.read()
-    if g_idx is not None and not (g_idx == -1).all():  # compressed-tensors's mark for no reordering
+    if g_idx is not None and (g_idx[0] != -1 or (g_idx != -1).any()):  # compressed-tensors's mark for no reordering
         return g_idx
     if stored is None and groups > 1 and layer.decide(fitting, "reordered"):
         raise layer.missing(role, f", since {layer.config.file.name} says that its rows were reordered")
@@ -107,9 +108,16 @@ def integer_source(
     return Source(shape, decoder, parts)
 
 
+@functools.lru_cache(16)
+def _in_order(k: int, size: int, dtype: np.dtype) -> bytes | None:
+    """The usual `g_idx`, if the dtype holds it. A model has thousands, and bytes compare faster than small arrays."""
+    groups = np.arange(k) // size
+    return groups.astype(dtype).tobytes() if groups[-1] <= np.iinfo(dtype).max else None
+
+
 def _order(layer: Layer, g_idx: np.ndarray, size: int, dequantize: bool) -> dict[str, Part]:
     """The part that says how rows are scattered over the groups, if they are."""
-    if np.array_equal(g_idx, np.arange(len(g_idx)) // size):
+    if g_idx.tobytes() == _in_order(len(g_idx), size, g_idx.dtype):
         return {}
     if not 0 <= g_idx.min() <= g_idx.max() < (groups := ceil_div(len(g_idx), size)):
         raise layer.codes.error(f"has a g_idx from {g_idx.min()} to {g_idx.max()}, but only {groups} groups")

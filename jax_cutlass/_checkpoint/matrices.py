@@ -1,8 +1,9 @@
-"""Streams stored matrices to the devices, in batches that are read while the last one is repacked."""
+"""Streams stored matrices to the devices, in batches. While some are read, others are sent and repacked."""
 
+import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,11 @@ from jax_cutlass._checkpoint.staging import Copier, Copies, Piece, window_pieces
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.base import ceil_div
 
-BATCH_BYTES = 64 << 20
-"""For one device. A batch is also at most a quarter of the share, and at least one matrix."""
+BATCH_BYTES = 32 << 20
+"""For one device. A batch is also at most an eighth of the share, and at least one matrix."""
+_FEWEST_BATCHES = 8
+_READ_AHEAD, _SENT_AHEAD = 1, 1
+"""JAX sends an array to a GPU through pinned memory, on one thread, and a program that takes it waits for that."""
 
 
 class _Matrix(NamedTuple):
@@ -83,17 +87,17 @@ class _Stream:
         programs = [self._program(form) for form in self._forms]
         nbytes = sum(_matrix_bytes(p) * sum(map(len, self._matrices[p.form].values())) for p in programs)
         with Copier(label, nbytes, len(shares.boxes)) as copier:
-            batches = (batch for program in programs for batch in self._batches(program, copier))
-            upcoming = next(batches, None)
             result = allocate(shares.mesh, programs[0], leading) if leading else None
-            while upcoming:
-                program, batch, copies = upcoming
-                copier.finish(copies)
-                sent = shares.put(batch)
+            for program, batch in _ahead(self._sent(programs, copier), _SENT_AHEAD):
                 jax.block_until_ready(result)  # The batch before this one is then done with its host buffers.
-                upcoming = next(batches, None)
-                result = repack(shares.mesh, program, result, sent)
+                result = repack(shares.mesh, program, result, batch)
         return jax.block_until_ready(result)
+
+    def _sent(self, programs: list[Program], copier: Copier) -> Iterator[tuple[Program, Batch]]:
+        batches = (batch for program in programs for batch in self._batches(program, copier))
+        for program, batch, copies in _ahead(batches, _READ_AHEAD):
+            copier.finish(copies)
+            yield program, self._shares.put(batch)
 
     def _program(self, form: Form) -> Program:
         windows = [self._window(form, box) for box in self._shares.boxes]
@@ -113,12 +117,13 @@ class _Stream:
         return window
 
     def _batches(self, program: Program, copier: Copier) -> Iterator[tuple[Program, dict[Box, Batch], Copies]]:
-        """Starts to read each as it yields it. They take turns in two sets of buffers."""
+        """Starts to read each as it yields it. They take turns in a few sets of buffers."""
         matrices, total = self._matrices[program.form], math.prod(self._shares.shape[:-2])
-        most = max(1, min(BATCH_BYTES // max(_matrix_bytes(program), 1), total // 4))
+        most = max(1, min(BATCH_BYTES // max(_matrix_bytes(program), 1), total // _FEWEST_BATCHES))
         size = ceil_div(total, ceil_div(total, most)) if total else 1  # A batch that is not full takes as long.
         starts = range(0, max(map(len, matrices.values())), size)
-        buffers = [{box: self._empty_batch(program, box, size) for box in matrices} for _ in starts[:2]]
+        in_use = _READ_AHEAD + _SENT_AHEAD + 2  # With the one that is being repacked, and the next
+        buffers = [{box: self._empty_batch(program, box, size) for box in matrices} for _ in starts[:in_use]]
         for start, batches in zip(starts, itertools.cycle(buffers), strict=False):
             pieces = (
                 piece
@@ -141,6 +146,16 @@ class _Stream:
         window = zip(self._stored(box), self._window(program.form, box), strict=True)
         corner = np.array([held.start - widened.start for held, widened in window], np.int32)
         return Batch(parts, np.zeros((size, len(box) - 2), np.int32), corner)
+
+
+def _ahead(items: Iterable[Any], count: int) -> Iterator[Any]:
+    """Yields each item once `count` more have been made."""
+    waiting: collections.deque[Any] = collections.deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _matrix_bytes(program: Program) -> int:
