@@ -124,8 +124,7 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
         results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
         return results, [None] * len(results)
     if isinstance(kernel, Pair):
-        sides = [_batch(_, leaves[own], axes[own], **params) for own, params in _sides(kernel, tree)]
-        return tuple([*first, *second] for first, second in zip(*sides, strict=True))
+        return _apart(functools.partial(_batch, _), kernel, tree, leaves, axes)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
@@ -150,8 +149,7 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
 
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, tree: PyTreeDef) -> Any:
     if isinstance(kernel, Pair):
-        sides = [_jvp(leaves[own], tangents[own], **params) for own, params in _sides(kernel, tree)]
-        return tuple([*first, *second] for first, second in zip(*sides, strict=True))
+        return _apart(_jvp, kernel, tree, leaves, tangents)
     if all(isinstance(tangent, ad.Zero) for tangent in tangents):  # Such as one side of a pair
         results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
         return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
@@ -184,6 +182,12 @@ def _sides(pair: Pair, tree: PyTreeDef) -> list[tuple[slice, dict[str, Any]]]:
         (slice(first.num_leaves), {"kernel": pair.first, "tree": first}),
         (slice(first.num_leaves, None), {"kernel": pair.second, "tree": second}),
     ]
+
+
+def _apart(rule: Callable[..., Any], pair: Pair, tree: PyTreeDef, *by_leaf: Sequence[Any]) -> tuple[list[Any], ...]:
+    """Applies a rule to each of the kernels, with its own part of every list, and joins the lists that they return."""
+    sides = [rule(*(entries[own] for entries in by_leaf), **params) for own, params in _sides(pair, tree)]
+    return tuple([*first, *second] for first, second in zip(*sides, strict=True))
 
 
 def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:

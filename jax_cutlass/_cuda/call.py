@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,13 @@ TARGETS = (TARGET, *(f"jax_cutlass_{operation}_v1" for operation in _V1_OPERATIO
 """With the first version's, which an exported program that calls a stored one contains."""
 
 Attributes = Mapping[str, int | float | str]
+
+
+class Overlap(enum.IntEnum):
+    """What of a launch may run before the last one has ended: `Overlap` in `cpp/kernels/common/types.h`."""
+
+    SETUP = 1
+    ALL_BUT_ROWS = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,10 +10,9 @@ from jax import Array
 from jax.extend.core import Jaxpr, Var
 
 from jax_cutlass._core import inlined
-from jax_cutlass._cuda.call import Launch, call, recorder
+from jax_cutlass._cuda.call import Launch, Overlap, call, recorder
 from jax_cutlass._cuda.plans.gpu import this_gpu
 
-_SETUP, _ALL_BUT_ROWS = 1, 2  # `Overlap` in cpp/kernels/common/types.h
 _ROWS = {"x", "x_scales", "a", "rows"}
 _VIEWS = {"reshape", "squeeze", "slice", "name"}
 
@@ -58,7 +57,7 @@ def in_one_call(steps: Callable[[Any], Array], operands: Any) -> Array:
         attributes = dict(launch.attributes)
         if chain and this_gpu().runs_hopper_code:
             from_last = {name for name, (i, _) in earlier.items() if i == len(chain) - 1}
-            attributes["overlap"] = _ALL_BUT_ROWS if from_last <= _ROWS else _SETUP
+            attributes["overlap"] = Overlap.ALL_BUT_ROWS if from_last <= _ROWS else Overlap.SETUP
         joined = own_arrays | {name: chain[i][written] for name, (i, written) in earlier.items()}
         chain.append(dataclasses.replace(launch, operands=joined, attributes=attributes))
     return call(*chain)["out"].reshape(result.aval.shape)

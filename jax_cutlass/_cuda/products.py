@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
-from jax_cutlass._cuda.call import Launch, call, call_together
+from jax_cutlass._cuda.call import Launch, Overlap, call, call_together
 from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
 from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import choose_plan
@@ -42,7 +42,7 @@ def activate_and_quantize(
         return _activated(run), quantize(weight, WEIGHT_BLOCK, contract_axes)
     note(f"w_out quantized beside it, on {2 * spare} multiprocessors")
     first, (second, read) = run.describe(_activated_shapes(run)), quantizing(weight, WEIGHT_BLOCK, contract_axes)
-    results, rounded = call_together(first.having(spare=spare), second.having(overlap=1, runs_beside=True))
+    results, rounded = call_together(first.having(spare=spare), second.having(overlap=Overlap.SETUP, runs_beside=True))
     return _activated_results(run, results), read(rounded)
 
 

@@ -79,7 +79,7 @@ def takes_rounded_rows(options: Options, tokens: Tokens, w: Any) -> bool:
     has_blocks = first.block == WEIGHT_BLOCK if isinstance(first, Fp8Array) else options.quantize and is_float(first)
     if not (has_blocks and tokens.x.dtype == jnp.bfloat16):
         return False
-    return options.quantize or (isinstance(slots, int) and rounds_x(slots, first.shape[0]))
+    return options.quantize or (has_static_sizes(tokens.expert_ids) and rounds_x(slots, first.shape[0]))
 
 
 def product_with(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
