@@ -1,5 +1,7 @@
 """What only a training step with many rows to an expert does: quantize beside a product, and copy gathered rows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +56,48 @@ def test_quantizing_beside_the_product_changes_no_bit(implementation, masters_tr
     jax.clear_caches()
     assert_same_bits(beside, run(False))
     jax.clear_caches()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layers", "sizes"),
+    [
+        (2, {"tokens": (384,), "h": 128, "i": 128, "e": 1, "top_k": 1}),
+        pytest.param(3, {"tokens": (1024,), "h": 512, "i": 1024, "e": 4, "top_k": 2}, marks=pytest.mark.not_simulated),
+    ],
+    ids=["small", "large"],
+)
+def test_a_donated_scan_over_layers_gives_the_unrolled_steps_bits(layers, sizes, poison_memory):
+    """In the scan, the kernel beside the product reads a slice of the stack, and XLA keeps its results in another."""
+    problems = [make_problem(**sizes, seed=seed) for seed in range(layers)]
+    own = [{name: problem.inputs[name] for name in ("w_in", "w_out")} for problem in problems]
+    (inputs, ids, dy), moe = problems[0].arguments, problems[0].layer(quantize="fp8", implementation="cutlass")
+
+    def layer(x, weights):
+        return moe(inputs | weights | {"x": x}, ids)
+
+    def scanned(x, stack):
+        return jax.lax.scan(lambda x, weights: (layer(x, weights), None), x, stack)[0]
+
+    def step(model, x, weights):
+        y, pull = jax.vjp(model, x, weights)
+        dx, gradients = pull(dy)
+        return y, dx, jax.tree.map(jnp.subtract, weights, gradients)
+
+    def run(model, weights, **options):
+        function, arguments = functools.partial(step, model), jax.device_put((inputs["x"], weights))
+        assert ["product", "quantize"] in calls_of(function, *arguments)
+        poison_memory()
+        return jax.device_get(jax.jit(function, **options)(*arguments))
+
+    def stacked(by_layer):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *by_layer)
+
+    y, dx, updated = run(lambda x, weights: functools.reduce(layer, weights, x), own)
+    for new, old in zip(jax.tree.leaves(updated), jax.tree.leaves(own), strict=True):
+        assert np.isfinite(np.float32(new)).all()
+        assert (new != old).mean() > 0.5
+    assert_same_bits(run(scanned, stacked(own), donate_argnums=(0, 1)), (y, dx, stacked(updated)))
 
 
 @pytest.mark.parametrize(
