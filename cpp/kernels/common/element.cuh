@@ -77,6 +77,15 @@ struct FloatArray {
     return is_float32 ? static_cast<const float*>(data)[index] : float(static_cast<const Element*>(data)[index]);
   }
 
+  template <class Element>
+  CUTLASS_DEVICE void store(int64_t index, float value) const {
+    if (is_float32) {
+      static_cast<float*>(data)[index] = value;
+    } else {
+      static_cast<Element*>(data)[index] = Element(value);
+    }
+  }
+
   // The vector accesses need an `index` that is a multiple of their length.
   template <class Element>
   CUTLASS_DEVICE float4 load4(int64_t index) const {

@@ -5,15 +5,6 @@
 
 namespace jax_cutlass::mma {
 
-template <class Element>
-CUTLASS_DEVICE void store(const FloatArray& array, int64_t index, float value) {
-  if (array.is_float32) {
-    static_cast<float*>(array.data)[index] = value;
-  } else {
-    static_cast<Element*>(array.data)[index] = Element(value);
-  }
-}
-
 // With a beta of 0, `c` is never read: it may hold NaN.
 CUTLASS_DEVICE float beta_of(const Params& p) { return p.c ? value_or(p.beta, 1.f) : 0.f; }
 
@@ -66,11 +57,11 @@ CUTLASS_DEVICE void fill_row(const Params& p, int64_t row, float beta) {
   const int lane = threadIdx.x % 32;
   CUTLASS_PRAGMA_NO_UNROLL
   for (int64_t i = row * p.n + lane; i < (row + 1) * p.n; i += 32) {
-    store<Element>(p.out, i, beta == 0 ? 0.f : beta * p.c.template load<Element>(i));
+    p.out.store<Element>(i, beta == 0 ? 0.f : beta * p.c.template load<Element>(i));
   }
   const int64_t pre_width = p.pre ? int64_t{p.n} * (1 + p.gated) : 0;
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int64_t i = row * pre_width + lane; i < (row + 1) * pre_width; i += 32) store<Element>(p.pre, i, 0.f);
+  for (int64_t i = row * pre_width + lane; i < (row + 1) * pre_width; i += 32) p.pre.store<Element>(i, 0.f);
 }
 
 }  // namespace jax_cutlass::mma

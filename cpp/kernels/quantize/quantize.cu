@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   uint32_t in_tile = 0;
   if (kWholeTiles) {
     CUTLASS_PRAGMA_UNROLL
-    for (const Eight<Source>& eight : own) in_tile = max(in_tile, eight.largest());
+    for (const Eight<Source>& eight : own) in_tile = max(in_tile, largest_of(eight));
     in_tile = __reduce_max_sync(kAllLanes, in_tile);
     if (threadIdx.x % 32 == 0) in_warp[threadIdx.x / 32] = in_tile;
     __syncthreads();
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     for (int i = 0; i < kSide; ++i) {
       uint32_t largest = in_tile;
       if (!kWholeTiles) {
-        largest = own[i].largest();
+        largest = largest_of(own[i]);
         CUTLASS_PRAGMA_UNROLL
         for (int lanes = 1; lanes < kThreadsPerSide; lanes *= 2) {
           largest = max(largest, __shfl_xor_sync(kAllLanes, largest, lanes));

@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   const int64_t first = int64_t{blockIdx.x} * eights;
   uint32_t largest = 0;
 #pragma unroll kEightsPerThread
-  for (int i = threadIdx.x; i < eights; i += blockDim.x) largest = max(largest, Eight<Source>(a[first + i]).largest());
+  for (int i = threadIdx.x; i < eights; i += blockDim.x)
+    largest = max(largest, largest_of(Eight<Source>(a[first + i])));
 
   __shared__ uint32_t in_warp[kMostWarps];
   largest = __reduce_max_sync(kAllLanes, largest);

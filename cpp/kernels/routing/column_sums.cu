@@ -101,11 +101,7 @@ __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params para
       for (const auto& share : shares) sum += share[threadIdx.x];
       sum = rows > 0 ? sum * value_or(params.alpha, 1.f) : 0.f;
       const int64_t at = (int64_t(group) * parts + part) * params.columns + column;
-      if (params.out.is_float32) {
-        static_cast<float*>(params.out.data)[at] = sum;
-      } else {
-        static_cast<Element*>(params.out.data)[at] = Element(sum);
-      }
+      params.out.store<Element>(at, sum);
     }
     __syncthreads();
   }

@@ -27,8 +27,8 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels, kScaled> {
         const float up = p.gated ? term(channel + width) : 1.f;
         if (p.pre) {
           const int64_t index = int64_t{row.target} * p.n * (1 + p.gated) + column;
-          store<Element>(p.pre, index, value);
-          if (p.gated) store<Element>(p.pre, index + p.n, up);
+          p.pre.store<Element>(index, value);
+          if (p.gated) p.pre.store<Element>(index + p.n, up);
         }
         p.activation.visit([&](auto function) { value = function(value, up).value; });
       }
@@ -36,8 +36,8 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels, kScaled> {
       if (p.atomic) {
         atomicAdd(static_cast<float*>(p.out.data) + index, value);
       } else {
-        store<Element>(p.out, index,
-                       this->beta == 0 ? value : fmaf(this->beta, p.c.template load<Element>(index), value));
+        p.out.store<Element>(index,
+                             this->beta == 0 ? value : fmaf(this->beta, p.c.template load<Element>(index), value));
       }
     }
   }
