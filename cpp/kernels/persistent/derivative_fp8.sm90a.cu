@@ -21,10 +21,8 @@ void launch_unswapped_derivative(Stream stream, const Plan& plan, const Product&
       .row_scale = product.row_scale.as<float>(),
       .row_dots = product.row_dots.as<float>(),
       .rows = activation.rows};
-  auto tiles = loader.tiles(plan, product);
-  tiles.last_column_is_quick = UnswappedFp8::ends_quickly(activation.columns, tiles.tile_columns);
   launch_kernel<TileLayout::kWide>(stream, product.element, plan,
-                                   KernelParams<Loader, Epilogue>{loader, epilogue, tiles});
+                                   KernelParams<Loader, Epilogue>{loader, epilogue, loader.tiles(plan, product)});
 }
 
 }  // namespace jax_cutlass::persistent

@@ -49,6 +49,7 @@ struct ProductLoader {
             "this product needs the wide layout");
     const int slices = ceil_div(part_depth, kSlice) + (depth_parts - 1) * kSlicesPerStep * ceil_div(part_depth, kPanel);
     const int tile_columns = product.has_halves() ? kTileSide / 2 : kTileSide;
+    constexpr bool kSkipsPanels = requires { requires Weights::kSkipsPanels; };
     return {.groups = Groups::of(product),
             .column_tiles = ceil_div(product.columns(), tile_columns),
             .tile_columns = tile_columns,
@@ -56,7 +57,8 @@ struct ProductLoader {
             .slices = x.rows > 0 ? slices : 0,
             .splits = 1,
             .split_steps = ceil_div(slices, kSlicesPerStep),
-            .covers_all_rows = !product.skips_tail};
+            .covers_all_rows = !product.skips_tail,
+            .last_column_is_quick = kSkipsPanels && (product.columns() - 1) % tile_columns < tile_columns / 2};
   }
 
   CUTLASS_DEVICE bool gathers() const { return x.index != nullptr; }

@@ -11,19 +11,16 @@ void launch_with(Stream stream, const Plan& plan, const Product& product, Epilog
   require(product.out.dtype != DType::kFloat32 && product.out.matrices() == 1,
           "the unswapped kernel writes one matrix, and no float32");
   const ProductLoader<UnswappedFp8> loader(product);
-  auto tiles = loader.tiles(plan, product);
-  tiles.last_column_is_quick = UnswappedFp8::ends_quickly(product.columns(), tiles.tile_columns);
   epilogue.output = typename Epilogue::Store(MatrixView::of(product.out));
   epilogue.rounded = RoundedRows(product.rounded());
   if (!product.activation) epilogue.x = loader.x;  // A layer's own routing drops no row.
   epilogue.bias[0] = product.bias;
   epilogue.bias[1] = product.second_bias();
-  epilogue.channel_scales[0] = ChannelScales(product.w);
-  epilogue.channel_scales[1] = ChannelScales(product.up_w(), product.first_up_channel());
   epilogue.bias_pitch = product.bias.columns();
   epilogue.columns = product.columns();
-  launch_kernel<TileLayout::kWide>(stream, product.element, plan,
-                                   KernelParams<ProductLoader<UnswappedFp8>, Epilogue>{loader, epilogue, tiles});
+  launch_kernel<TileLayout::kWide>(
+      stream, product.element, plan,
+      KernelParams<ProductLoader<UnswappedFp8>, Epilogue>{loader, epilogue, loader.tiles(plan, product)});
 }
 
 }  // namespace

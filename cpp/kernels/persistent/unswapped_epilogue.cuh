@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/activation.cuh"
-#include "kernels/formats/channel_scales.cuh"
 #include "kernels/persistent/rounded_rows.cuh"
 
 namespace jax_cutlass::persistent {
@@ -62,7 +61,6 @@ struct UnswappedEpilogue {
   const float *alpha, *row_scale;
   IndexedRows x;       // For the rows that its index drops
   FloatArray bias[2];  // For a consumer's two panels: the halves of a gated product, or the same array twice
-  ChannelScales channel_scales[2];  // Likewise
   int bias_pitch, columns;
   ActivationFunction function;
   bool gated, keeps_pre;
@@ -84,21 +82,16 @@ struct UnswappedEpilogue {
 
    public:
     // The main loop has no registers to spare for these, so they wait in L1.
-    CUTLASS_DEVICE ForTile(const UnswappedEpilogue& params, const WideTile& tile, int consumer) : params_(params) {
+    CUTLASS_DEVICE ForTile(const UnswappedEpilogue& params, const WideTile& tile, int) : params_(params) {
       const int line = threadIdx.x % kWarpgroup, row = tile.own_first_row() + line;
       if (line < tile.own_rows() && params.row_scale) ptx::prefetch(params.row_scale + row);
       if (line < tile.own_rows() && params.x.index) ptx::prefetch(params.x.index + row);
-      if (params.channel_scales[0] && tile.group >= 0) {
-        const int panel = line / kPanel, first = params.column(tile, params.share(tile, consumer).first_panel + panel);
-        ptx::prefetch(params.channel_scales[panel].find(tile.group, first + line % kPanel));
-      }
       __syncwarp();
     }
 
     CUTLASS_DEVICE void finish(const WideTile& tile, Accumulators& sums, bool, ConsumerContext& context) const {
       const UnswappedFp8::Share share = params_.share(tile, context.consumer);
       const int warp_row = Patch::warp() * kWarpRows;
-      if (params_.channel_scales[0] && tile.group >= 0) scale_channels(tile, share.first_panel, sums);
       PanelWriter writer(context);
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -134,22 +127,6 @@ struct UnswappedEpilogue {
     }
 
    private:
-    // A lane loads two of each panel's scales, and each then collects those of its own columns, for both halves.
-    CUTLASS_DEVICE void scale_channels(const WideTile& tile, int first_panel, Accumulators& sums) const {
-      float loaded[2][2];
-      for (int panel : {0, 1}) {
-        const int first = params_.column(tile, first_panel + panel) + 2 * lane();
-        for (int j : {0, 1}) loaded[panel][j] = params_.channel_scales[panel].load(tile.group, first + j);
-      }
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 2 * kCount; i += 4) {
-        for (int j : {0, 1}) {
-          const float scale = __shfl_sync(kAllLanes, loaded[i / kCount][j], i % kCount + lane() % 4);
-          for (int own : {0, 2, 2 * kCount, 2 * kCount + 2}) sums[i + own + j] *= scale;
-        }
-      }
-    }
-
     CUTLASS_DEVICE void add_bias(const WideTile& tile, int first_panel, int panel, Panel& values) const {
       const int first = params_.column(tile, first_panel + panel) + lane() % 4 * 2;
       const int64_t start = int64_t(tile.group) * params_.bias_pitch + first;

@@ -4,21 +4,23 @@
 // can be 128 rows tall. In return, it is multiplied in halves of 64 rows, and needs an epilogue of its own.
 #pragma once
 
+#include "kernels/formats/channel_scales.cuh"
 #include "kernels/persistent/fp8_factors.cuh"
 
 namespace jax_cutlass::persistent {
 
 struct UnswappedFp8 : Fp8Factors {
-  static constexpr bool kMayBeTall = false;
+  static constexpr bool kMayBeTall = false, kSkipsPanels = true;
   static constexpr int kHalf = 64, kSumsPerHalf = kAccumulators / 2;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kClusterSize * kHalf;
 
-  explicit UnswappedFp8(const Product& product) : Fp8Factors(product) {
+  ChannelScales channel_scales[2];  // For a consumer's two panels: the halves of a gated product, or the same twice
+
+  explicit UnswappedFp8(const Product& product)
+      : Fp8Factors(product),
+        channel_scales{ChannelScales(product.w), ChannelScales(product.up_w(), product.first_up_channel())} {
     require(product.w.format == Format::kFp8, "the unswapped kernel takes only e4m3 with scales");
   }
-
-  // Whether the last column of tiles is at most half full.
-  static bool ends_quickly(int columns, int tile_columns) { return (columns - 1) % tile_columns < tile_columns / 2; }
 
   // The four threads that share rows read their scales as one vector: [half][8 rows].
   static CUTLASS_DEVICE int own_quad() { return threadIdx.x % kWarpgroup / 4; }
@@ -90,15 +92,53 @@ struct UnswappedFp8 : Fp8Factors {
   template <class Element>
   CUTLASS_DEVICE void multiply(const WideTile& tile, int consumer, StageReader& stages, Accumulators& sums) const {
     const Share share(tile, consumer, columns, values.gated);
-    if (share.halves == 2) return loop<2, 2>(tile.steps(), share, stages, sums);
-    const bool has_one_panel = panel_column(tile, share.first_panel + 1, values.gated) >= columns;
-    has_one_panel ? loop<1, 1>(tile.steps(), share, stages, sums) : loop<1, 2>(tile.steps(), share, stages, sums);
+    if (share.halves == 2 && channel_scales[0] && x_scales.depth_stride == 0) {
+      const OwnChannels channels(*this, tile, share);  // This loop alone has registers to keep them.
+      loop<2, 2, true>(tile.steps(), share, stages, sums);
+      return channels.scale(sums);
+    }
+    if (share.halves == 2) {
+      loop<2, 2>(tile.steps(), share, stages, sums);
+    } else if (panel_column(tile, share.first_panel + 1, values.gated) >= columns) {
+      loop<1, 1>(tile.steps(), share, stages, sums);
+    } else {
+      loop<1, 2>(tile.steps(), share, stages, sums);
+    }
+    if (channel_scales[0]) OwnChannels(*this, tile, share).scale(sums);
   }
 
  private:
+  // A lane loads two of each panel's channel scales, and each then collects those of its own columns, for both halves.
+  class OwnChannels {
+   public:
+    CUTLASS_DEVICE OwnChannels(const UnswappedFp8& weights, const WideTile& tile, const Share& share) {
+      for (int panel : {0, 1}) {
+        const int first = panel_column(tile, share.first_panel + panel, weights.values.gated) + 2 * lane();
+        for (int j : {0, 1}) loaded_[panel][j] = __ldg(weights.channel_scales[panel].find(tile.group, first + j));
+      }
+    }
+
+    CUTLASS_DEVICE void scale(Accumulators& sums) const {
+      constexpr int kCount = kSumsPerHalf / 2;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kSumsPerHalf; i += 4) {
+        for (int j : {0, 1}) {
+          const float scale = __shfl_sync(kAllLanes, loaded_[i / kCount][j], i % kCount + lane() % 4);
+          for (int own : {0, 2, kSumsPerHalf, kSumsPerHalf + 2}) sums[i + own + j] *= scale;
+        }
+      }
+    }
+
+   private:
+    float loaded_[2][2];
+  };
+
   // The other consumer's wgmmas last about as long as the scaling of a half. So nothing else may come between the end
   // of this one's wgmmas and the start of its next, and all the rest is done while they are in flight.
-  template <int kHalves, int kPanels>
+  //
+  // `kInPairs` is for scales that do not change along k. The half that ends a step then starts the next, and its sums
+  // leave the tensor cores' narrow accumulators after both, which halves the scaling.
+  template <int kHalves, int kPanels, bool kInPairs = false>
   CUTLASS_DEVICE void loop(int steps, const Share& share, StageReader& stages, Accumulators& sums) const {
     using E4m3 = cutlass::float_e4m3_t;
     using Shape = cute::Shape<cute::Int<kHalf>, cute::Int<kPanels * kPanel>, cute::Int<2 * kSlice>>;
@@ -113,12 +153,13 @@ struct UnswappedFp8 : Fp8Factors {
       rows = Operand::at(stage + WideTile::kRowOperandOffset + share.first_half * kPanelBytes, 0);
       columns = Operand::at(stage + share.first_panel * kPanelBytes, 0);
     };
-    auto start = [&](int half) {
+    auto start = [&](int half, bool goes_on = false) {
       pin<kFresh>(fresh);
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
       for (int slice = 0; slice < kSlicesPerStep; ++slice) {
-        wgmma<Mma, kPanels * kPanel>(fresh, slice > 0, Operand::moved(rows, half * kPanelBytes + 2 * kSlice * slice),
+        wgmma<Mma, kPanels * kPanel>(fresh, goes_on || slice > 0,
+                                     Operand::moved(rows, half * kPanelBytes + 2 * kSlice * slice),
                                      Operand::moved(columns, 2 * kSlice * slice));
       }
       cute::warpgroup_commit_batch();
@@ -127,13 +168,13 @@ struct UnswappedFp8 : Fp8Factors {
       const int slot = (stages.count - 1) % kStages;
       const float2* of_rows = reinterpret_cast<const float2*>(&stages.shared.row_scales[slot][own_quad()]);
       const float2 read = reinterpret_cast<const float2*>(stages.shared.panel_scales[slot])[share.first_panel / 2];
-      const float2 w = {w_scales[0].value(read.x), w_scales[0].value(read.y)};
+      const float2 w = kInPairs ? float2{1, 1} : float2{w_scales[0].value(read.x), w_scales[0].value(read.y)};
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < kHalves; ++half) {
         const float2 x = of_rows[kHalves == 1 ? share.first_half : half];
         scales[half][0] = x.x * w.x, scales[half][1] = x.y * w.x, scales[half][2] = x.x * w.y,
         scales[half][3] = x.y * w.y;
-        pin<4>(scales[half]);
+        pin<kInPairs ? 2 : 4>(scales[half]);
       }
     };
     auto finish = [&](int half) {
@@ -142,7 +183,7 @@ struct UnswappedFp8 : Fp8Factors {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kFresh; ++i) {
         float& sum = sums[half * kSumsPerHalf + i];
-        sum = fmaf(fresh[i], scales[half][i / (kSumsPerHalf / 2) * 2 + i / 2 % 2], sum);
+        sum = fmaf(fresh[i], scales[half][(kInPairs ? 0 : i / (kSumsPerHalf / 2) * 2) + i / 2 % 2], sum);
       }
     };
 
@@ -150,23 +191,51 @@ struct UnswappedFp8 : Fp8Factors {
     start(0);
     CUTLASS_PRAGMA_UNROLL
     for (float& sum : sums) sum = 0;
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 1;; ++step) {
+    if constexpr (kInPairs) {
+      const auto take_step = [&](int half) {
+        wait_for_stage();
+        start(half, true);
+        cute::warpgroup_wait<1>();
+        stages.release(1);
+        finish(half);
+        start(1 - half);
+      };
       read_scales();
-      if constexpr (kHalves == 2) {
-        finish(0);
-        start(1);
+      finish(0);
+      start(1);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int pairs = (steps - 1) / 2; pairs > 0; --pairs) {
+        take_step(1);
+        stages.release_held();
+        take_step(0);
       }
-      if (step == steps) break;
-      if (step == 2) stages.release_held();
-      wait_for_stage();
+      stages.release_held();
+      if (steps % 2 == 0) {
+        take_step(1);
+        finish(0);
+      } else {
+        finish(1);
+      }
+      stages.hold();
+    } else {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int step = 1;; ++step) {
+        read_scales();
+        if constexpr (kHalves == 2) {
+          finish(0);
+          start(1);
+        }
+        if (step == steps) break;
+        if (step == 2) stages.release_held();
+        wait_for_stage();
+        finish(kHalves - 1);
+        start(0);
+        stages.release(1);
+      }
+      stages.release_held();
       finish(kHalves - 1);
-      start(0);
-      stages.release(1);
+      kHalves == 2 ? stages.hold() : stages.release();
     }
-    stages.release_held();
-    finish(kHalves - 1);
-    kHalves == 2 ? stages.hold() : stages.release();
   }
 };
 
