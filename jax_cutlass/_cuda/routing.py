@@ -17,7 +17,8 @@ MAX_RANKED_EXPERTS = 2048
 
 _RUN = 128  # The slots that a long sum adds up first, side by side with other such runs
 _MAX_SERIAL_ROWS = 1024  # With no more, even one sum of them all is short, and the second launch is spared.
-_SLOTS_PER_BLOCK = 1024
+_MAX_RECOUNTED_SLOTS = 2**14  # With no more, it is quicker for every block to count them all than to launch twice.
+_SLOTS_PER_BLOCK = 512
 _MAX_BLOCKS = 128  # Every block reads every block's histogram.
 
 
@@ -31,8 +32,13 @@ def choose_experts(logits: Array, bias: Array | None, top_k: int, **options: flo
 
 
 def route_blocks(num_slots: int) -> int:
-    """How many blocks share the counting sort. One block needs one launch, and more need two."""
-    return min(max(ceil_div(num_slots, _SLOTS_PER_BLOCK), 1), _MAX_BLOCKS)
+    """How many blocks leave a histogram for a second launch, or 1 if the counting sort is one launch."""
+    return 1 if num_slots <= _MAX_RECOUNTED_SLOTS else min(ceil_div(num_slots, _SLOTS_PER_BLOCK), _MAX_BLOCKS)
+
+
+def needs_no_sort(shape: tuple[int, ...]) -> bool:
+    """Whether ids of this shape are one token's, whose slots share no weights, and fit in a warp's lanes."""
+    return shape[0] == 1 and 0 < shape[1] <= 32
 
 
 def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array, Array, Array]:

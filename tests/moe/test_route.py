@@ -30,6 +30,8 @@ def assert_routes(actual, ids, num_experts, case=""):
         ((1, 1), 1),
         ((3, 11, 3), 5),
         ((32, 8), 128),
+        ((225, 1), 1408),
+        ((2048, 8), 33),  # The most that one launch takes
         ((8193, 8), 128),
         ((1500, 3), 5000),
         ((0, 2), 4),

@@ -1,5 +1,7 @@
 // A stable counting sort of slots by expert. Each warp takes a run of consecutive slots, so a slot's place is the
 // number of slots with a lower id, plus those with its own id in earlier blocks, earlier warps and earlier in its run.
+//
+// Many slots take two launches, of which the first counts each block's. With fewer, every block counts them all.
 
 #include <cub/block/block_scan.cuh>
 
@@ -15,6 +17,8 @@ constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 // The counts must fit in the 48 KiB of shared memory that need no opt-in.
 constexpr int kMaxExperts = 1408;
+constexpr int kMostRecounted = 1 << 16;
+constexpr int kBatch = 8;  // Loads in flight for each thread
 
 struct Params {
   const int* ids;
@@ -23,36 +27,40 @@ struct Params {
 
   // One for each expert, and the last for the ids that name none.
   CUTLASS_HOST_DEVICE int num_bins() const { return num_experts + 1; }
+  CUTLASS_DEVICE int bin_of(int id) const { return in_range(id, num_experts) ? id : num_experts; }
 };
 
-// Calls `visit(slot, bin, peers)` for this warp's slots, 32 at a time. `peers` are the lanes that have the same bin.
-template <class Visit>
-CUTLASS_DEVICE void for_each_slot(const Params& params, Visit visit) {
+struct Run {
+  int64_t begin, end;
+};
+
+CUTLASS_DEVICE Run own_run(const Params& params) {
   const int64_t begin = int64_t(blockIdx.x * kWarps + threadIdx.x / 32) * params.slots_per_warp;
-  const int64_t end = min(begin + params.slots_per_warp, int64_t(params.num_slots));
-  for (int64_t first = begin; first < end; first += 32) {
-    const int64_t slot = first + threadIdx.x % 32;
-    const unsigned lanes = __ballot_sync(kAllLanes, slot < end);
-    if (slot < end) {
-      const int id = params.ids[slot];
-      const int bin = in_range(id, params.num_experts) ? id : params.num_experts;
-      visit(int(slot), bin, __match_any_sync(lanes, bin));
-    }
-    __syncwarp();
-  }
+  return {begin, min(begin + params.slots_per_warp, int64_t(params.num_slots))};
 }
 
-CUTLASS_DEVICE int lanes_below(unsigned lanes) { return __popc(lanes & ((1u << threadIdx.x % 32) - 1)); }
-
-// Fills `counts[warp][bin]`.
-CUTLASS_DEVICE void count(const Params& params, int* counts) {
+// Fills `counts[warp][bin]`. `kSharers` threads go through `run`, and `warp_of(slot)` says for whom a slot counts.
+template <int kSharers, class Warp>
+CUTLASS_DEVICE void count(const Params& params, const Run& run, int* counts, Warp warp_of) {
   for (int i = threadIdx.x; i < kWarps * params.num_bins(); i += kThreads) counts[i] = 0;
   __syncthreads();
-  int* own = counts + threadIdx.x / 32 * params.num_bins();
-  for_each_slot(params, [&](int, int bin, unsigned peers) {
-    if (lanes_below(peers) == 0) own[bin] += __popc(peers);
-  });
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int64_t first = run.begin + threadIdx.x % kSharers; first < run.end; first += kBatch * kSharers) {
+    const int left = run.end - first;
+    int ids[kBatch];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kBatch; ++i) ids[i] = i * kSharers < left ? params.ids[first + i * kSharers] : 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (i * kSharers >= left) break;
+      atomicAdd(&counts[warp_of(int(first) + i * kSharers) * params.num_bins() + params.bin_of(ids[i])], 1);
+    }
+  }
   __syncthreads();
+}
+
+CUTLASS_DEVICE void count_own_runs(const Params& params, int* counts) {
+  count<32>(params, own_run(params), counts, [](int) { return threadIdx.x / 32; });
 }
 
 CUTLASS_DEVICE int block_count(const Params& params, const int* counts, int bin) {
@@ -63,13 +71,14 @@ CUTLASS_DEVICE int block_count(const Params& params, const int* counts, int bin)
 
 __global__ void __launch_bounds__(kThreads) histogram_kernel(const Params params) {
   extern __shared__ int counts[];
-  count(params, counts);
+  count_own_runs(params, counts);
   for (int bin = threadIdx.x; bin < params.num_bins(); bin += kThreads) {
     params.histograms[blockIdx.x * params.num_bins() + bin] = block_count(params, counts, bin);
   }
 }
 
 // Turns `counts[warp][bin]` into the place of that warp's first slot in that bin.
+template <bool kCountedAll>
 CUTLASS_DEVICE void counts_to_places(const Params& params, int* counts) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
@@ -77,7 +86,7 @@ CUTLASS_DEVICE void counts_to_places(const Params& params, int* counts) {
   for (int first = 0; first < params.num_bins(); first += kThreads) {
     const int bin = first + threadIdx.x;
     int total = 0, in_earlier_blocks = 0;
-    if (bin < params.num_bins() && gridDim.x == 1) {
+    if (bin < params.num_bins() && kCountedAll) {
       total = block_count(params, counts, bin);
     } else if (bin < params.num_bins()) {
 #pragma unroll 16
@@ -102,20 +111,45 @@ CUTLASS_DEVICE void counts_to_places(const Params& params, int* counts) {
   }
 }
 
+CUTLASS_DEVICE void place_run(const Params& params, const Run& run, int* places) {
+  int* next_place = places + threadIdx.x / 32 * params.num_bins();
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int64_t first = run.begin; first < run.end; first += 32) {
+    const bool has_slot = threadIdx.x % 32 < run.end - first;
+    const unsigned lanes = __ballot_sync(kAllLanes, has_slot);
+    if (has_slot) {
+      const int slot = first + threadIdx.x % 32, bin = params.bin_of(params.ids[slot]);
+      const unsigned peers = __match_any_sync(lanes, bin);
+      const int rank = __popc(peers & ((1u << threadIdx.x % 32) - 1)), place = next_place[bin] + rank;
+      __syncwarp(peers);
+      if (rank == 0) next_place[bin] += __popc(peers);
+      params.order[place] = slot;
+      params.tokens[place] = slot / params.top_k;
+      params.position[slot] = bin < params.num_experts ? place : -1;
+    }
+    __syncwarp();
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, 1) place_kernel(const Params params) {
   extern __shared__ int counts[];
   take_turn();
-  count(params, counts);
-  counts_to_places(params, counts);
-  int* next_place = counts + threadIdx.x / 32 * params.num_bins();
-  for_each_slot(params, [&](int slot, int bin, unsigned peers) {
-    const int place = next_place[bin] + lanes_below(peers);
-    __syncwarp(peers);
-    if (lanes_below(peers) == 0) next_place[bin] += __popc(peers);
-    params.order[place] = slot;
-    params.tokens[place] = slot / params.top_k;
-    params.position[slot] = bin < params.num_experts ? place : -1;
-  });
+  count_own_runs(params, counts);
+  counts_to_places<false>(params, counts);
+  place_run(params, own_run(params), counts);
+}
+
+// The first warp has no slots, and stands for the earlier blocks. The later blocks' slots count for the last.
+constexpr int kSortedPerBlock = kThreads - 32;
+
+__global__ void __launch_bounds__(kThreads, 1) sort_kernel(const Params params) {
+  extern __shared__ int counts[];
+  take_turn();
+  const int origin = blockIdx.x * kSortedPerBlock - 32, begin = origin + threadIdx.x / 32 * 32;
+  count<kThreads>(params, {0, params.num_slots}, counts,
+                  [&](int slot) { return min(max(slot - origin, 0) / 32, kWarps - 1); });
+  counts_to_places<true>(params, counts);
+  if (threadIdx.x >= 32) place_run(params, {begin, min(begin + 32, params.num_slots)}, counts);
 }
 
 }  // namespace
@@ -124,6 +158,7 @@ void launch(Stream stream, const Route& problem) {
   const int blocks = problem.histograms.rows(), num_slots = problem.expert_ids.size();
   require(problem.group_sizes.size() <= kMaxExperts, "the routing kernel takes at most 1408 experts");
   require(blocks > 0 && problem.top_k > 0, "routing needs a block, and a positive top_k");
+  require(blocks > 1 || num_slots <= kMostRecounted, "routing so many slots needs several histograms");
   for (const Tensor& slots : {problem.expert_ids, problem.order, problem.tokens, problem.position}) {
     expect(slots, {DType::kInt32}, {slots.rows(), slots.columns()});
     require(slots.size() == num_slots, "routing needs one of each index for each slot");
@@ -141,8 +176,12 @@ void launch(Stream stream, const Route& problem) {
                       .top_k = problem.top_k,
                       .slots_per_warp = 32 * ceil_div(num_slots, blocks * kThreads)};
   const int shared_bytes = kWarps * params.num_bins() * sizeof(int);
-  if (blocks > 1) histogram_kernel<<<blocks, kThreads, shared_bytes, stream.handle>>>(params);
-  place_kernel<<<blocks, kThreads, shared_bytes, stream.handle>>>(params);
+  if (blocks == 1) {
+    sort_kernel<<<std::max(1, ceil_div(num_slots, kSortedPerBlock)), kThreads, shared_bytes, stream.handle>>>(params);
+  } else {
+    histogram_kernel<<<blocks, kThreads, shared_bytes, stream.handle>>>(params);
+    place_kernel<<<blocks, kThreads, shared_bytes, stream.handle>>>(params);
+  }
   check_cuda(cudaGetLastError(), "launching the routing kernel");
 }
 

@@ -22,7 +22,7 @@ struct Route {
   Tensor order, tokens;  // The slot in each place, and its token
   Tensor position;       // Each slot's place, or -1 if its id names no expert
   Tensor group_sizes;
-  Tensor histograms;  // Scratch, `[blocks, experts + 1]`. Its shape says how many blocks share the slots.
+  Tensor histograms;  // Scratch, `[blocks, experts + 1]`. So many blocks share the slots, unless there is only one.
 };
 
 // `out[t] = beta * c[t] + sum of gates[j] * rows[position[j]]`, in order, over the slots `j` of row `t`. Those are
