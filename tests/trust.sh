@@ -34,7 +34,8 @@ sanitize() {
 export -f sanitize
 export python
 
-tests=$("$python" -m pytest --collect-only -q tests/kernels/test_sanitizer.py tests/kernels/test_small_m.py::test_for_racecheck | grep ::)
+tests=$("$python" -m pytest --collect-only -q tests/kernels/test_sanitizer.py tests/kernels/test_small_m.py::test_for_racecheck \
+  tests/kernels/test_quantized_streamer.py::test_stream_k_reuses_its_scratch | grep ::)
 failed=0
 for tool in memcheck synccheck racecheck; do
   for card in "" 8.6; do

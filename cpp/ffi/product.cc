@@ -43,7 +43,8 @@ streamer::Plan read_streamer_plan(Arguments& a) {
           .depth = a.integer("depth"),
           .wgmma = a.flag("wgmma"),
           .split = a.integer("split"),
-          .partials = a.optional_result("partials")};
+          .partials = a.optional_result("partials"),
+          .row_groups = a.optional_operand("row_groups")};
 }
 
 template <class Problem>

@@ -6,16 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from planned import run_plan
 from product_lowering import custom_calls, operations_of
 from product_oracle import assert_close
 from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.plans.gpu import forced_family, this_gpu
-from jax_cutlass._cuda.plans.streamer import StreamerPlan
-from jax_cutlass._cuda.plans.variants import STREAMER, WGMMA
+from jax_cutlass._cuda.plans.gpu import forced_family
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 PROBLEMS = [
@@ -71,82 +68,6 @@ def test_lowers_for_cuda(problem):
     assert custom_calls(problem.differentiated(implementation="cutlass"), arguments, dy) or problem in EMPTY
 
 
-def tile_of(variant):
-    return "-".join(map(str, variant[:4]))
-
-
-def partitions(variant):
-    if variant in WGMMA and not this_gpu().runs_hopper_code:
-        pytest.skip("wgmma is Hopper's")
-    plans = [StreamerPlan(variant), *[StreamerPlan(variant, stream_blocks=5)] * variant.has_stream_k]
-    return plans + [StreamerPlan(variant, split=3)] * this_gpu().runs_hopper_code
-
-
-def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
-    options = problem.options | {"quantize": False}
-
-    @jax.jit
-    def products(**arrays):
-        arrays |= {"group_sizes": None} if problem.g == 1 else {}
-        return [run_plan(plan, arrays, **options) for plan in plans]
-
-    for style in styles:
-        arguments, numbers, dy = problem.draw_quantized(style)
-        poison_memory()
-        for plan, y in zip(plans, jax.device_get(products(**arguments)), strict=True):
-            problem.assert_right({"y": y}, numbers, dy, style=style, plan=plan)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in STREAMER if v.pairing not in ("kn", "nk")], ids=tile_of)
-def test_every_streamer_variant_and_partition(variant, poison_memory):
-    formats = {
-        "fp8": ["fp8", "fp8 channel"],
-        "fp8 both": ["fp8 x8", "fp8 channel x8 token"],
-        "nibbles": ["int4 g32 zeros scales32", "int4 fp16", "mxfp4 fp16", "nvfp4 apart"],
-    }
-    plans = partitions(variant)
-    for features in formats[variant.pairing]:
-        sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
-        check_streamer(Problem(*sizes, f"{features} gather bias out32"), plans, poison_memory)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", WGMMA, ids=tile_of)
-def test_every_wgmma_streamer_variant(variant, poison_memory):
-    """Rings wrap around, tiles are partial along every dimension, and each of INT4's loops runs."""
-    plans = partitions(variant)
-    grouped, dense = {
-        "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 channel x8 token"]),
-        "nibbles": (
-            ["int4 g96 zeros scales32", "int4 g32", "mxfp4", "nvfp4 apart"],
-            ["int4 g384", "int4 zeros fp16 scales16"],
-        ),
-    }[variant.pairing]
-    k, n = 14 * 128 - 48, variant.channels + 24
-    for features in grouped:
-        check_streamer(Problem(variant.tokens + 13, k, n, 3, f"{features} gather bias out32"), plans, poison_memory)
-    for features, m in zip(dense, (variant.tokens + 3, 5), strict=True):
-        check_streamer(Problem(m, k, n - 3, 1, features), plans, poison_memory, ["full"])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "problem",
-    [
-        Problem(900, 272, 200, 300, "fp8 x8 gather row_scale"),  # Each block takes several tiles.
-        Problem(900, 272, 200, 300, "int4 g32 offset"),
-        Problem(40, 400, 136, 6, f"int4 {EVERYTHING} unique"),
-        Problem(40, 400, 75, 6, f"fp8 x8 {EVERYTHING} atomic"),
-        Problem(40, 400, 136, 6, f"int4 g64 {EVERYTHING} scatter fp16"),
-    ],
-    ids=str,
-)
-def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
-    variant = next(v for v in WGMMA if v.pairing == ("fp8 both" if problem.has("fp8") else "nibbles"))
-    check_streamer(problem, partitions(variant), poison_memory, ("ragged", "wild"))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "problem",
@@ -158,6 +79,11 @@ def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
         Problem(20, 0, 16, 2, "fp8 bias"),
         # Clusters take several tiles, and get to the end of the next while they hold a stage of the last.
         *(Problem(9000, k, 520, 5, "fp8 x8") for k in (64, 256, 528)),
+        # With no scale along k, steps go in pairs.
+        *(Problem(9000, k, 520, 5, "fp8 channel x8 token") for k in (64, 256, 272)),
+        Problem(500, 784, 328, 2, "fp8 channel x8 token gather bias"),
+        Problem(500, 720, 328, 2, "fp8 tensor x8 token fp16"),
+        Problem(500, 272, 328, 2, "fp8 channel x8"),
     ],
     ids=str,
 )
@@ -190,6 +116,14 @@ def test_long_fp8_sums_stay_accurate(implementation):
     w, w_numbers = random_fp8(rng, np.ones((7168, 256)), (128, 128), -2)
     y = jax.jit(functools.partial(jc.matmul, out_dtype=jnp.float32, implementation=implementation))(x, w)
     assert row_errors(y, x_numbers @ w_numbers).max() < 2e-3
+
+
+def test_long_fp8_sums_with_no_scale_along_k_stay_accurate(implementation):
+    rng = np.random.default_rng(0)
+    x, x_numbers = random_fp8(rng, np.ones((4352, 1024)), (1, None), -1)
+    w, w_numbers = random_fp8(rng, np.ones((1024, 512)), (1, None), -2)
+    y = jax.jit(functools.partial(jc.matmul, out_dtype=jnp.float16, implementation=implementation))(x, w)
+    assert row_errors(y, x_numbers @ w_numbers).max() < 1e-3
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])

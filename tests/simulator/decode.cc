@@ -8,6 +8,8 @@ void decode(Instruction& in) {
     in.flow = name == "bra" ? Instruction::kBranch : Instruction::kExit;
   } else if (name == "trap") {
     in.action = [](Warp&, Lanes) { expect(false, "a trap"); };
+  } else if (name == "nanosleep") {
+    in.action = [](Warp&, Lanes) { expect(false, "a wait for something that no earlier block has done"); };
   } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg" ||
              name == "griddepcontrol") {
     in.action = [](Warp&, Lanes) {};

@@ -145,7 +145,11 @@ void run(Launch& launch) {
     }
   }
 
-  for (unsigned index = launch.grid[0] * launch.grid[1] / launch.cluster_size; index-- > 0;) {
+  // A block may wait for earlier ones. Other kernels run backwards, so that a write past a tile's end stays to be seen.
+  const bool waits = std::ranges::any_of(program.instructions, [](auto& in) { return in.words[0] == "nanosleep"; });
+  const unsigned clusters = launch.grid[0] * launch.grid[1] / launch.cluster_size;
+  for (unsigned turn = 0; turn < clusters; ++turn) {
+    const unsigned index = waits ? turn : clusters - 1 - turn;
     std::ranges::fill(cluster.blocks, fresh);
     for (Warp& warp : warps) start(warp, index * launch.cluster_size + warp.rank);
     try {

@@ -95,6 +95,17 @@ CUTLASS_DEVICE void atomic_add(float* global, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global), "f"(value));
 }
 
+// A flag between blocks. Whoever sees the value also sees what its writer had written or seen.
+CUTLASS_DEVICE void store_release(uint64_t* global, uint64_t value) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(global), "l"(value) : "memory");
+}
+
+CUTLASS_DEVICE uint64_t load_acquire(const uint64_t* global) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(global) : "memory");
+  return value;
+}
+
 // `base + a * b`, computed here and now rather than beside its use.
 CUTLASS_DEVICE const char* offset_now(const char* base, uint32_t a, uint32_t b) {
   asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(a), "r"(b));

@@ -34,7 +34,7 @@ CUTLASS_DEVICE void multiply_slice(float* sums, bool adds, const uint32_t (&a)[4
 //   kBatch, kBuffers            the strips in a batch, and how many batches have registers
 //   values(strip)               the offset of this lane's words of the strip's first unit
 //   pair(strip)                 the index of its first scales from `kScaleOffset`, and zero points from `kZeroOffset`
-//   checked(), kCheckedBytes    the offset and size of scales that include all the warpgroup's
+//   checked(), kCheckedBytes    this lane's offset in scales that include all the warpgroup's, and their size
 //   rows(stage, slice)          the descriptor of x
 template <class Codec, class Element, class Layout, class Stages>
 class NibbleLoop {
@@ -73,7 +73,7 @@ class NibbleLoop {
       struct alignas(Layout::kCheckedBytes / 32) Share {
         uint32_t words[Layout::kCheckedBytes / 128];
       };
-      const Share own = reinterpret_cast<const Share*>(stage_ + layout_.checked())[lane()];
+      const Share own = *reinterpret_cast<const Share*>(stage_ + layout_.checked());
       uint32_t bits = 0;
       CUTLASS_PRAGMA_UNROLL
       for (uint32_t word : own.words) bits |= word;

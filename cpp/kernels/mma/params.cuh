@@ -72,9 +72,9 @@ struct Channel {
   int column;
 };
 
-// The row of x that work row `row` reads, or -1 if its gather index drops it.
+// The row of x that work row `row` reads, or -1 if its gather index drops it. With no index, all may share one row.
 CUTLASS_DEVICE int source_row(const Params& p, int row) {
-  const int source = p.gather ? __ldg(p.gather + row) : row;
+  const int source = p.gather ? __ldg(p.gather + row) : min(row, p.x_rows - 1);
   return in_range(source, p.x_rows) ? source : -1;
 }
 

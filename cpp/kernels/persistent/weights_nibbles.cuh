@@ -103,7 +103,7 @@ struct NibbleWeights {
 
     CUTLASS_DEVICE int values(int strip) const { return values_[strip]; }
     CUTLASS_DEVICE int pair(int strip) const { return pairs_[strip]; }
-    static CUTLASS_DEVICE int checked() { return kScaleOffset; }
+    static CUTLASS_DEVICE int checked() { return kScaleOffset + lane() * (kCheckedBytes / 32); }
 
     static CUTLASS_DEVICE uint64_t rows(const uint8_t* stage, int slice) {
       return OperandDescriptor<true>::at(ptx::shared_address(stage) + Block::kRowOperandOffset, slice);

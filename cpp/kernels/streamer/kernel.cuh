@@ -71,16 +71,19 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, !is_16_bit(Shape::kPairing)> epilogue;
 
   const int block = blockIdx.x;
-  if (!p.starts_early || block >= p.tile_blocks) take_turn();
-  const TileMap tiles(p, Shape::kTokens);
-  if (block >= p.tile_blocks)
-    return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
-
-  const int count = tiles.count();
-  Piece piece = p.partials ? StreamRuns(p, count).first_piece(block) : split_piece(p, block);
-  if (piece.tile >= count) return take_turn();
-  // Stream-K makes the map again for each further piece, so that it holds no registers in the main loop.
-  for (Tile tile = tiles[piece.tile];; tile = TileMap(p, Shape::kTokens)[piece.tile]) {
+  Piece piece = split_piece(p, block);
+  Tile tile = EqualTiles(p)[piece.tile];
+  if (!p.is_simple || p.partials) {
+    if (!p.starts_early || block >= p.tile_blocks) take_turn();
+    const TileMap tiles(p, Shape::kTokens);
+    if (block >= p.tile_blocks) {
+      return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
+    }
+    if (p.partials) piece = StreamRuns(p, tiles.count()).first_piece(block);
+    if (piece.tile >= tiles.count()) return take_turn();
+    tile = tiles[piece.tile];
+  }
+  for (;;) {
     Loop loop(p, tile, piece, ring);
     epilogue.prepare(p, tile, Shape::kChannels, Shape::kThreads);
     const float* sums = loop.run();
@@ -88,14 +91,15 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 
     __syncthreads();
     const auto sum = [&](int token, int channel) { return sums[token * Loop::kSumPitch + channel]; };
-    if (!Shape::kHasStreamK || piece.end - piece.begin == p.steps) {
-      epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
-    } else {
-      store_partial<Shape>(p, StreamRuns(p, count).slot(block, piece.tile), tile.rows, sums);
-    }
+    const bool is_whole = !Shape::kHasStreamK || piece.end - piece.begin == p.steps;
+    if (is_whole) epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
     if (!Shape::kHasStreamK || !p.partials) return;
-    piece = StreamRuns(p, count).next_piece(block, piece);
-    if (piece.tile >= count) return;
+
+    const TileMap tiles(p, Shape::kTokens);  // Made again, so that it holds no registers in the main loop
+    if (!is_whole) store_partial<Shape>(p, StreamRuns(p, tiles.count()).slot(block, piece.tile), tile.rows, sums);
+    piece = StreamRuns(p, tiles.count()).next_piece(block, piece);
+    if (piece.tile >= tiles.count()) return;
+    tile = tiles[piece.tile];
     __syncthreads();
   }
 }

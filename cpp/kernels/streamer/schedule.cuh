@@ -7,6 +7,8 @@
 //   tiles       |-----0-----|-----1-----|-----2-----|
 //   split-K     |  0  |  1  |  2  |  3  |  4  |  5  |   the blocks of a cluster share a tile; split = 1 is a tile each
 //   stream-K    |   0    |   1    |   2    |   3    |   even runs, whatever the number of tiles
+//
+// The wgmma streamer has a stream-K of its own, in wgmma/last_wave.cuh.
 #pragma once
 
 #include <cutlass/fast_math.h>
@@ -20,29 +22,68 @@
 namespace jax_cutlass::streamer {
 
 struct Params : mma::Params {
-  int steps;  // Stages along k
+  int steps;              // Stages along k
+  const int* row_groups;  // See `Plan`.
 
   // The host prepares these divisions, since they stand between the start of a block and its first load.
   cutlass::FastDivmod strips;           // Tiles along n
   cutlass::FastDivmod equal_row_tiles;  // Tiles along m in each group, if the groups are equal
-  int equal_rows;
+  int equal_rows, equal_height;
 
   // The grid is `tile_blocks` that multiply, then those that fill the rows which no tile writes.
   int tile_blocks;
   bool may_miss_rows;
   cutlass::FastDivmod split;
   float* partials;
+  int shortest_run;   // See `LastWave`.
   bool starts_early;  // Whether the first weights are loaded before the kernel takes its turn
+  bool is_simple;     // Whether the groups are equal, with no rows to fill and no kernel to wait for
+};
+
+// Of a group's tiles. Tall ones' time follows their rows down to a floor, so they are better even than full.
+CUTLASS_HOST_DEVICE int tile_height(int rows, int tokens) {
+  return tokens >= 64 && rows > tokens ? ceil_div(rows, 16 * ceil_div(rows, tokens)) * 16 : tokens;
+}
+
+CUTLASS_DEVICE Tile tile_of(int group, int first_row, int rows, int height, int row_tile, int strip) {
+  return {group, first_row + row_tile * height, min(height, rows - row_tile * height), strip};
+}
+
+// Finds the tiles of equal groups. A `TileMap` does too, but each of its branches would miss the instruction cache,
+// ahead of a short kernel's first load.
+class EqualTiles {
+ public:
+  CUTLASS_DEVICE explicit EqualTiles(const Params& p) : p_(p) {}
+
+  CUTLASS_DEVICE int count() const { return p_.groups.num_local * p_.equal_row_tiles.divisor * p_.strips.divisor; }
+
+  CUTLASS_DEVICE Tile operator[](int index) const {
+    int row_tile, strip;
+    const int group = p_.strips.divmod(strip, p_.equal_row_tiles.divmod(row_tile, index));
+    return tile_of(group, group * p_.equal_rows, p_.equal_rows, p_.equal_height, row_tile, strip);
+  }
+
+ private:
+  const Params& p_;
 };
 
 // Finds tiles from the group sizes, which only the device knows. Each warp works this out for itself, with all its
 // lanes, so there is no setup kernel and no barrier. A lane keeps the totals of one run of consecutive groups.
+// With `row_groups` it keeps one row's group, and the tiles up to and with that row's.
 class TileMap {
  public:
   CUTLASS_DEVICE TileMap(const Params& p, int tokens) : p_(p), groups_(p.groups), tokens_(tokens) {
+    if (p.row_groups) {
+      const int row = threadIdx.x % 32;
+      row_group_ = row < groups_.rows ? __ldg(p.row_groups + row) : -1;
+      const unsigned rows = __ballot_sync(kAllLanes, in_range(row_group_, groups_.num_local));
+      run_row_tile_ = __popc(rows << (31 - row));
+      count_ = __popc(rows) * p.strips.divisor;
+      return;
+    }
     if (!groups_.sizes) {
       end_row_ = groups_.rows;
-      count_ = groups_.num_local * p.equal_row_tiles.divisor * p.strips.divisor;
+      count_ = EqualTiles(p).count();
       return;
     }
     const int lane = threadIdx.x % 32;
@@ -80,11 +121,12 @@ class TileMap {
 
   // Needs `index < count()`.
   CUTLASS_DEVICE Tile operator[](int index) const {
-    if (!groups_.sizes) {
-      int row_tile, strip;
-      const int group = p_.strips.divmod(strip, p_.equal_row_tiles.divmod(row_tile, index));
-      return tile_of(group, group * p_.equal_rows, p_.equal_rows, row_tile, strip);
+    if (p_.row_groups) {
+      int strip;
+      const int row = __popc(__ballot_sync(kAllLanes, run_row_tile_ <= p_.strips.divmod(strip, index)));
+      return {__shfl_sync(kAllLanes, row_group_, row), row, 1, strip};
     }
+    if (!groups_.sizes) return EqualTiles(p_)[index];
     const int target = p_.strips.div(index);
     const int lane = __popc(__ballot_sync(kAllLanes, run_row_tile_ <= target)) - 1;
     int row = __shfl_sync(kAllLanes, run_row_, lane), row_tile = __shfl_sync(kAllLanes, run_row_tile_, lane);
@@ -93,7 +135,7 @@ class TileMap {
       const int rows = size(i, row), row_tiles = is_local(i) ? ceil_div(rows, tokens_) : 0;
       if (target < row_tile + row_tiles) {
         const unsigned in_group = index - row_tile * p_.strips.divisor;
-        return tile_of(i - offset_, row, rows, in_group % row_tiles, in_group / row_tiles);
+        return tile_of(i - offset_, row, rows, tile_height(rows, tokens_), in_group % row_tiles, in_group / row_tiles);
       }
       row += rows;
       row_tile += row_tiles;
@@ -112,17 +154,11 @@ class TileMap {
     return threadIdx.x % 32 == 0 ? 0 : below;
   }
 
-  CUTLASS_DEVICE Tile tile_of(int group, int first_row, int rows, int row_tile, int strip) const {
-    // Tall tiles' time follows their rows down to a floor, so a group's tiles are better even than full.
-    const int height = tokens_ >= 64 && rows > tokens_ ? ceil_div(rows, 16 * ceil_div(rows, tokens_)) * 16 : tokens_;
-    return {group, first_row + row_tile * height, min(height, rows - row_tile * height), strip};
-  }
-
   const Params& p_;
   const Groups& groups_;
   int tokens_;
   int count_ = 0, first_row_ = 0, end_row_ = 0;
-  int offset_ = 0, run_ = 0, run_row_ = 0, run_row_tile_ = 0;
+  int offset_ = 0, run_ = 0, run_row_ = 0, run_row_tile_ = 0, row_group_ = 0;
 };
 
 // The steps [begin, end) of one tile. A block is done when its piece's tile is past the last.

@@ -1,5 +1,5 @@
-// Under stream-K, blocks leave their parts of a shared tile in scratch memory, and a second launch adds them up.
-// A lock would save that launch, but would have to be cleared before every call.
+// Under the mma.sync streamer's stream-K, blocks leave their parts of a shared tile in scratch memory, and a second
+// launch adds them up.
 #pragma once
 
 #include "kernels/mma/ring.cuh"

@@ -33,7 +33,9 @@ const Variant& find_variant(const Plan& plan, const Product& product, const Para
   throw std::invalid_argument("the streamer has no variant with this tile for these operands");
 }
 
-int64_t most_row_tiles(const Groups& groups, int tokens) {
+int64_t most_row_tiles(const Params& params, int tokens) {
+  const Groups& groups = params.groups;
+  if (params.row_groups) return groups.rows;
   if (groups.sizes) return mma::most_row_tiles(groups.num_local, groups.rows, tokens);
   return int64_t{groups.num_local} * ceil_div(groups.rows / groups.num_local, tokens);
 }
@@ -48,6 +50,7 @@ void launch_with_mma(Stream stream, const Plan& plan, const Product& product, co
   const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, plan.split) * plan.split : 0);
   with_element(product.element,
                [&]<class Element>(Element) { launch_kernels<Element, Codec>(stream, params, variant, blocks); });
+  if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }
 
 // `out` is `c` itself, unless XLA has lost that alias.
@@ -70,8 +73,15 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   Params params{params_of(product)};
   params.partials = plan.partials.as<float>();
   require(params.groups.rows > 0 && (!product.group_sizes || params.groups.sizes), "the streamer needs rows and sizes");
-  require(product.group_sizes || params.groups.rows % params.groups.num_local == 0,
+  require(product.group_sizes || plan.row_groups || params.groups.rows % params.groups.num_local == 0,
           "equal groups must divide the rows");
+  expect(plan.row_groups, {DType::kInt32}, {params.groups.rows});
+  require(!plan.row_groups ||
+              (params.groups.rows <= 32 && !(product.group_sizes || product.group_offset || product.scatter)),
+          "a group for each row takes at most 32 rows, and no sizes, offset or scatter");
+  require(!(plan.row_groups && product.gather) || params.x_rows == 1, "a group for each row gathers from one token");
+  params.row_groups = plan.row_groups.as<int>();
+  if (plan.row_groups) params.gather = nullptr;
 
   const int split = plan.split;
   require(split >= 1 && split <= (params.partials ? 1 : kMaxSplit), "the split of k is out of range");
@@ -81,18 +91,20 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   params.split = split;
   params.strips = ceil_div(params.n, strip_width(params, plan.channels));
   params.equal_rows = params.groups.rows / params.groups.num_local;
+  params.equal_height = tile_height(params.equal_rows, plan.tokens);
   params.equal_row_tiles = std::max(1, ceil_div(params.equal_rows, plan.tokens));
   params.steps = ceil_div(params.k, plan.depth);
-  const int64_t most_tiles = most_row_tiles(params.groups, plan.tokens) * params.strips.divisor;
+  const int64_t most_tiles = most_row_tiles(params, plan.tokens) * params.strips.divisor;
   require(most_tiles <= std::numeric_limits<int>::max() / kMaxSplit / (params.steps + 1),
           "the product has too many tiles for the streamer");
   params.tile_blocks = params.partials ? plan.partials.matrices() : most_tiles * split;
-  params.may_miss_rows = (product.group_sizes || product.scatter) && !product.atomic;
+  params.may_miss_rows = ((product.group_sizes && !product.skips_tail) || product.scatter) && !product.atomic;
+  params.is_simple =
+      !(product.group_sizes || plan.row_groups || params.may_miss_rows) && stream.overlap == Overlap::kNone;
   if (product.atomic) start_from_c(stream, product);
   with_codec(product.w, [&]<class Codec>() {
     (plan.wgmma ? launch_with_wgmma<Codec> : launch_with_mma<Codec>)(stream, plan, product, params);
   });
-  if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }
 
 }  // namespace jax_cutlass::streamer

@@ -29,7 +29,7 @@ class StreamerPlan(Plan, Generic[Variant]):
     split: int = 1
     """Split-K: how many blocks of a cluster share each tile."""
     stream_blocks: int = 0
-    """Stream-K, unless 0: how many blocks share all the tiles' steps evenly. A second launch adds up their parts."""
+    """Stream-K, unless 0: how many blocks share the tiles' steps evenly. Without wgmma, that takes a second launch."""
     format: Format = FLOAT
 
     family = "streamer"
@@ -52,7 +52,7 @@ class StreamerPlan(Plan, Generic[Variant]):
 
     @property
     def launches(self) -> int:
-        return 2 if self.stream_blocks else 1
+        return 2 if self.stream_blocks and isinstance(self.variant, StreamerVariant) else 1
 
     def __str__(self) -> str:
         variant = self.variant

@@ -43,12 +43,14 @@ class WgmmaVariant(NamedTuple):
     """At most so many share a multiprocessor."""
     is_persistent: bool
     """Small sums have room beside the ring, so a block can load its next tile while it writes one."""
-    has_stream_k: bool = False
-    """It pays where dequantizing sets the pace, so that an idle multiprocessor is a loss, and the parts are small."""
     warp_strips: int = 1
     """How many times 16 channels a warp multiplies."""
     loaders: int = 2
     """The warps after those that multiply: 2, or 4. Half of them copy rows."""
+
+    @property
+    def has_stream_k(self) -> bool:
+        return self.is_persistent
 
 
 class TiledVariant(NamedTuple):
@@ -93,14 +95,16 @@ WGMMA = (
     WgmmaVariant("fp8 both", 32, 64, 128, 3, is_persistent=True),
     WgmmaVariant("fp8 both", 32, 128, 128, 2, is_persistent=True),
     WgmmaVariant("fp8 both", 64, 64, 128, 2, is_persistent=True),
+    WgmmaVariant("fp8 both", 64, 128, 128, 2, is_persistent=True),
     WgmmaVariant("fp8 both", 128, 64, 128, 2, is_persistent=False),
     WgmmaVariant("fp8 both", 128, 128, 128, 1, is_persistent=False),
-    WgmmaVariant("nibbles", 16, 64, 128, 4, is_persistent=True, has_stream_k=True),
-    WgmmaVariant("nibbles", 16, 128, 256, 2, is_persistent=True, has_stream_k=True),
+    WgmmaVariant("fp8 both", 128, 192, 128, 1, is_persistent=False, loaders=4),
+    WgmmaVariant("nibbles", 16, 64, 128, 4, is_persistent=True),
+    WgmmaVariant("nibbles", 16, 128, 256, 2, is_persistent=True),
     WgmmaVariant("nibbles", 32, 64, 128, 3, is_persistent=True),
     WgmmaVariant("nibbles", 32, 128, 128, 2, is_persistent=True),
-    WgmmaVariant("nibbles", 64, 128, 128, 2, is_persistent=False),
-    WgmmaVariant("nibbles", 128, 128, 128, 1, is_persistent=False),
+    WgmmaVariant("nibbles", 64, 128, 128, 2, is_persistent=True),
+    WgmmaVariant("nibbles", 128, 128, 128, 1, is_persistent=True),
     WgmmaVariant("nibbles", 64, 192, 128, 1, is_persistent=True, loaders=4),
     WgmmaVariant("nibbles", 128, 192, 128, 1, is_persistent=False, loaders=4),
     WgmmaVariant("nibbles", 16, 256, 128, 2, is_persistent=True, warp_strips=2),

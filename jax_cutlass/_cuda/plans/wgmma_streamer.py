@@ -18,14 +18,17 @@ def takes(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def _variants(sizes: Sizes) -> list[WgmmaVariant]:
-    return [variant for variant in variants.WGMMA if variant.pairing == sizes.pairing]
+    own = [variant for variant in variants.WGMMA if variant.pairing == sizes.pairing]
+    # Halves of 96 channels would cross FP8's blocks of scales.
+    return [variant for variant in own if not (sizes.gated and sizes.w.is_fp8 and variant.channels == 192)]
 
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
     return [StreamerPlan(variant, split, format=sizes.w) for variant in _variants(sizes) for split in range(1, 9)] + [
-        StreamerPlan(variant, stream_blocks=variant.resident_blocks * gpu.multiprocessors, format=sizes.w)
+        StreamerPlan(variant, stream_blocks=resident * gpu.multiprocessors, format=sizes.w)
         for variant in _variants(sizes)
         if variant.has_stream_k
+        for resident in sorted({1, variant.resident_blocks})
     ]
 
 
@@ -39,11 +42,11 @@ def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
 
 
 def _suits_uneven_groups(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> bool:
-    """A layer keeps to four launches. A split's blocks take one tile each, so they must be few."""
+    """A split's blocks take one tile each, so they must be few."""
     variant = plan.variant
     blocks = _row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) * plan.split
     fits = plan.split == 1 or blocks <= 1.6 * variant.resident_blocks * gpu.multiprocessors
-    return plan.launches == 1 and fits and variant.tokens <= max(16, 32 * sizes.mean_rows)
+    return fits and variant.tokens <= max(16, 32 * sizes.mean_rows)
 
 
 def microseconds(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> float:
@@ -66,7 +69,11 @@ class Costs(NamedTuple):
 
 class CommonCosts(NamedTuple):
     byte: float
-    """For a multiprocessor to read it from memory."""
+    """For a multiprocessor to read it from memory, when they all do."""
+    reach: float
+    """How many multiprocessors' share of that rate one block can draw."""
+    scan: float
+    """To find the first tile of uneven groups, and its rows."""
     sum: float
     """To write it."""
     split_sum: float
@@ -75,44 +82,50 @@ class CommonCosts(NamedTuple):
     peer: float
     next_wave: float
     """For a block to take another's place."""
-    second_launch: float
-    finished_row: float
-    """In stream-K's second launch."""
+    passing: float
+    """For stream-K to pass sums on to the block that ends their tile. It grows slowly with the number of parts."""
+    part_sum: float
+    """For that block to fetch one of them."""
 
 
 # Microseconds, from `python -m benchmarks.fit_costs`
 COSTS = {
-    ("fp8 both", 16, 64, 128): Costs(0.0424, 0.0868, 0.000643, 0.977, 3.43),
-    ("fp8 both", 32, 64, 128): Costs(0.0439, 0.128, 0.000273, 1.07, 3.41),
-    ("fp8 both", 32, 128, 128): Costs(0.0722, 0.179, 0.000817, 1.36, 3.59),
-    ("fp8 both", 64, 64, 128): Costs(0.0287, 0.0597, 0.00186, 1.32, 4.15),
-    ("fp8 both", 128, 64, 128): Costs(0.12, 0.282, 4.02e-05, 4.29, 2.05),
-    ("fp8 both", 128, 128, 128): Costs(0.129, 0.124, 0.00153, 4.65, 2.79),
-    ("nibbles", 16, 64, 128): Costs(0.244, 0.146, 0.00212, 1.25, 4.33),
-    ("nibbles", 16, 128, 256): Costs(0.504, 0.474, 0.00689, 1.17, 5.41),
-    ("nibbles", 32, 64, 128): Costs(0.274, 0.173, 0.00132, 1.23, 4.08),
-    ("nibbles", 32, 128, 128): Costs(0.292, 0.309, 0.00215, 1.13, 4.72),
-    ("nibbles", 64, 128, 128): Costs(0.228, 0.314, 0.00199, 2.13, 4.71),
-    ("nibbles", 128, 128, 128): Costs(0.364, 0.33, 0.00209, 3.1, 1.87),
-    ("nibbles", 64, 192, 128): Costs(0.393, 0.353, 0.00351, 1.29, 4.88),
-    ("nibbles", 128, 192, 128): Costs(0.423, 0.396, 0.00332, 2.27, 3.75),
-    ("nibbles", 16, 256, 128): Costs(0.516, 0.458, 0.00501, 1.24, 5.02),
-    ("nibbles", 48, 256, 128): Costs(0.446, 0.409, 0.00529, 1.25, 5.17),
-    ("nibbles", 64, 256, 128): Costs(0.492, 0.448, 0.00442, 1.38, 5.61),
-    ("nibbles", 128, 256, 64): Costs(0.331, 0.3, 0.002, 1.37, 3.43),
+    ("fp8 both", 16, 64, 128): Costs(0.0369, 0.131, 0.000211, 0.259, 1.87),
+    ("fp8 both", 32, 64, 128): Costs(0.0284, 0.129, 0.000193, 0.201, 2.22),
+    ("fp8 both", 32, 128, 128): Costs(0.0569, 0.228, 0.000888, 0.464, 2.43),
+    ("fp8 both", 64, 64, 128): Costs(0.015, 0.126, 0.000448, 0.168, 2.84),
+    ("fp8 both", 64, 128, 128): Costs(0.0719, 0.237, 0.00105, 0.72, 2.68),
+    ("fp8 both", 128, 64, 128): Costs(0.152, 0.22, 3.3e-05, 1.47, 2.24),
+    ("fp8 both", 128, 128, 128): Costs(0.306, 0.0909, 0.000174, 0.543, 3.1),
+    ("fp8 both", 128, 192, 128): Costs(0.398, 0.398, 2.7e-05, 0.0491, 3.49),
+    ("nibbles", 16, 64, 128): Costs(0.19, 0.0857, 0.00581, 0.415, 2.61),
+    ("nibbles", 16, 128, 256): Costs(0.391, 0.371, 0.0157, 0.0207, 3.73),
+    ("nibbles", 32, 64, 128): Costs(0.223, 0.132, 0.0026, 0.5, 2.75),
+    ("nibbles", 32, 128, 128): Costs(0.254, 0.241, 0.00432, 0.259, 3.54),
+    ("nibbles", 64, 128, 128): Costs(0.125, 0.296, 0.00278, 0.723, 3.73),
+    ("nibbles", 128, 128, 128): Costs(0.42, 0.346, 0.00133, 1.1, 2.73),
+    ("nibbles", 64, 192, 128): Costs(0.336, 0.313, 0.00423, 0.249, 3.87),
+    ("nibbles", 128, 192, 128): Costs(0.387, 0.368, 0.0031, 1.8, 2.69),
+    ("nibbles", 16, 256, 128): Costs(0.395, 0.333, 0.013, 0.47, 3.38),
+    ("nibbles", 48, 256, 128): Costs(0.356, 0.338, 0.00649, 0.23, 4.31),
+    ("nibbles", 64, 256, 128): Costs(0.436, 0.407, 0.00536, 0.172, 4.13),
+    ("nibbles", 128, 256, 64): Costs(0.281, 0.263, 0.00194, 0.938, 3.74),
 }
 COMMON = CommonCosts(
-    byte=2.83e-05,
-    sum=0.000153,
-    split_sum=3.96e-05,
-    cluster=0.708,
-    peer=0.107,
-    next_wave=1.34,
-    second_launch=3.54,
-    finished_row=0.241,
+    byte=4.41e-05,
+    reach=2.8,
+    scan=2.74,
+    sum=0.00012,
+    split_sum=6e-05,
+    cluster=1.15,
+    peer=0.0977,
+    next_wave=0.981,
+    passing=1.3,
+    part_sum=4.06e-05,
 )
 
 _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
+_MOST_PARTS, _PASSING_WEIGHTS = 12, 96 * 1024  # As in cpp/kernels/streamer/wgmma/last_wave.cuh
 _POPULARITY = 0.45  # The standard deviation of the logarithm of an expert's share of the rows
 _QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)]
 
@@ -153,33 +166,64 @@ def _doubt(sizes: Sizes, row_tiles: float) -> float:
     return math.sqrt(may_be_empty + min(row_tiles - sizes.busy_groups, sizes.groups / 4)) / row_tiles
 
 
-def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Costs, common: CommonCosts) -> float:
-    """About how long `plan` takes on its busiest multiprocessor."""
+class _Load(NamedTuple):
+    """What the busiest multiprocessor does."""
+
+    block_steps: float
+    """In one of its blocks, and those that take its place."""
+    steps: float
+    """In all of them."""
+    waves: float
+    parts: float = 0
+    """How many other blocks' sums it fetches under stream-K."""
+
+
+def _load_of(plan: StreamerPlan[WgmmaVariant], tiles: int, steps: int, gpu: Gpu) -> _Load:
     variant = plan.variant
+    if not plan.stream_blocks:
+        sharing, own = _crowding(plan, tiles * plan.split, gpu), ceil_div(steps, plan.split)
+        waves = ceil_div(sharing, variant.resident_blocks)
+        return _Load(waves * own, sharing * own, waves)
+    waves, rest = divmod(tiles - 1, plan.stream_blocks)
+    left = (rest + 1) * steps
+    shortest = max(steps // _MOST_PARTS + 1, math.isqrt(2 * steps * variant.tokens // variant.depth))
+    run = max(ceil_div(left, plan.stream_blocks), shortest)
+    if run + ceil_div(_PASSING_WEIGHTS, variant.channels * variant.depth * variant.resident_blocks) > steps:
+        run = steps
+    whole = waves * steps * plan.stream_blocks / gpu.multiprocessors
+    shared = run * ceil_div(ceil_div(left, run), gpu.multiprocessors)
+    return _Load(waves * steps + run, whole + shared, waves + 1, ceil_div(steps, run) - (steps % run == 0))
+
+
+@functools.lru_cache(2**14)
+def _expected_load(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> _Load:
+    row_tiles = _row_tiles(sizes, plan.variant.tokens)
+    tiles, steps = (
+        math.ceil(row_tiles) * ceil_div(sizes.n, plan.variant.channels),
+        ceil_div(sizes.k, plan.variant.depth),
+    )
+    doubt = _doubt(sizes, row_tiles) if sizes.is_uneven else 0
+    guesses = (max(1, math.ceil(tiles * (1 + spread * doubt))) for spread in (-1, -0.3, 0.3, 1))
+    return _Load._make(map(fmean, zip(*(_load_of(plan, guess, steps, gpu) for guess in guesses), strict=True)))
+
+
+def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Costs, common: CommonCosts) -> float:
+    """About how long `plan` takes."""
+    variant, load = plan.variant, _expected_load(plan, sizes, gpu)
     row_tiles = _row_tiles(sizes, variant.tokens)
     rows = sizes.groups * sizes.mean_rows / row_tiles
-    blocks = math.ceil(row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split
-    steps = ceil_div(ceil_div(sizes.k, variant.depth), plan.split)
-
-    sharing: float = _crowding(plan, blocks, gpu)
-    waves: float = math.ceil(sharing / variant.resident_blocks)
-    if sizes.is_uneven:
-        guesses = [
-            _crowding(plan, math.ceil(blocks * (1 + spread * _doubt(sizes, row_tiles))), gpu)
-            for spread in (-1, -0.3, 0.3, 1)
-        ]
-        sharing = fmean(guesses)
-        waves = fmean(ceil_div(guess, variant.resident_blocks) for guess in guesses)
-    if plan.stream_blocks:
-        steps, sharing, waves = ceil_div(blocks * steps, plan.stream_blocks), variant.resident_blocks, 1
+    sums = rows * variant.channels
+    blocks = math.ceil(row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split * (1 + load.parts)
 
     height = max(8, rows + 4) if sizes.is_uneven else math.ceil(rows / 8) * 8
-    step = _overlapped(waves * costs.lone_step, sharing * costs.shared_step) + sharing * height * costs.row_step
-    reading = sizes.weight_bytes_read / min(gpu.multiprocessors, 1.5 * blocks) * common.byte
+    stepping = _overlapped(load.block_steps * costs.lone_step, load.steps * costs.shared_step)
+    stepping += load.steps * height * costs.row_step
+    reading = sizes.weight_bytes_read / min(gpu.multiprocessors, common.reach * blocks) * common.byte
 
-    writing = costs.tile + rows * variant.channels * common.sum
+    writing = costs.tile + sums * common.sum
     if plan.split > 1:
-        writing += common.cluster + common.peer * plan.split + rows * variant.channels * common.split_sum
-    replacing = 0 if variant.is_persistent and plan.split == 1 else common.next_wave
-    finishing = common.second_launch + common.finished_row * rows if plan.stream_blocks else 0
-    return costs.launch + _overlapped(steps * step, reading) + waves * writing + (waves - 1) * replacing + finishing
+        writing += common.cluster + common.peer * plan.split + sums * common.split_sum
+    replacing = 0 if variant.is_persistent and plan.split == 1 else (load.waves - 1) * common.next_wave
+    passing = load.parts**0.3 * common.passing + load.parts * sums * common.part_sum
+    starting = costs.launch + sizes.is_uneven * common.scan
+    return starting + _overlapped(stepping, reading) + load.waves * writing + replacing + passing

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/arch/wgmma.cuh"
+#include "kernels/streamer/wgmma/jobs.cuh"
 #include "kernels/streamer/wgmma/tokens.cuh"
 
 namespace jax_cutlass::streamer {
@@ -10,15 +11,18 @@ template <class Shape>
 struct StreamedFp8 {
   using Tokens = TokenLoader<Shape, 1>;
   static constexpr int kHalf = Shape::kChannels / 2, kValueBytes = Shape::kChannels * kLineBytes;
-  // The scales are each token's, then those of the two halves of the channels.
-  static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kScalesPerLane = ceil_div(Shape::kTokens + 2, 32);
+  // The scales are each token's, then those of the segments of the channels, none of which crosses a half or a block.
+  static constexpr int kSegments = cute::max(2, Shape::kChannels / sm90::kPanel),
+                       kSegment = Shape::kChannels / kSegments;
+  static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kCopyingLanes = 32 * Shape::kCopiers;
+  static constexpr int kScalesPerLane = ceil_div(Shape::kTokens + kSegments, kCopyingLanes);
   static constexpr int kStageBytes = kScaleOffset + kStageAlignment;
-  static_assert(Shape::kCopiers == 1, "one warp copies all the tokens' scales");
-  static_assert(Shape::kDepth == kFp8Block && Shape::kChannels <= kFp8Block, "a stage must lie in one block of scales");
+  static_assert(Shape::kDepth == kFp8Block, "a stage must be one block of scales deep");
 
   CUtensorMap values[2];
 
   StreamedFp8(const Product& product, const Params& p) {
+    require(!p.gated || kSegments == 2, "this variant takes no gated product");
     require(!p.gated || product.w_up || p.n % kHalf == 0,
             "the halves of joined FP8 weights must be multiples of 64 wide");
     const auto [gate, up] =
@@ -29,7 +33,8 @@ struct StreamedFp8 {
   }
 
   CUTLASS_DEVICE void prefetch(const Params& p) const {
-    for (int half = 0; half <= p.gated; ++half) cute::prefetch_tma_descriptor(&values[half]);
+    cute::prefetch_tma_descriptor(&values[0]);
+    if (p.gated) cute::prefetch_tma_descriptor(&values[1]);
   }
 
   CUTLASS_DEVICE int box_bytes(const Params&) const { return kValueBytes; }
@@ -44,13 +49,14 @@ struct StreamedFp8 {
   class ScaleCopy {
    public:
     CUTLASS_DEVICE ScaleCopy(const Params& p, const Tile& tile, int step) {
-      const Channel half(p, Shape::kChannels, tile.strip, lane() % 2 * kHalf);
-      const float* of_half = p.fp8_scales[half.is_up].of_row(min(half.column, p.n - 1), tile.group);
+      const Channel segment(p, Shape::kChannels, tile.strip, lane() % 16 % kSegments * kSegment);
+      const float* of_segment = p.fp8_scales[segment.is_up].of_row(min(segment.column, p.n - 1), tile.group);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kScalesPerLane; ++i) {
-        const int row = 32 * i + lane(), source = row < tile.rows ? source_row(p, tile.first_row + row) : -1;
+        const bool is_token = kCopyingLanes * i < Shape::kTokens && own_row(i) < tile.rows;
+        const int source = is_token ? source_row(p, tile.first_row + own_row(i)) : -1;
         strides_[i] = 4 * (source >= 0 ? p.x_scales.depth_stride : p.fp8_scales[0].depth_stride);
-        const float* first = source >= 0 ? p.x_scales.of_row(source, 0) : of_half;
+        const float* first = source >= 0 ? p.x_scales.of_row(source, 0) : of_segment;
         from_[i] = ptx::offset_now(reinterpret_cast<const char*>(first), step, strides_[i]);
       }
     }
@@ -58,20 +64,22 @@ struct StreamedFp8 {
     CUTLASS_DEVICE void copy_next(uint32_t stage) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kScalesPerLane; ++i) {
-        ptx::copy_word_async(stage + kScaleOffset + 4 * (32 * i + lane()), from_[i], true);
+        ptx::copy_word_async(stage + kScaleOffset + 4 * own_row(i), from_[i], true);
         from_[i] += strides_[i];
       }
     }
 
    private:
+    static CUTLASS_DEVICE int own_row(int i) { return kCopyingLanes * i + threadIdx.x % kCopyingLanes; }
+
     const char* from_[kScalesPerLane];
     uint32_t strides_[kScalesPerLane];
   };
 
   template <class Element, class Ring>
-  static CUTLASS_DEVICE void multiply(const Params& p, const Tile&, const Piece& piece, Ring& ring, float* sums) {
+  static CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* sums) {
     using E4m3 = cutlass::float_e4m3_t;
-    constexpr int kSums = Shape::kSums, kScales = Shape::kIsSwapped ? kSums / 2 : 4;
+    constexpr int kSums = Shape::kSums, kScales = Shape::kIsSwapped ? kSums / 2 : 2 * kSegments;
     using MmaShape = cute::Shape<cute::Int<sm90::kPanel>, cute::Int<2 * kSums>, cute::Int<2 * sm90::kSlice>>;
     using Mma = decltype(cute::SM90::GMMA::ss_op_selector<E4m3, E4m3, float, MmaShape>());
     using Operand = sm90::OperandDescriptor<true>;
@@ -98,14 +106,14 @@ struct StreamedFp8 {
       sm90::pin<kSums>(step.sums);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kSums; ++i) {
-        const int scale = Shape::kIsSwapped ? i / 4 * 2 + i % 2 : i / (kSums / 2) * 2 + i / 2 % 2;
+        const int scale = Shape::kIsSwapped ? i / 4 * 2 + i % 2 : i / (kSums / kSegments) * 2 + i / 2 % 2;
         sums[i] = fmaf(step.sums[i], step.scales[scale], sums[i]);
       }
       ring.release();
     };
 
     Step steps[2];
-    int left = piece.end - piece.begin;
+    int left = job.end - job.begin;
     // In a run, each step is scaled while the next is multiplied.
     const auto take_runs = [&]<int kRun>() {
       CUTLASS_PRAGMA_NO_UNROLL
@@ -124,7 +132,10 @@ struct StreamedFp8 {
       }
     };
     // A lone consumer has nobody else to hide its latency.
-    if constexpr (Shape::kThreads == sm90::kWarpgroup) take_runs.template operator()<4>();
+    if constexpr (Shape::kThreads == sm90::kWarpgroup && kSums <= 32) {
+      if constexpr (!Shape::kIsSwapped) take_runs.template operator()<8>();
+      take_runs.template operator()<4>();
+    }
     take_runs.template operator()<1>();
   }
 
@@ -133,16 +144,16 @@ struct StreamedFp8 {
   template <int kCount>
   static CUTLASS_DEVICE void read_scales(const BlockScales& of_w, const float* stored, int warp,
                                          float (&scales)[kCount]) {
-    const float* of_halves = stored + Shape::kTokens;
+    const float* of_segments = stored + Shape::kTokens;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kCount; i += 2) {
       if constexpr (Shape::kIsSwapped) {
         const float2 x = reinterpret_cast<const float2*>(stored)[2 * i + lane() % 4];
-        const float w = of_w.value(of_halves[16 * warp / kHalf]);
+        const float w = of_w.value(of_segments[16 * warp / kSegment]);
         scales[i] = x.x * w, scales[i + 1] = x.y * w;
       } else {
         const float* x = stored + 16 * warp + lane() / 4;
-        const float w = of_w.value(of_halves[i / 2]);
+        const float w = of_w.value(of_segments[i / 2]);
         scales[i] = x[0] * w, scales[i + 1] = x[8] * w;
       }
     }

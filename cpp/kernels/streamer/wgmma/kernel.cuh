@@ -11,8 +11,10 @@
 
 #include "kernels/streamer/epilogue.cuh"
 #include "kernels/streamer/wgmma/fp8.cuh"
+#include "kernels/streamer/wgmma/jobs.cuh"
 #include "kernels/streamer/wgmma/nibbles.cuh"
 #include "kernels/streamer/wgmma/write.cuh"
+#include "kernels/streamer/wgmma/write_directly.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -26,15 +28,21 @@ struct WgmmaParams {
   Weights weights;
   Params p;
   int stages;
-  bool copies_tokens;
+  bool copies_tokens, writes_directly;
+  uint64_t mark;  // See `PartialSums`.
 
   // Whether the copying warps take part.
   CUTLASS_DEVICE bool copies() const { return copies_tokens || Weights::kCopiesScales; }
+
+  CUTLASS_DEVICE void prefetch() const {
+    weights.prefetch(p);
+    if (!copies_tokens) cute::prefetch_tma_descriptor(&x_boxes);
+  }
 };
 
 // If it `is_early`, the ring fills with weights before the kernel takes its turn.
 template <class Shape>
-CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece, bool is_early,
+CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Job& job, bool is_early,
                                typename WgmmaParams<Shape>::Ring& ring) {
   using Weights = typename WgmmaParams<Shape>::Weights;
   using Tokens = typename Weights::Tokens;
@@ -46,31 +54,31 @@ CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Tile& til
       uint8_t* stage = weights ? cursor.acquire() : cursor.stage();
       if (cute::elect_one_sync()) {
         if (weights) cursor.barrier().arrive_expecting(bytes);
-        if (weights) params.weights.load_boxes(p, tile, step, stage, cursor.barrier());
-        if (tokens) Tokens::load_boxes(params.x_boxes, tile, step, stage, cursor.barrier());
+        if (weights) params.weights.load_boxes(p, job.tile, step, stage, cursor.barrier());
+        if (tokens) Tokens::load_boxes(params.x_boxes, job.tile, step, stage, cursor.barrier());
       }
       __syncwarp();
     }
   };
-  const int early_end = is_early ? min(piece.begin + params.stages, piece.end) : piece.begin;
+  const int early_end = is_early ? min(job.begin + params.stages, job.end) : job.begin;
   if (is_early) {
     auto ahead = ring;
-    load(piece.begin, early_end, ahead, true, false);
+    load(job.begin, early_end, ahead, true, false);
     take_turn();
-    load(piece.begin, early_end, ring, false, !params.copies_tokens);
+    load(job.begin, early_end, ring, false, !params.copies_tokens);
   }
-  load(early_end, piece.end, ring, true, !params.copies_tokens);
+  load(early_end, job.end, ring, true, !params.copies_tokens);
 }
 
 template <class Shape>
-CUTLASS_DEVICE void copy_rows(const WgmmaParams<Shape>& params, const Tile& tile, const Piece& piece, bool is_early,
+CUTLASS_DEVICE void copy_rows(const WgmmaParams<Shape>& params, const Job& job, bool is_early,
                               typename WgmmaParams<Shape>::Ring& ring) {
   using Weights = typename WgmmaParams<Shape>::Weights;
-  typename Weights::Tokens tokens(params.p, tile, params.copies_tokens ? tile.rows : 0, piece.begin);
-  typename Weights::ScaleCopy scales(params.p, tile, piece.begin);
+  typename Weights::Tokens tokens(params.p, job.tile, params.copies_tokens ? job.tile.rows : 0, job.begin);
+  typename Weights::ScaleCopy scales(params.p, job.tile, job.begin);
   if (is_early) take_turn();
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int step = piece.begin; step < piece.end; ++step) {
+  for (int step = job.begin; step < job.end; ++step) {
     const uint32_t stage = ptx::shared_address(ring.acquire());
     scales.copy_next(stage);
     tokens.copy_next(stage);
@@ -78,26 +86,44 @@ CUTLASS_DEVICE void copy_rows(const WgmmaParams<Shape>& params, const Tile& tile
   }
 }
 
+// The cluster's two barriers in `write_tile` count the loading warps too.
+CUTLASS_DEVICE void pass_cluster_barriers(const Params& p) {
+  for (int i = 0; i < 2 && p.split.divisor > 1; ++i) {
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
+  }
+}
+
 template <class Shape>
-CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, const TileMap& tiles, int loader,
+CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, Jobs& jobs, int loader,
                                typename WgmmaParams<Shape>::Ring& ring) {
   const Params& p = params.p;
   bool is_early = p.starts_early;
-  for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) {
-    if (loader == Shape::kLoaders - 1) {
-      load_boxes(params, tile, piece, is_early, ring);
-    } else if (loader < Shape::kCopiers && params.copies()) {
-      copy_rows(params, tile, piece, is_early, ring);
-    } else if (is_early) {
-      take_turn();
-    }
+  const auto finish = [&] {
+    if (is_early) take_turn();
     is_early = false;
-    // The cluster's two barriers in `write_tile` count these warps too.
-    for (int i = 0; i < 2 && p.split.divisor > 1; ++i) {
-      __cluster_barrier_arrive_relaxed();
-      __cluster_barrier_wait();
-    }
-  });
+    pass_cluster_barriers(p);
+  };
+  const bool copies = loader < Shape::kCopiers && params.copies();
+  const bool finds = loader == Shape::kLoaders - 1;
+  if (finds && p.is_simple) {
+    return jobs.find<Shape>(p, EqualTiles(p), [&](const Job& job) {
+      load_boxes(params, job, false, ring);
+      pass_cluster_barriers(p);
+    });
+  }
+  if (!finds) jobs.wait_for_setup<Shape>();
+  if (finds) {
+    jobs.find<Shape>(p, TileMap(p, Shape::kTokens), [&](const Job& job) {
+      load_boxes(params, job, is_early, ring);
+      finish();
+    });
+  } else if (copies || takes_one_tile<Shape>(p)) {
+    jobs.follow<Shape>(p, [&](const Job& job) {
+      if (copies) copy_rows(params, job, is_early, ring);
+      finish();
+    });
+  }
   if (is_early) take_turn();
   cute::cp_async_wait<0>();
 }
@@ -108,37 +134,46 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
   using Weights = typename WgmmaParams<Shape>::Weights;
   extern __shared__ __align__(1024) uint8_t memory[];
   __shared__ RingBarriers barriers;
+  __shared__ Jobs jobs;
   __shared__ TileTerms<Element, Shape::kTokens, Shape::kChannels, /*kScaled=*/true> terms;
   const Params& p = params.p;
   constexpr int kWarps = Shape::kThreads / 32;
   const int warp = sm90::uniform(threadIdx.x / 32);
-  if (warp == 0) barriers.init(params.copies() ? Shape::kCopiers : 0, kWarps);
-  if (warp == kWarps + Shape::kLoaders - 1 && cute::elect_one_sync()) {
-    params.weights.prefetch(p);
-    if (!params.copies_tokens) cute::prefetch_tma_descriptor(&params.x_boxes);
+  if (warp < 3 && cute::elect_one_sync()) {
+    if (warp == 0) barriers.init(params.copies() ? Shape::kCopiers : 0, kWarps);
+    if (warp == 1) jobs.init();
+    if (warp == 2) params.prefetch();
   }
-  __syncthreads();
-
-  if (!p.starts_early) take_turn();
-  const TileMap tiles(p, Shape::kTokens);
+  __syncwarp();
+  if (!p.starts_early && !p.is_simple) take_turn();
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
   if (warp >= kWarps) {
     if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Shape::kLoaderRegisters>();
-    return load_tiles(params, tiles, warp - kWarps, ring);
+    return load_tiles(params, jobs, warp - kWarps, ring);
   }
+  jobs.wait_for_setup<Shape>();
   if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
-  for_own_tiles<Shape>(p, tiles, [&](const Tile& tile, const Piece& piece) __attribute__((always_inline)) {
-    terms.prepare(p, tile, Shape::kChannels, Shape::kThreads);
+  jobs.follow<Shape>(p, [&](const Job& job) __attribute__((always_inline)) {
+    const Tile& tile = job.tile;
+    using Direct = DirectWriter<Element, Shape>;
+    const bool ends_tile = takes_one_tile<Shape>(p) || job.end == p.steps;
+    if (ends_tile && (!params.writes_directly || Direct::needs_terms(p))) {
+      terms.prepare(p, tile, Shape::kChannels, Shape::kThreads);
+    }
     __syncwarp();
     float sums[Shape::kSums] = {};
-    params.weights.template multiply<Element>(p, tile, piece, ring, sums);
+    params.weights.template multiply<Element>(p, job, ring, sums);
+    if (!takes_one_tile<Shape>(p)) {
+      const PartialSums<Shape> partial(p, params.mark, tile.rows);
+      if (!ends_tile) return partial.leave(sums);
+      if (job.begin > 0) partial.collect(job.first_block, sums);
+    }
     uint8_t* room = memory + (takes_one_tile<Shape>(p) ? 0 : params.stages * Weights::kStageBytes);
-    const bool is_part = Shape::kHasStreamK && p.partials && piece.end - piece.begin < p.steps;
-    const int slot = is_part ? StreamRuns(p, tiles.count()).slot(blockIdx.x, piece.tile) : -1;
-    write_tile<Element, Shape>(p, tile, slot, terms, sums, reinterpret_cast<float*>(room));
+    if (params.writes_directly) return Direct::write(p, tile, terms, sums, room);
+    write_tile<Element, Shape>(p, tile, terms, sums, reinterpret_cast<float*>(room));
   });
   // Any earlier, and ptxas would take the main loops for divergent.
-  if (p.may_miss_rows) fill_other_rows<Element>(p, tiles, blockIdx.x, gridDim.x, kWarps);
+  if (p.may_miss_rows) fill_other_rows<Element>(p, TileMap(p, Shape::kTokens), blockIdx.x, gridDim.x, kWarps);
 }
 
 }  // namespace jax_cutlass::streamer

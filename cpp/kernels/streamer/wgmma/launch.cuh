@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 #include "kernels/common/contract.h"
@@ -12,19 +13,28 @@ namespace jax_cutlass::streamer {
 
 constexpr int kMultiprocessorBytes = 228 * 1024;
 
+inline uint64_t random_mark() {
+  static const uint64_t mark = [] {
+    std::random_device entropy;
+    return std::uniform_int_distribution<uint64_t>()(entropy);
+  }();
+  return mark;
+}
+
 template <class Element, class Shape>
-void launch_wgmma_variant(Stream stream, const Product& product, const Params& p) {
+void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
   using Weights = typename WgmmaParams<Shape>::Weights;
+  p.shortest_run = LastWave<Shape>::shortest_run(p.steps);
   // What CUDA keeps of a block's share, and the static variables
   constexpr int kStaticBytes =
-      sizeof(RingBarriers) + sizeof(TileTerms<Element, Shape::kTokens, Shape::kChannels, true>);
+      sizeof(RingBarriers) + sizeof(Jobs) + sizeof(TileTerms<Element, Shape::kTokens, Shape::kChannels, true>);
   constexpr int kOtherBytes = 1024 + std::max(3, ceil_div(kStaticBytes, kStageAlignment)) * kStageAlignment;
   const int multiprocessors = device_facts(stream.device).multiprocessors;
   // Clusters of more than two cannot use every multiprocessor.
   const int usable = p.split.divisor > 2 ? multiprocessors * 4 / 5 : multiprocessors;
   const int resident = std::min(Shape::kResidentBlocks, ceil_div(p.tile_blocks, usable));
   const bool persists = Shape::kIsPersistent && p.split.divisor == 1 && !p.partials;
-  require(Shape::kHasStreamK || !p.partials, "this variant has no stream-K");
+  require(Shape::kIsPersistent || !p.partials, "this variant has no stream-K");
   const int multiplying = persists ? std::min(p.tile_blocks, resident * multiprocessors) : p.tile_blocks;
   // A few tiles may leave many rows to fill.
   const int filling = p.may_miss_rows ? std::min(ceil_div(p.out_rows, Shape::kThreads / 32), usable) : 0;
@@ -32,14 +42,16 @@ void launch_wgmma_variant(Stream stream, const Product& product, const Params& p
 
   // The ring takes all of a block's share, which also keeps a few blocks from crowding onto one multiprocessor.
   const int bytes = (kMultiprocessorBytes / resident - kOtherBytes) / kStageAlignment * kStageAlignment;
-  const int ring_bytes = bytes - (Shape::kIsPersistent ? Shape::kSumBytes : 0);
+  const int ring_bytes = bytes - (takes_one_tile<Shape>(p) ? 0 : Shape::kSumBytes);
   const WgmmaParams<Shape> params{.x_boxes = copies_tokens(p) ? CUtensorMap{}
                                                               : make_tensor_map(sm90::MatrixView::of(product.x.values),
                                                                                 box_rows(p, Shape::kTokens)),
                                   .weights = Weights(product, p),
                                   .p = p,
                                   .stages = std::min(ring_bytes / Weights::kStageBytes, kMaxStages),
-                                  .copies_tokens = copies_tokens(p)};
+                                  .copies_tokens = copies_tokens(p),
+                                  .writes_directly = DirectWriter<Element, Shape>::takes(p),
+                                  .mark = random_mark()};
   const auto kernel = stream_with_wgmma<Element, Shape>;
   reserve_shared_memory(kernel, kMultiprocessorBytes - kOtherBytes);
   launch_in_turn(stream, kernel, {blocks, Shape::kBlockThreads, bytes, p.split.divisor}, params,

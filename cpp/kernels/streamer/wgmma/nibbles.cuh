@@ -4,6 +4,7 @@
 #include "kernels/formats/nibble_loop.cuh"
 #include "kernels/formats/nibble_maps.h"
 #include "kernels/formats/nibbles.cuh"
+#include "kernels/streamer/wgmma/jobs.cuh"
 #include "kernels/streamer/wgmma/tokens.cuh"
 
 namespace jax_cutlass::streamer {
@@ -75,45 +76,53 @@ struct StreamedNibbles {
   };
 
   template <class Element, class Ring>
-  CUTLASS_DEVICE void multiply(const Params& p, const Tile& tile, const Piece& piece, Ring& ring, float* sums) const {
-    if (piece.begin == piece.end) return;
+  CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* sums) const {
+    if (job.begin == job.end) return;
     const NibbleScales& format = p.nibbles.format;
     const Layout layout(Codec::kUnitIsGroup ? kUnits : groups);
-    const auto with_fine_height = [&](auto function) { with_height<Shape::kHeights>(tile, function); };
-    const auto with_coarse_height = [&](auto function) { with_height<(Shape::kTokens >= 64 ? 4 : 1)>(tile, function); };
+    const auto with_fine_height = [&](auto function) { with_height<Shape::kHeights>(job.tile, function); };
+    const auto with_coarse_height = [&](auto function) {
+      with_height<(Shape::kTokens >= 64 ? 4 : 1)>(job.tile, function);
+    };
     if constexpr (!Codec::kUnitIsGroup && Shape::kSums <= 16) {
       if (has_long_groups(format)) {
-        return with_fine_height(
-            [&]<int kHeight>() { scale_sums<Element, kHeight>(format, layout, piece, ring, sums); });
+        return with_fine_height([&]<int kHeight>() { scale_sums<Element, kHeight>(format, layout, job, ring, sums); });
       }
     } else {
       static_assert(Codec::kUnitIsGroup || kRuns == 1, "the loop must see a stage's groups as the loader does");
     }
     OverlappedStages<Ring> stages{ring};
-    sm90::NibbleLoop<Codec, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, piece.begin,
-                                                                     piece.end - piece.begin)
+    sm90::NibbleLoop<Codec, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, job.begin,
+                                                                     job.end - job.begin)
         .run(sums, with_fine_height, with_coarse_height);
   }
 
  private:
-  // As `NibbleLoop` wants it.
+  // As `NibbleLoop` wants it. A warp's two strips are in different halves, so that it has a gate and its up half.
   class Layout {
+    static constexpr int kApart = Shape::kThreads / 32;
+
    public:
     static constexpr int kUnits = StreamedNibbles::kUnits, kStrips = Shape::kWarpStrips,
                          kSumsPerStrip = Shape::kTokens / 2;
-    static constexpr int kBatch = Shape::kBatch, kBuffers = kStrips == 1 && Shape::kSums <= 16 ? 4 : 2;
+    static constexpr int kBatch = Shape::kBatch, kMostBuffers = Shape::kResidentBlocks > 1 && Shape::kSums > 16 ? 2 : 4;
+    static constexpr int kBuffers = cute::min(kMostBuffers, (kUnits * kStrips) / kBatch);
     static constexpr int kScaleOffset = StreamedNibbles::kScaleOffset, kZeroOffset = StreamedNibbles::kZeroOffset;
     static constexpr int kCheckedBytes = sm90::kPanel * kStrips * kUnits * Codec::kPlainScaleBytes;
 
     CUTLASS_DEVICE explicit Layout(int groups) : pitch_(groups * kUnitChannels) {
-      const int first = threadIdx.x / 32 * kStrips;
+      const int first = threadIdx.x / 32;
       values_ = ptx::opaque(Tokens::kBytes + first * kUnits * kUnitBytes + 8 * lane());
       pair_ = ptx::opaque(first * pitch_ + NibbleScales::own_pair());
     }
 
-    CUTLASS_DEVICE int values(int strip) const { return values_ + strip * kUnits * kUnitBytes; }
-    CUTLASS_DEVICE int pair(int strip) const { return pair_ + strip * pitch_; }
-    CUTLASS_DEVICE int checked() const { return kScaleOffset + threadIdx.x / sm90::kWarpgroup * kCheckedBytes; }
+    CUTLASS_DEVICE int values(int strip) const { return values_ + strip * kApart * kUnits * kUnitBytes; }
+    CUTLASS_DEVICE int pair(int strip) const { return pair_ + strip * kApart * pitch_; }
+    CUTLASS_DEVICE int checked() const {
+      constexpr int kPanelBytes = kCheckedBytes / kStrips, kLanes = 32 / kStrips;
+      const int panel = threadIdx.x / sm90::kWarpgroup + lane() / kLanes * (Shape::kThreads / sm90::kWarpgroup);
+      return kScaleOffset + panel * kPanelBytes + lane() % kLanes * (kCheckedBytes / 32);
+    }
 
     static CUTLASS_DEVICE uint64_t rows(const uint8_t* stage, int slice) {
       using Operand = sm90::OperandDescriptor<true>;
@@ -138,11 +147,11 @@ struct StreamedNibbles {
 
   // With few tokens and long groups there are fewer sums to scale than weights: each run's, once it is multiplied.
   template <class Element, int kHeight, class Ring>
-  static CUTLASS_DEVICE void scale_sums(const NibbleScales& format, const Layout& layout, const Piece& piece,
-                                        Ring& ring, float* sums) {
+  static CUTLASS_DEVICE void scale_sums(const NibbleScales& format, const Layout& layout, const Job& job, Ring& ring,
+                                        float* sums) {
     float fresh[kHeight / 2] = {};
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = piece.begin; step < piece.end; ++step) {
+    for (int step = job.begin; step < job.end; ++step) {
       const uint8_t* stage = ring.wait();
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kRuns * Layout::kStrips; ++i) {

@@ -17,12 +17,11 @@ constexpr int kStageAlignment = 8 * kLineBytes;  // The period of the swizzle
 struct RingBarriers {
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  // Needs a whole warp. A stage is full after one thread's TMA loads and every copying lane's `cp.async`s.
+  // For one thread: if lanes shared the barriers out, ptxas would loop over them with a fence for each.
+  // A stage is full after one thread's TMA loads and every copying lane's `cp.async`s.
   CUTLASS_DEVICE void init(int copying_warps, int consumer_warps) {
-    if (lane() < kMaxStages) {
-      full[lane()].init(1 + 32 * copying_warps);
-      empty[lane()].init(consumer_warps);
-    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kMaxStages; ++i) full[i].init(1 + 32 * copying_warps), empty[i].init(consumer_warps);
     cutlass::arch::fence_barrier_init();
   }
 };

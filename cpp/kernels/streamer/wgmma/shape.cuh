@@ -1,4 +1,4 @@
-// What follows from a wgmma variant: its warps, their registers, and the tiles that a block takes.
+// What follows from a wgmma variant: its warps, their registers, and the room for its sums.
 #pragma once
 
 #include "kernels/arch/warpgroup.cuh"
@@ -23,9 +23,11 @@ struct WgmmaShape {
   static constexpr int kHeights = kChannels > 128 ? cute::min(kTokens / 8, 8) : kTokens >= 64 ? 4 : 2;
   static constexpr int kCopiers = kLoaders / 2;  // The first loaders. The last one issues the TMA loads.
   static constexpr int kBatch = kResidentBlocks == 1 ? kWarpStrips : 1;
-  static constexpr bool kIsPersistent = V.is_persistent, kHasStreamK = V.has_stream_k;
-  // A tall tile's sums pass through their room beside the ring so many rows at a time.
-  static constexpr int kRoomRows = kIsPersistent ? cute::min(kTokens, 64) : kTokens;
+  static constexpr bool kIsPersistent = V.is_persistent;
+  // A tall tile's sums pass through their room beside the ring so many rows at a time. A narrow one takes as few as
+  // leave `DirectWriter` enough of it.
+  static constexpr bool kIsNarrow = kIsSwapped && kTokens >= 64 && kChannels <= 128;
+  static constexpr int kRoomRows = !kIsPersistent ? kTokens : kIsNarrow ? kTokens * 3 / 4 : cute::min(kTokens, 64);
   static constexpr int kSumBytes = kRoomRows * sum_pitch(kChannels) * sizeof(float);
   // A whole warpgroup of loaders can give registers to the others.
   static constexpr bool kMovesRegisters = kLoaders == sm90::kWarpsPerWarpgroup;
@@ -34,34 +36,14 @@ struct WgmmaShape {
   static constexpr int kConsumerRegisters = (kBlockRegisters - kLoaderRegisters * sm90::kWarpgroup) / kThreads / 8 * 8;
 
   static_assert(kLoaders == 2 || kLoaders == 4, "there must be 2 or 4 loaders");
-  static_assert(kIsPersistent || !kHasStreamK, "stream-K needs blocks that take several tiles");
-  static_assert(kChannels != 192 || !kHasStreamK, "stream-K needs a power of two of channels");
-  static_assert(kRoomRows == kTokens || !kHasStreamK, "stream-K stores a tile's part at once");
   static_assert(kTokens % 16 == 0 && kTokens <= 128, "tokens must be a multiple of 16, up to 128");
   static_assert(kChannels % 64 == 0 && kChannels <= 256, "channels must be a multiple of 64, up to 256");
 };
 
 // If so, its sums take the ring's place.
 template <class Shape>
-CUTLASS_DEVICE bool takes_one_tile(const Params& p) {
+CUTLASS_HOST_DEVICE bool takes_one_tile(const Params& p) {
   return !Shape::kIsPersistent || p.split.divisor > 1;
-}
-
-// Calls `function(tile, piece)` for each of this block's tiles.
-template <class Shape, class Function>
-CUTLASS_DEVICE void for_own_tiles(const Params& p, const TileMap& tiles, Function function) {
-  using sm90::uniform;
-  const int count = uniform(tiles.count());
-  const bool streams = Shape::kHasStreamK && p.partials;
-  Piece piece = streams ? StreamRuns(p, count).first_piece(blockIdx.x) : split_piece(p, blockIdx.x);
-  CUTLASS_PRAGMA_NO_UNROLL
-  while (piece = {uniform(piece.tile), uniform(piece.begin), uniform(piece.end)}, piece.tile < count) {
-    const Tile tile = tiles[piece.tile];
-    function(Tile{uniform(tile.group), uniform(tile.first_row), uniform(tile.rows), uniform(tile.strip)}, piece);
-    if (takes_one_tile<Shape>(p)) return;
-    piece =
-        streams ? StreamRuns(p, count).next_piece(blockIdx.x, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
-  }
 }
 
 }  // namespace jax_cutlass::streamer

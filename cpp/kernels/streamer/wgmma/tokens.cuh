@@ -7,7 +7,7 @@
 namespace jax_cutlass::streamer {
 
 // A dense product's come by TMA. Other rows are gathered, or fewer than a box has, so `cp.async` brings just those.
-inline bool copies_tokens(const Params& p) { return p.gather || p.groups.sizes || p.x_rows == 0; }
+inline bool copies_tokens(const Params& p) { return p.gather || p.groups.sizes || p.row_groups || p.x_rows == 0; }
 
 // TMA fills with zeros more slowly than it loads, so a box is no taller than a group.
 CUTLASS_HOST_DEVICE int box_rows(const Params& p, int tokens) { return cute::min(p.equal_rows, tokens); }

@@ -8,7 +8,7 @@ namespace jax_cutlass::streamer {
 struct WgmmaVariant {
   Pairing pairing;
   int tokens, channels, depth, resident_blocks;
-  bool is_persistent, has_stream_k;
+  bool is_persistent;
   int warp_strips, loaders;
 };
 

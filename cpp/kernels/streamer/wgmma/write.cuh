@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/mma/write_rows.cuh"
-#include "kernels/streamer/stream_k.cuh"
 #include "kernels/streamer/wgmma/ring.cuh"
 #include "kernels/streamer/wgmma/shape.cuh"
 
@@ -37,14 +36,15 @@ template <class Shape>
 CUTLASS_DEVICE void share_sums(const float (&sums)[Shape::kSums], int first, int end, float* to) {
   constexpr int kPitch = sum_pitch(Shape::kChannels);
   if constexpr (Shape::kIsSwapped) {
-    float* own = to + (lane() % 4 * 2 - first) * kPitch + threadIdx.x / 32 * Shape::kWarpStrips * 16 + lane() / 4;
+    float* own = to + (lane() % 4 * 2 - first) * kPitch + threadIdx.x / 32 * 16 + lane() / 4;
     CUTLASS_PRAGMA_UNROLL
     for (int row = 0; row < Shape::kTokens; row += 8) {
       if (row >= end) break;
       if (row < first) continue;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4 * Shape::kWarpStrips; ++i) {
-        own[(row + i % 2) * kPitch + i / 2 * 8] = sums[i / 4 * (Shape::kTokens / 2) + row / 2 + i % 4];
+        const int channel = i / 4 * (Shape::kChannels / 2) + i / 2 % 2 * 8;
+        own[(row + i % 2) * kPitch + channel] = sums[i / 4 * (Shape::kTokens / 2) + row / 2 + i % 4];
       }
     }
   } else {
@@ -56,10 +56,9 @@ CUTLASS_DEVICE void share_sums(const float (&sums)[Shape::kSums], int first, int
   }
 }
 
-// Stream-K's parts of tiles go to their `slot`, which is -1 for the rest.
 template <class Element, class Shape, class Terms>
-CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, int slot, const Terms& terms,
-                               const float (&sums)[Shape::kSums], float* shared) {
+CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, const Terms& terms, const float (&sums)[Shape::kSums],
+                               float* shared) {
   const auto sync = [] { ptx::sync(1, Shape::kThreads); };
   if (takes_one_tile<Shape>(p)) sync();
   const int room_rows = takes_one_tile<Shape>(p) ? Shape::kTokens : Shape::kRoomRows;
@@ -75,11 +74,7 @@ CUTLASS_DEVICE void write_tile(const Params& p, const Tile& tile, int slot, cons
       write_rows<Shape, true>(p, columns, terms.rows + first + own.x, own.y - own.x, terms,
                               shared + own.x * sum_pitch(Shape::kChannels));
     };
-    if (slot >= 0) {
-      store_partial<Shape>(p, slot, rows, shared);
-    } else {
-      p.n % 8 == 0 && !p.atomic ? write.template operator()<true>() : write.template operator()<false>();
-    }
+    p.n % 8 == 0 && !p.atomic ? write.template operator()<true>() : write.template operator()<false>();
     __syncwarp();
     // A block's shared memory must outlive the others' reads of it.
     if (p.split.divisor > 1) __cluster_barrier_wait();

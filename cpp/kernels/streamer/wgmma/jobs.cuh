@@ -1,0 +1,83 @@
+// The warp that issues TMA loads finds a block's tiles, and tells the others. That spares them the time and the
+// registers.
+#pragma once
+
+#include "kernels/streamer/wgmma/last_wave.cuh"
+#include "kernels/streamer/wgmma/ring.cuh"
+#include "kernels/streamer/wgmma/shape.cuh"
+
+namespace jax_cutlass::streamer {
+
+struct alignas(16) Job {
+  Tile tile;        // No rows end the block's work.
+  int begin, end;   // Its steps
+  int first_block;  // Under stream-K, the first that has steps of this tile
+};
+
+// Nobody frees a slot. Each of several jobs has a step, so the ring of stages keeps the finder from lapping a reader.
+class Jobs {
+  static constexpr int kSlots = 16;
+  static_assert(kSlots > kMaxStages + 1);
+
+ public:
+  CUTLASS_DEVICE void init() {
+    CUTLASS_PRAGMA_UNROLL
+    for (Barrier& barrier : found_) barrier.init(1);
+  }
+
+  // Waits until the block's barriers are set up. `find` does so itself, once it has the first job.
+  template <class Shape>
+  static CUTLASS_DEVICE void wait_for_setup() {
+    ptx::sync(2, Shape::kBlockThreads);
+  }
+
+  // Calls `function(job)` for each of this block's.
+  template <class Shape, class Tiles, class Function>
+  CUTLASS_DEVICE void find(const Params& p, const Tiles& tiles, Function function) {
+    const int count = sm90::uniform(tiles.count());
+    const bool streams = Shape::kIsPersistent && p.partials;
+    Piece piece = streams ? LastWave<Shape>::first_piece(p, count) : split_piece(p, blockIdx.x);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (unsigned turn = 0;; ++turn) {
+      Job job{.begin = piece.begin, .end = piece.end};
+      if (sm90::uniform(piece.tile) < count) job.tile = tiles[piece.tile];
+      if (streams && piece.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(piece.tile);
+      job = uniform(job);
+      if (turn == 0) wait_for_setup<Shape>();
+      if (cute::elect_one_sync()) jobs_[turn % kSlots] = job, found_[turn % kSlots].arrive();
+      __syncwarp();
+      if (job.tile.rows == 0) return;
+      function(job);
+      if (takes_one_tile<Shape>(p)) return;
+      piece = streams ? LastWave<Shape>::next_piece(p, count, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
+    }
+  }
+
+  // The same in another warp. Unless the block takes one tile, that must be one which every stage waits for.
+  template <class Shape, class Function>
+  CUTLASS_DEVICE void follow(const Params& p, Function function) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (unsigned turn = 0;; ++turn) {
+      found_[turn % kSlots].wait(turn / kSlots);
+      const Job job = uniform(jobs_[turn % kSlots]);
+      if (job.tile.rows == 0) return;
+      function(job);
+      if (takes_one_tile<Shape>(p)) return;
+    }
+  }
+
+ private:
+  static CUTLASS_DEVICE Job uniform(const Job& job) {
+    using sm90::uniform;
+    const Tile& tile = job.tile;
+    return {{uniform(tile.group), uniform(tile.first_row), uniform(tile.rows), uniform(tile.strip)},
+            uniform(job.begin),
+            uniform(job.end),
+            uniform(job.first_block)};
+  }
+
+  Job jobs_[kSlots];
+  Barrier found_[kSlots];
+};
+
+}  // namespace jax_cutlass::streamer
