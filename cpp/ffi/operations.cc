@@ -70,6 +70,7 @@ Launch read_combine(Arguments& a) {
                            .beta = a.optional_operand("beta"),
                            .keys = a.optional_operand("keys"),
                            .partials = a.optional_result("partials"),
+                           .unsorted_experts = a.integer_or("unsorted_experts", 0),
                            .out = a.result("out")});
 }
 

@@ -51,6 +51,7 @@ def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array
         position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
         return order, order // top_k, position.reshape(shape), jnp.diff(edges)
     note(f"counting sort, {'one launch' if route_blocks(len(expert_ids)) == 1 else 'two launches'}")
+    note("left out if the layer is one call", when=needs_no_sort(shape))
     slots = ShapeDtypeStruct(expert_ids.shape, jnp.int32)
     shapes = {
         "order": slots,

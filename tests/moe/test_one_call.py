@@ -25,9 +25,16 @@ def overlaps(call):
 
 @pytest.mark.parametrize("quantize", [lambda w: w, jc.quantize_int4, jc.quantize_fp4])
 def test_only_a_launch_that_does_not_follow_the_sort_reads_early(quantize):
-    (call,) = calls(1, quantize)
+    (call,) = calls(2, quantize)
     assert operations_of(call) == ["route", "streamed_product", "streamed_product", "combine"]
     assert overlaps(call) == [None, SETUP, ALL_BUT_ROWS, ALL_BUT_ROWS]
+
+
+@pytest.mark.parametrize("quantize", [lambda w: w, jc.quantize_int4])
+def test_one_token_is_not_sorted(quantize):
+    (call,) = calls(1, quantize)
+    assert operations_of(call) == ["streamed_product", "streamed_product", "combine"]
+    assert overlaps(call) == [None, ALL_BUT_ROWS, ALL_BUT_ROWS]
 
 
 def test_rounding_x_is_part_of_the_call():
@@ -37,7 +44,7 @@ def test_rounding_x_is_part_of_the_call():
 
 def test_nothing_overlaps_before_hopper():
     with forced_capability("8.6"):
-        (call,) = calls(1)
+        (call,) = calls(2)
     assert overlaps(call) == [None] * 4
 
 

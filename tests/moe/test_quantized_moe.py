@@ -81,6 +81,20 @@ def test_matches_the_oracle_and_repeats(implementation, features, poison_memory)
     check(implementation, features, LAYERS[features], poison_memory)
 
 
+@pytest.mark.parametrize("top_k", [1, 9, 32, 33])
+@pytest.mark.parametrize("features", ["bf16", "train joined", "int4 g32 zeros"])
+def test_one_token(implementation, features, top_k, poison_memory):
+    """Up to 32 slots are not sorted. Some share an expert, and those that name none have NaN for a gate."""
+    inputs, problem = quantized(features, tokens=(1,), top_k=top_k, i=128, bias=True)
+    layer = jax.jit(problem.layer(quantize="fp8" if "train" in features else None, implementation=implementation))
+    for masked in (np.arange(top_k) % 3 == 1, np.ones(top_k, bool)):
+        ids = np.where(masked, np.resize(np.int32([-1, 4, 2**31 - 1, -7, 5]), top_k), problem.expert_ids)
+        poison_memory()
+        y = layer(inputs | {"gates": np.where(masked, np.float32("nan"), inputs["gates"])}, ids)
+        want, _ = oracle(dataclasses.replace(problem, expert_ids=ids))
+        assert_all_close(y, want, jnp.bfloat16, epsilons=8 if "train" in features else 3)
+
+
 @pytest.mark.parametrize(
     "experts",
     [

@@ -61,10 +61,10 @@ def test_a_unique_scatter_is_in_the_same_launch():
 
 
 @pytest.mark.parametrize(("t", "h", "i", "e"), [(32, 2048, 768, 128), (64, 7168, 2048, 32), (1, 16384, 64, 8)])
-def test_a_decode_step_is_four_launches(t, h, i, e):
+def test_a_decode_step_is_four_launches_or_three_for_one_token(t, h, i, e):
     gates = jax.ShapeDtypeStruct((t, 8), jnp.float32)
     found = launches(jc.moe, bf16(t, h), bf16(e, h, 2 * i), bf16(e, i, h), int32(t, 8), gates)
-    assert sorted(found) == ["combine", "route", "streamed_product", "streamed_product"]
+    assert sorted(found) == ["combine", *["route"] * (t > 1), "streamed_product", "streamed_product"]
     assert streamer.plan(Sizes(8 * t, h, 2 * i, e, e, gated=True), H100).launches == 1
 
 

@@ -46,8 +46,9 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   const int64_t first = (matrix * p.rows + row) * p.columns + column;
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
-  // One block waits in any case, so that whatever waits for this kernel also waits for the one ahead.
-  if (!p.runs_beside || blockIdx.x == gridDim.x - 1) take_turn();
+  // Then an extra block only waits, so that whatever waits for this kernel also waits for the one ahead.
+  if (p.runs_beside && blockIdx.x == gridDim.x - 1) return take_turn();
+  if (!p.runs_beside) take_turn();
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -162,7 +163,7 @@ void launch(Stream stream, const Quantize& problem) {
                       .runs_beside = problem.runs_beside,
                       .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
                       .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
-  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles;
+  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.runs_beside;
   require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
   auto run = [&]<class Source>(Source) {
     const auto of_tiles = transposes ? quantize_kernel<Source, true, true> : quantize_kernel<Source, false, true>;

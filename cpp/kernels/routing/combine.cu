@@ -2,7 +2,7 @@
 
 #include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
-#include "kernels/common/element.cuh"
+#include "kernels/common/eight.cuh"
 #include "kernels/routing/routing.h"
 
 namespace jax_cutlass {
@@ -12,6 +12,8 @@ constexpr int kThreads = 256;
 constexpr int kColumnsPerThread = 8;
 // Loads in flight for each thread. The sum itself is sequential.
 constexpr int kBatch = 4;
+// At the end of a short layer only latency counts. The kernel finds so many rows before it takes its turn.
+constexpr int kEarlyBatch = 8;
 constexpr int kRun = 128;  // Slots to a row of `partials`
 
 struct Params {
@@ -24,53 +26,45 @@ struct Params {
   const int* keys;
   float* partials;
   FloatArray c, out;
-  int num_sources, slots_per_row, columns, num_rows;
+  int num_sources, unsorted_experts, slots_per_row, columns, num_rows;
   int64_t num_threads;
 };
 
-// Eight adjacent values of a row, as they lie in memory.
-template <class Source>
-struct alignas(16) Vector {
-  uint32_t words[kColumnsPerThread * sizeof(Source) / 4];
-
-  CUTLASS_DEVICE float4 half(int which) const {
-    if constexpr (std::is_same_v<Source, float>) {
-      return reinterpret_cast<const float4*>(words)[which];
-    } else {
-      float2 low = unpack<Source>(words[2 * which]), high = unpack<Source>(words[2 * which + 1]);
-      return {low.x, low.y, high.x, high.y};
-    }
-  }
-};
-
 // Adds, in order, `row(i)` times `gate(i)` for each `i` in `[begin, end)` whose row is not null.
-template <class Source, class Row, class Gate>
+template <class Source, bool kIsEarly = false, class Row, class Gate>
 CUTLASS_DEVICE void add_rows(int64_t begin, int64_t end, float4 (&sums)[2], Row row, Gate gate) {
-  for (int64_t first = begin; first < end; first += kBatch) {
-    Vector<Source> terms[kBatch] = {};
-    float gates[kBatch] = {};
+  constexpr int kCount = kIsEarly ? kEarlyBatch : kBatch;
+  for (int64_t first = begin; first < end; first += kCount) {
+    const Source* rows[kCount];
+    float gates[kCount];
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const Source* values = first + i < end ? row(first + i) : nullptr;
-      if (!values) continue;
-      terms[i] = *reinterpret_cast<const Vector<Source>*>(values);
-      gates[i] = gate(first + i);
+    for (int i = 0; i < kCount; ++i) {
+      rows[i] = first + i < end ? row(first + i) : nullptr;
+      gates[i] = first + i < end ? gate(first + i) : 0.f;
+    }
+    if (kIsEarly) take_turn();
+    Eight<Source> terms[kCount] = {};
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (rows[i]) terms[i] = *reinterpret_cast<const Eight<Source>*>(rows[i]);
     }
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      for (int half : {0, 1}) sums[half] = axpy(gates[i], terms[i].half(half), sums[half]);
+    for (int i = 0; i < kCount; ++i) {
+      for (int half : {0, 1}) sums[half] = axpy(rows[i] ? gates[i] : 0.f, terms[i].half(half), sums[half]);
     }
   }
 }
 
-template <class Source>
+template <class Source, bool kIsEarly = false>
 CUTLASS_DEVICE void add_slots(const Params& params, int64_t begin, int64_t end, int column, float4 (&sums)[2]) {
   auto row = [&](int64_t slot) -> const Source* {
-    const int source = params.position[slot];
+    int source = params.position[slot];
+    if (params.unsorted_experts) source = in_range(source, params.unsorted_experts) ? slot : -1;
     if (!in_range(source, params.num_sources)) return nullptr;
     return static_cast<const Source*>(params.rows) + int64_t(source) * params.columns + column;
   };
-  add_rows<Source>(begin, end, sums, row, [&](int64_t slot) { return params.gates ? params.gates[slot] : 1.f; });
+  add_rows<Source, kIsEarly>(begin, end, sums, row,
+                             [&](int64_t slot) { return params.gates ? params.gates[slot] : 1.f; });
 }
 
 // Only the runs that `combine_kernel` will read are written.
@@ -87,9 +81,9 @@ __global__ void __launch_bounds__(kThreads) sum_runs_kernel(const Params params,
   for (int half : {0, 1}) reinterpret_cast<float4*>(params.partials)[2 * thread + half] = sums[half];
 }
 
-template <class Element, class Source, bool kHasRuns>
+template <class Element, class Source, bool kHasRuns, bool kIsEarly = false>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) {
-  take_turn();
+  if (!kIsEarly) take_turn();
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (thread >= params.num_threads) return;
   const int threads_per_row = params.columns / kColumnsPerThread;
@@ -105,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
     add_rows<float>(first_run, end / kRun, sums, partial, [](int64_t) { return 1.f; });
     begin = end / kRun * kRun;
   }
-  add_slots<Source>(params, begin, end, column, sums);
+  add_slots<Source, kIsEarly>(params, begin, end, column, sums);
 
   const int64_t index = thread * kColumnsPerThread;
   if (const float beta = params.c ? value_or(params.beta, 1.f) : 0.f; beta != 0) {
@@ -171,8 +165,10 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
     expect_aligned_fours(matrix);
   }
   auto blocks = [](int64_t threads) { return ceil_div<int64_t>(threads, kThreads); };
-  const bool has_single_slots = !params.segments && params.slots_per_row <= 1 && !c && out.dtype == element &&
-                                (!rows || rows.dtype == element) && uintptr_t(out.data) % sizeof(uint4) == 0;
+  const bool has_single_slots = !params.segments && !params.unsorted_experts && params.slots_per_row <= 1 && !c &&
+                                out.dtype == element && (!rows || rows.dtype == element) &&
+                                uintptr_t(out.data) % sizeof(uint4) == 0;
+  const bool is_early = stream.overlap == Overlap::kAllButRows && !params.segments && params.slots_per_row > 0;
   auto enqueue = [&]<class Element, class Source>(Element, Source) {
     if (has_single_slots) {
       const int64_t threads = ceil_div<int64_t>(out.rows(), kBatch) * (out.columns() / kColumnsPerThread);
@@ -183,8 +179,9 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
       const int64_t threads = params.num_sources / kRun * (out.columns() / kColumnsPerThread);
       sum_runs_kernel<Source><<<blocks(threads), kThreads, 0, stream.handle>>>(params, threads);
     }
-    const auto kernel =
-        params.partials ? combine_kernel<Element, Source, true> : combine_kernel<Element, Source, false>;
+    const auto kernel = params.partials ? combine_kernel<Element, Source, true>
+                        : is_early      ? combine_kernel<Element, Source, false, true>
+                                        : combine_kernel<Element, Source, false>;
     launch_in_turn(stream, kernel, {blocks(params.num_threads), kThreads}, params, "launching the combine");
   };
   with_element(element, [&](auto type) { rows.dtype == DType::kFloat32 ? enqueue(type, 0.f) : enqueue(type, type); });
@@ -213,6 +210,7 @@ void launch(Stream stream, const Combine& problem) {
        .keys = problem.keys.as<int>(),
        .partials = problem.partials.as<float>(),
        .num_sources = int(problem.rows.rows()),
+       .unsorted_experts = problem.unsorted_experts,
        .slots_per_row = int(problem.position.columns())},
       problem.rows, problem.c, problem.out);
 }

@@ -34,6 +34,10 @@ struct Combine {
   // With these, long segments are summed in two steps: first each run of 128 slots that lies within one, into a row of
   // the float32 scratch `partials`. `keys` has each slot's segment.
   Tensor keys, partials;
+
+  // Unless 0, `position` has each slot's expert among so many, and a slot with a valid one has the row of its own
+  // number.
+  int unsorted_experts;
   Tensor out;
 };
 
