@@ -3,10 +3,22 @@
 The `*_v1` layouts are decoded here in NumPy, so that they cannot drift together with the library.
 """
 
+import dataclasses
+import itertools
 import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+import jax_cutlass as jc
+
+# Where each bit of half a word of FP4 codes is stored, counting from the start of that half and wrapping
+_FP4_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
+
+
+def is_quantized(node):
+    return isinstance(node, jc.Fp8Array | jc.Int4Array | jc.Fp4Array)
 
 
 def draw(program, exported):
@@ -18,10 +30,13 @@ def draw(program, exported):
     def one(name, shape):
         if isinstance(shape, tuple | list):
             return map(type(shape), zip(*(one(name, part) for part in shape), strict=True))
-        if isinstance(shape, dict):
-            return _int4(rng, shape, program, name) if "packed_v1" in shape else _fp8(rng, shape, program, name)
+        if is_quantized(shape):
+            leaves, numbers = one(name, {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(shape)})
+            return dataclasses.replace(shape, **leaves), numbers
+        if isinstance(shape, dict):  # The first release's programs take the leaves themselves.
+            return (_fp8 if "values_v1" in shape else _int4 if program.has("int4") else _fp4)(rng, shape, program, name)
         if shape.dtype == np.int32:
-            array = _indices(rng, name, shape.shape, program, shapes).astype(np.int32)
+            array = _indices(rng, name, shape.shape, program).astype(np.int32)
         else:
             array = _floats(rng, name, shape.shape, program).astype(shape.dtype)
         return array, array
@@ -46,7 +61,7 @@ def _floats(rng, name, shape, program):
     return scale * rng.standard_normal(shape)
 
 
-def _indices(rng, name, shape, program, shapes):
+def _indices(rng, name, shape, program):
     if name == "group_offset":
         return np.ones(shape)
     if name == "group_sizes":
@@ -57,7 +72,7 @@ def _indices(rng, name, shape, program, shapes):
     if name == "expert_ids":
         (length,) = program.numbers("e")
     elif name == "gather":
-        length = jax.tree.leaves(shapes["x"])[-1].shape[0]
+        length = program.numbers("m")[0] // 2 + 2
     else:
         (m,) = program.numbers("m")
         length = m + 3 if program.has("unique") else m // 2 + 1
@@ -74,34 +89,57 @@ def _oriented(stored, program):
 def _fp8(rng, shapes, program, name):
     values = (40 * rng.standard_normal(shapes["values_v1"].shape)).astype(shapes["values_v1"].dtype)
     scales = (2 ** rng.uniform(-1, 1, shapes["scales_v1"].shape) / (40 if name == "x" else 300)).astype(np.float32)
-    by_row = name == "x" and program.has("x1")
-    stored = np.float64(values) * spread(scales.mT if by_row else scales, (1 if by_row else 128, 128), values.shape)
+    rows, depth = program.block(name)
+    stored = np.float64(values) * spread(
+        scales.mT if rows == 1 else scales, (rows, depth or values.shape[-1]), values.shape
+    )
     return {"values_v1": values, "scales_v1": scales}, stored if name == "x" else _oriented(stored, program)
 
 
-def _int4(rng, shapes, program, name):
-    (k, n), (g, strips, units, _) = program.weight_sides(name), shapes["packed_v1"].shape
-    values = np.zeros((g, 16 * strips, 32 * units), np.uint32)
-    values[:, :n, :k] = rng.randint(16, size=(g, n, k))
-    digits = values.reshape(g, strips, 2, 8, units, 2, 2, 4, 2).transpose(0, 1, 4, 3, 7, 5, 8, 6, 2)
+def _codes(rng, packed, k, n):
+    """Random `[g, n, k]` codes, and the words that hold them."""
+    g, strips, units, _ = packed.shape
+    codes = np.zeros((g, 16 * strips, 32 * units), np.uint32)
+    codes[:, :n, :k] = rng.randint(16, size=(g, n, k))
+    digits = codes.reshape(g, strips, 2, 8, units, 2, 2, 4, 2).transpose(0, 1, 4, 3, 7, 5, 8, 6, 2)
     words = (digits.reshape(g, strips, units, 64, 8) << np.arange(0, 32, 4, dtype=np.uint32)).sum(-1, dtype=np.uint32)
-    scales = shapes["scales_v1"]
+    return codes[:, :n, :k], words
+
+
+def _by_element(leaf, group_size, k, n):
+    g, strips, runs, width = leaf.shape
+    digits = leaf.reshape(g, strips, runs, 8, width // 16, 2).transpose(0, 1, 5, 3, 2, 4)
+    return spread(digits.reshape(g, 16 * strips, runs * width // 16), (1, group_size or k), (n, k))
+
+
+def _fp4(rng, shapes, program, name):
+    (k, n), is_mx = program.weight_sides(name), program.has("mxfp4")
+    codes, words = _codes(rng, shapes["packed_v1"], k, n)
+    bits = itertools.product((0, 16), enumerate(_FP4_PLACES))
+    words = sum((words >> half + bit & 1) << (half + place) % 32 for half, (bit, place) in bits)
+    scales = 2 ** rng.uniform(*((-5, -3) if is_mx else (5, 7)), shapes["scales_v1"].shape)
+    scales = scales.astype(jnp.float8_e8m0fnu if is_mx else jnp.float8_e4m3fn)
+    leaves = {"packed_v1": words.view(np.int32), "scales_v1": scales.view(np.uint8)}
+    stored = np.float64(np.uint8(codes).view(jnp.float4_e2m1fn)) * _by_element(scales, 32 if is_mx else 16, k, n)
+    if not is_mx:
+        leaves["global_scale_v1"] = np.float32(2 ** rng.uniform(-11, -10, shapes["global_scale_v1"].shape))
+        stored *= leaves["global_scale_v1"][..., None]
+    return leaves, _oriented(stored, program)
+
+
+def _int4(rng, shapes, program, name):
+    (k, n), scales = program.weight_sides(name), shapes["scales_v1"]
+    codes, words = _codes(rng, shapes["packed_v1"], k, n)
     leaves = {
         "packed_v1": words.view(np.int32),
         "scales_v1": rng.uniform(0.02, 0.05, scales.shape).astype(scales.dtype),
     }
-
-    def by_element(leaf):
-        groups = leaf.shape[2]
-        by_channel = leaf.reshape(g, strips, groups, 8, 2).transpose(0, 1, 4, 3, 2).reshape(g, 16 * strips, groups)
-        return spread(by_channel, (1, program.group_size or k), (n, k))
-
     middle = 8.0
     if "zero_points_v1" in shapes:
         leaves["zero_points_v1"] = rng.randint(5, 11, scales.shape, np.uint8)
-        middle = by_element(leaves["zero_points_v1"])
-    stored = (values[:, :n, :k] - middle) * by_element(leaves["scales_v1"])
+        middle = _by_element(leaves["zero_points_v1"], program.group_size, k, n)
+    stored = (codes - middle) * _by_element(leaves["scales_v1"], program.group_size, k, n)
     if "order_v1" in shapes:
-        leaves["order_v1"] = np.argsort(rng.uniform(size=(g, k))).astype(np.int32)
+        leaves["order_v1"] = np.argsort(rng.uniform(size=(len(codes), k))).astype(np.int32)
         stored = np.take_along_axis(stored, np.argsort(leaves["order_v1"])[:, None], -1)
     return leaves, _oriented(stored, program)

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import jax_cutlass as jc
+
 DATA = Path(__file__).parent.parent / "data/released"
-ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "silu")
+ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "relu2", "silu")
 
 
 class Program:
@@ -20,7 +22,23 @@ class Program:
 
     @property
     def activation(self):
-        return next(filter(self.has, ACTIVATIONS))
+        return jc.SwiGLU(1.5, 1.702, 1) if self.has("clamped") else next(filter(self.has, ACTIVATIONS))
+
+    @property
+    def router(self):
+        """The options of `choose_experts`."""
+        names = "top_k", "num_groups", "top_groups", "scale"
+        options = dict(zip(names, self.numbers("top groups top_groups scale"), strict=True))
+        return options | {
+            "score": "sigmoid" if self.has("sigmoid") else "softmax",
+            "normalize": not self.has("unnormalized"),
+        }
+
+    def block(self, name):
+        """The `block` of an argument in FP8."""
+        if self.has("token" if name == "x" else "channel"):
+            return 1, None
+        return 1 if name == "x" and self.has("x1") else int(self.words.get("block", 128)), 128
 
     @property
     def group_size(self):
@@ -31,4 +49,5 @@ class Program:
         if name == "w":
             return self.numbers("k n")
         h, i = self.numbers("h i")
-        return (i, h) if name == "w_out" else (h, i * (1 + (self.activation.endswith("glu") and not self.has("pair"))))
+        is_joined = self.has("swiglu", "geglu", "clamped") and not self.has("pair")
+        return (i, h) if name == "w_out" else (h, i * (1 + is_joined))

@@ -1,4 +1,4 @@
-"""Programs that release 00350c9 exported for CUDA still run on today's handlers, and give the right values."""
+"""Programs that each release exported for CUDA still run on today's handlers, and give the right values."""
 
 import dataclasses
 import re
@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 from moe_oracle import activate
 from product_oracle import assert_close, oracle
-from released_inputs import draw, spread
+from released_inputs import draw, is_quantized, spread
 from released_program import DATA, Program
+from router_oracle import oracle as router_oracle
 
 import jax_cutlass as jc
 
-with tarfile.open(DATA / "exports.tar.xz") as archive:
-    STORED = {member.name: archive.extractfile(member).read() for member in archive}
+STORED = {}
+for path in sorted(DATA.glob("exports_*.tar.xz")):
+    with tarfile.open(path) as archive:
+        STORED |= {member.name: archive.extractfile(member).read() for member in archive}
 
 EPSILON = 2.0**-7  # bfloat16's
 
@@ -49,7 +52,10 @@ def check_moe(program, got, numbers):
     def joined(arrays):
         return np.float64(np.concatenate(arrays, -1) if isinstance(arrays, tuple) else arrays)
 
-    given = {name: joined(array) for name, array in numbers.items()}
+    def oriented(name, arrays):
+        return jax.tree.map(lambda w: w.mT, arrays) if name[:2] == "w_" and program.has("transposed") else arrays
+
+    given = {name: joined(oriented(name, array)) for name, array in numbers.items()}
     x, gates, w_in, w_out = (given[name] for name in ("x", "gates", "w_in", "w_out"))
     dy = given.get("dy", np.zeros_like(x))
     bias_in, bias_out = (given.get(name, w.sum(1) * 0) for name, w in (("bias_in", w_in), ("bias_out", w_out)))
@@ -72,7 +78,7 @@ def check_moe(program, got, numbers):
         squares = np.square(want[name])
         typical = np.sqrt(squares.sum(-1, keepdims=True) / max(squares.shape[-1], 1))
         overall = np.sqrt(squares.sum() / max(squares.size, 1))
-        assert_close(joined(value), want[name], error * (np.abs(want[name]) + typical + overall), name)
+        assert_close(joined(oriented(name, value)), want[name], error * (np.abs(want[name]) + typical + overall), name)
 
 
 def check_multi(program, got, numbers):
@@ -88,8 +94,9 @@ def check_multi(program, got, numbers):
 
 
 def check_quantize(program, got, numbers):
-    (values, scales), a, (rows, axis) = got["y"], np.float64(numbers["a"]), program.numbers("block axis")
-    height, width = (rows, 128) if axis == -1 else (128, rows)
+    (values, scales), a, (axis,) = got["y"], np.float64(numbers["a"]), program.numbers("axis")
+    rows, depth = program.block("a")
+    height, width = (rows, depth or a.shape[axis])[:: 1 if axis == -1 else -1]
     for (g, i, j), scale in np.ndenumerate(scales):
         largest = np.abs(a[g, i * height : (i + 1) * height, j * width : (j + 1) * width]).max()
         assert scale == pytest.approx(largest / 448, rel=1e-6)
@@ -107,12 +114,19 @@ def check_route(program, got, numbers):
         assert_close(value, want)
 
 
+def check_choice(program, got, numbers):
+    (gates, ids), (want_gates, want_ids) = got["y"], router_oracle(**numbers, **program.router)
+    assert_close(ids, want_ids, name="ids")
+    assert_close(gates, want_gates, 1e-5 * want_gates, "gates")
+
+
 CHECKS = {
     "product": check_product,
     "moe": check_moe,
     "multi": check_multi,
     "quantize": check_quantize,
     "route": check_route,
+    "choose_experts": check_choice,
 }
 
 
@@ -144,14 +158,25 @@ def test_a_stored_program_runs_inside_a_jitted_caller(name, pytestconfig):
         CHECKS[program.operation](program, {"y": y / 2}, numbers | {"x": x})
 
 
+@pytest.mark.parametrize("words", ["fp8 x1", "channel token", "int4 zeros", "int4 g_idx", "mxfp4", "nvfp4 apart"])
+def test_a_stored_programs_quantized_arguments_mean_what_they_meant(words):
+    """A program holds the names of their classes and their static fields, and takes only arrays that have the same."""
+    program = next(p for p in map(Program, STORED) if all(map(p.has, ["release", "m", *words.split()])))
+    arguments, numbers = draw(program, jax.export.deserialize(bytearray(STORED[program.name])))
+    assert is_quantized(arguments["w"])
+    for name in filter(lambda name: is_quantized(arguments[name]), arguments):
+        value = jax.jit(lambda array: array.dequantize(jnp.float32))(arguments[name])
+        assert_close(value, numbers[name], 1e-6 * np.abs(numbers[name]), name)
+
+
 def test_the_stored_programs_call_every_released_target_and_can_be_exported_again():
     """`export_checks` must go on naming them, for a new program that calls an old one."""
     called = {
-        target.decode() for data in STORED.values() for target in re.findall(rb"jax_cutlass_\w+?_v1", _module(data))
+        target.decode() for data in STORED.values() for target in re.findall(rb"jax_cutlass_\w+?_v\d", _module(data))
     }
     products = ("grouped_product", "activated_product", "multi_product", "streamed_product")
     others = ("activation_gradient", "weight_gradient", "quantize", "route", "combine")
-    assert called == {f"jax_cutlass_{name}_v1" for name in (*products, *others)}
+    assert called == {f"jax_cutlass_{name}_v1" for name in (*products, *others)} | {"jax_cutlass_launches_v2"}
     assert called <= {check.is_custom_call() for check in jc.export_checks()}
 
 

@@ -1,4 +1,4 @@
-"""The public interface of release 00350c9 may grow, but nothing in it may change or go."""
+"""The public interface of a release may grow, but nothing in it may change or go."""
 
 import json
 

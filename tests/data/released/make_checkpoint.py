@@ -1,6 +1,6 @@
 """Wrote orbax.tar.xz, the saved state of `released_model.Model`, and orbax_outputs.npz, what that model computes.
 
-It ran like `make_exports.py`, with Flax 0.12.8 and Orbax 0.12.13.
+It ran like `make.py`, on release 00350c9, with Flax 0.12.8 and Orbax 0.12.13.
 """
 
 import tarfile

@@ -1,13 +1,19 @@
-"""Wrote exports.tar.xz: a serialized `jax.export` program for CUDA under each name in `programs.py`.
+"""Pins a release: stores a `jax.export` program for CUDA under each name in `programs.py`, and the public interface.
 
-It needs no GPU. It ran on the oldest supported JAX, 0.10.2, with flatbuffers, and with `PYTHONPATH` set to a checkout
-of release 00350c9 and to `tests/released`. Programs made by any later code would prove nothing about that release.
+It needs no GPU and no build. Run it on the release itself, with flatbuffers, Flax and the oldest supported JAX:
+
+    PYTHONPATH=.:tests/released python tests/data/released/make.py
+
+For the next release, raise `RELEASE`. Programs made by later code would prove nothing about an earlier release.
 """
 
 import contextlib
 import functools
 import io
+import json
+import re
 import tarfile
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -15,11 +21,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct as Shape
 from programs import NAMES
+from released_inputs import is_quantized
 from released_program import DATA, Program
+from released_signatures import breaks, interface
 
 import jax_cutlass as jc
-from jax_cutlass._cuda import dispatch, gpu, hopper_plan, streamer_variants, tiled_plan
+from jax_cutlass._cuda.plans import choose, gpu, persistent, variants
+from jax_cutlass._cuda.plans.streamer import StreamerPlan
 
+RELEASE = 2
+ROOT = DATA.parents[2]
 E4M3, E5M2, F32, I32 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float32, jnp.int32
 
 
@@ -39,7 +50,11 @@ def weight(p, name, g):
             zeros = jnp.ones(shape, I32) if p.has("zeros") else None
             g_idx = np.arange(k)[::-1] // size if p.has("g_idx") and k > size else None
             w = jc.Int4Array.from_parts(w.astype(I32), scales, zeros, group_size=size, g_idx=g_idx)
-        w = jc.quantize_fp8(w) if p.has("fp8") else w
+        elif p.has("mxfp4", "nvfp4"):
+            w = jc.quantize_fp4(w, format="mxfp4" if p.has("mxfp4") else "nvfp4")
+            w = jc.Fp4Array.from_parts(*w.to_parts()[:2], jnp.ones((g, n))) if p.has("apart") else w
+        elif p.has("fp8"):
+            w = jc.quantize_fp8(w, block=p.block(name))
         return w.mT if p.has("transposed") else w
 
     return jax.eval_shape(converted, w)
@@ -50,8 +65,8 @@ def product(p):
     scatters = p.has("scatter", "atomic", "unique")
     rows = m + 3 if p.has("unique") else m // 2 + 1 if scatters else m
     x = Shape((m // 2 + 2 if p.has("gather") else m, k), (E5M2 if p.has("x5") else E4M3) if p.has("plain") else dtype)
-    if p.has("x1", "x128"):
-        x = jax.eval_shape(lambda x: jc.quantize_fp8(x, block=(1 if p.has("x1") else 128, 128), contract_axis=-1), x)
+    if p.has("x1", "x128", "token"):
+        x = jax.eval_shape(lambda x: jc.quantize_fp8(x, block=p.block("x"), contract_axis=-1), x)
     optional = {
         "gather": p.has("gather") and Shape((m,), I32),
         "scatter": scatters and Shape((m,), I32),
@@ -94,8 +109,8 @@ def moe(p):
     if p.has("bias", "bias32"):
         dtype = F32 if p.has("bias32") else dtype
         arrays |= {"bias_in": halves(Shape((e, p.weight_sides("w_in")[1]), dtype)), "bias_out": Shape((e, h), dtype)}
-    quantize = "fp8" if p.has("train") else None
-    return functools.partial(jc.moe, activation=p.activation, quantize=quantize, implementation="cutlass"), arrays
+    options = {"quantize": "fp8" if p.has("train") else None, "transpose_w": p.has("transposed")}
+    return functools.partial(jc.moe, activation=p.activation, **options, implementation="cutlass"), arrays
 
 
 def multi(p):
@@ -109,8 +124,7 @@ def multi(p):
 
 
 def quantize(p):
-    rows, axis = p.numbers("block axis")
-    options = {"block": (rows, 128), "contract_axis": axis, "implementation": "cutlass"}
+    options = {"block": p.block("a"), "contract_axis": int(p.words["axis"]), "implementation": "cutlass"}
     return lambda a: jc.quantize_fp8(a, **options).to_parts(), {"a": Shape(p.numbers("g m k"), dtype_of(p))}
 
 
@@ -120,64 +134,86 @@ def route(p):
     return lambda expert_ids: tuple(function(expert_ids)), {"expert_ids": Shape((t, top), I32)}
 
 
+def choose_experts(p):
+    shape = p.numbers("t e")
+    arrays = {"logits": Shape(shape, dtype_of(p))} | ({"bias": Shape(shape[1:], F32)} if p.has("bias") else {})
+    return functools.partial(jc.choose_experts, **p.router, implementation="cutlass"), arrays
+
+
+def streamer_plan(p, sizes, _):
+    word, table = ("mma", variants.STREAMER) if p.has("mma") else ("wgmma", variants.WGMMA)
+    pairing = sizes.pairing
+    if sizes.w.is_fp8:
+        pairing = "fp8 both" if p.has("wgmma", "x1", "x128", "token") else "fp8"
+    variant = next(v for v in table if (v.pairing, f"{v.tokens}x{v.channels}x{v.depth}") == (pairing, p.words[word]))
+    return StreamerPlan(variant, int(p.words.get("split", 1)), 5 * p.has("stream"), sizes.w)
+
+
 def forced(p):
     """The contexts that give small sizes the plans of large ones."""
     yield gpu.forced_capability(p.capability)
     yield gpu.forced_family("large" if p.has("large") else None)
     if p.has("dynamic"):
-        yield mock.patch.object(hopper_plan, "_FEW_TILES", 0)
+        yield mock.patch.object(persistent, "_FEW_TILES", 0)
     if p.has("halved"):
-        yield mock.patch.object(hopper_plan, "_count_splits", lambda sizes: 2)
+        yield mock.patch.object(persistent, "_count_splits", lambda *_: 2)
     if p.has("tile"):
-        variants = [v for v in tiled_plan.VARIANTS if f"{v.tokens}x{v.channels}x{v.vector}" == p.words["tile"]]
-        yield mock.patch.object(tiled_plan, "VARIANTS", variants)
-    for word, table in (("mma", streamer_variants.VARIANTS), ("wgmma", streamer_variants.WGMMA_VARIANTS)):
-        if p.has(word):
-            variants = {v.format: v for v in table if f"{v.tokens}x{v.channels}x{v.depth}" == p.words[word]}
-            partition = int(p.words.get("split", 1)), int(p.words.get("stream", 0))
-            plans = {format: streamer_variants.Plan(variant, *partition) for format, variant in variants.items()}
-            yield mock.patch.object(dispatch, "_streamer_plan", lambda sizes, plans=plans: plans[sizes.format])
-
-
-def is_quantized(node):
-    return isinstance(node, jc.Fp8Array | jc.Int4Array)
-
-
-def as_leaves(node):
-    """An export takes plain containers, so a quantized array goes in as a dict of its stored leaves."""
-    return {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(node)} if is_quantized(node) else node
+        tiles = [v for v in variants.TILED if f"{v.tokens}x{v.channels}x{v.vector}" == p.words["tile"]]
+        yield mock.patch.object(variants, "TILED", tiles)
+    if p.has("mma", "wgmma"):
+        family = SimpleNamespace(takes=lambda *_: True, plan=functools.partial(streamer_plan, p))
+        yield mock.patch.object(choose, "_in_order", lambda *_: [family])
 
 
 def export(p):
     function, arrays = globals()[p.operation](p)
     frozen = [name for name, a in arrays.items() if any(map(is_quantized, jax.tree.leaves(a, is_leaf=is_quantized)))]
 
-    def rebuilt(like, leaves):
-        return jax.tree.map_with_path(lambda path, _: leaves[path[0].name], like) if is_quantized(like) else leaves
-
-    def program(dy=None, **leaves):
-        given = jax.tree.map(rebuilt, arrays, leaves, is_leaf=is_quantized)
+    def program(dy=None, **given):
         if dy is None:
             return {"y": function(**given)}
         floats = {name: a for name, a in given.items() if name not in frozen and jax.tree.leaves(a)[0].dtype != I32}
         y, pull = jax.vjp(lambda floats: function(**given | floats), floats)
         return {"y": y} | pull(dy)[0]
 
+    jax.clear_caches()  # They do not know of the patches.
     with contextlib.ExitStack() as stack:
         for context in forced(p):
             stack.enter_context(context)
-        inputs = jax.tree.map(as_leaves, arrays, is_leaf=is_quantized)
-        inputs |= {"dy": jax.eval_shape(program, **inputs)["y"]} if p.has("grad") else {}
-        return jax.export.export(jax.jit(program), platforms=["cuda"], disabled_checks=jc.export_checks())(**inputs)
+        arrays |= {"dy": jax.eval_shape(program, **arrays)["y"]} if p.has("grad") else {}
+        return jax.export.export(jax.jit(program), platforms=["cuda"], disabled_checks=jc.export_checks())(**arrays)
+
+
+def names_left_out(programs):
+    """The operations, buffers and attributes that the handler reads, and that no program has."""
+    sources = "".join(path.read_text() for path in (ROOT / "cpp/ffi").glob("*.cc") if "v1" not in path.name)
+    read = re.findall(r'(?:\ba\.\w+\(|\{)"(\w+)"[,)]', sources)
+    calls = (line for program in programs for line in program.mlir_module().splitlines() if "@jax_cutlass_" in line)
+    return sorted(set(read) - set(re.findall(r"\w+", "".join(calls))))
+
+
+def store_programs():
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Or a program would hold the paths of its sources.
+    programs = {f"{name} release={RELEASE}": export(Program(name)) for name in NAMES}
+    assert not (missing := names_left_out(programs.values())), f"programs.py needs programs that have {missing}"
+    with tarfile.open(DATA / f"exports_{RELEASE}.tar.xz", "w:xz") as archive:
+        for name, program in programs.items():
+            data, member = program.serialize(), tarfile.TarInfo(name)
+            assert b".py" not in data
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+
+def store_interface():
+    """It only grows, so the latest stands for every release."""
+    path, now = DATA / "signatures.json", interface()
+    assert not (faults := list(breaks(json.loads(path.read_text()), now))), faults
+    lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in now.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # Or a program would hold the paths of its sources.
-    with tarfile.open(DATA / "exports.tar.xz", "w:xz") as archive:
-        for name in NAMES:
-            print(name, flush=True)
-            data = export(Program(name)).serialize()
-            assert b".py" not in data
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
+    oldest = f'"jax>={jax.__version__}"' in (ROOT / "pyproject.toml").read_text()
+    assert oldest, "Use the oldest supported JAX, which might not read a newer one's programs."
+    store_interface()
+    store_programs()
