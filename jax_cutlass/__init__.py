@@ -19,7 +19,7 @@ from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
 from jax_cutlass._formats.joining import concatenate, stack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FallbackWarning",
