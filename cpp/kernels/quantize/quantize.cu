@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   const int64_t first = (matrix * p.rows + row) * p.columns + column;
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
-  // Then an extra block only waits, so that whatever waits for this kernel also waits for the one ahead.
+  // Beside another kernel, an extra block only waits, so that whatever waits for this one also waits for that.
   if (p.runs_beside && blockIdx.x == gridDim.x - 1) return take_turn();
   if (!p.runs_beside) take_turn();
   Eight<Source> own[kSide] = {};

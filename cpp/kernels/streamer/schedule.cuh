@@ -67,7 +67,7 @@ class EqualTiles {
   const Params& p_;
 };
 
-// Finds tiles from the group sizes, which only the device knows. Each warp works this out for itself, with all its
+// Finds tiles from the group sizes, which only the device knows. A warp works this out by itself, with all its
 // lanes, so there is no setup kernel and no barrier. A lane keeps the totals of one run of consecutive groups.
 // With `row_groups` it keeps one row's group, and the tiles up to and with that row's.
 class TileMap {
