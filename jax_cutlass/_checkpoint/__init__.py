@@ -10,18 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass._checkpoint import decoders
-from jax_cutlass._checkpoint.config import Config
-from jax_cutlass._checkpoint.experts import gate_half_first, is_interleaved
-from jax_cutlass._checkpoint.files import find_tensors
-from jax_cutlass._checkpoint.formats import check_layer, reader_of
-from jax_cutlass._checkpoint.layers import find_layers, module_of
-from jax_cutlass._checkpoint.matrices import read_matrices
-from jax_cutlass._checkpoint.plain import narrowed, read_plain
-from jax_cutlass._checkpoint.rotations import Rotations
-from jax_cutlass._checkpoint.safetensors import Tensor, sharing_mappings
-from jax_cutlass._checkpoint.shares import as_sharding
-from jax_cutlass._checkpoint.sources import Part, Source
+from jax_cutlass._checkpoint.folder.config import Config
+from jax_cutlass._checkpoint.folder.files import find_tensors
+from jax_cutlass._checkpoint.folder.layers import find_layers, module_of
+from jax_cutlass._checkpoint.folder.rotations import Rotations
+from jax_cutlass._checkpoint.folder.safetensors import Tensor, sharing_mappings
+from jax_cutlass._checkpoint.models.experts import gate_half_first, is_interleaved
+from jax_cutlass._checkpoint.schemes import check_layer, decoders, reader_of
+from jax_cutlass._checkpoint.transfer.matrices import read_matrices
+from jax_cutlass._checkpoint.transfer.plain import narrowed, read_plain
+from jax_cutlass._checkpoint.transfer.shares import as_sharding
+from jax_cutlass._checkpoint.transfer.sources import Part, Source
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import Matrix
 

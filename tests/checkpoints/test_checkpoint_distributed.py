@@ -12,7 +12,7 @@ from processes import PROCESSES, run_processes
 from product_oracle import assert_close
 
 import jax_cutlass as jc
-from jax_cutlass._checkpoint import staging
+from jax_cutlass._checkpoint.transfer import staging
 
 
 def test_each_process_reads_only_its_share(tmp_path):

@@ -17,7 +17,7 @@ from product_oracle import assert_close
 
 import jax_cutlass as jc
 from benchmarks import loading
-from jax_cutlass._checkpoint import matrices, staging
+from jax_cutlass._checkpoint.transfer import matrices, staging
 
 P = jax.P
 KERNEL_FORMATS = {

@@ -89,6 +89,17 @@ def test_dependencies_run_one_way(graph, order):
     graphlib.TopologicalSorter(graph()).prepare()
 
 
+def test_checkpoint_folders_import_one_way():
+    order = [{"__init__"}, {"schemes"}, {"transfer", "models"}, {"folder"}]
+    graph = {
+        file.relative_to("_checkpoint"): {one.relative_to("_checkpoint") for one in used if "_checkpoint" in one.parts}
+        for file, used in python_graph().items()
+        if "_checkpoint" in file.parts
+    }
+    assert wrong_ways(graph, order) == []
+    assert wrong_ways(graph, order[::-1])
+
+
 def test_nothing_imports_jaxs_private_modules():
     assert [
         file.name for file in PACKAGE.rglob("*.py") if re.search(r"(from|import) jax\S*\._src", file.read_text())

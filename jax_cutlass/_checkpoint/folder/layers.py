@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from jax_cutlass._checkpoint.config import Config
-from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.settings import FORMATS, Settings
+from jax_cutlass._checkpoint.folder.config import Config
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.folder.settings import FORMATS, Settings
 
 # A tensor's role is the end of its name. Those with "_" follow the weight's name, as in "weight_scale" and
 # "down_proj_scale", and the others replace the "weight" in it. The tensor that has the weight's own name has role "".

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
-from jax_cutlass._checkpoint.fp4 import Fp4Reader, is_fp4
-from jax_cutlass._checkpoint.fp8 import Fp8Reader
-from jax_cutlass._checkpoint.gptq import GptqReader
-from jax_cutlass._checkpoint.int8 import Int8Reader
-from jax_cutlass._checkpoint.layers import Layer, Unreadable
-from jax_cutlass._checkpoint.pack_quantized import PackQuantizedReader
-from jax_cutlass._checkpoint.sources import Reader
+from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
+from jax_cutlass._checkpoint.schemes.fp4 import Fp4Reader, is_fp4
+from jax_cutlass._checkpoint.schemes.fp8 import Fp8Reader
+from jax_cutlass._checkpoint.schemes.gptq import GptqReader
+from jax_cutlass._checkpoint.schemes.int8 import Int8Reader
+from jax_cutlass._checkpoint.schemes.pack_quantized import PackQuantizedReader
+from jax_cutlass._checkpoint.transfer.sources import Reader
 
 
 def _signed_bytes(layer: Layer) -> Reader:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jax_cutlass._checkpoint.config import Config
-from jax_cutlass._checkpoint.layers import Layer
-from jax_cutlass._checkpoint.settings import method_of
+from jax_cutlass._checkpoint.folder.config import Config
+from jax_cutlass._checkpoint.folder.layers import Layer
+from jax_cutlass._checkpoint.folder.settings import method_of
 
 
 def is_stored_transposed(layer: Layer) -> bool:

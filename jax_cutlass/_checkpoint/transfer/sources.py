@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from jax_cutlass._checkpoint.safetensors import Tensor
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.base import ceil_div
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from tqdm.auto import tqdm
 
-from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.sources import Part
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.transfer.sources import Part
 
 PIECE_BYTES = 4 << 20
 """About what one thread copies at a time."""

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Container
 from typing import Any
 
-from jax_cutlass._checkpoint.config import MAX_SETTINGS, Config, entries, is_class, names
-from jax_cutlass._checkpoint.patterns import Patterns
-from jax_cutlass._checkpoint.safetensors import Tensor
+from jax_cutlass._checkpoint.folder.config import MAX_SETTINGS, Config, entries, is_class, names
+from jax_cutlass._checkpoint.folder.patterns import Patterns
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
 
 _FOLDED = ("weight_input", "weight_output")
 _REMEDY = "Its weight is wrong without that, so use a checkpoint whose rotations are all folded into the weights"

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jax_cutlass._checkpoint.shares import on_each
-from jax_cutlass._checkpoint.sources import Decoder, Layout, Shape, Source
+from jax_cutlass._checkpoint.transfer.shares import on_each
+from jax_cutlass._checkpoint.transfer.sources import Decoder, Layout, Shape, Source
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.joining import stack
 

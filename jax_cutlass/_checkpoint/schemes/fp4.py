@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from jax_cutlass._checkpoint import decoders
-from jax_cutlass._checkpoint.experts import is_interleaved, per_channel
-from jax_cutlass._checkpoint.fp8 import SCALES, reciprocals
-from jax_cutlass._checkpoint.layers import Layer, Unreadable
-from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._checkpoint.sources import Layout, Part, Reader, Shape, Source, Step, count_blocks
+from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.folder.settings import Settings
+from jax_cutlass._checkpoint.models.experts import is_interleaved, per_channel
+from jax_cutlass._checkpoint.schemes import decoders
+from jax_cutlass._checkpoint.schemes.fp8 import SCALES, reciprocals
+from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, Step, count_blocks
 from jax_cutlass._formats.fp4 import E8M0
 from jax_cutlass._formats.fp8 import E4M3
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_cutlass._checkpoint.repacking import NOWHERE, Batch, Form, Program, allocate, matrix_type, repack
-from jax_cutlass._checkpoint.shares import Box, Shares
-from jax_cutlass._checkpoint.sources import Shape, Source
-from jax_cutlass._checkpoint.staging import Copier, Copies, Piece, window_pieces
+from jax_cutlass._checkpoint.transfer.repacking import NOWHERE, Batch, Form, Program, allocate, matrix_type, repack
+from jax_cutlass._checkpoint.transfer.shares import Box, Shares
+from jax_cutlass._checkpoint.transfer.sources import Shape, Source
+from jax_cutlass._checkpoint.transfer.staging import Copier, Copies, Piece, window_pieces
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.base import ceil_div
 

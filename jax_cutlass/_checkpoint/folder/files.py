@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from jax_cutlass._checkpoint.safetensors import Tensor, read_header
+from jax_cutlass._checkpoint.folder.safetensors import Tensor, read_header
 
 MAX_INDEX_BYTES = 256_000_000
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from jax_cutlass._checkpoint import decoders
-from jax_cutlass._checkpoint.layers import Layer, Unreadable
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._checkpoint.sources import Layout, Part, Reader, Shape, Source, count_blocks, floats
+from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
+from jax_cutlass._checkpoint.folder.settings import Settings
+from jax_cutlass._checkpoint.schemes import decoders
+from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, count_blocks, floats
 
 
 class Int8Reader(Reader):

@@ -4,11 +4,11 @@ import warnings
 
 import numpy as np
 
-from jax_cutlass._checkpoint import integers
-from jax_cutlass._checkpoint.bits import Packing
-from jax_cutlass._checkpoint.layers import Layer
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._checkpoint.sources import Reader, Shape, Source
+from jax_cutlass._checkpoint.folder.layers import Layer
+from jax_cutlass._checkpoint.folder.settings import Settings
+from jax_cutlass._checkpoint.schemes import integers
+from jax_cutlass._checkpoint.schemes.bits import Packing
+from jax_cutlass._checkpoint.transfer.sources import Reader, Shape, Source
 from jax_cutlass._formats.base import ceil_div
 
 _WIDTHS = {"gptq": (2, 3, 4, 8), "gptq_v2": (2, 3, 4, 8), "awq": (4,)}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_cutlass._checkpoint.sources import Step
+from jax_cutlass._checkpoint.transfer.sources import Step
 
 _WORD = 32
 

@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._checkpoint import decoders
-from jax_cutlass._checkpoint.experts import is_stored_transposed, per_channel
-from jax_cutlass._checkpoint.layers import Layer
-from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.settings import Settings, method_of
-from jax_cutlass._checkpoint.sources import Layout, Part, Reader, Shape, Source, count_blocks
+from jax_cutlass._checkpoint.folder.layers import Layer
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.folder.settings import Settings, method_of
+from jax_cutlass._checkpoint.models.experts import is_stored_transposed, per_channel
+from jax_cutlass._checkpoint.schemes import decoders
+from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, count_blocks
 from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, WEIGHT_BLOCK
 
 SCALES = ("_scale_inv", "_scale", "scale", "_weight_scale_inv", "_weight_scale")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jax_cutlass._checkpoint.sources import Shape
+from jax_cutlass._checkpoint.transfer.sources import Shape
 
 Box = tuple[range, ...]
 """A share: its indices along each axis."""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_cutlass._checkpoint.files import read_json
-from jax_cutlass._checkpoint.patterns import Patterns
-from jax_cutlass._checkpoint.settings import (
+from jax_cutlass._checkpoint.folder.files import read_json
+from jax_cutlass._checkpoint.folder.patterns import Patterns
+from jax_cutlass._checkpoint.folder.settings import (
     FLAT_KEYS,
     Malformed,
     Settings,

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jax_cutlass._checkpoint import decoders
-from jax_cutlass._checkpoint.bits import Packing
-from jax_cutlass._checkpoint.layers import Layer, Unreadable
-from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._checkpoint.sources import Layout, Part, Shape, Source, Step, floats
+from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.folder.settings import Settings
+from jax_cutlass._checkpoint.schemes import decoders
+from jax_cutlass._checkpoint.schemes.bits import Packing
+from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Shape, Source, Step, floats
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.int4 import row_order
 from jax_cutlass._formats.nibbles import DEPTH

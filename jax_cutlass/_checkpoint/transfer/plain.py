@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_cutlass._checkpoint.safetensors import Tensor
-from jax_cutlass._checkpoint.shares import Box, Shares
-from jax_cutlass._checkpoint.staging import Copier, Piece, view_of
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.transfer.shares import Box, Shares
+from jax_cutlass._checkpoint.transfer.staging import Copier, Piece, view_of
 
 
 def narrowed(tensor: Tensor) -> Tensor | np.ndarray:

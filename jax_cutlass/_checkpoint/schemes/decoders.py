@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_cutlass._checkpoint.bits import Packing
+from jax_cutlass._checkpoint.schemes.bits import Packing
 from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array, Matrix
 from jax_cutlass._formats.fp8 import E4M3, Block
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jax_cutlass._checkpoint import integers
-from jax_cutlass._checkpoint.bits import Packing
-from jax_cutlass._checkpoint.layers import Layer, Unreadable
-from jax_cutlass._checkpoint.settings import Settings
-from jax_cutlass._checkpoint.sources import Reader, Shape, Source
+from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
+from jax_cutlass._checkpoint.folder.settings import Settings
+from jax_cutlass._checkpoint.schemes import integers
+from jax_cutlass._checkpoint.schemes.bits import Packing
+from jax_cutlass._checkpoint.transfer.sources import Reader, Shape, Source
 from jax_cutlass._formats.base import ceil_div
 
 _FORMATS = ("pack-quantized",)

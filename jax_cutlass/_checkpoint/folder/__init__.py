@@ -1,0 +1,1 @@
+"""Reads what a folder says: its files, its config, and which tensors make up each quantized weight."""

@@ -1,0 +1,1 @@
+"""Moves stored tensors from their files to the devices."""
