@@ -15,11 +15,12 @@ from jax_cutlass._activations import Activation, ActivationLike, as_activation
 from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
+from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import Halves, Quantized, halves
 from jax_cutlass._rules.exchange import Exchange, ExchangeName
 from jax_cutlass._rules.layer import run_experts
 from jax_cutlass._rules.layer_forward import Experts, Options, Tokens
-from jax_cutlass._rules.moe_sharding import AxisName, run_sharded
+from jax_cutlass._rules.moe_sharding import AxisName, bound_axes, run_sharded
 from jax_cutlass._rules.route import Route, RouteOperands
 
 
@@ -42,12 +43,16 @@ def route(expert_ids: ArrayLike, num_experts: int, *, implementation: Implementa
     inside `shard_map` to route each shard's tokens apart.
     """
     kernel = Route(implementation=implementation, num_experts=count("num_experts", num_experts))
+    return _route(kernel, _expert_ids(expert_ids))
 
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _route(kernel: Route, expert_ids: Array) -> Routing:
     def local(ids: Array) -> Routing:
         routes = launch(kernel, RouteOperands(ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])))
         return Routing(routes.order, routes.tokens, routes.group_sizes)
 
-    return on_shards(local, [_expert_ids(expert_ids)], [PartitionSpec()], PartitionSpec())
+    return on_shards(local, [expert_ids], [PartitionSpec()], PartitionSpec())
 
 
 def moe(
@@ -100,18 +105,25 @@ def moe(
     transpose_w = flag("transpose_w", transpose_w)
     options = Options(function, wants_fp8(quantize), transpose_w, implementation, jax.default_matmul_precision.value)
     experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
+    # A function may close over values that change between calls, so no trace of it is kept.
+    run = _moe if callable(function) else _cached_moe
+    return run(options, Exchange(exchange, capacity_factor, implementation), bound_axes(axis_name), tokens, experts)
 
-    layer = functools.partial(run_experts, options)
-    splits_columns = isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple))
+
+def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: Tokens, experts: Experts) -> Array:
+    function = options.activation
     return run_sharded(
-        layer,
+        functools.partial(run_experts, options),
         tokens,
         experts,
-        Exchange(exchange, capacity_factor, implementation),
-        axis_name=axis_name,
-        elementwise=splits_columns,
+        exchange,
+        manual_axes=manual_axes,
+        elementwise=isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple)),
         is_transposed=options.is_transposed,
     )
+
+
+_cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2), inline=True)
 
 
 def _expert_ids(expert_ids: ArrayLike) -> Array:

@@ -18,6 +18,8 @@ from jax_cutlass._rules.multi import MultiOperands, MultiProduct
 # Past either of these, a launch costs little beside the product, and a kernel that is chosen for its sizes is faster.
 MAX_SHARED_WORK, MAX_SHARED_SIDE = 2**29, 4096
 
+_launch = jax.jit(launch, static_argnums=0, inline=True)
+
 
 def multi_matmul(
     xs: Iterable[ArrayLike],
@@ -44,7 +46,7 @@ def multi_matmul(
     for dtype, places in by_dtype.items():
         kernel = MultiProduct(implementation=implementation, out_dtype=check.result_dtype(out_dtype, dtype))
         matrices = tuple(lax.collapse(lefts[i], 0, -1) for i in places)
-        products = launch(kernel, MultiOperands(matrices, tuple(rights[i] for i in places)))
+        products = _launch(kernel, MultiOperands(matrices, tuple(rights[i] for i in places)))
         for i, product in zip(places, products, strict=True):
             outs[i] = product.reshape(*lefts[i].shape[:-1], product.shape[1])
     return [outs[i] for i in range(len(lefts))]

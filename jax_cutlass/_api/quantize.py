@@ -1,5 +1,7 @@
 """`quantize_fp8`."""
 
+import functools
+
 import jax
 from jax import Array
 from jax.typing import ArrayLike
@@ -32,6 +34,12 @@ def quantize_fp8(
     a = check.float_array("a", a)
     block, axis = check_blocks("a", a.shape, block, contract_axis)
     kernel = Quantize(implementation=implementation, block=block, contract_axes=(axis,))
+    return _quantize(kernel, without_gradient("quantize_fp8", a))
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _quantize(kernel: Quantize, a: Array) -> Fp8Array:
+    block, (axis,) = kernel.block, kernel.contract_axes
 
     def local(share: Array) -> Fp8Array:
         return launch(kernel, QuantizeOperands(share))[0]
@@ -43,5 +51,5 @@ def quantize_fp8(
     if gathers_k:
         axes[axis] = ()
     spec = partition_spec(*axes)
-    out = on_shards(local, [without_gradient("quantize_fp8", a)], [spec], whole._specs_on(mesh, spec))
+    out = on_shards(local, [a], [spec], whole._specs_on(mesh, spec))
     return jax.tree.map(lambda leaf, to: reshard(leaf, mesh, to), out, wanted) if gathers_k else out

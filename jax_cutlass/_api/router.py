@@ -1,8 +1,10 @@
 """`choose_experts`."""
 
+import functools
 import math
 import numbers
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
@@ -64,6 +66,12 @@ def choose_experts(
         scale=float(scale),
     )
     _check_counts(kernel, experts)
+    return _choose(kernel, logits, bias)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _choose(kernel: ChooseExperts, logits: Array, bias: Array | None) -> tuple[Array, Array]:
+    experts, top_k = logits.shape[-1], kernel.top_k
 
     def local(logits: Array, bias: Array | None) -> tuple[Array, Array]:
         leading = logits.shape[:-1]

@@ -53,6 +53,9 @@ def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: S
 
     Specs are pytree prefixes, as for `jax.shard_map`. JAX derives the gradients' collectives from the resharding
     and the map, so this goes outside any `custom_vjp`.
+
+    Each call traces anew. So that a second eager call compiles nothing, a public function checks its arguments and then
+    comes here from a module-level `jax.jit(..., inline=True)`, with its options static.
     """
     leaves, tree = jax.tree.flatten(tuple(operands))
     wanted = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(operands)))

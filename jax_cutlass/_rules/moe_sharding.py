@@ -38,17 +38,17 @@ def run_sharded(
     experts: Experts,
     exchange: Exchange,
     *,
-    axis_name: AxisName | None,
+    manual_axes: MeshAxes,
     elementwise: bool,
     is_transposed: Callable[[Any], bool],
 ) -> Array:
     """Runs `layer` on each device's share. The result is sharded like `x`.
 
-    An enclosing `shard_map` has split both tokens and experts over `axis_name`. On explicit mesh axes, tokens and
+    An enclosing `shard_map` has split both tokens and experts over `manual_axes`. On explicit mesh axes, tokens and
     experts stay where they are. So does `i`, on axes that shard neither, if the activation is `elementwise` in the
     columns of `w_in`. Whatever else is sharded is gathered first, as FSDP wants. `Auto` axes split the tokens.
     """
-    manual_axes = bound_axes(axis_name)
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((tokens, experts))))
 
     def stored(weight: Any, *dimensions: MeshAxes) -> tuple[MeshAxes, ...]:
         """A weight's dimensions, from their usual order to its own, or back."""
@@ -59,6 +59,8 @@ def run_sharded(
     token_axes = sum(x_spec[:-1], ())
     expert_axes = w_out_spec[0] or w_in_spec[0]
     inner_axes = _without(w_out_spec[1], token_axes + expert_axes) or _without(w_in_spec[2], token_axes + expert_axes)
+    if all(mesh.shape[axis] == 1 for axis in inner_axes):
+        inner_axes = ()
     if inner_axes and not elementwise:
         raise ValueError(
             f"w_in and w_out shard the experts' inner dimension over {inner_axes}, which needs each device to hold "
@@ -89,7 +91,7 @@ def run_sharded(
         bias_out=spec(experts.bias_out, ()),
     )
     y = _on_token_shards(local, tokens, experts, expert_specs)
-    return reshard(y, mesh_of(jax.typeof(tokens.x)), partition_spec(*x_spec)) if x_spec[-1] else y
+    return reshard(y, mesh, partition_spec(*x_spec)) if x_spec[-1] else y
 
 
 def _on_token_shards(local: Layer, tokens: Tokens, experts: Experts, expert_specs: Experts) -> Array:
