@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,8 +16,8 @@ from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
-from jax_cutlass._formats import FLOAT, PLAIN_FP8, Fp8Array, Quantized, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, as_matrix, quantize_blocks
+from jax_cutlass._formats import FLOAT, PLAIN_FP8, Quantized, format_of, halves, is_float, needs_float_copy
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
 from jax_cutlass._rules.dot import DENSE, DotKernel
@@ -84,11 +83,11 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         return _cuda.multiply(self, operands)
 
     def portable(self, operands: ProductOperands) -> Array:
-        x, w, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = self._joined(
-            self._as_floats(operands)
-        )
-        shape = self.results(operands).shape
-        if group_sizes is None:
+        _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
+        shape, (x, w) = self.results(operands).shape, self._portable_factors(operands)
+        as_float = functools.partial(self._as_float, dtype=x.dtype)
+        if group_sizes is None and (operands.num_groups == 1 or not isinstance(halves(w)[0], Quantized)):
+            w = as_float(w)
             subscripts = "gmk,gnk->gmn" if self.transpose_w else "gmk,gkn->gmn"
             final = bias is None and alpha is None and c is None
             if len(w) == 1:  # The very dot that jnp.dot emits, so that XLA tunes it alike.
@@ -98,7 +97,11 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
             out = _scaled(out if bias is None else out + bias[:, None].astype(out.dtype), alpha).reshape(shape)
         else:
             edges, rows = self._edges(operands), take_rows(x, gather)
-            out = portable.multiply_rows(rows, w, bias, edges, transpose_w=self.transpose_w, dot=self._dot)
+
+            def multiply(rows: Array, weight: Any) -> Array:
+                return self._dot("mk,nk->mn" if self.transpose_w else "mk,kn->mn", rows, as_float(weight)[0])
+
+            out = portable.multiply_rows(rows, w, bias, edges, n=shape[1], multiply=multiply)
             out = _scaled(out if row_scale is None else out * row_scale[:, None], alpha)
             out = jnp.where(self._live(operands)[:, None], out, 0)
         if scatter is not None:
@@ -217,21 +220,22 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         """That in which cotangents are multiplied."""
         return x.dtype if is_float(x) else jnp.dtype(jnp.float16 if self.out_dtype == jnp.float16 else jnp.bfloat16)
 
-    def _as_floats(self, operands: ProductOperands) -> ProductOperands:
-        """The numbers that the kernels multiply, for the portable path."""
+    def _portable_factors(self, operands: ProductOperands) -> tuple[Array, Any]:
+        """The numbers that the kernels multiply: `x` as floats, and `w` still quantized, for `_as_float`."""
         if is_float(operands.w) and not self.quantize:
-            return operands
+            return operands.x, operands.w
         x, parts = operands.x, halves(operands.w)
         if self._is_fp8(operands) and is_float(x):
             x = quantize_blocks(_cuda.pad_halves(x, BLOCK) if len(parts) == 2 else x, ACTIVATION_BLOCK, -1)
         if is_float(parts[0]):
             parts = tuple(quantize_blocks(part, WEIGHT_BLOCK, -1) for part in parts)
         # Bfloat16 holds plain FP8 exactly, and has the faster dot.
-        dtype = jnp.bfloat16 if format_of(x) == PLAIN_FP8 else accumulator(self._dtype(operands.x))
-        x, w = _widened(x, dtype), tuple(_widened(part, dtype) for part in parts)
-        if len(w) == 1:
-            return operands._replace(x=x, w=w[0])
-        return operands._replace(x=_cuda.unpad_halves(x, w[0].shape[2 if self.transpose_w else 1]), w=w)
+        x = _in_dtype(x, jnp.bfloat16 if format_of(x) == PLAIN_FP8 else accumulator(self._dtype(operands.x)))
+        return _cuda.unpad_halves(x, parts[0].shape[2 if self.transpose_w else 1]) if len(parts) == 2 else x, parts
+
+    def _as_float(self, w: Any, dtype: DTypeLike) -> Array:
+        """Some groups' weights as one float array."""
+        return jnp.concatenate([_in_dtype(part, dtype) for part in halves(w)], axis=2 if self.transpose_w else 1)
 
     def _joined(self, operands: ProductOperands) -> ProductOperands:
         if isinstance(operands.w, tuple):
@@ -268,19 +272,15 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         sizes = _cuda.Sizes(operands.m, k, n, groups, role="weight gradient")
         return DENSE if self.is_dense(operands) and not _cuda.beats_xla(sizes, _cuda.this_gpu()) else None
 
+    def is_dense(self, operands: WeightGradientOperands) -> bool:
+        return operands.group_sizes is None and not (self.quantize and operands.a.dtype.itemsize > 2)
+
     def _is_fp8(self, operands: WeightGradientOperands) -> bool:
-        """Ragged groups stay in 16 bits: their blocks along the rows would need each group padded."""
-        return self.quantize and operands.group_sizes is None and operands.m > 0
+        """The FP8 kernels give one factor a scale for 128 channels, under which a small channel would become 0."""
+        return False
 
     def cuda(self, operands: WeightGradientOperands) -> Array:
         operands = jax.tree.map(_at_most_32_bits, operands)
-        if self._is_fp8(operands):
-            a, b = self._in_fp8(operands, lambda rows, block: _cuda.quantize(rows, block, (-2,))[0])
-            note("both factors quantized first")
-            out = _cuda.multiply(
-                Product(out_dtype=self.out_dtype), ProductOperands(as_matrix(a.mT), b, None, alpha=operands.alpha)
-            )
-            return out.reshape(self.results(operands).shape)
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
         return self._in_16_bits(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
@@ -294,11 +294,6 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
             out_dtype=self.out_dtype,
         )
 
-    def _in_fp8(self, operands: WeightGradientOperands, quantize: Callable[..., Fp8Array]) -> tuple[Fp8Array, Fp8Array]:
-        """Each equal group's factors, quantized along their rows."""
-        a, b = (_split(rows, self.num_groups) for rows in (operands.a, self._columns(operands.b)))
-        return quantize(a, ACTIVATION_BLOCK), quantize(b, WEIGHT_BLOCK)
-
     def portable(self, operands: WeightGradientOperands) -> Array:
         if self.transposed:
             return dataclasses.replace(self, transposed=False).portable(operands).mT
@@ -306,9 +301,6 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         b = self._columns(b)
         if group_sizes is None:
             a, b = _split(a, self.num_groups), _split(b, self.num_groups)
-            if self._is_fp8(operands):
-                rounded = self._in_fp8(operands, functools.partial(quantize_blocks, contract_axis=-2))
-                a, b = (factor.dequantize(accumulator(operands.a.dtype)) for factor in rounded)
             out = self._dot("gmk,gmn->gkn", a, b, final=alpha is None)
             return (_scaled(out, alpha) if operands.m else out).astype(self.out_dtype)
         edges = group_edges(group_sizes, group_offset, self.num_groups, operands.m)
@@ -367,7 +359,7 @@ class BiasGradient(WeightGradient):
         return _cuda.column_sums(operands, num_groups=self.num_groups, weighted=self.weighted, out_dtype=self.out_dtype)
 
 
-def _widened(factor: Any, dtype: DTypeLike) -> Array:
+def _in_dtype(factor: Any, dtype: DTypeLike) -> Array:
     return factor.dequantize(dtype) if isinstance(factor, Quantized) else factor.astype(dtype)
 
 

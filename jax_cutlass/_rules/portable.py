@@ -6,6 +6,7 @@ costs `m * g` on CPU and GPU, and it never mixes one group's values with another
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,27 +48,36 @@ def _fold_tiles(edges: Array, m: int, step: Callable[[Array, Array, Array, Array
     return lax.fori_loop(jnp.int32(0), tiles_per_group.sum(dtype=jnp.int32), body, initial)
 
 
-def _slicer(array: Array) -> Callable[[Array, int], Array]:
-    """`(first, count) -> array[first : first + count]`, for use in a loop.
+def _slice(array: Array, first: Array, count: int) -> Array:
+    """`array[first : first + count]`, in a loop."""
+    plain = functools.partial(lax.dynamic_slice_in_dim, slice_size=count)
+    if accumulator(array.dtype) == array.dtype:
+        return plain(array, first)
 
-    XLA's CPU compiler slices bfloat16 by first widening the whole array, so this slices its bits instead.
+    def on_cpu(array: Array, first: Array) -> Array:
+        # XLA's CPU compiler slices a narrow float by widening the whole array, so this slices its bits. The first
+        # barrier keeps a copy of all the bits from being hoisted out of the loop. The second keeps a transpose from
+        # being folded into a bfloat16 dot, which then cannot run.
+        array, first = lax.optimization_barrier((array, first))
+        return lax.optimization_barrier(plain(array.view(f"uint{8 * array.itemsize}"), first).view(array.dtype))
+
+    return lax.platform_dependent(array, first, cpu=on_cpu, default=plain)
+
+
+def multiply_rows(
+    x: Array, w: Any, bias: Array | None, edges: Array, *, n: int, multiply: Callable[[Array, Any], Array]
+) -> Array:
+    """`x[i] @ w[group(i)] + bias[group(i)]` in the accumulator's dtype, and 0 for a row in no group.
+
+    `multiply` takes a tile and its group's slice of each leaf of `w`, so only one weight at a time is dequantized.
     """
-    if array.dtype != jnp.bfloat16:
-        return functools.partial(lax.dynamic_slice_in_dim, array)
-    bits = array.view(jnp.uint16)
-    return lambda first, count: lax.dynamic_slice_in_dim(bits, first, count).view(array.dtype)
-
-
-def multiply_rows(x: Array, w: Array, bias: Array | None, edges: Array, *, transpose_w: bool, dot: Dot) -> Array:
-    """`x[i] @ w[group(i)] + bias[group(i)]` in the accumulator's dtype, and 0 for a row in no group."""
-    out = jnp.zeros((x.shape[0], w.shape[1 if transpose_w else 2]), accumulator(x.dtype))
-    if out.size == 0 or len(w) == 0:
+    out = jnp.zeros((x.shape[0], n), accumulator(x.dtype))
+    if out.size == 0 or len(edges) == 1:
         return out
-    x_rows, w_groups = _slicer(x), _slicer(w)
 
     def step(out: Array, group: Array, first: Array, in_group: Array) -> Array:
-        rows, before = x_rows(first, in_group.shape[0]), _slicer(out)(first, in_group.shape[0])
-        product = dot("mk,nk->mn" if transpose_w else "mk,kn->mn", rows, w_groups(group, 1)[0])
+        rows, before = (_slice(array, first, in_group.shape[0]) for array in (x, out))
+        product = multiply(rows, jax.tree.map(lambda leaf: _slice(leaf, group, 1), w))
         if bias is not None:
             product += bias[group][None].astype(out.dtype)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(in_group, product, before), first, 0)
@@ -80,10 +90,9 @@ def sum_outer_products(a: Array, b: Array, edges: Array, *, dot: Dot) -> Array:
     out = jnp.zeros((len(edges) - 1, a.shape[1], b.shape[1]), accumulator(a.dtype))
     if out.size == 0 or a.shape[0] == 0:
         return out
-    slicers = _slicer(a), _slicer(b)
 
     def step(out: Array, group: Array, first: Array, in_group: Array) -> Array:
-        tiles = (jnp.where(in_group, rows(first, in_group.shape[0]), 0) for rows in slicers)
+        tiles = (jnp.where(in_group, _slice(rows, first, in_group.shape[0]), 0) for rows in (a, b))
         return lax.dynamic_update_index_in_dim(out, out[group] + dot("mk,mn->kn", *tiles), group, 0)
 
     return _fold_tiles(edges, a.shape[0], step, out)

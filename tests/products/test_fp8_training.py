@@ -92,3 +92,14 @@ def test_a_sampler_rounds_both_products_rows(activation):
     calls = custom_calls(layer, bf16(1, 256), w_in, w_out, int32(1, 2), bf16(1, 2))
     products = sum(operations_of(call).count("streamed_product") for call in calls)
     assert products == 2 == sum(call.count('x_format = "fp8"') for call in calls)
+
+
+@pytest.mark.parametrize("transpose_w", [False, True])
+def test_no_channel_vanishes_from_a_weight_s_gradient(implementation, transpose_w):
+    rng = np.random.default_rng(0)
+    scales = np.exp(-14 * (np.arange(128) % 2))
+    x, dy = ((rng.standard_normal((256, 128)) * scales[None]).astype(jnp.bfloat16) for _ in range(2))
+    product = functools.partial(jc.matmul, x, transpose_w=transpose_w, quantize="fp8", implementation=implementation)
+    (dw,) = jax.jit(lambda w: jax.vjp(product, w)[1](dy))(np.ones((128, 128), np.float32))
+    want, units = np.float64(x).T @ np.float64(dy), np.outer(scales, scales)
+    assert row_errors(np.float64(dw.T if transpose_w else dw) / units, want / units).max() < 1e-3

@@ -127,7 +127,7 @@ def test_long_fp8_sums_with_no_scale_along_k_stay_accurate(implementation):
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])
-def test_dense_training_is_fp8_throughout(implementation, transpose_w):
+def test_dense_training_is_fp8_but_for_the_weight_s_gradient(implementation, transpose_w):
     rng = np.random.default_rng(0)
     x, w, dy = (exact_in_fp8(rng, np.ones(shape, jnp.bfloat16)) for shape in [(200, 272), (272, 136), (200, 136)])
 
@@ -142,7 +142,7 @@ def test_dense_training_is_fp8_throughout(implementation, transpose_w):
     products = [
         call for call in custom_calls(lambda x, w: step(x, w, "cutlass"), x, w) if "quantize" not in operations_of(call)
     ]
-    assert len(products) == 3 and all("f8E4M3FN" in call for call in products)
+    assert sorted("f8E4M3FN" in call for call in products) == [False, True, True]
 
 
 @pytest.mark.parametrize("features", ["fp8", "int4 g32 zeros"])
