@@ -1,5 +1,6 @@
 """`moe` and `route`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +19,11 @@ from jax_cutlass._core.arguments import count, flag, float_array, index_array, w
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import Halves, Quantized, halves
 from jax_cutlass._rules.exchange import Exchange, ExchangeName
+from jax_cutlass._rules.float16 import needs_widening, widened
 from jax_cutlass._rules.layer import run_experts
 from jax_cutlass._rules.layer_forward import Experts, Options, Tokens
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes, run_sharded
+from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.route import Route, RouteOperands
 
 
@@ -111,7 +114,11 @@ def moe(
 
 
 def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: Tokens, experts: Experts) -> Array:
-    function = options.activation
+    function, dtype = options.activation, tokens.x.dtype
+    tokens = tokens._replace(gates=tokens.gates.astype(accumulator(dtype)))
+    if needs_widening(tokens.x, tokens, experts) or (manual_axes and dtype == jnp.float16):
+        options, (tokens, experts) = options._replace(widened=True), widened((tokens, experts))
+        exchange = dataclasses.replace(exchange, widened=not options.quantize)
     return run_sharded(
         functools.partial(run_experts, options),
         tokens,
@@ -120,7 +127,7 @@ def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: To
         manual_axes=manual_axes,
         elementwise=isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple)),
         is_transposed=options.is_transposed,
-    )
+    ).astype(dtype)
 
 
 _cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2), inline=True)

@@ -13,6 +13,7 @@ from jax_cutlass._api.dense import matmul
 from jax_cutlass._core import Implementation, launch, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import Quantized
+from jax_cutlass._rules.float16 import needs_widening
 from jax_cutlass._rules.multi import MultiOperands, MultiProduct
 
 # Past either of these, a launch costs little beside the product, and a kernel that is chosen for its sizes is faster.
@@ -73,6 +74,6 @@ def _check_pair(i: int, x: Array, w: Array) -> None:
 
 def _shares_a_launch(x: Array, w: Array) -> bool:
     sides = math.prod(x.shape[:-1]), *w.shape
-    if any(spec_of(x) + spec_of(w)) or any(map(jax.export.is_symbolic_dim, sides)):
+    if any(spec_of(x) + spec_of(w)) or needs_widening(x, w) or any(map(jax.export.is_symbolic_dim, sides)):
         return False
     return max(sides) <= MAX_SHARED_SIDE and math.prod(max(side, 64) for side in sides) <= MAX_SHARED_WORK

@@ -60,12 +60,30 @@ def _split(values: Arrays, body: Any) -> tuple[Any, list[Any], list[Any]]:
 def _run(*values: Array, body: Any, num_passed: int) -> list[Array]:
     count, totals, operands = _split(values, body)
 
-    def add_round(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        i, totals = state
-        return i + 1, list(map(lax.add, totals, jaxpr_as_fun(body)(i, *operands)))
+    def add_round(i: Array, sums: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
+        return [_add(*so_far, term) for so_far, term in zip(sums, jaxpr_as_fun(body)(i, *operands), strict=True)]
 
-    _, totals = lax.while_loop(lambda state: state[0] < count, add_round, (jnp.int32(0), totals))
+    def add_rounds(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        sums = [(each, jnp.zeros_like(each, jnp.int8) if each.dtype == jnp.bfloat16 else None) for each in state[1]]
+        return jnp.zeros_like(count), [total for total, _ in lax.fori_loop(jnp.int32(0), count, add_round, sums)]
+
+    # This loop runs once or never. Unlike a `cond` it copies no total, and the remainders are cleared only if it runs.
+    _, totals = lax.while_loop(lambda state: state[0] > 0, add_rounds, (count, totals))
     return [*totals, *operands[:num_passed]]
+
+
+def _add(total: Array, remainder: Array | None, term: Array) -> tuple[Array, Array | None]:
+    """Adds a term. A bfloat16 total has an int8 `remainder` with its next 8 bits, so that its error does not build up.
+
+    A float32 total would take four times as much extra memory, and these totals are the weights' gradients.
+    """
+    if remainder is None:
+        return total + term, None
+    bits = total.astype(jnp.float32).view(jnp.int32) + (remainder.astype(jnp.int32) << 8)
+    exact = bits.view(jnp.float32) + term.astype(jnp.float32)
+    nearest = lax.reduce_precision(exact, 8, 7)  # XLA may skip a pair of casts.
+    left = jnp.clip((exact.view(jnp.int32) - nearest.view(jnp.int32) + 128) >> 8, -128, 127)
+    return nearest.astype(total.dtype), jnp.where(jnp.isfinite(nearest), left, 0).astype(jnp.int8)
 
 
 def _abstract_eval(*avals: Any, body: Any, num_passed: int) -> Any:

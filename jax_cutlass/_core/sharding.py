@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -130,13 +131,18 @@ def sum_unreduced(terms: jax.Array) -> jax.Array:
 def _gathered_inside(array: jax.Array, wanted: PartitionSpec, splitting: set[str]) -> list[MeshAxes]:
     """For each dimension, the axes to gather inside the map, as they split the other operands (FSDP).
 
-    The gradient is then one reduce-scatter. Gathering by `reshard` would make it an all-reduce and a slice.
+    The gradient is then one reduce-scatter. Gathering by `reshard` makes it one all-reduce and a slice, which is better
+    if it is summed over other axes too: two collectives in turn would move more, and round the sum twice.
     """
     free = splitting - set(_axes_in(wanted))
-    return [
+    gathered = [
         has[len(wants) :] if has[: len(wants)] == wants and free.issuperset(has[len(wants) :]) else ()
         for has, wants in zip(spec_of(array), _padded(wanted, array.ndim), strict=True)
     ]
+    aval = jax.typeof(array)
+    others = free - set(sum(gathered, ())) - aval.sharding.spec.reduced
+    sums_twice = array.dtype == jnp.bfloat16 and any(mesh_of(aval).shape[axis] > 1 for axis in others)
+    return [()] * array.ndim if sums_twice else gathered
 
 
 def _gather_share(share: jax.Array, axes_by_dimension: list[MeshAxes]) -> jax.Array:

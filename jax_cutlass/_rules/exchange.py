@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
@@ -17,8 +18,10 @@ from jax_cutlass._core.remark import Remark, RemarkOperands
 from jax_cutlass._core.rounds import sum_over_rounds
 from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._rules.float16 import read_from, unwidened
 from jax_cutlass._rules.layer_forward import Experts, Tokens
 from jax_cutlass._rules.move_rows import MoveOperands, MoveRows
+from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.route import Route, RouteOperands, Routes
 
 Layer = Callable[[Tokens, Experts], Array]
@@ -32,6 +35,8 @@ class Exchange:
     name: ExchangeName
     capacity_factor: float
     implementation: Implementation
+    widened: bool = False
+    """Whether the float32 weights are copies of float16 ones."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None) or self.name not in ("all_gather", "all_to_all", None):
@@ -54,7 +59,7 @@ class Exchange:
         tokens = tokens._replace(expert_ids=launch(plan, RemarkOperands(tokens.expert_ids)))
         if plan.capacity is None:
             return _by_all_gather(layer, tokens, experts, token_axes, expert_axes).reshape(shape)
-        exchange = _AllToAll(layer, token_axes, expert_axes, plan.capacity, self.implementation)
+        exchange = _AllToAll(layer, token_axes, expert_axes, plan.capacity, self.implementation, self.widened)
         return exchange.run(tokens, experts).reshape(shape)
 
     def _plan(self, tokens: Tokens, peers: int, expert_shards: int) -> "_Plan":
@@ -123,6 +128,7 @@ class _AllToAll:
     expert_axes: MeshAxes
     capacity: int
     implementation: Implementation
+    widened: bool
 
     def run(self, tokens: Tokens, experts: Experts) -> Array:
         held = experts.w_out.shape[0]
@@ -130,6 +136,9 @@ class _AllToAll:
         route = Route(implementation=self.implementation, num_experts=lax.axis_size(self.token_axes))
         routes = Routes._make(checkpoint_name(array, "moe_routing") for array in launch(route, RouteOperands(peer)))
         tokens = tokens._replace(expert_ids=tokens.expert_ids % max(held, 1))
+        # The biases are small, so their gradients can afford float32 through the rounds and between devices.
+        biases = {"bias_in": experts.bias_in, "bias_out": experts.bias_out}
+        experts = experts._replace(**jax.tree.map(lambda bias: bias.astype(accumulator(bias.dtype)), biases))
         # Cast here, a replicated weight's gradient is summed once and not in each round.
         operands = vary_together((tokens, experts, peer, routes))
         if self.capacity == peer.size:
@@ -137,7 +146,17 @@ class _AllToAll:
 
         fullest = lax.pmax(routes.group_sizes.max(), self.token_axes)
         further = checkpoint_name((fullest - 1) // self.capacity, "moe_routing")
-        rest, operands = sum_over_rounds(lambda i, operands: self._round(i + 1, *operands), further, operands)
+        weights = operands[1].w_in, operands[1].w_out
+        narrow = lax.stop_gradient(unwidened(weights)) if self.widened else None
+
+        def further_round(i: Array, operands: Any) -> Array:
+            (tokens, experts, *routing), narrow = operands
+            if narrow is not None:  # If the loop read the float32 copies, XLA would make them though no round runs.
+                w_in, w_out = read_from(narrow, (experts.w_in, experts.w_out))
+                experts = experts._replace(w_in=w_in, w_out=w_out)
+            return self._round(i + 1, tokens, experts, *routing)
+
+        rest, (operands, _) = sum_over_rounds(further_round, further, (operands, narrow))
         return self._round(0, *operands) + rest
 
     def _peer_of(self, expert_ids: Array, held: int) -> Array:

@@ -9,9 +9,53 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass._core import Composite, launch
+from jax_cutlass._core.sharding import mesh_of
+from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.derivative import value_and_jvp
 
 _LARGEST_EXPONENT = 15
+
+
+def needs_widening(x: Any, *others: Any) -> bool:
+    """Whether `x` is float16 in a program for several devices, where one's part of a sum may not fit that dtype.
+
+    Such a call takes `widened` operands, so that JAX sums their gradients between devices in float32. The kernel casts
+    them back before it multiplies, and XLA drops the pair of casts.
+    """
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, others))))
+    return not isinstance(x, Quantized) and x.dtype == jnp.float16 and mesh.size > 1
+
+
+def widened(tree: Any) -> Any:
+    """`tree` with its float16 arrays in float32."""
+    return _cast(tree, jnp.float16, jnp.float32)
+
+
+def unwidened(tree: Any) -> Any:
+    """`tree` with its float32 arrays in float16, which they must hold exactly."""
+    return _cast(tree, jnp.float32, jnp.float16)
+
+
+def read_from(narrow: Any, wide: Any) -> Any:
+    """`wide`, with its values read from its `unwidened` copy. Only derivatives use `wide` itself."""
+    return jax.tree.map(lambda a, b: b if a.dtype == b.dtype else _read_from(a, b), narrow, wide)
+
+
+@jax.custom_jvp
+def _read_from(narrow: Array, wide: Array) -> Array:
+    return narrow.astype(wide.dtype)
+
+
+_read_from.defjvp(lambda primals, tangents: (_read_from(*primals), tangents[1]))
+
+
+def _cast(tree: Any, source: DTypeLike, target: DTypeLike) -> Any:
+    def cast(leaf: Any) -> Any:
+        if isinstance(leaf, Quantized) or leaf.dtype != source:
+            return leaf
+        return ShapeDtypeStruct(leaf.shape, target) if isinstance(leaf, ShapeDtypeStruct) else leaf.astype(target)
+
+    return jax.tree.map(cast, tree, is_leaf=lambda leaf: isinstance(leaf, Quantized))
 
 
 def is_rescaled(source: DTypeLike, dtype: DTypeLike) -> bool:

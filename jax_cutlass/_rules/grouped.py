@@ -21,7 +21,7 @@ from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, quan
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
 from jax_cutlass._rules.dot import DENSE, DotKernel
-from jax_cutlass._rules.float16 import is_rescaled, linear_pullback, narrowed
+from jax_cutlass._rules.float16 import is_rescaled, linear_pullback, narrowed, unwidened
 from jax_cutlass._rules.portable import accumulator, addend
 
 
@@ -31,15 +31,30 @@ class _GroupedKernel(DotKernel[Operands]):
 
     beside_fp8: bool = False
     """Whether this is a term of an FP8 product's derivative that has no FP8 factors itself."""
+    widened: bool = False
+    """Whether float32 factors are copies of float16 ones, made so that their gradients are float32."""
 
     def unsupported(self, operands: Any) -> str | None:
         return None if self._is_fp8(operands) else self._unless_multiplied(operands[0].dtype)
 
     def _element(self, dtype: DTypeLike) -> jnp.dtype:
+        if self.widened:
+            return jnp.dtype(jnp.float16)
         # The FP8 kernels take wide floats, so the rest of their derivatives must too.
         if (self.quantize or self.beside_fp8) and jnp.dtype(dtype).itemsize > 2:
             return jnp.dtype(jnp.bfloat16)
         return super()._element(dtype)
+
+    def _narrow(self, operands: Any) -> Any:
+        """`operands` with `widened` factors in float16 again. A weight that is to be quantized may be truly float32."""
+        if not self.widened:
+            return operands
+        names = [name for name in operands._fields[:2] if not (name == "w" and self.quantize)]
+        return operands._replace(**{name: unwidened(getattr(operands, name)) for name in names})
+
+    def _dot(self, subscripts: str, a: Array, b: Array, *, final: bool = False) -> Array:
+        # On Auto axes XLA sums a dot between devices in the dtype of its result.
+        return super()._dot(subscripts, a, b, final=final and not self.widened)
 
     def is_dense(self, operands: Any) -> bool:
         return operands.group_sizes is None and not self.quantize and format_of(operands[1]) in (FLOAT, PLAIN_FP8)
@@ -66,6 +81,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
     def prefers_xla(self, operands: ProductOperands) -> str | None:
         if operands.group_sizes is not None or self.quantize or isinstance(halves(operands.w)[0], Quantized):
             return None
+        operands = self._narrow(operands)
         needs_copies = operands.num_groups == 1 and operands.x.dtype.itemsize > 2
         return DENSE if needs_copies or not _cuda.beats_xla(_cuda.sizes_of(self, operands), _cuda.this_gpu()) else None
 
@@ -75,7 +91,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         return self.quantize if is_float(operands.w) else format_of(operands.w).is_fp8
 
     def cuda(self, operands: ProductOperands) -> Array:
-        operands = jax.tree.map(_at_most_32_bits, operands)
+        operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         if not self._is_fp8(operands) and (element := self._element(operands.x.dtype)) != operands.x.dtype:
             note(f"on copies rounded to {element}")
             w = operands.w.astype(element) if is_float(operands.w) else operands.w
@@ -84,7 +100,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def portable(self, operands: ProductOperands) -> Array:
         _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
-        shape, (x, w) = self.results(operands).shape, self._portable_factors(operands)
+        shape, (x, w) = self.results(operands).shape, self._portable_factors(self._narrow(operands))
         as_float = functools.partial(self._as_float, dtype=x.dtype)
         if group_sizes is None and (operands.num_groups == 1 or not isinstance(halves(w)[0], Quantized)):
             w = as_float(w)
@@ -119,6 +135,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def jvp(self, operands: ProductOperands, tangents: ProductOperands) -> Array:
         """One term for each perturbed operand, so that each transposed term is one gradient."""
+        operands = self._narrow(operands)
         tangents = ProductOperands._make(tangent if jax.tree.leaves(tangent) else None for tangent in tangents)
         if isinstance(operands.w, tuple):
             if tangents.w is not None:
@@ -161,18 +178,19 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def pull_back(self, operands: ProductOperands, cotangents: Array) -> ProductOperands:
         x, w, bias, row_scale = operands.x, operands.w, operands.bias, operands.row_scale
+        operands = self._narrow(operands)
         (dy, unit), none = narrowed(cotangents, self._dtype(x)), ProductOperands(None, None, None)
         operands = operands._replace(alpha=_times(operands.alpha, unit))
         # A cotangent has no scale that would fit it to FP8, so it meets a plain FP8 factor in 16 bits.
         if isinstance(x, ShapeDtypeStruct):
-            kernel, swapped = self._reversed(operands._replace(w=w if is_float(x) else w.astype(dy.dtype)), dy)
+            kernel, swapped = self._reversed(operands if is_float(x) else operands._replace(w=w.astype(dy.dtype)), dy)
             return none._replace(x=launch(dataclasses.replace(kernel, out_dtype=x.dtype), swapped))
         if isinstance(w, ShapeDtypeStruct):
             factors = self._gradient_factors(operands._replace(x=x.astype(dy.dtype)), dy, transposed=self.transpose_w)
             gradient = self._derive(WeightGradient, num_groups=operands.num_groups, out_dtype=w.dtype)
             return none._replace(w=launch(gradient, factors))
         if isinstance(bias, ShapeDtypeStruct):  # A bias is the weight of an input that is always 1.
-            ones = operands._replace(x=jnp.ones_like(x, shape=(x.shape[0], 1)))
+            ones = operands._replace(x=jnp.ones_like(operands.x, shape=(x.shape[0], 1)))
             options = {"num_groups": operands.num_groups, "out_dtype": bias.dtype, "weighted": row_scale is not None}
             gradient = self._derive(BiasGradient, **options)
             return none._replace(bias=launch(gradient, self._gradient_factors(ones, dy, transposed=False))[:, 0])
@@ -218,7 +236,9 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def _dtype(self, x: Any) -> jnp.dtype:
         """That in which cotangents are multiplied."""
-        return x.dtype if is_float(x) else jnp.dtype(jnp.float16 if self.out_dtype == jnp.float16 else jnp.bfloat16)
+        if is_float(x) and not self.widened:
+            return x.dtype
+        return jnp.dtype(jnp.float16 if self.widened or self.out_dtype == jnp.float16 else jnp.bfloat16)
 
     def _portable_factors(self, operands: ProductOperands) -> tuple[Array, Any]:
         """The numbers that the kernels multiply: `x` as floats, and `w` still quantized, for `_as_float`."""
@@ -280,7 +300,7 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return False
 
     def cuda(self, operands: WeightGradientOperands) -> Array:
-        operands = jax.tree.map(_at_most_32_bits, operands)
+        operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
         return self._in_16_bits(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
@@ -297,7 +317,7 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
     def portable(self, operands: WeightGradientOperands) -> Array:
         if self.transposed:
             return dataclasses.replace(self, transposed=False).portable(operands).mT
-        a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
+        a, b, group_sizes, a_index, b_index, alpha, group_offset = self._narrow(operands)
         b = self._columns(b)
         if group_sizes is None:
             a, b = _split(a, self.num_groups), _split(b, self.num_groups)
@@ -313,7 +333,8 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return merging.weight_gradient(self, operands, mapped, size)
 
     def jvp(self, operands: WeightGradientOperands, tangents: WeightGradientOperands) -> Array:
-        kernel, operands = dataclasses.replace(self, b_columns=None), operands._replace(b=self._columns(operands.b))
+        kernel = dataclasses.replace(self, b_columns=None)
+        operands = self._narrow(operands._replace(b=self._columns(operands.b)))
         terms = []
         if tangents.a is not None:
             terms.append(launch(kernel, operands._replace(a=tangents.a)))
@@ -327,15 +348,16 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return _sum(terms)
 
     def transpose(self, operands: WeightGradientOperands, cotangents: Array) -> WeightGradientOperands:
-        rescaled = is_rescaled(cotangents.dtype, operands.a.dtype)
+        rescaled = is_rescaled(cotangents.dtype, self._narrow(operands).a.dtype)
         return linear_pullback(self, operands, cotangents) if rescaled else self.pull_back(operands, cotangents)
 
     def pull_back(self, operands: WeightGradientOperands, cotangents: Array) -> WeightGradientOperands:
         a, b, group_sizes, a_index, b_index, alpha, offset = operands
         for_a = isinstance(a, ShapeDtypeStruct)
         (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))
+        x = unwidened(x) if self.widened else x
         kernel = self._derive(
-            GroupedProduct, out_dtype=x.dtype, num_rows=target.shape[0], transpose_w=for_a != self.transposed
+            GroupedProduct, out_dtype=target.dtype, num_rows=target.shape[0], transpose_w=for_a != self.transposed
         )
         w, unit = narrowed(cotangents, x.dtype)
         alpha = _times(alpha, unit)

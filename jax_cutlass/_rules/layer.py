@@ -15,14 +15,12 @@ from jax_cutlass._core.rows import in_range, iota
 from jax_cutlass._rules.layer_forward import Experts, Options, Tokens, fused, unfused
 from jax_cutlass._rules.layer_tangent import LayerTangent, TangentOperands
 from jax_cutlass._rules.merging import stacked
-from jax_cutlass._rules.portable import accumulator
 
 
 def run_experts(options: Options, tokens: Tokens, experts: Experts) -> Array:
-    """`moe` on validated, unsharded arrays."""
+    """`moe` on validated, unsharded arrays, with `gates` in the accumulator's dtype."""
     shape = tokens.x.shape
     tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
-    tokens = tokens._replace(gates=tokens.gates.astype(accumulator(tokens.x.dtype)))
     tokens, experts = vary_together((tokens, experts))
     if callable(options.activation):
         return unfused(options, tokens, experts).reshape(shape)
@@ -47,13 +45,13 @@ class Layer(Composite[LayerOperands]):
         return operands.tokens.x
 
     def unsupported(self, operands: LayerOperands) -> str | None:
-        return unless_16_bit(operands.tokens.x.dtype)
+        return unless_16_bit(self.options.element(operands.tokens.x))
 
     def steps(self, operands: LayerOperands) -> Array:
         return fused(self.options, *operands, keep=False)[0]
 
     def cuda(self, operands: LayerOperands) -> Array:
-        return _cuda.in_one_call(self.steps, operands)
+        return _cuda.in_one_call(self.steps, LayerOperands(*self.options.narrow(*operands)))
 
     def value_and_jvp(self, operands: LayerOperands, tangents: LayerOperands) -> tuple[Array, Array]:
         y, residuals = fused(self.options, *operands, keep=True)

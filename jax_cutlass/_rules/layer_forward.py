@@ -15,7 +15,9 @@ from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.activated import ActivatedProduct, preactivation
 from jax_cutlass._rules.beside import ProductBesideQuantize
+from jax_cutlass._rules.float16 import unwidened
 from jax_cutlass._rules.grouped import GroupedProduct
+from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
 from jax_cutlass._rules.rounded import multiply_rounded
 from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
@@ -48,6 +50,22 @@ class Options(NamedTuple):
     implementation: Implementation
     precision: Any
     """JAX's default when the layer was called: a `jax.default_matmul_precision` block ends before lowering."""
+    widened: bool = False
+    """Whether `x` and the weights are float32 copies of float16 ones. The result and the gradients are then float32."""
+
+    def element(self, x: Any) -> jnp.dtype:
+        """The dtype in which the layer multiplies."""
+        return jnp.dtype(jnp.float16 if self.widened else x.dtype)
+
+    def summand(self, array: Any) -> jnp.dtype:
+        """The dtype of this device's part of `array`'s gradient or, for `x`, of the result too."""
+        return accumulator(array.dtype) if self.widened else array.dtype
+
+    def narrow(self, tokens: Tokens, experts: Experts) -> tuple[Tokens, Experts]:
+        """`widened` operands in float16 again. Weights that are to be quantized may be truly float32, and stay so."""
+        if self.widened and not self.quantize:
+            experts = experts._replace(w_in=unwidened(experts.w_in), w_out=unwidened(experts.w_out))
+        return tokens._replace(x=tokens.x.astype(self.element(tokens.x))), experts
 
     def is_transposed(self, w: Any) -> bool:
         return self.transpose_w and is_float(w)
@@ -83,14 +101,15 @@ def takes_rounded_rows(options: Options, tokens: Tokens, w: Any) -> bool:
 
 
 def product_with(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
-    quantize, transpose_w = options.rounds_for(w), options.is_transposed(w)
-    return GroupedProduct(**options.of_product(), out_dtype=dtype, quantize=quantize, transpose_w=transpose_w, **more)
+    more |= {"quantize": options.rounds_for(w), "transpose_w": options.is_transposed(w), "widened": options.widened}
+    return GroupedProduct(**options.of_product(), out_dtype=dtype, **more)
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
     """The layer, for an activation that is a function."""
     routes = route(options, tokens, experts)
-    pre = preactivation(product_with(options, experts.w_in, tokens.x.dtype), up_operands(tokens, experts, routes))
+    product = product_with(options, experts.w_in, options.element(tokens.x))
+    pre = preactivation(product, up_operands(tokens, experts, routes))
     act = options.activation(_with_stand_ins(checkpoint_name(pre, "moe_preactivation"), routes))
     shape = len(pre), experts.w_out.shape[1 + options.is_transposed(experts.w_out)]
     if getattr(act, "shape", None) != shape:
@@ -119,10 +138,11 @@ def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOper
 def down(
     options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, rounded: Fp8Array | None = None
 ) -> Array:
-    dtype, operands = tokens.x.dtype, ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
+    dtype = options.element(tokens.x)
+    operands = ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
     product = product_with(options, experts.w_out, term_dtype(dtype), skips_tail=skips_tail(dtype))
     rows = multiply_rounded(product, operands, rounded)
-    combine = Combine(implementation=options.implementation, out_dtype=dtype)
+    combine = Combine(implementation=options.implementation, out_dtype=options.summand(tokens.x))
     return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
@@ -159,7 +179,7 @@ def _quantizes_beside(up: ActivatedProduct, operands: ProductOperands, experts: 
 class Residuals(NamedTuple):
     tokens: Tokens
     experts: Experts
-    """As they were given."""
+    """As they were given, but never `widened`."""
     factors: Experts
     """As the backward pass multiplies by them."""
     routes: Routes
@@ -168,6 +188,7 @@ class Residuals(NamedTuple):
 
 def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> tuple[Array, Residuals]:
     """The layer, and, if it is to `keep` them, what its derivatives need."""
+    tokens, experts = options.narrow(tokens, experts)
     routes, w_in = route(options, tokens, experts), _for_each_pass(options, experts.w_in, keep)
     operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
     fuses = fuses_activation(operands.w, options.activation)

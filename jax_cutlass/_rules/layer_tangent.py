@@ -15,7 +15,7 @@ from jax_cutlass._formats.fp8 import BLOCK
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.activated import ActivationGradient, preactivation
 from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
-from jax_cutlass._rules.float16 import narrowed
+from jax_cutlass._rules.float16 import narrowed, widened
 from jax_cutlass._rules.grouped import BiasGradient, GroupedProduct, WeightGradient
 from jax_cutlass._rules.layer_forward import (
     Experts,
@@ -50,17 +50,20 @@ class LayerTangent(Composite[TangentOperands]):
     options: Options
 
     def results(self, operands: TangentOperands) -> ShapeDtypeStruct:
-        return operands.residuals.tokens.x
+        x = operands.residuals.tokens.x
+        return ShapeDtypeStruct(x.shape, self.options.summand(x))
 
     def steps(self, operands: TangentOperands) -> Array:
         (tokens, experts, _, routes, pre), options = operands.residuals, self.options
-        wide = accumulator(tokens.x.dtype)
+        dtype, wide = tokens.x.dtype, accumulator(tokens.x.dtype)
+        if options.widened:  # The tangents are.
+            tokens, experts = widened((tokens, experts))
 
         def first(inputs: tuple[Tokens, Experts]) -> Array:
             return preactivation(product_with(options, experts.w_in, wide), up_operands(*inputs, routes))
 
         def second(inputs: tuple[Array, Tokens, Experts]) -> Array:
-            return down(options, options.activation.apply(inputs[0]).astype(tokens.x.dtype), *inputs[1:], routes)
+            return down(options, options.activation.apply(inputs[0]).astype(dtype), *inputs[1:], routes)
 
         d_pre = jvp_through(first, (tokens, experts), operands.tangents)
         return jvp_through(second, (pre.astype(wide), tokens, experts), (d_pre, *operands.tangents))
@@ -80,7 +83,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     """Each gradient is a launch of its own, so that XLA drops those that nobody asked for."""
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
-    row_gates = take_rows(gates.ravel(), order)
+    dy, row_gates = dy.astype(x.dtype), take_rows(gates.ravel(), order)
     of_rows: dict[str, Any] = shared | {"skips_tail": skips_tail(x.dtype)}
     # The gradient is rounded half by half, so a joined weight's blocks must end where its halves do.
     has_own_blocks = isinstance(w_in, tuple) or not options.activation.gated or pre.shape[1] % (2 * BLOCK) == 0
@@ -105,7 +108,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
             return None
         kernel = WeightGradient(
             **shared,
-            out_dtype=parameter.dtype,
+            out_dtype=options.summand(parameter),
             num_groups=len(parameter),
             b_columns=columns,
             transposed=options.transpose_w,
@@ -153,7 +156,8 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         transpose_w=not options.is_transposed(factors.w_in),
     )
     d_rows = multiply_rounded(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit), rounded)
-    dx = launch(Combine(implementation=options.implementation, out_dtype=x.dtype), CombineOperands(d_rows, position))
+    combine = Combine(implementation=options.implementation, out_dtype=options.summand(x))
+    dx = launch(combine, CombineOperands(d_rows, position))
 
     d_gates = take_rows(d_row_gates, position.ravel()).reshape(gates.shape)
     if bias_out is not None and len(bias_out):

@@ -16,6 +16,7 @@ from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_s
 from jax_cutlass._formats import Quantized, float_dtype, leaf_specs
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.auto_axes import free_auto_axes, marked, missing_rows, padded
+from jax_cutlass._rules.float16 import needs_widening, widened
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.portable import accumulator, addend
 
@@ -90,6 +91,7 @@ class Layout:
 
         `rows` labels a grouped product's work rows, which are split over the mesh's `Auto` axes too.
         """
+        kernel, operands = _with_room_for_sums(kernel, operands)
         missing = None if rows is None else self._split_over_auto_axes(rows, operands, labels)
         if missing is None:
             return self._as_asked(self._run(local, kernel, operands, labels))
@@ -184,6 +186,17 @@ class Layout:
     def _as_asked(self, out: Array) -> Array:
         asked = self._out_sharding
         return out if asked is None else reshard(out, asked.mesh.abstract_mesh, asked.spec)
+
+
+def _with_room_for_sums(kernel: GroupedProduct, operands: ProductOperands) -> tuple[GroupedProduct, ProductOperands]:
+    """The same product, with float16 operands in float32 if their gradients may be summed between devices."""
+    if not needs_widening(operands.x, operands):
+        return kernel, operands
+    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(operands)]
+    # `c` is split like the result, so it can stay as it is, and be updated in place, unless shard_map shares it.
+    shares_c = operands.c is not None and jax.typeof(operands.c).manual_axis_type.varying != set().union(*varying)
+    wide = widened(operands)
+    return dataclasses.replace(kernel, widened=True), wide if shares_c else wide._replace(c=operands.c)
 
 
 def _has(operand: Any, names: Labels | None, label: Hashable) -> bool:

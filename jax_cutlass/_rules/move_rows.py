@@ -35,7 +35,7 @@ class MoveRows(Kernel[MoveOperands]):
         return ShapeDtypeStruct((operands.sources.shape[0], operands.rows.shape[1]), operands.rows.dtype)
 
     def unsupported(self, operands: MoveOperands) -> str | None:
-        return unless_16_bit(operands.rows.dtype)
+        return None if operands.rows.dtype == jnp.float32 else unless_16_bit(operands.rows.dtype)
 
     def portable(self, operands: MoveOperands) -> Array:
         combine = Combine(implementation="xla", out_dtype=operands.rows.dtype)

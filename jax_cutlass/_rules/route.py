@@ -74,7 +74,7 @@ class Combine(Kernel[CombineOperands]):
         return ShapeDtypeStruct((operands.position.shape[0], operands.rows.shape[1]), self.out_dtype)
 
     def unsupported(self, operands: CombineOperands) -> str | None:
-        return unless_16_bit(self.out_dtype)
+        return None if self.out_dtype == jnp.float32 else unless_16_bit(self.out_dtype)
 
     def portable(self, operands: CombineOperands) -> Array:
         rows, position, gates = operands

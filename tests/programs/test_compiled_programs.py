@@ -197,7 +197,7 @@ def test_barriers_add_little_to_a_scanned_gradient_of_moe(compiler):
 
 def test_an_all_to_all_s_memory_and_traffic_do_not_grow_with_the_shards(compiler):
     few, many = (compiler(exchange_costs.costs, shards, "all_to_all", **FORCED) for shards in (8, 64))
-    assert few.temporary_bytes <= 4096 * MIB
+    assert few.temporary_bytes <= 5400 * MIB  # 1,344 of them are a byte for each weight, for the sums over rounds.
     assert many.temporary_bytes <= few.temporary_bytes + MIB  # XLA's small buffers differ by some hundred bytes.
     assert all(1.25 <= each.sent_bytes / each.own_bytes <= 1.3 for each in (few, many))
 
