@@ -115,7 +115,7 @@ class Quantized(abc.ABC):
         entries: list[MeshAxes] = [*map(mesh_axes, spec), *[()] * (self.ndim - len(spec))]
         *leading, first, second = entries
         rows, k = self._logical(first, second)
-        if k:
+        if any(mesh.shape.get(axis) != 1 for axis in k):
             self._check_splits_k()
         for axes, length, block in zip((rows, k), self._stored_shape()[-2:], self._blocks(), strict=True):
             shards = math.prod(mesh.shape.get(axis, 1) for axis in axes)

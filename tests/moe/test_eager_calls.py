@@ -73,3 +73,12 @@ def test_a_mesh_axis_of_size_one_splits_nothing():
         w_in, w_out = ones(2, 16, 16, spec=(None, None, "m")), ones(2, 8, 16, spec=(None, "m"))
         y = jc.moe(ones(8, 16, spec="d"), w_in, w_out, ones(8, 1, spec="d", dtype=np.int32), ones(8, 1, spec="d"))
     np.testing.assert_array_equal(y, np.full((8, 16), 16 * 16 * 8))
+
+
+def test_nor_does_it_split_weights_that_have_a_row_order():
+    w = jc.Int4Array.from_parts(
+        np.full((64, 8), 9, np.uint8), np.ones((2, 8), np.float32), group_size=32, g_idx=np.arange(64) % 2
+    )
+    with jax.set_mesh(jax.make_mesh((2, 1), ("d", "m"), devices=jax.devices("cpu"))):
+        y = jc.matmul(ones(8, 64, spec=("d", "m")), jax.device_put(w, w.partition_spec(P("m"))))
+    np.testing.assert_array_equal(y, np.full((8, 8), 64))

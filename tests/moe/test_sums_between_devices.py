@@ -167,3 +167,26 @@ def test_a_gradient_summed_over_two_kinds_of_axis_is_rounded_once():
     want = np.float64(x).T @ np.float64(dy)
     sharded, alone = (np.linalg.norm(np.float64(gradient(*each)) - want) for each in (placed, (x, w, dy)))
     assert sharded < 1.5 * alone
+
+
+@pytest.mark.parametrize("weights", ["reduced", "fp8", "master", "int4"])
+def test_other_kinds_of_weight_beside_float16_give_what_one_device_gives(weights):
+    problem, mesh = make_problem((16,), 32, 32, dtype=np.float16), make_mesh()
+    options = {"quantize": "fp8"} if weights in ("fp8", "master") else {}
+    if weights == "master":
+        problem.inputs["w_in"] = np.float32(problem.inputs["w_in"])
+
+    def layer(inputs, ids):
+        if weights == "int4":
+            inputs = inputs | {"w_in": jc.quantize_int4(jax.lax.stop_gradient(inputs["w_in"]), group_size=32)}
+        if weights == "reduced" and not jax.sharding.get_abstract_mesh().empty:
+            inputs = inputs | {"w_out": jax.reshard(inputs["w_out"], P("a", reduced={"b"}))}
+        return problem.layer(**options, **ALL_TO_ALL)(inputs, ids)
+
+    step = jax.jit(with_gradients(layer))
+    with jax.set_mesh(mesh):
+        got = step(*place(problem, mesh, specs_for(problem, tokens=BOTH, experts="a")))
+    for a, b in zip(*map(jax.tree.leaves, (got, step(*problem.arguments))), strict=True):
+        assert a.dtype == b.dtype and np.linalg.norm(np.float64(a) - np.float64(b)) <= 2e-3 * np.linalg.norm(
+            np.float64(b)
+        )
