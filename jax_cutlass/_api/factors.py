@@ -28,7 +28,7 @@ def wants_fp8(quantize: Any) -> bool:
 
 
 def is_master_weight(x: Any, w: Any) -> bool:
-    """Whether `w` is float32 beside a 16-bit `x`, which rounding both to FP8 allows."""
+    """Whether `w` is float32 beside a 16-bit `x`, which quantizing both to FP8 allows."""
     return w.dtype == jnp.float32 and x.dtype in (jnp.bfloat16, jnp.float16)
 
 

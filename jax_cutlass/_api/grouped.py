@@ -71,7 +71,7 @@ def grouped_matmul(
         group_offset: A scalar or `[1]`. With it, `group_sizes` covers all groups, while `w` and `bias` hold groups
             `[offset, offset + g)`. The rows of the others keep their places and are in no group.
         transpose_w: Whether `w` has `k` last. Neither order is copied.
-        quantize: `"fp8"` rounds float factors to FP8 on the fly, at every batch size and in the backward pass too.
+        quantize: `"fp8"` quantizes float factors on the fly, at every batch size and for the gradient of `x` too.
             `w` may then be float32 beside a 16-bit `x`.
         out_dtype: By default the dtype of `x`, or bfloat16 if that is FP8.
         out_sharding: The result's sharding on an explicit mesh, as in `jnp.dot`.

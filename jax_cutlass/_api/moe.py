@@ -87,7 +87,8 @@ def moe(
       expert_ids: integers, `[..., top_k]`. Ids may repeat. One that names no expert adds nothing.
       gates: floats, `[..., top_k]`.
       activation: "swiglu", "geglu" or a `SwiGLU`, which are gated; "gelu" (the tanh form), "relu", "relu2" (its square)
-        or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
+        or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused
+        and is traced anew at each call outside `jax.jit`.
       bias_in: `[e, w_in.shape[-1]]`, or a pair.
       bias_out: `[e, h]`.
       transpose_w: whether the weights have their last two axes swapped, as PyTorch stores them: `w_in` is then
@@ -99,8 +100,8 @@ def moe(
         fewer bytes.
       capacity_factor: the size of "all_to_all"'s buffers, over an even share of the slots. Those that do not fit go in
         further rounds, so it changes time and memory, and never drops a token.
-      quantize: "fp8" rounds the float weights and the activations to FP8 on the fly, at every batch size and in the
-        backward pass too. Weights may then be float32 beside a 16-bit `x`.
+      quantize: "fp8" quantizes the float weights and the activations on the fly, at every batch size and for the
+        gradient of `x` too. Weights may then be float32 beside a 16-bit `x`.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
     function = as_activation(activation)

@@ -21,7 +21,7 @@ def quantize_fp8(
     contract_axis: int | None = None,
     implementation: Implementation = None,
 ) -> Fp8Array:
-    """Rounds `a` to e4m3, scaled so that each block's largest magnitude is 448. A gradient through it is 0, and warns.
+    """Quantizes `a` to e4m3, with each block's largest magnitude at 448. A gradient through it is 0, and warns.
 
     Args:
         a: A float array of two or more axes. A block that holds NaN or infinity becomes NaN.

@@ -67,7 +67,7 @@ class Exchange:
         factor = Fraction(str(float(self.capacity_factor)))  # As it was written: 1.1 * 10 is 11.
         capacity = min(math.ceil(factor * count * top_k / expert_shards), count * top_k)
 
-        # A row goes out and comes back. Its ids and gates only go out.
+        # A row goes out and comes back. Its ids and gates only go out. XLA may send a `widened` row out in float16.
         row, slot = 2 * h * tokens.x.dtype.itemsize, 4 + tokens.gates.dtype.itemsize
         sent = {"all_gather": count * (row + top_k * slot), "all_to_all": capacity * (row + slot)}
         if self.name is not None:

@@ -16,6 +16,7 @@ from jax_cutlass._core import launch
 from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
+from jax_cutlass._core.sharding import has_auto_axes
 from jax_cutlass._formats import FLOAT, PLAIN_FP8, Quantized, format_of, halves, is_float, needs_float_copy
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
@@ -54,7 +55,8 @@ class _GroupedKernel(DotKernel[Operands]):
 
     def _dot(self, subscripts: str, a: Array, b: Array, *, final: bool = False) -> Array:
         # On Auto axes XLA sums a dot between devices in the dtype of its result.
-        return super()._dot(subscripts, a, b, final=final and not self.widened)
+        is_a_part = self.widened and has_auto_axes(jax.sharding.get_abstract_mesh())
+        return super()._dot(subscripts, a, b, final=final and not is_a_part)
 
     def is_dense(self, operands: Any) -> bool:
         return operands.group_sizes is None and not self.quantize and format_of(operands[1]) in (FLOAT, PLAIN_FP8)
