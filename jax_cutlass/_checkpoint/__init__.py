@@ -1,4 +1,4 @@
-"""`load_checkpoint`."""
+"""Opens a Hugging Face folder as a mapping of arrays. The subpackages do the work, and this module joins them."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,23 +13,36 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_cutlass._checkpoint.folder.config import Config
 from jax_cutlass._checkpoint.folder.files import find_tensors
 from jax_cutlass._checkpoint.folder.layers import find_layers, module_of
+from jax_cutlass._checkpoint.folder.neighbours import Neighbours
+from jax_cutlass._checkpoint.folder.reading import OpenFiles
 from jax_cutlass._checkpoint.folder.rotations import Rotations
-from jax_cutlass._checkpoint.folder.safetensors import Tensor, sharing_mappings
-from jax_cutlass._checkpoint.models.experts import gate_half_first, is_interleaved
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+from jax_cutlass._checkpoint.models import gpt_oss
+from jax_cutlass._checkpoint.models.experts import has_k_first
 from jax_cutlass._checkpoint.schemes import check_layer, decoders, reader_of
+from jax_cutlass._checkpoint.schemes.interleaved import deinterleaved
 from jax_cutlass._checkpoint.transfer.matrices import read_matrices
 from jax_cutlass._checkpoint.transfer.plain import narrowed, read_plain
 from jax_cutlass._checkpoint.transfer.shares import as_sharding
-from jax_cutlass._checkpoint.transfer.sources import Part, Source
+from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Source
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import Matrix
 
-_TRANSPOSED_ON_HOST = 1 << 16
+_ARRANGED_ON_HOST = 1 << 16
 """Matrices with fewer elements are not worth a compiled program."""
 
 
 class Checkpoint(Mapping[str, Matrix]):
-    """Reads a tensor each time that it is looked up, and keeps none."""
+    """A read-only mapping from the names of a folder's tensors to arrays, which `load_checkpoint` returns.
+
+    `checkpoint[name]` reads one tensor onto the default device, or under `jax.set_mesh` onto each of the mesh's. The
+    mapping keeps no tensor, so every lookup reads the files again. A linear layer is under `"<layer>.weight"` as
+    `[n, k]`. If it is quantized, it comes as one `Int4Array`, `Fp8Array` or `Fp4Array` that holds its stored codes,
+    scales and zero points.
+
+    A lookup raises `ValueError` if the layer's format has no kernel, if a tensor or a setting that could change its
+    values is not understood, or if its file has changed since the folder was opened.
+    """
 
     def __init__(self, folder: Path) -> None:
         tensors, unlisted = find_tensors(folder)
@@ -38,10 +51,13 @@ class Checkpoint(Mapping[str, Matrix]):
         self._rotations = Rotations(self._config, modules)
         self._tensors = dict(tensors)
         self._quantized = {layer.name: layer for layer in find_layers(tensors, unlisted, self._config)}
-        for layer in self._quantized.values():
-            for role in check_layer(layer):
-                self._tensors.pop(layer.parts[role].name, None)
-            self._tensors[layer.name] = layer.codes
+        self._neighbours = Neighbours(self._quantized.values(), {one.name: one for one in unlisted} | tensors)
+        self._in_files = tensors
+        with OpenFiles():
+            for layer in self._quantized.values():
+                for role in check_layer(layer):
+                    self._tensors.pop(layer.parts[role].name, None)
+                self._tensors[layer.name] = layer.codes
         self._names = sorted(self._tensors)
 
     def read(
@@ -52,45 +68,50 @@ class Checkpoint(Mapping[str, Matrix]):
         sharding: NamedSharding | PartitionSpec | None = None,
         dequantize: bool = False,
     ) -> Matrix:
-        """A tensor, or several that are stacked along a new first axis.
+        """Reads one tensor, or stacks several along a new first axis, such as a layer's experts.
 
         Args:
             names: One name, or a sequence of the names of tensors of one shape.
             transpose: Swaps the result's last two axes, so that a linear layer is `[k, n]`.
-            sharding: On the result's logical axes. Each process reads only what its own devices hold.
-            dequantize: Gives quantized layers in bfloat16, those in formats that have no kernel too.
+            sharding: Places the result on a mesh. It names the result's axes, after stacking and transposing. Each
+                process reads only the rows that its own devices hold.
+            dequantize: Gives quantized layers in bfloat16, including those whose format has no kernel.
         """
         stacked, listed = not isinstance(names, str), _listed(names)
         transpose, dequantize = check.flag("transpose", transpose), check.flag("dequantize", dequantize)
         label = f"{listed[0]} and {len(listed) - 1} more" if len(listed) > 1 else listed[0]
-        with sharing_mappings(), jax.core.eval_context():  # Inside jit too, the result is a constant.
+        with OpenFiles(), jax.core.eval_context():  # Inside jit too, the result is a constant.
             stored = [self._stored(name, dequantize) for name in listed]
             _check_alike(listed, stored, "shape", lambda one: one.shape)
-            shape, options = stored[0].shape, (stacked, transpose, as_sharding(sharding))
+            shape, placed = stored[0].shape, as_sharding(sharding)
             if transpose and stacked + len(shape) < 2:
                 raise ValueError(f"transpose needs two axes, and {label} has shape {shape}.")
             plain = [one for one in stored if not isinstance(one, Source)]
-            if len(plain) == len(stored):
-                _check_alike(listed, plain, "dtype", lambda one: one.dtype.name)
-                if not transpose or len(shape) < 2 or shape[-2] * shape[-1] < _TRANSPOSED_ON_HOST:
-                    return read_plain(label, plain, *options)
-                dtype = plain[0].dtype
+            if self._quantized.keys().isdisjoint(listed):
+                _check_alike(listed, stored, "dtype", lambda one: _unquantized_dtype(one).name)
+                dtype = _unquantized_dtype(stored[0])
+                # Devices that split the rows between them share each read if they are filled together, in batches.
+                splits_rows = placed is not None and any(placed.spec[stacked + 1 :])
+                large = len(shape) >= 2 and shape[-2] * shape[-1] >= _ARRANGED_ON_HOST
+                if len(plain) == len(stored) and not (large and (transpose or splits_rows)):
+                    return read_plain(label, plain, stacked, transpose, placed)
             else:
                 dtype = decoders.DEQUANTIZED
                 remedy = " Read them with dequantize=True, or read them apart and see whether jc.stack joins them."
                 _check_alike(listed, stored, "format", _format, remedy)
-            sources = [
-                one if isinstance(one, Source) else Source(shape, decoders.Plain(dtype), {"codes": Part(one)})
-                for one in stored
-            ]
-            return read_matrices(label, sources, *options)
+                _check_alike(listed, listed, "order of axes", self._axes, " Read them apart.")
+            sources = [_as_source(one, dtype) for one in stored]
+            return read_matrices(label, sources, stacked, transpose, placed)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """That of `checkpoint[name]`, without reading it."""
+        """Returns the shape that `checkpoint[name]` would have, without reading the tensor."""
         if not isinstance(name, str):
             raise TypeError(f"name must be one string, got {name!r:.80}.")
-        layer = self._quantized.get(name)
-        return reader_of(layer).shape() if layer else self._tensors[name].shape
+        if layer := self._quantized.get(name):
+            with OpenFiles():
+                return reader_of(layer).shape()
+        shape = self._tensors[name].shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self._is_turned(name) else shape
 
     def __getitem__(self, name: str) -> Matrix:
         if not isinstance(name, str):
@@ -110,15 +131,44 @@ class Checkpoint(Mapping[str, Matrix]):
         return f"<checkpoint of {len(self)} tensors in {self._folder}>"
 
     def _stored(self, name: str, dequantize: bool) -> Source | Tensor | np.ndarray:
-        tensor, layer, weight = self._tensors[name], self._quantized.get(name), name.removesuffix("_bias")
+        """Checks a tensor, and says how to read it."""
+        tensor, layer = self._tensors[name], self._quantized.get(name)
         if layer or len(tensor.shape) >= 2:
             self._rotations.check(tensor, module_of(name), quantized=layer is not None)
+        interleaved = bool(tensor.shape) and gpt_oss.is_interleaved(self._config, name)
         if layer:
-            return reader_of(layer).source(dequantize)
-        plain = narrowed(tensor)
-        if tensor.shape and weight in self._quantized and is_interleaved(self._config, weight):
-            return gate_half_first(plain.read() if isinstance(plain, Tensor) else plain)
-        return plain
+            reader = reader_of(layer)
+            layer.check_settings()
+            self._neighbours.check(layer, reader.shape()[-1])
+            source = reader.source(dequantize)
+        else:
+            plain, turned = narrowed(tensor), self._is_turned(name)
+            if interleaved and name.endswith("bias"):
+                return gpt_oss.gate_half_first(plain.read() if isinstance(plain, Tensor) else plain)
+            if len(tensor.shape) < 2 or not (interleaved or turned):
+                return plain
+            codes = Part(plain, Layout(transposed=turned))
+            source = Source(self.shape(name), decoders.Plain(plain.dtype), {"codes": codes})
+        return deinterleaved(source, tensor, layer) if interleaved else source
+
+    def _is_turned(self, name: str) -> bool:
+        """Whether an unquantized tensor is transposed on loading. gpt-oss's experts come alike in every format."""
+        return gpt_oss.is_gpt_oss(self._config) and has_k_first(name, self._in_files, self._config)
+
+    def _axes(self, name: str) -> str:
+        as_stored = name not in self._quantized and not self._is_turned(name)
+        return "[k, n]" if as_stored and has_k_first(name, self._in_files, self._config) else "[n, k]"
+
+
+def _unquantized_dtype(stored: Source | Tensor | np.ndarray) -> np.dtype:
+    return stored.parts["codes"].data.dtype if isinstance(stored, Source) else stored.dtype
+
+
+def _as_source(stored: Source | Tensor | np.ndarray, dtype: np.dtype) -> Source:
+    """Unquantized tensors are converted to `dtype`, which is that of whatever they are stacked with."""
+    if not isinstance(stored, Source):
+        return Source(stored.shape, decoders.Plain(dtype), {"codes": Part(stored)})
+    return stored._replace(decoder=decoders.Plain(dtype)) if isinstance(stored.decoder, decoders.Plain) else stored
 
 
 def _listed(names: Any) -> list[str]:
@@ -152,12 +202,9 @@ def _check_alike(
 def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Opens a local Hugging Face folder of safetensors files: plain, or in INT4, FP8, MXFP4 or NVFP4.
 
-    It checks every header at once, and returns a mapping that reads a tensor when it is looked up. Each linear layer
-    comes under `"<layer>.weight"` as `[n, k]`: an array, or a quantized one with the stored numbers. A layer that no
-    kernel takes is listed, and raises `ValueError` when it is looked up.
-
-    The mapping's `read(names, *, transpose=False, sharding=None, dequantize=False)` also stacks tensors, puts them
-    straight onto a mesh, and gives quantized layers in bfloat16. Its `shape(name)` reads nothing.
+    It checks every header at once, and returns a `Checkpoint`: a mapping that reads a tensor when it is looked up.
+    Each linear layer comes under `"<layer>.weight"` as `[n, k]`: an array, or a quantized one with the stored numbers.
+    A damaged file raises here. A layer that cannot be read rightly is listed, and raises `ValueError` on lookup.
     """
     folder = Path(path).absolute()  # The working directory may change before a lookup.
     if folder.is_file():

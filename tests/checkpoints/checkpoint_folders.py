@@ -90,6 +90,10 @@ def compressed(*groups, format="pack-quantized", **others):
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": table} | others
 
 
+def quark(**weight):
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight, "bias": None}}
+
+
 def values(folder, name="a.weight"):
     return jc.load_checkpoint(folder)[name].dequantize()
 

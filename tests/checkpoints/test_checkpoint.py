@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import paths
 import pytest
-from checkpoint_folders import GPTQ, gptq_layer, split, write
+from checkpoint_folders import GPTQ, assert_refused, gptq_layer, split, write
 from product_oracle import assert_close
 
 import jax_cutlass as jc
@@ -49,12 +49,15 @@ def kind_of(checkpoint, name):
 
 
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.filterwarnings("ignore:.*stores ambiguously")
 def test_weights_match_the_writers_own(name):
     checkpoint = jc.load_checkpoint(DATA / name)
     with np.load(DATA / name / "dequantized.npz") as expected:
         for (layer, want), kind in zip(expected.items(), KINDS[name], strict=True):
             key = layer if layer in checkpoint else f"{layer}.weight"
+            if (
+                name.startswith("modelopt-fused") and "gate_up" in key
+            ):  # ModelOpt leaves gpt-oss's channels alternating.
+                want = np.concatenate([want[:, ::2], want[:, 1::2]], 1)
             assert checkpoint.shape(key) == want.shape and kind_of(checkpoint, key) is kind
             got = jax.jit(kind.dequantize)(checkpoint[key]) if kind else checkpoint.read(key, dequantize=True)
             # Most tools round their products to 16 bits.
@@ -87,10 +90,24 @@ def test_gptq_versions(tmp_path, zeros, config):
     assert_close(jc.matmul(jnp.ones(128, jnp.float16), weight.mT), 128)
 
 
-def test_a_zero_point_of_zero_borrows(tmp_path):
-    with pytest.warns(UserWarning, match="a.qzeros has zero points of 0"):
-        weight = jc.load_checkpoint(write(tmp_path, gptq_layer(0x777776F7), **GPTQ))["a.weight"]
-    assert weight.to_parts()[2].ravel().tolist() == [8, 0, 8, 8, 8, 8, 8, 8]
+@pytest.mark.parametrize(
+    ("word", "writer", "want"),
+    [
+        (0x777776F7, None, [8, 0, 8, 8, 8, 8, 8, 8]),
+        (0xF7777777, "auto_gptq:0.7.1", [8, 8, 8, 8, 8, 8, 8, 0]),
+        (0xFF777777, "gptqmodel:7.7.0", [8, 8, 8, 8, 8, 8, 0, 1]),
+        (0xFF777777, None, None),
+        (0xFFFFFFF7, "auto_gptq:0.7.1", None),
+        (0x777777F7, "gptqmodel:7.10.0", None),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_v1_zero_point_of_zero_is_read_only_where_its_neighbours_survive(tmp_path, word, writer, want):
+    write(tmp_path, gptq_layer(word), **GPTQ, sym=False, meta={"quantizer": [writer]})
+    if want is None:
+        assert_refused(tmp_path, "a.qzeros has zero points of 0, .* gptq_v2")
+    else:
+        assert jc.load_checkpoint(tmp_path)["a.weight"].to_parts()[2].ravel().tolist() == want
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from checkpoint_folders import (
 )
 
 import jax_cutlass as jc
+from jax_cutlass._checkpoint.folder.reading import Stamp
 
 JUNK = [None, True, False, 0, -1, 1, 3, 8, 2**31, 2**64, 0.5, float("nan"), "", "4", "re:(", "\ud800", [], [[]], {}]
 JUNK += [[1, 2], [0, 0], {"": {}}, {"a": None}]
@@ -64,7 +65,8 @@ def outcomes(folder):
     return [None] if checkpoint is None else [attempt(checkpoint.__getitem__, name) for name in checkpoint]
 
 
-def test_headers(tmp_path):
+def test_headers(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stamp, "settle", lambda stamp: None)  # No file changes while it is open.
     tensors = {"a": np.float32([[1, 2], [3, 4]]), "b": np.int16([5, 6, 7]), "c": np.uint8(8), "d": ones(0, 2)}
     (header, data), rng, read = encode(tensors), random.Random(0), set()
     header["__metadata__"] = {"format": "pt"}

@@ -89,11 +89,19 @@ def test_patterns_that_must_run_are_bounded(tmp_path, patterns, message):
     assert_close(assert_refused(tmp_path, f"config.json: .*{message}", f"{NAME}.weight")["b.weight"].dequantize(), 1)
 
 
-@pytest.mark.parametrize(("name", "size"), [("config.json", 32_000_000), ("model.safetensors.index.json", 256_000_000)])
+@pytest.mark.parametrize(("name", "size"), [("config.json", 32_000_000), ("model.safetensors.index.json", 128_000_000)])
 def test_a_json_file_past_its_limit(tmp_path, name, size):
     with (write(tmp_path, gptq_layer(), **GPTQ) / name).open("ab") as file:
         file.truncate(size + 1)
     with pytest.raises(ValueError, match=f"{name}: .* the limit for such a file is {size:,}"):
+        jc.load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "model.safetensors"])
+def test_json_of_too_many_values_is_refused_before_it_is_parsed(tmp_path, name):
+    text = b'{"weight_map": [' + b"[]," * 2_000_000 + b"[]]}"
+    (write(tmp_path, {}) / name).write_bytes(text if name.endswith("json") else join(text, b""))
+    with pytest.raises(ValueError, match=f"{name}: .* values, and the limit is 4,000,000"):
         jc.load_checkpoint(tmp_path)
 
 

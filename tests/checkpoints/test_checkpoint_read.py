@@ -1,10 +1,8 @@
 """`read` and `shape`: stacking, transposing, sharding and dequantizing, and what they cost."""
 
 import functools
-import re
 import sys
 import tracemalloc
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ from product_oracle import assert_close
 
 import jax_cutlass as jc
 from benchmarks import loading
+from jax_cutlass._checkpoint.folder.reading import OpenFiles
 from jax_cutlass._checkpoint.transfer import matrices, staging
 
 P = jax.P
@@ -204,22 +203,29 @@ def test_only_a_long_read_shows_progress(tmp_path, monkeypatch, capsys, name):
     assert not out and "e.0.weight and 1 more" in err and "B/s" in err
 
 
-def mapped_kilobytes(file):
-    """For each mapping of it."""
-    return [
-        *map(int, re.findall(rf"{re.escape(str(file))}\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text()))
-    ]
+@pytest.mark.parametrize("name", ["MXFP4", "plain"])
+def test_devices_that_split_the_rows_share_each_read(tmp_path, monkeypatch, name):
+    checkpoint, names, want = experts(tmp_path, [FORMATS[name]] * 2)
+    counts, read_into = [], OpenFiles.read_into
+    monkeypatch.setattr(OpenFiles, "read_into", lambda *given: counts.append(given[1].nbytes) or read_into(*given))
+    got = checkpoint.read(names, sharding=NamedSharding(mesh_of((4,)), P(None, None, "a")))
+    assert sum(counts) == got.nbytes
+    assert_close(floats(got), want)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_pages_are_unmapped_as_they_are_copied(tmp_path, monkeypatch):
-    file = write(tmp_path, {"x": ones(16, 512, 1024)}) / "model.safetensors"
-    held, copy = [], staging.copy
-    monkeypatch.setattr(staging, "_MOST_THREADS", 1)
-    monkeypatch.setattr(staging, "MAPPED_BYTES", 8 << 20)
-    monkeypatch.setattr(staging, "copy", lambda pieces: (copy(pieces), held.extend(mapped_kilobytes(file)))[0])
-    assert jc.load_checkpoint(tmp_path)["x"].nbytes == 32 << 20
-    assert 0 < max(held) < 16 << 10 and not mapped_kilobytes(file)
+def test_stacking_fp8_does_not_touch_the_whole_stack_for_each_matrix(tmp_path, monkeypatch):
+    checkpoint, names, want = experts(tmp_path, [layers.fp8] * 64, 128, 128)
+    temporaries, repack = [], matrices.repack
+
+    def measured(*arguments):
+        if not temporaries:
+            temporaries.append(repack.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
+        return repack(*arguments)
+
+    monkeypatch.setattr(matrices, "repack", measured)
+    got = checkpoint.read(names)
+    assert temporaries[0] < got.nbytes / 2
+    assert_close(floats(got), want)
 
 
 def test_stored_nans_are_read_whatever_jax_is_checking_for(tmp_path):
@@ -227,14 +233,6 @@ def test_stored_nans_are_read_whatever_jax_is_checking_for(tmp_path):
     with jax.debug_nans(True):
         got = jc.load_checkpoint(write(tmp_path, tensors, **GPTQ)).read(["a.weight"] * 2)
     assert np.isnan(floats(got)).all()
-
-
-@pytest.mark.parametrize("content", [b"", b"shorter"])
-def test_a_file_that_has_changed_is_not_mapped(tmp_path, content):
-    checkpoint, names, _ = experts(tmp_path, [layers.mxfp4] * 2, 32, 32)
-    (tmp_path / "model.safetensors").write_bytes(content)
-    with pytest.raises(ValueError, match="the file has changed since it was opened"):
-        checkpoint.read(names)
 
 
 @pytest.mark.parametrize(

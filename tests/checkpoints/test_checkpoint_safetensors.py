@@ -73,10 +73,3 @@ def test_what_does_not_fit_32_bits(tmp_path, stored):
     assert checkpoint["fits"].tolist() == [-(2**31)]
     with jax.enable_x64(True):
         assert checkpoint["t"].tolist() == [stored]
-
-
-def test_a_file_that_changes_after_opening(tmp_path):
-    checkpoint = jc.load_checkpoint(write(tmp_path, {"t": ones(2)}))
-    write(tmp_path, {"other": ones(2), "t": ones(2)})
-    with pytest.raises(ValueError, match=r"model.safetensors: .* has changed since it was opened"):
-        checkpoint["t"]

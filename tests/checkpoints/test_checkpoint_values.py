@@ -18,6 +18,7 @@ from checkpoint_folders import (
     named,
     ones,
     packed_layer,
+    quark,
     values,
     write,
 )
@@ -91,7 +92,35 @@ def filled(value, *shape, dtype=np.uint8):
 
 CODES, NV_SCALES = filled(0xE3, 8, 64), filled(0x3C, 8, 8, dtype=E4M3)
 INT8 = {"num_bits": 8, "group_size": None}
+MX_SCALES, MX_BYTES = filled(0x7D, 8, 4), filled(0xC4, 8, 128, dtype=E4M3)
+ROUNDED = AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "group_size": 32, "data_type": "mx_fp"}
+QUARK_MX = {"qscheme": "per_group", "group_size": 32, "ch_axis": -1, "scale_format": "e8m0"}
 WORKED_BYTES = {
+    "the label mxfp8": (named("a", weight=MX_BYTES, weight_scale_inv=MX_SCALES), {"quant_method": "mxfp8"}, [-0.75]),
+    "AutoRound's mxfp8": (named("a", weight=MX_BYTES, weight_scale=MX_SCALES), ROUNDED | {"bits": 8}, [-0.75]),
+    "AutoRound's MXFP4": (named("a", weight_packed=CODES, weight_scale=MX_SCALES), ROUNDED, [0.375, -1]),
+    "AutoRound's NVFP4": (
+        named("a", weight_packed=CODES, weight_scale=NV_SCALES, weight_global_scale=8 * ones(1)),
+        ROUNDED | {"data_type": "nv_fp", "group_size": 16, "act_data_type": "nv_fp4_with_static_gs"},
+        [0.28125, -0.75],
+    ),
+    "Quark's MXFP4": (named("a", weight=CODES, weight_scale=MX_SCALES), quark(dtype="fp4", **QUARK_MX), [0.375, -1]),
+    "Quark's mxfp8": (
+        named("a", weight=MX_BYTES, weight_scale=MX_SCALES),
+        quark(dtype="fp8_e4m3", **QUARK_MX),
+        [-0.75],
+    ),
+    "Quark's FP8 in blocks": (
+        named("a", weight=MX_BYTES, weight_scale=FOUR),
+        quark(dtype="fp8_e4m3", qscheme="per_block", block_size=[128, 128]),
+        [-12],
+    ),
+    "Quark's FP8 by channel, among MXFP4": (
+        named("a", weight=MX_BYTES, weight_scale=2 * ones(8)),
+        quark(dtype="fp4", **QUARK_MX)
+        | {"layer_quant_config": {"*a": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0}}}},
+        [-6],
+    ),
     "MXFP4": (
         named("a", weight_packed=CODES, weight_scale=filled(0x7D, 8, 4)),
         compressed(format="mxfp4-pack-quantized"),

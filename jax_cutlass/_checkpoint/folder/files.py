@@ -1,33 +1,39 @@
-"""Finds the tensors in a folder's safetensors files, and reads its JSON files."""
+"""Finds the tensors in a folder's safetensors files."""
 
-import json
 import os
 from collections import Counter
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from jax_cutlass._checkpoint.folder.reading import check_is_file, read_json
 from jax_cutlass._checkpoint.folder.safetensors import Tensor, read_header
 
-MAX_INDEX_BYTES = 256_000_000
-
-
-def read_json(file: Path, max_bytes: int) -> dict[str, Any]:
-    if (size := file.stat().st_size) > max_bytes:
-        raise ValueError(f"{file}: it has {size:,} bytes, and the limit for such a file is {max_bytes:,}.")
-    try:
-        content = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file}: its JSON is damaged ({error}). Correct it, or download it again.") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{file}: its JSON must be an object, got {type(content).__name__}.")
-    return content
+MAX_INDEX_BYTES = 128_000_000
+_WHOLE = "model.safetensors"
 
 
 def find_tensors(folder: Path) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """Those that the folder's index lists or, with no index, those of all its files. Then those that it leaves out."""
+    """Returns the folder's tensors by name, and then those that its shards hold but its index leaves out.
+
+    Saving a model as one file leaves an earlier save's index or shards behind. As in Transformers, that file wins.
+    """
+    whole = _files(folder, _WHOLE)
     if indices := _files(folder, "*.safetensors.index.json"):
-        return _indexed_tensors(min(indices, key=lambda file: not file.name.startswith("model.")))
-    files = _files(folder, "*.safetensors")
+        index = min(indices, key=lambda file: not file.name.startswith("model."))
+        places = read_json(index, MAX_INDEX_BYTES).get("weight_map")
+        if not isinstance(places, dict) or not places:
+            raise ValueError(f"{index}: it has no weight_map, so it is no index of shards.")
+        if not whole:
+            return _indexed_tensors(index, places)
+        own = read_header(whole[0])
+        if not any(map(_is_whole, places.values())):
+            return own, []
+        # Some tools add a file of extra tensors to a model of one file, and list both in an index.
+        extra = {name: place for name, place in places.items() if name not in own and not _is_whole(place)}
+        others, unlisted = _indexed_tensors(index, extra)
+        return others | own, [tensor for tensor in unlisted if tensor.name not in own]
+    stale = set(folder.glob("model-*-of-*.safetensors")) if whole else set()
+    files = [file for file in _files(folder, "*.safetensors") if file not in stale]
     if not files:
         raise FileNotFoundError(
             f"{folder} has no .safetensors file. Pickles, such as .bin and .pt files, are never loaded: convert them."
@@ -43,12 +49,15 @@ def find_tensors(folder: Path) -> tuple[dict[str, Tensor], list[Tensor]]:
     return tensors, []
 
 
+def _is_whole(place: Any) -> bool:
+    return isinstance(place, str) and place.endswith(_WHOLE) and os.path.normpath(place) == _WHOLE
+
+
 def _files(folder: Path, pattern: str) -> list[Path]:
     # A Mac keeps a file's attributes in "._<name>", on disks and in archives that have no place for them.
-    files = sorted(file for file in folder.glob(pattern) if not file.name.startswith("._"))
+    files = sorted(file for file in folder.iterdir() if file.match(pattern) and not file.name.startswith("._"))
     for file in files:
-        if not file.is_file():
-            raise FileNotFoundError(f"{file}: it is a broken link, or is not a file. Download it again, or remove it.")
+        check_is_file(file)
     return files
 
 
@@ -57,10 +66,7 @@ def _shard_count(file: Path) -> int:
     return int(count) if marker and count.isdecimal() else 1
 
 
-def _indexed_tensors(index: Path) -> tuple[dict[str, Tensor], list[Tensor]]:
-    places = read_json(index, MAX_INDEX_BYTES).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise ValueError(f"{index}: it has no weight_map, so it is no index of shards.")
+def _indexed_tensors(index: Path, places: dict[str, Any]) -> tuple[dict[str, Tensor], list[Tensor]]:
     headers: dict[Path, dict[str, Tensor]] = {}
     shards: dict[str, tuple[Path, dict[str, Tensor]]] = {}  # One file may be spelled in many ways.
     tensors = {}

@@ -1,7 +1,7 @@
 """Gathers the tensors that make up each quantized weight, whether or not its format can be read."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from jax_cutlass._checkpoint.folder.config import Config
@@ -32,9 +32,11 @@ class Layer:
         self.codes, self.module = parts[role], module_of(name)
         self.claimed = {role}
         self.checked: tuple[str, ...] = ()
-        """Parts that its reader accounts for, but that stay in the folder as tensors of their own."""
+        """Its reader accounts for these parts, but they stay in the folder as tensors of their own."""
+        self.fitting: Sequence[Settings] = ()
+        """The settings that its tensors fit, once its reader has found them."""
         self.fault: type[ValueError] = ValueError
-        """What a part that is missing or misshapen raises. Only in 4-bit integers is that surely damage."""
+        """A part that is missing or misshapen raises this. Only in 4-bit integers is that surely damage."""
 
     def claim(self, role: str, shape: tuple[int, ...], kind: Literal["floating", "integer"], why: str = "") -> Tensor:
         tensor = self.need(role)
@@ -66,9 +68,18 @@ class Layer:
         return self.config.decide(self.module, fitting, field)
 
     def check_symmetric(self, fitting: Sequence[Settings]) -> None:
-        """For a layer that has no zero points."""
+        """Raises if the config asks for zero points, which the caller has found to be absent."""
         if self.decide(fitting, "symmetric") is False:
             raise self.missing("_zero_point", f", since {self.config.file.name} says that it is not symmetric")
+
+    def check_settings(self) -> None:
+        if unknown := self.config.unknown_setting(self.module, self.fitting):
+            file, path = unknown
+            raise self.codes.error(
+                f"has the setting {path} in {file.name}, which is not known here and could change what the weight "
+                "means. If it only records how the folder was made, remove it from that file",
+                Unreadable,
+            )
 
     def no_kernel(self, cause: str) -> ValueError:
         remedy = f"read({self.name!r}, dequantize=True) gives it in bfloat16"
@@ -91,7 +102,7 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def find_layers(tensors: dict[str, Tensor], unlisted: Iterable[Tensor], config: Config) -> list[Layer]:
+def find_layers(tensors: dict[str, Tensor], unlisted: Sequence[Tensor], config: Config) -> list[Layer]:
     weights: dict[str, dict[str, Tensor]] = {}
     for tensor in tensors.values():
         name, role = _place(tensor.name)
@@ -100,10 +111,11 @@ def find_layers(tensors: dict[str, Tensor], unlisted: Iterable[Tensor], config: 
         name, role = _place(tensor.name)
         if name in weights and role and role not in _CODES:
             weights[name].setdefault(role, tensor)
+    folder = {tensor.name: tensor for tensor in unlisted} | tensors
     known = any(settings.format in FORMATS for settings in config.settings)
     foreign = bool(config.quantization) and not known
     roles = {name: _role_of_codes(name, parts, config, foreign) for name, parts in weights.items()}
-    return [Layer(name, weights[name], role, config, tensors) for name, role in roles.items() if role is not None]
+    return [Layer(name, weights[name], role, config, folder) for name, role in roles.items() if role is not None]
 
 
 def _place(name: str) -> tuple[str, str]:
@@ -111,7 +123,7 @@ def _place(name: str) -> tuple[str, str]:
     module, dot, last = name.rpartition(".")
     outer, marker, rest = name.partition(".weight.")
     if marker and rest and last not in ("weight", "bias"):
-        return f"{outer}.weight", rest  # As in bitsandbytes's "weight.absmax"
+        return f"{outer}.weight", rest  # bitsandbytes has names such as "weight.absmax".
     if last in _SIBLINGS:
         return f"{module}{dot}weight", last
     if "_" in last and (suffix := _SUFFIX.search(last)):

@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import regex  # type: ignore[import-untyped]
@@ -18,8 +18,11 @@ _EXTENSIONS = re.compile(r"\(\?(?![aimsu]*(?:-[ims]+)?[:)]|[=!<#>(]|P[<=])")
 class Patterns:
     """A list of patterns. None is compiled or counted against the limits until a layer needs it."""
 
-    def __init__(self, file: Path, patterns: Sequence[str], anywhere: bool = False) -> None:
-        """They match from the start of a name, or `anywhere` in it."""
+    def __init__(
+        self, file: Path, patterns: Sequence[str], anywhere: bool = False, translate: Callable[[str], str] = str
+    ) -> None:
+        """They match from the start of a name, or `anywhere` in it. `translate` makes each a regular expression."""
+        self._translate = translate
         self._file, self._patterns, self._anywhere = file, patterns, anywhere
         self._compiled: list[regex.Pattern[str] | None] | None = None
         self._refusal: str | None = None
@@ -66,14 +69,14 @@ class Patterns:
 
     def _compile_one(self, pattern: str) -> "regex.Pattern[str] | None":
         try:
-            return regex.compile(pattern, cache_pattern=False)
+            return regex.compile(self._translate(pattern), cache_pattern=False)
         except regex.error:
             return None  # It can have matched nothing for its writer either.
         except (RecursionError, OverflowError, ValueError, KeyError):
             raise self._refuse(f"the pattern {reprlib.repr(pattern)} is too involved") from None
 
     def _refuse(self, cause: str) -> ValueError:
-        """Later layers then get the same answer at once."""
+        """Records the refusal, so that later layers get the same answer at once."""
         self._refusal = f"{self._file}: {cause}. Simplify its patterns."
         return ValueError(self._refusal)
 

@@ -1,18 +1,15 @@
 """Reads a safetensors file, and holds it to that format's rules. The safetensors package cannot give NumPy FP8."""
 
-import contextlib
-import functools
 import json
 import math
-import mmap
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+
+from jax_cutlass._checkpoint.folder.reading import OPEN_FILES, Stamp, changed, check_json_size
 
 _TYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -30,14 +27,13 @@ _DTYPES = {kind: np.dtype(dtype) for kind, dtype in _TYPES.items()}
 _NAMES = {kind: dtype.name for kind, dtype in _DTYPES.items()}
 _BITS = {kind: 8 * dtype.itemsize for kind, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
-_MAP: ContextVar[Callable[[Path], mmap.mmap]] = ContextVar("map")
-_OPEN_FILES = 16
-
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit
-_MAX_RANK, _MAX_ELEMENTS = 64, 2**56  # What NumPy can describe, even if it is empty
+MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
+_MAX_RANK, _MAX_ELEMENTS = 64, 2**56  # NumPy can describe no larger array, even an empty one.
 
 
 class Tensor(NamedTuple):
+    """A tensor that is still in its file. It can be read only inside `OpenFiles`."""
+
     file: Path
     name: str
     kind: str
@@ -45,7 +41,8 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     begin: int
     end: int
-    file_size: int
+    stamp: Stamp
+    """The version of the file whose header placed the tensor."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -66,6 +63,10 @@ class Tensor(NamedTuple):
         return "F" in self.kind
 
     @property
+    def nbytes(self) -> int:
+        return self.end - self.begin
+
+    @property
     def is_empty(self) -> bool:
         return self.begin == self.end
 
@@ -77,50 +78,42 @@ class Tensor(NamedTuple):
         return kind(f"{self.file}: tensor {self.name} {cause}.")
 
     def view(self, kind: str | None = None, shape: tuple[int, ...] | None = None) -> "Tensor":
-        """The same bytes."""
+        """Gives the same bytes another dtype or shape."""
         return self._replace(kind=kind or self.kind, shape=self.shape if shape is None else shape)
 
+    def reshape(self, shape: tuple[int, ...]) -> "Tensor":
+        return self.view(shape=shape)
+
+    def at(self, index: int | slice) -> "Tensor":
+        """Indexes the first axis, with a step of 1."""
+        rows, size = range(self.shape[0])[index], self.nbytes // max(self.shape[0], 1)
+        first, leading = (rows, ()) if isinstance(rows, int) else (rows.start, (len(rows),))
+        begin = self.begin + first * size
+        end = begin + math.prod(leading) * size
+        return Tensor(self.file, self.name, self.kind, (*leading, *self.shape[1:]), begin, end, self.stamp)
+
     def read(self) -> np.ndarray:
-        return self.mapped().copy()
+        self.read_into(out := np.empty(self.shape, self.dtype))
+        return out
 
-    def mapped(self) -> np.ndarray:
-        """A view of the file's pages. They stay mapped for as long as it lives."""
-        pages = _MAP.get(_map)(self.file)
-        if len(pages) != self.file_size:
-            raise _changed(self.file)
-        return np.ndarray(self.shape, self.dtype, pages, self.begin)
-
-
-@contextlib.contextmanager
-def sharing_mappings() -> Iterator[None]:
-    """Within it, tensors of one file share a mapping. Mapping a file takes longer than reading a small tensor."""
-    token = _MAP.set(functools.lru_cache(_OPEN_FILES)(_map))
-    try:
-        yield
-    finally:
-        _MAP.reset(token)
-
-
-def _map(file: Path) -> mmap.mmap:
-    with file.open("rb") as stream:
-        if not stream.peek(1):
-            raise _changed(file)
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _changed(file: Path) -> ValueError:
-    return ValueError(f"{file}: the file has changed since it was opened. Open the folder again.")
+    def read_into(self, out: np.ndarray) -> None:
+        OPEN_FILES.get().read_into(out, self.file, self.stamp, self.begin)
 
 
 def read_header(file: Path) -> dict[str, Tensor]:
-    size = file.stat().st_size
     with file.open("rb") as stream:
+        stamp = Stamp.of(stream)
+        stamp.settle()
+        size = stamp.size
         length = int.from_bytes(stream.read(8), "little")
         if length > size - 8:
             raise ValueError(f"{file}: it is truncated, or is a Git LFS pointer and no safetensors file. Download it.")
         if length > MAX_HEADER_BYTES:
             raise _damaged(file, f"its header has {length:,} bytes, and the format allows {MAX_HEADER_BYTES:,}")
         text = stream.read(length)
+        if Stamp.of(stream) != stamp:
+            raise changed(file)
+    check_json_size(file, text)
     try:
         header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -130,7 +123,7 @@ def read_header(file: Path) -> dict[str, Tensor]:
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         raise _damaged(file, "its __metadata__ must be an object that holds only strings")
-    tensors = {name: _tensor(file, name, entry, 8 + length, size) for name, entry in header.items()}
+    tensors = {name: _tensor(file, name, entry, 8 + length, stamp) for name, entry in header.items()}
     _check_places(file, list(tensors.values()), 8 + length, size)
     return tensors
 
@@ -146,7 +139,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _tensor(file: Path, name: str, entry: Any, data_start: int, file_size: int) -> Tensor:
+def _tensor(file: Path, name: str, entry: Any, data_start: int, stamp: Stamp) -> Tensor:
     try:
         kind, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         numbers = [*shape, begin, end]
@@ -155,14 +148,14 @@ def _tensor(file: Path, name: str, entry: Any, data_start: int, file_size: int) 
         well_formed = False
     if not well_formed or min(numbers) < 0 or max(numbers) >= 2**64:
         raise _damaged(file, f"tensor {name} has a damaged header entry")
-    tensor = Tensor(file, name, kind, tuple(shape), data_start + begin, data_start + end, file_size)
+    tensor = Tensor(file, name, kind, tuple(shape), data_start + begin, data_start + end, stamp)
     if kind not in _BITS:
         raise tensor.error(f"has the dtype {kind}, which is not one of the safetensors format's")
     if len(shape) > _MAX_RANK or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise tensor.error("has a shape that no array can have")
     if 8 * (end - begin) != math.prod(shape) * _BITS[kind]:
         raise tensor.error(f"has {end - begin} bytes, which does not fit {kind} of shape {tensor.shape}")
-    if tensor.end > file_size:
+    if tensor.end > stamp.size:
         raise tensor.error("ends after the file does: the file is truncated, so download it again")
     return tensor
 

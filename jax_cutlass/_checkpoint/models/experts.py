@@ -1,43 +1,63 @@
-"""How models lay out experts that are fused in one tensor."""
+"""Finds which way round a model stores the experts that it fuses in one tensor."""
 
-import numpy as np
+from collections.abc import Mapping
 
 from jax_cutlass._checkpoint.folder.config import Config
-from jax_cutlass._checkpoint.folder.layers import Layer
-from jax_cutlass._checkpoint.folder.settings import method_of
+from jax_cutlass._checkpoint.folder.layers import Layer, module_of
+from jax_cutlass._checkpoint.folder.safetensors import Tensor
+
+_GATED_PAIRS = {"gate_up_proj": "down_proj", "fc1": "fc2", "input_linear": "output_linear", "w13_weight": "w2_weight"}
+_FIRST = {*_GATED_PAIRS, "gate_proj", "up_proj"}
+_K_FIRST_MODELS = ("gpt_oss", "llama4", "llama4_text", "aria", "aria_text")
+_SCALES = ("_weight_scale", "_scale", "_scales", "_scale_inv")
 
 
 def is_stored_transposed(layer: Layer) -> bool:
-    """Whether it is `[e, k, n]`, as in Llama 4 and Qwen3-VL, and not `[e, n, k]`, as in Transformers v5."""
-    stem, dot, last = layer.name.rpartition(".")
-    if last not in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"):
+    """Whether a quantized layer is stored as `[e, k, n]`."""
+    return layer.role != "_blocks" and has_k_first(layer.name, layer.folder, layer.config)
+
+
+def has_k_first(name: str, folder: Mapping[str, Tensor], config: Config) -> bool:
+    """Whether a weight is `[e, k, n]`, as in Llama 4 and Qwen3-VL, and not `[e, n, k]`, as in Transformers v5.
+
+    The shapes of the two projections decide, or else the hidden size, the axis of FP4's groups, and the model's type.
+    """
+    module, tensor = module_of(name), _codes(name, folder)
+    stem, dot, last = module.rpartition(".")
+    if tensor is None or len(tensor.shape) < 2 + (module != name):
         return False
-    gate_up, down = (layer.folder.get(f"{stem}{dot}{name}") for name in ("gate_up_proj", "down_proj"))
-    if gate_up and down:  # One shape can fit both layouts, but the pair never does.
-        match gate_up.shape[-2:], down.shape[-2:]:
-            case (rows, columns), (down_rows, down_columns):
-                if (rows, columns) == (2 * down_columns, down_rows):
-                    return False
-                if (rows, columns) == (down_columns, 2 * down_rows):
-                    return True
-    n, k = layer.codes.shape[-2:]
-    usual, other = (n, k) if last == "down_proj" else (k, n)
-    return usual != layer.config.of_model("hidden_size") == other
+    if last not in _FIRST and last not in _GATED_PAIRS.values():
+        return _is_packed_first(name, tensor, folder)
+    for pair in _GATED_PAIRS.items():
+        if last in pair:  # One shape can fit both layouts, but the pair never does.
+            match [_sides(f"{stem}{dot}{one}{name.removeprefix(module)}", folder) for one in pair]:
+                case (rows, columns), (down_rows, down_columns):
+                    if (rows, columns) == (2 * down_columns, down_rows):
+                        return False
+                    if (rows, columns) == (down_columns, 2 * down_rows):
+                        return True
+    rows, columns = _sides(name, folder) or (0, 0)
+    if rows != columns and (hidden := config.of_model("hidden_size")) in (rows, columns):
+        return (hidden == rows) == (last in _FIRST)
+    return _is_packed_first(name, tensor, folder) or config.of_model("model_type") in _K_FIRST_MODELS
 
 
-def per_channel(scales: np.ndarray, leading: tuple[int, ...], n: int) -> np.ndarray:
-    """`[..., n, 1]`, from one scale for the tensor, or from each matrix's scales for equal runs of its channels."""
-    if scales.size <= 1:
-        return np.broadcast_to(scales.reshape(-1).sum(dtype=scales.dtype), (*leading, n, 1))
-    runs = scales.reshape(*leading, -1, 1)
-    return runs.repeat(n // runs.shape[-2], -2)
+def _codes(name: str, folder: Mapping[str, Tensor]) -> Tensor | None:
+    return folder.get(name) or folder.get(f"{name}_packed")
 
 
-def is_interleaved(config: Config, name: str) -> bool:
-    """Whether a quantized weight is gpt-oss's first projection, whose channels alternate between gate and up."""
-    return method_of(config.quantization) == "mxfp4" and name.endswith("gate_up_proj")
+def _sides(name: str, folder: Mapping[str, Tensor]) -> tuple[int, int] | None:
+    """The last two axes in their stored order, counted in weights. A byte holds two FP4 codes."""
+    tensor = _codes(name, folder)
+    if tensor is None or len(tensor.shape) < 2:
+        return None
+    rows, columns = tensor.shape[-2:]
+    if tensor.kind not in ("U8", "I8"):
+        return rows, columns
+    return (2 * rows, columns) if _is_packed_first(name, tensor, folder) else (rows, 2 * columns)
 
 
-def gate_half_first(interleaved: np.ndarray) -> np.ndarray:
-    """For such a weight's bias."""
-    return np.concatenate([interleaved[..., ::2], interleaved[..., 1::2]], -1)
+def _is_packed_first(name: str, codes: Tensor, folder: Mapping[str, Tensor]) -> bool:
+    """Whether FP4's groups run down the rows, which leaves its scales with fewer rows than its codes."""
+    scales = next(filter(None, (folder.get(name + end) for end in _SCALES)), None)
+    return codes.kind in ("U8", "I8") and scales is not None and scales.shape[-2:-1] != codes.shape[-2:-1]

@@ -1,9 +1,9 @@
-"""Chooses each quantized layer's reader."""
+"""Each module here holds one quantization scheme's stored layout. This one chooses the scheme of each layer."""
 
 from collections.abc import Callable, Iterable
 
 from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
-from jax_cutlass._checkpoint.schemes.fp4 import Fp4Reader, is_fp4
+from jax_cutlass._checkpoint.schemes.fp4 import Fp4Reader, fp4_formats
 from jax_cutlass._checkpoint.schemes.fp8 import Fp8Reader
 from jax_cutlass._checkpoint.schemes.gptq import GptqReader
 from jax_cutlass._checkpoint.schemes.int8 import Int8Reader
@@ -13,7 +13,7 @@ from jax_cutlass._checkpoint.transfer.sources import Reader
 
 def _signed_bytes(layer: Layer) -> Reader:
     """DeepSeek-V4 stores its FP4 codes as int8."""
-    holds_fp4 = layer.config.fitting(layer.module, is_fp4) and not Int8Reader.may_read(layer)
+    holds_fp4 = fp4_formats(layer) and not Int8Reader.may_read(layer)
     return Fp4Reader(layer) if holds_fp4 else Int8Reader(layer)
 
 
@@ -24,11 +24,11 @@ _FORMATS: dict[tuple[str, str], Callable[[Layer], Reader]] = {
     **{("", kind): Fp8Reader for kind in ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")},
     **{(role, kind): Fp4Reader for role in ("", "_packed", "_blocks") for kind in ("U8", "F4")},
 }
-"""By the role and the dtype of a layer's codes."""
+"""The role and the dtype of a layer's codes choose its reader."""
 
 
 def check_layer(layer: Layer) -> Iterable[str]:
-    """The roles of the parts that it uses up. Raises if it is damaged, but not if its format cannot be read."""
+    """Returns the roles of the parts that a layer uses up. Damage raises, and a format with no reader does not."""
     if layer.role == "qweight" and not layer.config.quantization:
         raise ValueError(str(layer.foreign()))
     try:

@@ -1,4 +1,4 @@
-"""Numbers that are packed into words."""
+"""Unpacks the integers that are packed into words."""
 
 import math
 from typing import Any, NamedTuple
@@ -23,12 +23,12 @@ class Packing(NamedTuple):
 
     @property
     def step(self) -> Step:
-        """For 32-bit words."""
+        """Says how many numbers fill how many 32-bit words."""
         common = math.gcd(self.bits, _WORD)
         return Step(_WORD // common, self.bits // common) if self.straddles else Step(_WORD // self.bits, 1)
 
     def unpack(self, words: Any) -> Any:
-        """A NumPy or JAX matrix of unsigned words, as uint8 numbers. The last words' padding comes too."""
+        """Unpacks a NumPy or JAX matrix of unsigned words into uint8 numbers. The last words' padding comes too."""
         xp = words.__array_namespace__()
         words = words if self.axis == -1 else words.mT
         if self.straddles and _WORD % self.bits:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_cutlass._checkpoint.schemes.bits import Packing
+from jax_cutlass._checkpoint.transfer.sources import Decoder
 from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array, Matrix
 from jax_cutlass._formats.fp8 import E4M3, Block
 
@@ -26,10 +27,10 @@ class Plain:
 
 @dataclasses.dataclass(frozen=True)
 class Scaled:
-    """`(codes - zero_points) * scales` as floats, for any width and any blocks."""
+    """Computes `(codes - zero_points) * scales` as floats, for any width and any blocks."""
 
     block: tuple[int | None, int | None]
-    """None is the whole axis."""
+    """A side of None is the whole axis."""
     packing: Packing | None = None
     middle: int = 0
     """The zero point, if none is stored."""
@@ -64,12 +65,17 @@ class Int4:
 class Fp4:
     scale_dtype: Any
     dequantize: bool
+    along_n: bool = False
+    """Whether the groups run along the output channels."""
 
     @property
     def gives(self) -> str:
         return FLOATS if self.dequantize else "NVFP4" if self.scale_dtype == E4M3 else "MXFP4"
 
     def __call__(self, parts: dict[str, Array], n: int, k: int) -> Matrix:
+        if self.along_n:
+            swapped = {name: part.mT for name, part in parts.items()}
+            return Fp4(self.scale_dtype, self.dequantize)(swapped, k, n).mT
         codes = Packing(4).unpack(parts["codes"])[:n, :k]
         overall = parts["global_scale"][:, 0] if "global_scale" in parts else None
         array = Fp4Array.from_parts(codes.mT, parts["scales"].view(self.scale_dtype).mT, overall).mT
@@ -86,6 +92,18 @@ class Fp8:
 
     def __call__(self, parts: dict[str, Array], n: int, k: int) -> Matrix:
         return Fp8Array.from_parts(parts["codes"], parts["scales"], block=self.block, contract_axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Deinterleaved:
+    """Puts the even rows of a dequantized matrix before the odd ones. It must be given all the rows."""
+
+    inner: Decoder
+    gives = FLOATS
+
+    def __call__(self, parts: dict[str, Array], n: int, k: int) -> Matrix:
+        rows: Any = self.inner(parts, n, k)
+        return jnp.concatenate([rows[::2], rows[1::2]])
 
 
 def _repeated(per_block: Array, side: int | None, length: int, axis: int) -> Array:

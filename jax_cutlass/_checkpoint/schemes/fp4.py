@@ -1,4 +1,4 @@
-"""Reads MXFP4 and NVFP4 layers, as gpt-oss, DeepSeek-V4, ModelOpt and compressed-tensors store them."""
+"""Reads MXFP4 and NVFP4 layers, whose E2M1 codes lie two to a byte."""
 
 import math
 
@@ -7,10 +7,20 @@ import numpy as np
 from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
 from jax_cutlass._checkpoint.folder.safetensors import Tensor
 from jax_cutlass._checkpoint.folder.settings import Settings
-from jax_cutlass._checkpoint.models.experts import is_interleaved, per_channel
+from jax_cutlass._checkpoint.models import deepseek, gpt_oss
+from jax_cutlass._checkpoint.models.experts import is_stored_transposed
 from jax_cutlass._checkpoint.schemes import decoders
-from jax_cutlass._checkpoint.schemes.fp8 import SCALES, reciprocals
-from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, Step, count_blocks
+from jax_cutlass._checkpoint.schemes.fp8 import SCALES, has_halves, reciprocals
+from jax_cutlass._checkpoint.transfer.sources import (
+    Layout,
+    Part,
+    Reader,
+    Shape,
+    Source,
+    Step,
+    count_blocks,
+    per_channel,
+)
 from jax_cutlass._formats.fp4 import E8M0
 from jax_cutlass._formats.fp8 import E4M3
 
@@ -21,7 +31,7 @@ _GLOBAL_SCALES = ("_scale_2", "_weight_scale_2", "_global_scale", "_weight_globa
 class Fp4Reader(Reader):
     def __init__(self, layer: Layer) -> None:
         layer.fault = Unreadable
-        formats = {settings.format for settings in layer.config.fitting(layer.module, is_fp4)}
+        formats = fp4_formats(layer)
         self._layer, self._codes = layer, _bytes(layer)
         if not formats or len(self._codes.shape) < 2:
             raise layer.foreign()
@@ -29,12 +39,16 @@ class Fp4Reader(Reader):
         self._format = "nvfp4" if scales.kind == "F8_E4M3" else "mxfp4"
         if self._format not in formats or not (scales.is_float or scales.kind == "U8"):
             raise layer.unreadable(f"has the scales {scales.name}, {scales.type}, which are not {min(formats)}'s")
+        layer.fitting = layer.config.fitting(layer.module, _has_format, self._format)
         self._size = size = _GROUP_SIZES[self._format]
         *leading, rows, columns = self._codes.shape
         wanted = count_blocks((*leading, rows, 2 * columns), (1, size))
-        # ModelOpt keeps the axes of the fused experts of Llama 4 and gpt-oss, which have k first.
-        self._transposed = scales.shape != wanted
-        if self._transposed and (not leading or scales.shape != count_blocks((*leading, 2 * rows, columns), (size, 1))):
+        # ModelOpt keeps the axes of the fused experts of Llama 4 and gpt-oss, which have k first. It packs NVFP4 along
+        # k all the same, but MXFP4 along the last axis, which is n.
+        self._packed_first, self._transposed = scales.shape != wanted, is_stored_transposed(layer)
+        if self._packed_first and (
+            not leading or scales.shape != count_blocks((*leading, 2 * rows, columns), (size, 1))
+        ):
             cause = f"is {scales.type}, but must have shape {list(wanted)}, for {self._format}'s groups of {size}"
             raise scales.error(cause, Unreadable)
         self._global_scale = layer.need_one_of(_GLOBAL_SCALES) if self._format == "nvfp4" else None
@@ -46,21 +60,27 @@ class Fp4Reader(Reader):
 
     def shape(self) -> Shape:
         *leading, rows, columns = self._codes.shape
-        return (*leading, columns, 2 * rows) if self._transposed else (*leading, rows, 2 * columns)
+        rows, columns = (2 * rows, columns) if self._packed_first else (rows, 2 * columns)
+        return (*leading, columns, rows) if self._transposed else (*leading, rows, columns)
 
     def source(self, dequantize: bool) -> Source:
-        layer, interleaved = self._layer, is_interleaved(self._layer.config, self._layer.name)
+        layer, along_n = self._layer, self._packed_first != self._transposed
+        gpt_oss.check_order_is_known(layer)
         if self._zeros and self._zeros.read().any():
             raise layer.unreadable(f"has the zero points {self._zeros.name}")
-        if interleaved and (self._transposed or self.shape()[-2] % 2):
-            raise layer.unreadable(f"is {layer.codes.type}, so its rows cannot alternate between gate and up")
+        if along_n and not dequantize:
+            raise layer.no_kernel("has its groups along the output channels")
+
+        def layout(step: Step) -> Layout:
+            return Layout(step, Step(), self._transposed) if along_n else Layout(Step(), step, self._transposed)
+
         parts = {
-            "codes": Part(self._codes, Layout(k=Step(2), transposed=self._transposed), interleaved),
-            "scales": Part(self._scale_bytes(), Layout(k=Step(self._size), transposed=self._transposed), interleaved),
+            "codes": Part(self._codes, layout(Step(2))),
+            "scales": Part(self._scale_bytes(), layout(Step(self._size))),
         }
         if self._global_scale:
-            parts["global_scale"] = self._overall(self._global_scale)
-        return Source(self.shape(), decoders.Fp4(E4M3 if self._global_scale else E8M0, dequantize), parts)
+            parts["global_scale"] = self._overall(self._global_scale, along_n)
+        return Source(self.shape(), decoders.Fp4(E4M3 if self._global_scale else E8M0, dequantize, along_n), parts)
 
     def _scale_bytes(self) -> Tensor | np.ndarray:
         scales = self._scales
@@ -71,10 +91,10 @@ class Fp4Reader(Reader):
             raise scales.error("holds a number that is no power of two, as MXFP4's scales must be")
         return exponents.view(np.uint8)
 
-    def _overall(self, stored: Tensor) -> Part:
+    def _overall(self, stored: Tensor, along_n: bool) -> Part:
         *leading, n, _ = self.shape()
         count, matrices = math.prod(stored.shape), math.prod(leading)
-        halves = self._layer.name.endswith("gate_up_proj") and n % 2 == 0
+        halves = has_halves(self._layer, n) and not along_n
         by_matrix = list(stored.shape[: len(leading)]) == leading and count in (matrices, matrices * (1 + halves))
         if not stored.is_float or not (count == 1 or by_matrix):
             raise stored.error(f"is {stored.type}, but must be one float for the tensor, or for each expert")
@@ -86,12 +106,22 @@ class Fp4Reader(Reader):
         return Part(per_channel(factors, tuple(leading), n), Layout(k=None))
 
 
-def is_fp4(settings: Settings) -> bool:
+def fp4_formats(layer: Layer) -> set[str]:
+    """The FP4 formats that the config allows a layer."""
+    formats = {settings.format for settings in layer.config.fitting(layer.module, _is_fp4)}
+    return formats | {"mxfp4"} if deepseek.has_mxfp4_experts(layer.config) else formats
+
+
+def _has_format(settings: Settings, name: str) -> bool:
+    return settings.format == name
+
+
+def _is_fp4(settings: Settings) -> bool:
     return settings.format in _GROUP_SIZES
 
 
 def _bytes(layer: Layer) -> Tensor:
-    """The codes, with two in each byte of the last axis."""
+    """Views the codes with two in each byte of the last axis."""
     codes = layer.codes
     if codes.kind == "F4":  # Its shape counts nibbles.
         if not codes.shape or codes.shape[-1] % 2:

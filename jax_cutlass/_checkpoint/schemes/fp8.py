@@ -9,9 +9,11 @@ import numpy as np
 from jax_cutlass._checkpoint.folder.layers import Layer
 from jax_cutlass._checkpoint.folder.safetensors import Tensor
 from jax_cutlass._checkpoint.folder.settings import Settings, method_of
-from jax_cutlass._checkpoint.models.experts import is_stored_transposed, per_channel
+from jax_cutlass._checkpoint.models import deepseek, gpt_oss
+from jax_cutlass._checkpoint.models.experts import is_stored_transposed
+from jax_cutlass._checkpoint.models.shared_blocks import check_own_blocks
 from jax_cutlass._checkpoint.schemes import decoders
-from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, count_blocks
+from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, count_blocks, per_channel
 from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, WEIGHT_BLOCK
 
 SCALES = ("_scale_inv", "_scale", "scale", "_weight_scale_inv", "_weight_scale")
@@ -27,6 +29,7 @@ class Fp8Reader(Reader):
             raise layer.unreadable(f"needs {layer.name}{SCALES[0]} beside it, which is missing")
         self._scales, self._copies = layer.need(roles[0]), [layer.parts[role] for role in roles[1:]]
         layer.checked = (*SCALES, "_zero_point", "_shape")
+        layer.fitting = self._choices
 
     def shape(self) -> Shape:
         *leading, rows, columns = self._layer.codes.shape
@@ -34,9 +37,12 @@ class Fp8Reader(Reader):
 
     def source(self, dequantize: bool) -> Source:
         layer, codes, transposed = self._layer, self._layer.codes, is_stored_transposed(self._layer)
+        if "_shape" in layer.parts and layer.parts["_shape"].read().tolist() != list(codes.shape):
+            raise layer.unreadable(f"is {codes.type}, and {layer.parts['_shape'].name} disagrees")
         block: Any = CHANNEL_BLOCK
         if fitting := layer.config.fitting(layer.module, _fits, codes.shape, self._scales.shape):
             stored = layer.decide(fitting, "block")
+            check_own_blocks(layer, self._scales.name, stored[0])
             factors = self._factors(fitting).reshape(count_blocks(codes.shape, stored))
             block, factors = (stored[::-1], factors.mT) if transposed else (stored, factors)
         else:
@@ -51,13 +57,15 @@ class Fp8Reader(Reader):
         return Source(self.shape(), decoders.Fp8(block), parts)
 
     def _by_channel(self, transposed: bool) -> np.ndarray:
-        """The scales as `[..., n, 1]`, where they are not those of blocks."""
+        """Gives the scales as `[..., n, 1]`, where they are not those of blocks."""
         layer, scales, (*leading, n, _) = self._layer, self._scales, self.shape()
         fitting = [settings for settings in self._choices if settings.block is None]
         shapes = [(*leading, n), (*leading, 1, n) if transposed else (*leading, n, 1), (*leading, 1, 1), (*leading,)]
-        if method_of(layer.config.quantization) == "fbgemm_fp8":  # Its down_proj's do not follow the stored axes.
+        if (
+            method_of(layer.config.quantization) == "fbgemm_fp8"
+        ):  # Its scales for down_proj do not follow the stored axes.
             shapes.append((*leading, n, 1))
-        if fitting and layer.name.endswith("gate_up_proj") and n % 2 == 0:
+        if fitting and has_halves(layer, n):
             shapes += [(*leading, 2), (*leading, 2, 1)]
         if scales.shape not in shapes and math.prod(scales.shape) != 1:
             raise self._misfit()
@@ -70,7 +78,7 @@ class Fp8Reader(Reader):
         elif zeros.read().any():
             raise layer.unreadable(f"has the zero points {zeros.name}")
         exponents = scales.kind == "U8" and (
-            layer.config.of_model("scale_fmt") == "ue8m0" or layer.decide(fitting, "exponents")
+            deepseek.has_exponent_scales(layer.config) or layer.decide(fitting, "exponents")
         )
         if not (scales.is_float or exponents):
             raise self._misfit()
@@ -90,6 +98,11 @@ class Fp8Reader(Reader):
         return layer.unreadable(
             f"has the scales {scales.name}, {scales.type}, where {layer.config.file.name} asks for {wanted}"
         )
+
+
+def has_halves(layer: Layer, n: int) -> bool:
+    """Whether a layer is a gate half and then an up half, each of which may have a scale of its own."""
+    return layer.name.endswith("gate_up_proj") and n % 2 == 0 and not gpt_oss.is_interleaved(layer.config, layer.name)
 
 
 def reciprocals(scales: Tensor, divisors: np.ndarray, who: str) -> np.ndarray:

@@ -1,10 +1,11 @@
 """Reads GPTQ's layers, and AWQ's, which have the same tensors in another order."""
 
-import warnings
+import re
 
 import numpy as np
 
-from jax_cutlass._checkpoint.folder.layers import Layer
+from jax_cutlass._checkpoint.folder.config import names
+from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
 from jax_cutlass._checkpoint.folder.settings import Settings
 from jax_cutlass._checkpoint.schemes import integers
 from jax_cutlass._checkpoint.schemes.bits import Packing
@@ -13,6 +14,7 @@ from jax_cutlass._formats.base import ceil_div
 
 _WIDTHS = {"gptq": (2, 3, 4, 8), "gptq_v2": (2, 3, 4, 8), "awq": (4,)}
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+_LAST_KNOWN_GPTQMODEL = (7, 7)
 
 
 class GptqReader(Reader):
@@ -62,14 +64,14 @@ class GptqReader(Reader):
             raise self._layer.unreadable(f"has {settings.bits} bits in the format {settings.format!r}, as {file} says")
 
     def _zero_points(self, fitting: list[Settings], packing: Packing) -> np.ndarray | None:
-        """None stands for the middle. GPTQ's tools take a config that does not say as symmetric."""
+        """Returns None if all are the middle. GPTQ's tools take a config that does not say as symmetric."""
         layer, zeros, n, middle = self._layer, self._zeros, self._scales.shape[1], 2 ** (packing.bits - 1)
         if zeros is None:
             symmetric = layer.decide(fitting, "symmetric")
             if symmetric or (symmetric is None and "qzeros" in layer.parts):
                 return None
             raise layer.missing("qzeros", f", since {layer.config.file.name} does not say that it is symmetric")
-        words, kind = zeros.mapped().view(np.uint32), layer.decide(fitting, "format")
+        words, kind = zeros.read().view(np.uint32), layer.decide(fitting, "format")
         usual = ((middle - (kind == "gptq")) * _ones(packing)).to_bytes(4, "little") * words.size
         if packing.step.elements == 1 and words.tobytes() == usual:  # Most layers are symmetric, and unpacking is slow.
             return None
@@ -79,14 +81,32 @@ class GptqReader(Reader):
         if mislabelled and layer.decide(fitting, "symmetric") is not False:
             return None
         if kind == "gptq":
-            if (stored == 2 * middle - 1).any():
-                warnings.warn(
-                    f"{zeros.file}: tensor {zeros.name} has zero points of 0, which GPTQ v1 stores ambiguously. They "
-                    "are read as GPTQModel writes them; files from AutoGPTQ have lost those beside them.",
-                    stacklevel=2,
+            if self._has_lost_zeros(stored, packing):
+                raise zeros.error(
+                    "has zero points of 0, which GPTQ v1 cannot store: its writer overwrote or changed the zero points "
+                    "beside them. Quantize the model again, symmetrically or in the format gptq_v2",
+                    Unreadable,
                 )
             stored = _plus_one(words, packing)[:, :n]
         return stored
+
+    def _has_lost_zeros(self, stored: np.ndarray, packing: Packing) -> bool:
+        """v1 stores a zero point of 0 as -1, and each writer spills that differently into the rest of the word.
+
+        GPTQModel borrows from the next number, which `_plus_one` undoes. AutoGPTQ sets every later bit, for good.
+        """
+        full, count = stored == 2**packing.bits - 1, packing.step.weights
+        if not full.any():
+            return False
+        runs = np.pad(full, [(0, 0), (0, -full.shape[1] % count)], constant_values=True).reshape(-1, count)
+        spills = np.arange(full.shape[1]) % count < count - 1  # A word's last number has nothing after it.
+        if not full[:, spills].any():
+            return False
+        meta = self._layer.config.quantization.get("meta")
+        writers = " ".join(names(meta, "quantizer")) if isinstance(meta, dict) else ""
+        if version := re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})", writers):
+            return tuple(map(int, version.groups())) > _LAST_KNOWN_GPTQMODEL
+        return packing.step.elements > 1 or bool((runs[:, 1:] >= runs[:, :-1]).all())
 
 
 def _ones(packing: Packing) -> int:

@@ -17,6 +17,7 @@ class Int8Reader(Reader):
             raise layer.foreign()
         self._layer, self._scales, self._zeros = layer, layer.need("_scale"), layer.optional("_zero_point")
         self._fitting = layer.config.fitting(layer.module, _fits, layer.codes.shape, self._scales.shape)
+        layer.fitting = self._fitting
         if not self._fitting or not self._scales.is_float:
             raise layer.unreadable(f"has the scales {self._scales.type}, which fit nothing in {layer.config.file.name}")
         if self._zeros:

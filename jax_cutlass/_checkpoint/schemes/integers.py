@@ -1,4 +1,4 @@
-"""What the readers of packed integers share."""
+"""Holds what the readers of packed integers share."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -32,7 +32,7 @@ def fitting_settings(
 ) -> tuple[list[Settings], Settings]:
     """The settings that fit a layer's shapes, and one to check it against, which fits too if any does."""
     config = layer.config
-    fitting = config.fitting(layer.module, fits, *shapes)
+    fitting = layer.fitting = config.fitting(layer.module, fits, *shapes)
     candidates = fitting or config.fitting(layer.module, is_integer_format, formats)
     for settings in candidates:
         if settings.bits == 4:
@@ -69,7 +69,7 @@ def read_g_idx(layer: Layer, fitting: list[Settings], role: str, groups: int) ->
     """Each row's group, if that is stored."""
     stored = layer.optional(role)
     g_idx = None if stored is None else stored.read()
-    if g_idx is not None and (g_idx[0] != -1 or (g_idx != -1).any()):  # compressed-tensors's mark for no reordering
+    if g_idx is not None and (g_idx[0] != -1 or (g_idx != -1).any()):  # All -1 means that no row was moved.
         return g_idx
     if stored is None and groups > 1 and layer.decide(fitting, "reordered"):
         raise layer.missing(role, f", since {layer.config.file.name} says that its rows were reordered")

@@ -10,7 +10,16 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_cutlass._checkpoint.transfer.repacking import NOWHERE, Batch, Form, Program, allocate, matrix_type, repack
+from jax_cutlass._checkpoint.transfer.repacking import (
+    NOWHERE,
+    Batch,
+    Form,
+    Program,
+    allocate,
+    finish,
+    matrix_type,
+    repack,
+)
 from jax_cutlass._checkpoint.transfer.shares import Box, Shares
 from jax_cutlass._checkpoint.transfer.sources import Shape, Source
 from jax_cutlass._checkpoint.transfer.staging import Copier, Copies, Piece, window_pieces
@@ -18,7 +27,7 @@ from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.base import ceil_div
 
 BATCH_BYTES = 32 << 20
-"""For one device. A batch is also at most an eighth of the share, and at least one matrix."""
+"""This bounds one device's batch. A batch is also at most an eighth of the share, and at least one matrix."""
 _FEWEST_BATCHES = 8
 _READ_AHEAD, _SENT_AHEAD = 1, 1
 """JAX sends an array to a GPU through pinned memory, on one thread, and a program that takes it waits for that."""
@@ -27,15 +36,15 @@ _READ_AHEAD, _SENT_AHEAD = 1, 1
 class _Matrix(NamedTuple):
     source: Source
     origin: Shape
-    """In the source's leading axes."""
+    """The matrix's index in the source's leading axes."""
     place: Shape
-    """In the share's."""
+    """Its index in the share's leading axes."""
 
 
 def read_matrices(
     label: str, sources: Sequence[Source], stacked: bool, transpose: bool, sharding: NamedSharding | None
 ) -> Matrix:
-    """The sources have one shape, and give floats of one dtype or quantized arrays of one class."""
+    """Reads sources that have one shape, and give floats of one dtype or quantized arrays of one class."""
     *leading, n, k = sources[0].shape
     shape = *[len(sources)] * stacked, *leading, *((k, n) if transpose else (n, k))
     shares, own_forms = Shares(shape, sharding), list(map(Form.of, sources))
@@ -91,7 +100,7 @@ class _Stream:
             for program, batch in _ahead(self._sent(programs, copier), _SENT_AHEAD):
                 jax.block_until_ready(result)  # The batch before this one is then done with its host buffers.
                 result = repack(shares.mesh, program, result, batch)
-        return jax.block_until_ready(result)
+        return jax.block_until_ready(finish(programs[0], result) if leading else result)
 
     def _sent(self, programs: list[Program], copier: Copier) -> Iterator[tuple[Program, Batch]]:
         batches = (batch for program in programs for batch in self._batches(program, copier))
@@ -117,12 +126,12 @@ class _Stream:
         return window
 
     def _batches(self, program: Program, copier: Copier) -> Iterator[tuple[Program, dict[Box, Batch], Copies]]:
-        """Starts to read each as it yields it. They take turns in a few sets of buffers."""
+        """Starts to read each batch as it yields it. Batches take turns in a few sets of buffers."""
         matrices, total = self._matrices[program.form], math.prod(self._shares.shape[:-2])
         most = max(1, min(BATCH_BYTES // max(_matrix_bytes(program), 1), total // _FEWEST_BATCHES))
         size = ceil_div(total, ceil_div(total, most)) if total else 1  # A batch that is not full takes as long.
         starts = range(0, max(map(len, matrices.values())), size)
-        in_use = _READ_AHEAD + _SENT_AHEAD + 2  # With the one that is being repacked, and the next
+        in_use = _READ_AHEAD + _SENT_AHEAD + 2  # One more is being repacked, and one is next.
         buffers = [{box: self._empty_batch(program, box, size) for box in matrices} for _ in starts[:in_use]]
         for start, batches in zip(starts, itertools.cycle(buffers), strict=False):
             pieces = (
@@ -133,7 +142,7 @@ class _Stream:
             yield program, batches, copier.start(pieces)
 
     def _fill(self, batch: Batch, form: Form, box: Box, matrices: list[_Matrix]) -> Iterator[Piece]:
-        """Writes their places in the batch, and gives what is to be copied there."""
+        """Writes the matrices' places in the batch, and yields the pieces to copy there."""
         windows = {part.name: part.layout.window(*self._window(form, box)) for part in form.parts}
         batch.places[len(matrices) :] = NOWHERE
         for slot, (source, origin, place) in enumerate(matrices):

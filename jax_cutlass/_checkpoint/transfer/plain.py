@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,11 +9,11 @@ from jax.sharding import NamedSharding
 
 from jax_cutlass._checkpoint.folder.safetensors import Tensor
 from jax_cutlass._checkpoint.transfer.shares import Box, Shares
-from jax_cutlass._checkpoint.transfer.staging import Copier, Piece, view_of
+from jax_cutlass._checkpoint.transfer.staging import Copier, pieces_of
 
 
 def narrowed(tensor: Tensor) -> Tensor | np.ndarray:
-    """In the dtype that JAX will give it. JAX itself would wrap what does not fit, or make it infinite."""
+    """Converts a tensor to the dtype that JAX will give it. JAX would wrap what does not fit, or make it infinite."""
     if (dtype := jax.dtypes.canonicalize_dtype(tensor.dtype)) == tensor.dtype:
         return tensor
     stored = tensor.read()
@@ -31,7 +30,7 @@ def narrowed(tensor: Tensor) -> Tensor | np.ndarray:
 def read_plain(
     label: str, tensors: Sequence[Tensor | np.ndarray], stacked: bool, transpose: bool, sharding: NamedSharding | None
 ) -> jax.Array:
-    """The tensors have one shape and dtype. The host holds one share at a time."""
+    """Reads tensors of one shape and dtype. The host holds one share at a time."""
     dtype, stored = tensors[0].dtype, (*[len(tensors)] * stacked, *tensors[0].shape)
     shape = (*stored[:-2], stored[-1], stored[-2]) if transpose else stored
     shares = Shares(shape, sharding)
@@ -39,9 +38,9 @@ def read_plain(
     def send(box: Box, copier: Copier) -> list[jax.Array]:
         share = np.empty(shares.shape, dtype)
         out, held = (share.mT, (*box[:-2], box[-1], box[-2])) if transpose else (share, box)
-        index: Any = *(slice(side.start, side.stop) for side in held[stacked:]), ...  # A scalar stays an array.
+        window = tuple(slice(side.start, side.stop) for side in held[stacked:])
         pairs = [(out[at, ...], tensors[which]) for at, which in enumerate(held[0])] if stacked else [(out, tensors[0])]
-        copier.finish(copier.start(Piece(own, view_of(tensor)[index]) for own, tensor in pairs))
+        copier.finish(copier.start(piece for own, tensor in pairs for piece in pieces_of(own, tensor, window)))
         # A copy in flight holds its host buffer, so a loop that ran ahead would hold many at once.
         return jax.block_until_ready([jax.device_put(share, device) for device in shares.devices_of(box)])
 

@@ -1,4 +1,4 @@
-"""The programs that turn batches of stored matrices into a device's share of a result, in place."""
+"""Compiled programs turn batches of stored matrices into a device's share of a result, in place."""
 
 import functools
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class PartForm(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All that a program must know of a stored matrix."""
+    """Holds all that a program must know of a stored matrix, so that matrices of one form share a program."""
 
     decoder: Decoder
     parts: tuple[PartForm, ...]
@@ -36,7 +36,7 @@ class Form(NamedTuple):
         return cls(source.decoder, tuple(parts))
 
     def windows(self, n: int, k: int) -> dict[str, jax.ShapeDtypeStruct]:
-        """What is sent to a device for `[n, k]` weights."""
+        """The shapes of the parts that are sent to a device for `[n, k]` weights."""
 
         def shape(part: PartForm) -> Shape:
             sides = zip(part.layout.window(range(n), range(k)), part.sides, strict=True)
@@ -48,7 +48,7 @@ class Form(NamedTuple):
 class Program(NamedTuple):
     form: Form
     forms: tuple[Form, ...]
-    """Those of all the matrices in the result, which is in a form common to them."""
+    """The forms of all the matrices in the result, which is brought to a form common to them."""
     window: Shape
     """The `[n, k]` weights that are decoded. Only for floats may that be more than the share."""
     share: Shape
@@ -56,13 +56,13 @@ class Program(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """For one device."""
+    """Holds the stored matrices that one device repacks in one call."""
 
     parts: dict[str, Any]
     places: Any
-    """`[size, leading axes]`: where each matrix goes in the share. One that only fills the batch goes `NOWHERE`."""
+    """Each row says where a matrix goes in the share. One that only fills the batch goes `NOWHERE`."""
     corner: Any
-    """`[2]`: where the share starts in the window."""
+    """These two indices say where the share starts in the window."""
 
 
 def matrix_type(program: Program) -> Any:
@@ -74,7 +74,7 @@ def matrix_type(program: Program) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def allocate(mesh: Mesh | None, program: Program, leading: Shape) -> Any:
     def empty() -> Any:
-        return jax.tree.map(lambda leaf: lax.empty((*leading, *leaf.shape), leaf.dtype), matrix_type(program))
+        return jax.tree.map(lambda leaf: lax.empty((*leading, *leaf.shape), _held_as(leaf.dtype)), matrix_type(program))
 
     return on_each(mesh, empty)()
 
@@ -89,12 +89,31 @@ def repack(mesh: Mesh | None, program: Program, result: Any, batch: Batch) -> An
 
         def place(result: Any, one: tuple[dict[str, Array], Array]) -> tuple[Any, None]:
             matrix, where = _matrix(program, one[0], batch.corner), tuple(one[1])
-            return jax.tree.map(lambda whole, leaf: whole.at[where].set(leaf, mode="drop"), result, matrix), None
+            return jax.tree.map(
+                lambda whole, leaf: whole.at[where].set(leaf.view(whole.dtype), mode="drop"), result, matrix
+            ), None
 
         # With a traced length, the host would wait for a GPU after every matrix.
         return lax.scan(place, result, (batch.parts, batch.places))[0]
 
     return on_each(mesh, local)(result, batch)
+
+
+def finish(program: Program, result: Any) -> Any:
+    """Gives the leaves that `allocate` made as bytes their own dtypes."""
+    return jax.tree.map(
+        lambda leaf, own: leaf if leaf.dtype == own.dtype else _viewed(leaf, own.dtype), result, matrix_type(program)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1, donate_argnums=0)
+def _viewed(leaf: Array, dtype: np.dtype) -> Array:
+    return leaf.view(dtype)
+
+
+def _held_as(dtype: np.dtype) -> np.dtype:
+    """FP8 is filled in as bytes. To update one FP8 matrix, XLA's CPU compiler converts the whole stack and back."""
+    return np.dtype(np.uint8) if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def _decoded(form: Form, window: Shape, parts: dict[str, Array]) -> Matrix:

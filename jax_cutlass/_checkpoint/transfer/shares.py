@@ -1,4 +1,4 @@
-"""Which part of a result each of this process's devices holds, and how one program runs on them all."""
+"""Works out which part of a result each of this process's devices holds, and runs one program on them all."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -11,17 +11,17 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax_cutlass._checkpoint.transfer.sources import Shape
 
 Box = tuple[range, ...]
-"""A share: its indices along each axis."""
+"""A share is given by its indices along each axis."""
 
 _EACH = PartitionSpec("devices")
 
 
 def as_sharding(sharding: Any) -> NamedSharding | None:
-    """A user's argument, on a mesh that has devices. Under `jax.set_mesh`, the default is a copy on each."""
+    """Puts a user's argument on a mesh that has devices. Under `jax.set_mesh`, the default is a copy on each."""
     if sharding is None:
         try:
             mesh = jax.sharding.get_mesh()
-        except ValueError:  # Inside shard_map or a named vmap
+        except ValueError:  # It raises inside shard_map or a named vmap.
             return None
         return None if mesh.empty else NamedSharding(mesh, PartitionSpec())
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
@@ -56,7 +56,7 @@ class Shares:
             if self._held:
                 self.mesh = Mesh(np.array(list(self._held)), ("devices",), axis_types=(AxisType.Explicit,))
         self.boxes = list(dict.fromkeys(self._held.values()))
-        """The different ones. Devices that hold the same share read it once."""
+        """These are the distinct shares. Devices that hold the same share read it once."""
 
     def devices_of(self, box: Box) -> list[Any]:
         return [device for device, held in self._held.items() if held == box]
@@ -78,7 +78,7 @@ class Shares:
         return jax.tree.map(joined, *(values[box] for box in self._held.values()))
 
     def assemble(self, shards: list[jax.Array], whole: jax.ShapeDtypeStruct) -> jax.Array:
-        """The array of the shape and sharding of `whole`, from each device's share. It copies nothing."""
+        """Makes the array of the shape and sharding of `whole`, from each device's share. It copies nothing."""
         sharding = whole.sharding
         on_devices = NamedSharding(sharding.mesh, sharding.spec)
         array = jax.make_array_from_single_device_arrays(whole.shape, on_devices, shards, dtype=whole.dtype)

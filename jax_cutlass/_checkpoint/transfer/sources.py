@@ -1,4 +1,4 @@
-"""What every format's reader gives: a weight that is still in its files, and how a device makes an array of it."""
+"""Defines what every scheme's reader gives: a weight that is still in its files, and how a device decodes it."""
 
 import abc
 from typing import NamedTuple, Protocol
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of_blocks(cls, block: tuple[int | None, int | None]) -> "Layout":
-        """For one element in each block. None is the whole axis."""
+        """The layout of a part with one element for each block. A side of None is the whole axis."""
         n, k = (None if side is None else Step(side) for side in block)
         return cls(n, k)
 
@@ -46,33 +46,34 @@ class Part(NamedTuple):
     data: Tensor | np.ndarray
     layout: Layout = Layout()
     interleaved: bool = False
-    """Whether its rows alternate between the two halves of `n`."""
+    """Whether its channels alternate between the two halves of `n`."""
 
 
 class Decoder(Protocol):
-    """Runs on a device. It is hashable, and equal decoders share a compiled program."""
+    """Decodes one matrix's parts on a device. It is hashable, and equal decoders share a compiled program."""
 
     @property
     def gives(self) -> str:
-        """The kind of array. Those of one kind can be stacked, whatever their values."""
+        """Names the kind of array that it makes. Arrays of one kind can be stacked, whatever their values."""
 
     def __call__(self, parts: dict[str, Array], n: int, k: int) -> Matrix:
-        """An `[n, k]` matrix, from its parts with `k` last. They may be longer than it needs."""
+        """Makes an `[n, k]` matrix from its parts with `k` last. They may be longer than it needs."""
 
 
 class Source(NamedTuple):
+    """A weight of shape `[..., n, k]` that is still in its files."""
+
     shape: Shape
-    """`[..., n, k]`."""
     decoder: Decoder
     parts: dict[str, Part]
 
 
 class Reader(abc.ABC):
-    """One layer in one format. Making it checks the layer's headers and claims its parts, and runs no pattern."""
+    """Reads one layer in one scheme. Making it checks the layer's headers and claims its parts, and runs no pattern."""
 
     @abc.abstractmethod
     def shape(self) -> Shape:
-        """`[..., n, k]`."""
+        """Gives the weight's shape as `[..., n, k]`."""
 
     @abc.abstractmethod
     def source(self, dequantize: bool) -> Source:
@@ -83,12 +84,20 @@ class Reader(abc.ABC):
 
 
 def count_blocks(shape: Shape, block: Shape) -> Shape:
-    """`shape`, with its last two axes counted in blocks."""
+    """Counts the last two axes of `shape` in blocks."""
     return *shape[:-2], *map(ceil_div, shape[-2:], block)
 
 
+def per_channel(scales: np.ndarray, leading: Shape, n: int) -> np.ndarray:
+    """Spreads one scale for the tensor, or each matrix's scales for equal runs of its channels, to `[..., n, 1]`."""
+    if scales.size <= 1:
+        return np.broadcast_to(scales.reshape(-1).sum(dtype=scales.dtype), (*leading, n, 1))
+    runs = scales.reshape(*leading, -1, 1)
+    return runs.repeat(n // runs.shape[-2], -2)
+
+
 def floats(scales: Tensor | np.ndarray) -> Tensor | np.ndarray:
-    """In 16 or 32 bits, whether or not JAX has 64."""
+    """Gives scales in 16 or 32 bits, whether or not JAX has 64."""
     if scales.dtype.itemsize in (2, 4):
         return scales
     return (scales.read() if isinstance(scales, Tensor) else scales).astype(np.float32)

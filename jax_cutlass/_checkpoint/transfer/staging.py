@@ -1,40 +1,40 @@
 """Copies pieces of stored tensors into host buffers, on several threads."""
 
-import itertools
-import mmap
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from jax_cutlass._checkpoint.folder.reading import OPEN_FILES
 from jax_cutlass._checkpoint.folder.safetensors import Tensor
 from jax_cutlass._checkpoint.transfer.sources import Part
 
-PIECE_BYTES = 4 << 20
-"""About what one thread copies at a time."""
-MAPPED_BYTES = 32 << 20
-"""What is copied before the files' pages are unmapped. That stops every thread, so it is not done for each piece."""
+PIECE_BYTES = 2 << 20
+"""One thread reads about this much at a time."""
 QUIET_SECONDS, QUIET_BYTES = 2, 64 << 20
 _THREADS_PER_SHARE, _MOST_THREADS = 4, 8
 
 Copies = list[Future[int]]
+Stored = Tensor | np.ndarray
 
 
 class Piece(NamedTuple):
+    """Stands for `out[...] = rows[:, *window]`. The rows lie together in their file, so one call reads them."""
+
     out: np.ndarray
-    values: np.ndarray
+    rows: Stored
+    window: tuple[slice, ...]
 
 
 class Copier:
-    """Shows its progress once a read has proved to be long."""
+    """A pool of threads that copy pieces. It shows its progress once a read has proved to be long."""
 
     def __init__(self, label: str, nbytes: int, shares: int = 1) -> None:
         threads = min(_THREADS_PER_SHARE * shares, _MOST_THREADS, os.cpu_count() or 1)
-        self._pool = ThreadPoolExecutor(threads, "jax_cutlass read")
+        self._pool = ThreadPoolExecutor(threads, "jax_cutlass read", OPEN_FILES.set, (OPEN_FILES.get(),))
         options = {"unit": "B", "unit_scale": True, "leave": False, "delay": QUIET_SECONDS}
         self._bar = tqdm(desc=label, total=nbytes, **options) if nbytes > QUIET_BYTES else None
 
@@ -47,16 +47,7 @@ class Copier:
             self._bar.close()
 
     def start(self, pieces: Iterable[Piece]) -> Copies:
-        mappings: set[mmap.mmap | None] = set()
-        copies, mapped_bytes = [], 0
-        for task, nbytes in _tasks(pieces):
-            copies.append(self._pool.submit(copy, task))
-            mappings.update(_mapping_of(piece.values) for piece in task)
-            if (mapped_bytes := mapped_bytes + nbytes) >= MAPPED_BYTES:
-                self._pool.submit(_unmap, mappings)
-                mappings, mapped_bytes = set(), 0
-        self._pool.submit(_unmap, mappings)
-        return copies
+        return [self._pool.submit(copy, task) for task in _tasks(pieces)]
 
     def finish(self, copies: Copies) -> None:
         for future in copies:
@@ -65,63 +56,72 @@ class Copier:
                 self._bar.update(nbytes)
 
 
-def view_of(data: Tensor | np.ndarray) -> np.ndarray:
-    return data.mapped() if isinstance(data, Tensor) else data
+def pieces_of(out: np.ndarray, data: Stored, window: tuple[slice, ...]) -> Iterator[Piece]:
+    """Cuts the copy of `data[window]` into pieces, along its first axes. The window has a slice for every axis."""
+    if not out.size:
+        return
+    rows = _at(data, window[0]) if window else data
+    if rows.nbytes <= PIECE_BYTES:
+        yield Piece(out, rows, window[1:])
+    elif count := PIECE_BYTES * len(out) // rows.nbytes:
+        for start in range(0, len(out), count):
+            yield Piece(out[start : start + count], _at(rows, slice(start, start + count)), window[1:])
+    else:
+        for index, row in enumerate(out):
+            yield from pieces_of(row, _at(rows, index), window[1:])
 
 
 def window_pieces(out: np.ndarray, part: Part, matrix: tuple[int, ...], window: tuple[slice, slice]) -> Iterator[Piece]:
-    """For a window on one of a part's matrices. Where that passes its edge, `out` is left as it was."""
-    rows, columns = window
-    stored = view_of(part.data)[matrix][:, columns]
-    start, stop, _ = rows.indices(len(stored))
-    for run in (stored[::2], stored[1::2]) if part.interleaved else (stored,):
-        values = run[max(start, 0) : max(stop, 0)]
-        yield Piece(out[: len(values), : values.shape[1]], values)
-        out, start, stop = out[len(values) :], start - len(run), stop - len(run)
+    """The pieces of a window on one of a part's matrices. Where it passes the matrix's edge, `out` is left alone."""
+    data = part.data
+    for index in matrix:
+        data = _at(data, index)
+    rows, columns = (range(length)[side] for length, side in zip(data.shape, window, strict=True))
+    out = out[: len(rows), : len(columns)]
+    if not part.interleaved:
+        yield from pieces_of(out, data, window)
+        return
+    axis = int(part.layout.transposed)
+    half, channels = data.shape[axis] // 2, (rows, columns)[axis]
+    pairs = data.reshape((*data.shape[:axis], half, 2, *data.shape[axis + 1 :]))
+    gates = len(range(channels.start, min(channels.stop, half)))
+    for which, own in enumerate(np.split(out, [gates], axis)):
+        start = max(channels.start - which * half, 0)
+        sides = slice(start, start + own.shape[axis]), slice(which, which + 1)
+        yield from pieces_of(np.expand_dims(own, axis + 1), pairs, (*window[:axis], *sides, *window[axis + 1 :]))
 
 
 def copy(pieces: list[Piece]) -> int:
-    """Returns the bytes copied."""
-    for out, values in pieces:
+    """Returns the bytes copied. Neighbours that have the same rows share one read."""
+    latest, values = None, np.empty(0)
+    for out, rows, window in pieces:
+        if not isinstance(rows, Tensor):
+            latest, values = None, rows
+        elif out.nbytes == rows.nbytes and out.flags.c_contiguous:
+            rows.read_into(out)
+            continue
+        elif rows != latest:
+            latest, values = rows, rows.read()
         raw = f"u{out.itemsize}"  # NumPy copies its own dtypes fastest.
-        np.copyto(out.view(raw), values.view(raw))
+        index: Any = ..., *window
+        np.copyto(out.view(raw), values.view(raw)[index])
     return sum(piece.out.nbytes for piece in pieces)
 
 
-def _mapping_of(values: Any) -> mmap.mmap | None:
-    while isinstance(values, np.ndarray):
-        values = values.base
-    return values if isinstance(values, mmap.mmap) else None
+def _at(data: Stored, index: int | slice) -> Stored:
+    return data.at(index) if isinstance(data, Tensor) else data[index]
 
 
-def _unmap(mappings: set[mmap.mmap | None]) -> None:
-    """Pages that have been read count as the process's memory until they are unmapped. They stay in the page cache.
-
-    A thread that is still copying maps its own again.
-    """
-    for pages in mappings:
-        if pages is not None and sys.platform != "win32":
-            pages.madvise(mmap.MADV_DONTNEED)
-
-
-def _tasks(pieces: Iterable[Piece]) -> Iterator[tuple[list[Piece], int]]:
-    """Large pieces cut up and small ones gathered, with their bytes."""
+def _tasks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Gathers small pieces, and puts those with the same rows together, such as several devices' columns."""
+    by_rows: dict[Hashable, list[Piece]] = {}
+    for piece in pieces:
+        by_rows.setdefault(piece.rows if isinstance(piece.rows, Tensor) else id(piece.rows), []).append(piece)
     task, nbytes = [], 0
-    for piece in itertools.chain.from_iterable(map(_cut, pieces)):
-        task.append(piece)
-        if (nbytes := nbytes + piece.out.nbytes) >= PIECE_BYTES // 2:
-            yield task, nbytes
+    for alike in by_rows.values():
+        task += alike
+        if (nbytes := nbytes + alike[0].rows.nbytes) >= PIECE_BYTES:
+            yield task
             task, nbytes = [], 0
     if task:
-        yield task, nbytes
-
-
-def _cut(piece: Piece) -> Iterator[Piece]:
-    """Along its first axes."""
-    out, values = piece
-    if out.nbytes <= PIECE_BYTES:
-        yield piece
-    elif count := PIECE_BYTES * len(out) // out.nbytes:
-        yield from (Piece(out[at : at + count], values[at : at + count]) for at in range(0, len(out), count))
-    else:
-        yield from (small for row in map(Piece, out, values) for small in _cut(row))
+        yield task
