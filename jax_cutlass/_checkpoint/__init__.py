@@ -152,7 +152,7 @@ class Checkpoint(Mapping[str, Matrix]):
         return deinterleaved(source, tensor, layer) if interleaved else source
 
     def _is_turned(self, name: str) -> bool:
-        """Whether an unquantized tensor is transposed on loading. gpt-oss's experts come alike in every format."""
+        """Says whether an unquantized tensor is transposed on loading. gpt-oss's experts come alike in every format."""
         return gpt_oss.is_gpt_oss(self._config) and has_k_first(name, self._in_files, self._config)
 
     def _axes(self, name: str) -> str:

@@ -55,7 +55,7 @@ class Config:
         """The settings whose meaning is not known, and that apply to every layer, each with its file."""
 
     def unknown_setting(self, module: str, fitting: Sequence[Settings]) -> tuple[Path, str] | None:
-        """The file and the path of a setting that applies to a quantized layer, and whose meaning is not known."""
+        """Returns the file and the path of an unknown setting that applies to a quantized layer."""
         if self.unknown or not self._some_unknown:
             return next(iter(self.unknown), None)
         if not fitting or not all(settings.unknown for settings in fitting):
@@ -68,7 +68,7 @@ class Config:
         return (text if isinstance(text, dict) and key in text else self.model).get(key)
 
     def choices(self, module: str) -> list[Settings]:
-        """The settings that a layer may have, for all that is known without running a pattern."""
+        """Returns the settings that a layer may have, for all that is known without running a pattern."""
         return [self._named[module]] if module in self._named else self.settings
 
     def fitting(self, module: str, fits: Callable[..., bool], *shapes: Hashable) -> list[Settings]:
@@ -161,13 +161,13 @@ class Config:
 
 
 def entries(holder: Any, key: str) -> dict[str, dict[str, Any]]:
-    """The objects in `holder[key]`, by name."""
+    """Returns the objects in `holder[key]`, by name."""
     table = holder.get(key) if isinstance(holder, dict) else None
     return {name: entry for name, entry in table.items() if isinstance(entry, dict)} if isinstance(table, dict) else {}
 
 
 def names(holder: dict[str, Any], key: str) -> list[str]:
-    """The string, or the strings, in `holder[key]`."""
+    """Returns the string, or the strings, in `holder[key]`."""
     value = holder.get(key)
     return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
 

@@ -75,7 +75,7 @@ def _one_of(*words: str) -> Rule:
 
 
 def _keys(plain: str, others: Callable[[str], bool] = lambda key: False, **rules: Rule) -> Rule:
-    """The rule for an object, or a list of them, whose `plain` keys may hold anything."""
+    """Returns the rule for an object, or a list of them, whose `plain` keys may hold anything."""
     rules = dict.fromkeys(plain.split(), _anything) | rules
 
     def unknown(value: Any) -> Iterator[str]:
@@ -91,7 +91,7 @@ def _keys(plain: str, others: Callable[[str], bool] = lambda key: False, **rules
 
 
 def _table(rule: Rule) -> Rule:
-    """The rule for an object whose keys are the user's names."""
+    """Returns the rule for an object whose keys are the user's names."""
 
     def unknown(table: Any) -> Iterator[str]:
         for name, entry in table.items() if isinstance(table, dict) else ():
@@ -109,7 +109,7 @@ def _is_no_transform(key: str) -> bool:
 
 
 def _free_form(value: Any, depth: int = 4) -> Iterator[str]:
-    """The rule for a value that may hold anything but a transform."""
+    """Returns the rule for a value that may hold anything but a transform."""
     for key, own in value.items() if isinstance(value, dict) and depth else ():
         if own and key not in _CLIPPING:
             rests = _free_form(own, depth - 1) if _is_no_transform(key) else [""]
@@ -177,7 +177,7 @@ _MODEL = _keys("", _is_no_transform, sparsity_config=_SPARSITY, spinquant_config
 
 
 def first_unknown(rule: Rule, value: Any) -> str | None:
-    """The path to the first setting that `rule` does not know."""
+    """Returns the path to the first setting that `rule` does not know."""
     return next((path.removeprefix(".") for path in rule(value)), None)
 
 
@@ -202,5 +202,5 @@ def unknown_in_model(config: Mapping[str, Any]) -> str | None:
 
 
 def is_transform(path: str) -> bool:
-    """Whether an unknown setting is named like a rotation or smoothing, which reaches unquantized layers too."""
+    """Says whether an unknown setting is named like a rotation or smoothing, which reaches unquantized layers too."""
     return "sparsity" not in path and any(map(_TRANSFORM.search, re.split("[.=']", path)))

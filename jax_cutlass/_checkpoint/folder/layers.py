@@ -25,7 +25,7 @@ class Unreadable(ValueError):
 
 
 class Layer:
-    """A quantized weight's tensors, by role, and checked as they are claimed."""
+    """Holds a quantized weight's tensors by role, and checks each as a reader claims it."""
 
     def __init__(self, name: str, parts: dict[str, Tensor], role: str, config: Config, folder: Mapping[str, Tensor]):
         self.name, self.parts, self.role, self.config, self.folder = name, parts, role, config, folder
@@ -89,7 +89,7 @@ class Layer:
         return self.codes.error(f"{cause}. Only {_READABLE}", Unreadable)
 
     def foreign(self) -> ValueError:
-        """The refusal of a layer that is in none of the formats that can be read."""
+        """Returns the refusal of a layer that is in none of the formats that can be read."""
         file = self.config.file.name
         stored = ", with ".join(f"{part.name.rpartition('.')[2]} {part.type}" for part in list(self.parts.values())[:5])
         if not self.config.quantization:
@@ -119,7 +119,7 @@ def find_layers(tensors: dict[str, Tensor], unlisted: Sequence[Tensor], config: 
 
 
 def _place(name: str) -> tuple[str, str]:
-    """The name of the weight that a tensor would be part of, and its role there."""
+    """Returns the name of the weight that a tensor would be part of, and its role there."""
     module, dot, last = name.rpartition(".")
     outer, marker, rest = name.partition(".weight.")
     if marker and rest and last not in ("weight", "bias"):
@@ -132,7 +132,7 @@ def _place(name: str) -> tuple[str, str]:
 
 
 def _role_of_codes(name: str, parts: dict[str, Tensor], config: Config, foreign: bool) -> str | None:
-    """Which of the parts holds the quantized numbers, or None if they are all plain tensors."""
+    """Says which of the parts holds the quantized numbers, or None if they are all plain tensors."""
     declared, scaled = bool(config.quantization), any("scale" in role for role in parts)
     for role in filter(parts.__contains__, _CODES):
         if parts[role].is_integer or parts[role].bits <= 8 or "bitmask" in parts:

@@ -31,7 +31,7 @@ class Patterns:
         return next(iter(self.hits([name])), None)
 
     def hits(self, names: Sequence[str]) -> Iterable[int]:
-        """The indices of the patterns that match any of `names`, in order."""
+        """Returns the indices of the patterns that match any of `names`, in order."""
         compiled = self._compile()
         deadline = time.thread_time() + MAX_SECONDS
         for index, pattern in enumerate(compiled):
@@ -82,5 +82,5 @@ class Patterns:
 
 
 def _copies(pattern: str) -> float:
-    """At most how often `regex` copies any part of a pattern. It writes repeats out, before any timeout applies."""
+    """Bounds how often `regex` copies any part of a pattern. It writes repeats out, before any timeout applies."""
     return math.prod(float(count or 1) + 1 for count in _REPEATS.findall(pattern))

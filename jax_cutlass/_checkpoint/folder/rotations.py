@@ -52,7 +52,7 @@ class Rotations:
 
 
 def _online_uses(transforms: Any) -> list[tuple[str, dict[str, Any]]]:
-    """The uses in compressed-tensors's `transform_config` that are not folded into the weights, with their names."""
+    """Lists by name the uses in a `transform_config` that are not folded into the weights."""
     groups, online = entries(transforms, "config_groups"), []
     if not transforms or transforms == {"config_groups": {}}:
         return []
@@ -66,6 +66,6 @@ def _online_uses(transforms: Any) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _may_be(target: str, module: str, quantized: bool) -> bool:
-    """Whether a module may be of the class `target`. A folder does not store classes."""
+    """Says whether a module may be of the class `target`. A folder does not store classes."""
     embedding = not quantized and module.endswith(("embed_tokens", "embeddings"))
     return is_class(target) and not (embedding and target == "Linear")

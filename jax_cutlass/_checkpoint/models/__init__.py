@@ -1,1 +1,1 @@
-"""What is particular to one family of models, whichever scheme quantized it."""
+"""Holds what is particular to one family of models, whichever scheme quantized it."""

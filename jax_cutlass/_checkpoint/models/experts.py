@@ -13,12 +13,12 @@ _SCALES = ("_weight_scale", "_scale", "_scales", "_scale_inv")
 
 
 def is_stored_transposed(layer: Layer) -> bool:
-    """Whether a quantized layer is stored as `[e, k, n]`."""
+    """Says whether a quantized layer is stored as `[e, k, n]`."""
     return layer.role != "_blocks" and has_k_first(layer.name, layer.folder, layer.config)
 
 
 def has_k_first(name: str, folder: Mapping[str, Tensor], config: Config) -> bool:
-    """Whether a weight is `[e, k, n]`, as in Llama 4 and Qwen3-VL, and not `[e, n, k]`, as in Transformers v5.
+    """Says whether a weight is `[e, k, n]`, as in Llama 4 and Qwen3-VL, and not `[e, n, k]`, as in Transformers v5.
 
     The shapes of the two projections decide, or else the hidden size, the axis of FP4's groups, and the model's type.
     """
@@ -47,7 +47,7 @@ def _codes(name: str, folder: Mapping[str, Tensor]) -> Tensor | None:
 
 
 def _sides(name: str, folder: Mapping[str, Tensor]) -> tuple[int, int] | None:
-    """The last two axes in their stored order, counted in weights. A byte holds two FP4 codes."""
+    """Returns the last two axes in their stored order, counted in weights. A byte holds two FP4 codes."""
     tensor = _codes(name, folder)
     if tensor is None or len(tensor.shape) < 2:
         return None
@@ -58,6 +58,6 @@ def _sides(name: str, folder: Mapping[str, Tensor]) -> tuple[int, int] | None:
 
 
 def _is_packed_first(name: str, codes: Tensor, folder: Mapping[str, Tensor]) -> bool:
-    """Whether FP4's groups run down the rows, which leaves its scales with fewer rows than its codes."""
+    """Says whether FP4's groups run down the rows, which leaves its scales with fewer rows than its codes."""
     scales = next(filter(None, (folder.get(name + end) for end in _SCALES)), None)
     return codes.kind in ("U8", "I8") and scales is not None and scales.shape[-2:-1] != codes.shape[-2:-1]

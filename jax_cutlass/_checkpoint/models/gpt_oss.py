@@ -13,7 +13,7 @@ _GATE_UP = re.compile(r"(^|\.)gate_up(_projs?)?(\.\d+)?([._](weight|bias))?$")
 
 
 def is_gpt_oss(config: Config) -> bool:
-    """Whether the model, or its language model, is gpt-oss. With no model named, the label "mxfp4" implies it."""
+    """Says whether the model, or its language model, is gpt-oss. With no model named, the label "mxfp4" implies it."""
     names = [str(one.get("model_type") or one.get("architectures") or "") for _, one in config.files.models]
     if not any(names):
         return method_of(config.quantization) == "mxfp4"
@@ -21,7 +21,7 @@ def is_gpt_oss(config: Config) -> bool:
 
 
 def is_interleaved(config: Config, name: str) -> bool:
-    """Whether a tensor is the weight or the bias of gpt-oss's first projection."""
+    """Says whether a tensor is the weight or the bias of gpt-oss's first projection."""
     return "gate_up" in name and bool(_GATE_UP.search(name)) and is_gpt_oss(config)
 
 

@@ -15,9 +15,9 @@ class Packing(NamedTuple):
 
     bits: int
     axis: int = -1
-    """Which of a matrix's axes they run along."""
+    """The numbers run along this axis of a matrix."""
     places: tuple[int, ...] | None = None
-    """Where in a word each of its numbers lies, if they are not in order."""
+    """A word's numbers lie at these places, if they are not in order."""
     straddles: bool = False
     """Whether a 32-bit word's spare bits hold the start of the next number."""
 

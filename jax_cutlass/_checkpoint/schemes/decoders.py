@@ -33,7 +33,7 @@ class Scaled:
     """A side of None is the whole axis."""
     packing: Packing | None = None
     middle: int = 0
-    """The zero point, if none is stored."""
+    """This is the zero point, if none is stored."""
     gives = FLOATS
 
     def __call__(self, parts: dict[str, Array], n: int, k: int) -> Matrix:

@@ -107,7 +107,7 @@ class Fp4Reader(Reader):
 
 
 def fp4_formats(layer: Layer) -> set[str]:
-    """The FP4 formats that the config allows a layer."""
+    """Returns the FP4 formats that the config allows a layer."""
     formats = {settings.format for settings in layer.config.fitting(layer.module, _is_fp4)}
     return formats | {"mxfp4"} if deepseek.has_mxfp4_experts(layer.config) else formats
 

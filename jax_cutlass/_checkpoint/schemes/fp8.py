@@ -101,7 +101,7 @@ class Fp8Reader(Reader):
 
 
 def has_halves(layer: Layer, n: int) -> bool:
-    """Whether a layer is a gate half and then an up half, each of which may have a scale of its own."""
+    """Says whether a layer is a gate half and then an up half, each of which may have a scale of its own."""
     return layer.name.endswith("gate_up_proj") and n % 2 == 0 and not gpt_oss.is_interleaved(layer.config, layer.name)
 
 

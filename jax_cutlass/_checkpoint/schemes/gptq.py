@@ -110,7 +110,7 @@ class GptqReader(Reader):
 
 
 def _ones(packing: Packing) -> int:
-    """The word whose numbers are all 1, if none straddles words."""
+    """Returns the word whose numbers are all 1, if none straddles words."""
     return 0xFFFFFFFF // (2**packing.bits - 1)
 
 

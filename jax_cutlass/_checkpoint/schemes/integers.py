@@ -18,7 +18,7 @@ from jax_cutlass._formats.nibbles import DEPTH
 
 
 def is_integer_format(settings: Settings, formats: tuple[str, ...]) -> bool:
-    """Whether the settings are of one of `formats`, with a width and a group size that make sense."""
+    """Says whether the settings are of one of `formats`, with a width and a group size that make sense."""
     bits, size = settings.bits, settings.group_size
     return settings.format in formats and type(bits) is type(size) is int and bits > 0 and (size > 0 or size == -1)
 
@@ -30,7 +30,7 @@ def count_groups(k: int, size: int) -> int:
 def fitting_settings(
     layer: Layer, formats: tuple[str, ...], fits: Callable[..., bool], *shapes: Hashable
 ) -> tuple[list[Settings], Settings]:
-    """The settings that fit a layer's shapes, and one to check it against, which fits too if any does."""
+    """Returns the settings that fit a layer's shapes, and one to check it against, which fits too if any does."""
     config = layer.config
     fitting = layer.fitting = config.fitting(layer.module, fits, *shapes)
     candidates = fitting or config.fitting(layer.module, is_integer_format, formats)
@@ -52,7 +52,7 @@ def blame(layer: Layer, k: int, settings: Settings) -> str:
 
 
 def decide_bits(layer: Layer, fitting: list[Settings]) -> tuple[int, list[Settings]]:
-    """A layer's width, where its shapes fit several, and the settings that have it."""
+    """Returns a layer's width, where its shapes fit several, and the settings that have it."""
     bits = layer.decide(fitting, "bits")
     return bits, [settings for settings in fitting if settings.bits == bits]
 
@@ -66,7 +66,7 @@ def decide_group_size(layer: Layer, fitting: list[Settings], k: int, groups: int
 
 
 def read_g_idx(layer: Layer, fitting: list[Settings], role: str, groups: int) -> np.ndarray | None:
-    """Each row's group, if that is stored."""
+    """Returns each row's group, if that is stored."""
     stored = layer.optional(role)
     g_idx = None if stored is None else stored.read()
     if g_idx is not None and (g_idx[0] != -1 or (g_idx != -1).any()):  # All -1 means that no row was moved.
@@ -110,13 +110,13 @@ def integer_source(
 
 @functools.lru_cache(16)
 def _in_order(k: int, size: int, dtype: np.dtype) -> bytes | None:
-    """The usual `g_idx`, if the dtype holds it. A model has thousands, and bytes compare faster than small arrays."""
+    """Returns the usual `g_idx`, if the dtype holds it. A model has thousands, and bytes compare faster than arrays."""
     groups = np.arange(k) // size
     return groups.astype(dtype).tobytes() if groups[-1] <= np.iinfo(dtype).max else None
 
 
 def _order(layer: Layer, g_idx: np.ndarray, size: int, dequantize: bool) -> dict[str, Part]:
-    """The part that says how rows are scattered over the groups, if they are."""
+    """Returns the part that says how rows are scattered over the groups, if they are."""
     if g_idx.tobytes() == _in_order(len(g_idx), size, g_idx.dtype):
         return {}
     if not 0 <= g_idx.min() <= g_idx.max() < (groups := ceil_div(len(g_idx), size)):

@@ -63,7 +63,7 @@ def read_matrices(
 
 
 def _whole(forms: tuple[Form, ...], sides: Shape, leading: Shape, transpose: bool, sharding: NamedSharding) -> Any:
-    """The result's leaves, with their shardings. Raises, before anything is read, if a share would cut a block."""
+    """Returns the result's sharded leaves. Raises, before anything is read, if a share would cut a block."""
 
     def typed(form: Form, common: tuple[Form, ...]) -> Any:
         matrix = matrix_type(Program(form, common, sides, sides, transpose))
@@ -114,11 +114,11 @@ class _Stream:
         return Program(form, self._forms, window, self._stored(self._shares.shape), self._transpose)
 
     def _stored(self, axes: Any) -> Any:
-        """The entries for `n` and `k`, out of one for each of the result's axes."""
+        """Returns the entries for `n` and `k`, out of one for each of the result's axes."""
         return axes[:-3:-1] if self._transpose else axes[-2:]
 
     def _window(self, form: Form, box: Box) -> list[range]:
-        """The share's weights along `n` and `k`, widened to whole runs of every part."""
+        """Returns the share's weights along `n` and `k`, widened to whole runs of every part."""
         window = []
         for axis, (held, length) in enumerate(zip(self._stored(box), self._sides, strict=True)):
             run = math.lcm(*(step.weights for part in form.parts if (step := part.layout[axis])))  # type: ignore[union-attr]

@@ -36,7 +36,7 @@ class Form(NamedTuple):
         return cls(source.decoder, tuple(parts))
 
     def windows(self, n: int, k: int) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes of the parts that are sent to a device for `[n, k]` weights."""
+        """Returns the shapes of the parts that are sent to a device for `[n, k]` weights."""
 
         def shape(part: PartForm) -> Shape:
             sides = zip(part.layout.window(range(n), range(k)), part.sides, strict=True)
@@ -66,7 +66,7 @@ class Batch(NamedTuple):
 
 
 def matrix_type(program: Program) -> Any:
-    """The shapes of the leaves of one matrix's share."""
+    """Returns the shapes of the leaves of one matrix's share."""
     corner = jax.ShapeDtypeStruct((2,), np.int32)
     return jax.eval_shape(functools.partial(_matrix, program), program.form.windows(*program.window), corner)
 

@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How a part's last two axes cover a weight's. With no step, every share of that axis needs all of the part's."""
+    """Says how a part's last two axes cover a weight's. With no step, every share needs that whole axis."""
 
     n: Step | None = Step()
     k: Step | None = Step()
@@ -30,12 +30,12 @@ class Layout(NamedTuple):
 
     @classmethod
     def of_blocks(cls, block: tuple[int | None, int | None]) -> "Layout":
-        """The layout of a part with one element for each block. A side of None is the whole axis."""
+        """Returns the layout of a part with one element for each block. A side of None is the whole axis."""
         n, k = (None if side is None else Step(side) for side in block)
         return cls(n, k)
 
     def window(self, n: range, k: range) -> tuple[slice, slice]:
-        """The slices, in stored order, that cover these weights. They must start where a run does."""
+        """Returns the slices, in stored order, that cover these weights. They must start where a run does."""
         rows, columns = _covering(n, self.n), _covering(k, self.k)
         return (columns, rows) if self.transposed else (rows, columns)
 

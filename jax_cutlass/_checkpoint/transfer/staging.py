@@ -72,7 +72,7 @@ def pieces_of(out: np.ndarray, data: Stored, window: tuple[slice, ...]) -> Itera
 
 
 def window_pieces(out: np.ndarray, part: Part, matrix: tuple[int, ...], window: tuple[slice, slice]) -> Iterator[Piece]:
-    """The pieces of a window on one of a part's matrices. Where it passes the matrix's edge, `out` is left alone."""
+    """Cuts a window on one of a part's matrices into pieces. Where it passes the edge, `out` is left alone."""
     data = part.data
     for index in matrix:
         data = _at(data, index)
