@@ -7,20 +7,22 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import jax_cutlass
 import jax_cutlass.flax
 
 PAGE = Path(__file__).with_name("reference.md")
 MODULES = {"jc": jax_cutlass, "jc.flax": jax_cutlass.flax, "jc.flax.linen": jax_cutlass.flax.linen}
+# Users get these classes only as results, so they have no prefix and their constructors are left out.
+UNEXPORTED = {"jc": {"Checkpoint": get_type_hints(jax_cutlass.load_checkpoint)["return"]}}
 INTRODUCTION = """# Reference
 
 Every public name, with `import jax_cutlass as jc`. `docs/make_reference.py` writes this page from the docstrings.
 [Products](products.md) and [Training](training.md) explain the arguments at more length."""
 
 _WIDTH = 100
-_IMPLICIT = {"self", "parent", "name"}  # Linen adds the last two to every module.
+_LINEN_FIELDS = {"parent", "name"}  # Linen adds these to every module's constructor.
 
 
 def page() -> str:
@@ -28,6 +30,7 @@ def page() -> str:
     for prefix, module in MODULES.items():
         members = {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
         members = {name: member for name, member in members.items() if not inspect.ismodule(member)}
+        members |= UNEXPORTED.get(prefix, {})
         links = (f"[`{name.rpartition('.')[2]}`](#{name.replace('.', '').lower()})" for name in members)
         parts += [f"## `{prefix}`", _prose(module.__doc__), ", ".join(links)]
         for name, member in members.items():
@@ -42,7 +45,8 @@ def _function(name: str, function: Callable[..., Any]) -> list[str]:
 def _class(name: str, cls: type) -> Iterator[str]:
     own = [base for base in cls.__mro__ if _is_ours(base)]
     members = {key: member for base in reversed(own) for key, member in vars(base).items()}
-    if "__init__" in members and "from_parts" not in members:  # A quantized array's constructor takes its leaves.
+    # A quantized array's constructor takes its leaves, and users call `from_parts` instead.
+    if "__init__" in members and "from_parts" not in members and name.startswith("jc."):
         yield _signature(name, members["__init__"])
     yield _prose(cls.__doc__)
 
@@ -52,7 +56,8 @@ def _class(name: str, cls: type) -> Iterator[str]:
     yield "\n".join(f"- `{key}`: {text}" for key, text in public.items())
 
     for key, member in members.items():
-        is_public = key in ("__call__", "__getitem__") or not (key.startswith("_") or key == "setup")
+        is_operator = key == "__call__" or (key == "__getitem__" and member.__doc__)
+        is_public = is_operator or not (key.startswith("_") or key == "setup")
         is_method = inspect.isfunction(member) or isinstance(member, classmethod)
         if is_public and is_method and _is_ours(member):  # A field's default may be a function of JAX's.
             yield f"#### `{name}.{key}`"
@@ -76,7 +81,7 @@ def _documented_fields(cls: type) -> Iterator[tuple[str, str]]:
 def _signature(name: str, function: Callable[..., Any]) -> str:
     words: list[str] = []
     for parameter in inspect.signature(function).parameters.values():
-        if parameter.name in _IMPLICIT:
+        if parameter.name == "self" or (function.__name__ == "__init__" and parameter.name in _LINEN_FIELDS):
             continue
         if parameter.kind == parameter.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")

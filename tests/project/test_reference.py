@@ -28,3 +28,7 @@ def test_every_public_name_has_an_entry_and_a_docstring(prefix):
 @pytest.mark.parametrize("method", ["from_parts", "to_parts", "dequantize", "partition_spec"])
 def test_own_and_inherited_methods_have_entries(method):
     assert f"#### `jc.Fp8Array.{method}`" in PAGE and f"#### `jc.Int4Array.{method}`" in PAGE
+
+
+def test_what_load_checkpoint_returns_has_an_entry():
+    assert "#### `Checkpoint.read`" in PAGE and "\nshape(name)\n" in PAGE
