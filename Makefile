@@ -24,16 +24,16 @@ demo: build .venv/.has-base
 test: build .venv/.has-test
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-# Needs a GPU and compute-sanitizer. See docs/architecture.md.
+# Needs a GPU and compute-sanitizer. See docs/testing.md.
 trust: build .venv/.has-test
 	PYTHON=$(BIN)/python tests/trust.sh
 
 benchmark: build .venv/.has-peers build/peers/.ready
 	$(BIN)/python -m benchmarks --sustained '^forward|^step'
 
-# Each in a folder of its own: vLLM pins another PyTorch, and each SonicMoE its own QuACK.
-build/peers/.ready: | .venv/pyvenv.cfg
-	$(BIN)/pip install --no-deps --upgrade --target build/peers/vllm vllm==0.35.0
+# These stay out of .venv: vLLM pins another PyTorch, and each SonicMoE its own QuACK. FlashInfer's layer uses vLLM's sort.
+build/peers/.ready: Makefile | .venv/pyvenv.cfg
+	$(BIN)/pip install --no-deps --upgrade --target build/peers/vllm vllm==0.35.0 flashinfer-python==0.7.8
 	$(BIN)/pip install --no-deps --upgrade --target build/peers/sonic-0.1.1 sonic-moe==0.1.1 quack-kernels==0.2.5
 	$(BIN)/pip install --no-deps --upgrade --target build/peers/sonic-0.1.2 sonic-moe==0.1.2.post1 quack-kernels==0.3.11
 	touch $@

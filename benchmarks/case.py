@@ -144,7 +144,8 @@ class Comparison:
     lowest_goal: float | None = None
     quantity: Literal["time", "saved_bytes"] = "time"
     repeats: int = 1  # how many of the peer's calls one of ours stands for
-    headline: str | None = None  # if given, the README shows these cases under this name; see `ratios.headlines`
+    headline: str | None = None  # if given, the summary shows these cases under this name; see `ratios.headlines`
+    peers_only: bool = False  # The headline is against `peers` alone, and not against every library that ran.
 
 
 class _Trait:
@@ -183,6 +184,13 @@ class Compilation(_Trait):
 
     context: Callable[[], AbstractContextManager] = contextlib.nullcontext
     options: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Tuning(_Trait):
+    """The keyword arguments to try on a case, such as tile shapes. The fastest that gives a right result is timed."""
+
+    candidates: Callable[[Case], list[dict[str, Any]]] | None = None
 
 
 def pairs(operands: Operands) -> list[tuple[Array, Array]]:

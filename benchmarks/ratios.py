@@ -12,6 +12,8 @@ from benchmarks.contenders import OURS
 Record = dict[str, Any]  # a run's JSON
 Result = dict[str, Any]  # one of its results
 
+LAYER_SUITES = "moe", "inference"
+
 
 @dataclass(frozen=True)
 class Row:
@@ -41,6 +43,13 @@ class Table:
         return min(row.ratio for row in self.rows)
 
     @property
+    def rivals(self) -> str:
+        """Names the libraries that were the fastest peer in some case."""
+        fastest = {min(row.peers, key=row.peers.get).partition(" (")[0] for row in self.rows}
+        *others, last = sorted(fastest, key=str.lower)
+        return f"the best of {', '.join(others)} and {last}" if others else last
+
+    @property
     def at_the_power_limit(self) -> str:
         """Empty, unless every case was timed there."""
         ratios = [row.sustained for row in self.rows]
@@ -57,10 +66,6 @@ class Table:
         lowest = judged("lowest", self.lowest, self.comparison.lowest_goal)
         failed = f", {len(self.failures)} FAILED" if self.failures else ""
         return f"{self.comparison.title}: {len(self.rows)} cases{failed}, {mean}, {lowest}{self.at_the_power_limit}"
-
-
-def occasion(run: Record) -> str:
-    return f"{run['device']}, {run['date']}"
 
 
 def rate(result: Result, us: float) -> str:
@@ -122,17 +127,15 @@ def tables(runs: list[Record]) -> Iterator[Table]:
             yield _table(comparison, run)
 
 
-def headlines(tables: list[Table]) -> Iterator[Table]:
+def headlines(tables: list[Table]) -> list[Table]:
     """What a user would see: the wall clock, against the fastest of all the libraries that ran each case.
 
-    Where comparisons share a headline, the first that was run has it: a suite lists its strongest peer first.
+    The layers come first, and then the greater ratios.
     """
-    taken = {None}
+    found = []
     for table in tables:
-        if table.comparison.headline not in taken:
-            taken.add(table.comparison.headline)
+        if (comparison := table.comparison).headline:
             others = dict.fromkeys(r["contender"] for r in table.run["results"] if r["contender"] != OURS.name)
-            headline = _table(replace(table.comparison, peers=tuple(others)), table.run, by_wall=True)
-            fastest = {min(row.peers, key=row.peers.get).partition(" (")[0] for row in headline.rows}
-            title = f"{table.comparison.headline}, against {' or '.join(sorted(fastest))}"
-            yield replace(headline, comparison=replace(headline.comparison, title=title))
+            peers = comparison.peers if comparison.peers_only else tuple(others)
+            found.append(_table(replace(comparison, peers=peers), table.run, by_wall=True))
+    return sorted(found, key=lambda table: (table.comparison.suite not in LAYER_SUITES, -table.mean))

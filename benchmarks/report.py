@@ -1,16 +1,18 @@
-"""Writes the results of runs into the README and the docs, as tables and a chart.
+"""Writes the results of runs into the README, docs/performance.md and the pages beside the results.
 
-It fills in what lies between `<!-- results: KIND SUITE... -->` and `<!-- /results -->`. KIND is `summary`, `tables`,
-`wall` (tables in which other libraries appear only as in the headlines), `chart` (bars), `curve` (time against m),
-`overview` (the summary, as bars), `times` (ours alone, in one SUITE) or `map` (the roofline's). Without a SUITE,
-`summary` and `overview` show the headlines, and the others everything. A page has at most one picture of each kind.
+It fills in what lies between `<!-- results: KIND NAME; NAME... -->` and `<!-- /results -->`:
+
+    gains HEADLINE...   a sentence for each
+    chart HEADLINE...   a bar for each
+    summary [SUITE...]  a row for each comparison of those suites, or else for each headline
+    tables SUITE...     every case of each comparison
+    times SUITE         our times alone
+    map                 the roofline suite's picture
 """
 
 import argparse
-import itertools
 import json
 import re
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import ratios, roofline
@@ -18,10 +20,11 @@ from benchmarks.contenders import OURS
 from benchmarks.ratios import Record, Row, Table
 
 ROOT = Path(__file__).resolve().parent.parent
-OVERVIEW = "docs/overview.svg"
+RESULTS = ROOT / "benchmarks/results"
+PAGES = [ROOT / "README.md", ROOT / "docs/performance.md", *sorted(RESULTS.glob("*.md"))]
+CHART, MAP = "docs/overview.svg", "roofline.svg"  # Each path is relative to the page that shows it.
 SECTION = re.compile(
-    r"(<!-- results: (summary|tables|wall|chart|curve|overview|times|map)((?: \S+)*) -->\n).*?(<!-- /results -->)",
-    re.DOTALL,
+    r"(<!-- results: (gains|chart|summary|tables|times|map)([^>]*) -->\n).*?(<!-- /results -->)", re.DOTALL
 )
 
 
@@ -31,11 +34,13 @@ def _markdown(header: list[str], rows: list[list[str]], text_columns: int) -> st
 
 
 def _provenance(runs: list[Record]) -> str:
-    """A sentence for each card and day, whose runs may each have had other peers installed."""
-    packages = defaultdict(list)
-    for run in runs:
-        packages[ratios.occasion(run)] += [f"{package} {version}" for package, version in run["versions"].items()]
-    return " ".join(f"Measured on {when}, with {', '.join(dict.fromkeys(what))}." for when, what in packages.items())
+    devices = dict.fromkeys(run["device"] for run in runs)
+    packages = dict.fromkeys(f"{package} {version}" for run in runs for package, version in run["versions"].items())
+    return f"Measured on {' and '.join(devices)}, with {', '.join(packages)}."
+
+
+def _command(suite: str) -> str:
+    return f"From `python -m benchmarks --suite '^{suite}$'`."
 
 
 def _details(table: Table) -> str:
@@ -62,22 +67,13 @@ def _details(table: Table) -> str:
     return "\n\n".join(parts)
 
 
-def _summary(tables: list[Table]) -> str:
-    def cells(table: Table) -> list[str]:
+def _summary(tables: list[Table], titles: list[str]) -> str:
+    def cells(table: Table, title: str) -> list[str]:
         cases = f"{len(table.rows)}" + (f" ({len(table.failures)} failed)" if table.failures else "")
-        return [table.comparison.title, cases, f"{table.mean:.2f}", f"{table.lowest:.2f}", table.run["device"]]
+        return [title, f"`{table.comparison.suite}`", cases, f"{table.mean:.2f}", f"{table.lowest:.2f}"]
 
-    header = ["Their cost over ours", "Cases", "Geometric mean", "Lowest", "Card"]
-    return _markdown(header, [*map(cells, tables)], text_columns=1)
-
-
-def _sourced(parts: list[tuple[str, Record]]) -> str:
-    """Says where the parts were measured, under each stretch of them that comes from one card and day."""
-    paragraphs: list[str] = []
-    for _, stretch in itertools.groupby(parts, key=lambda part: ratios.occasion(part[1])):
-        texts, runs = zip(*stretch, strict=True)
-        paragraphs += [*texts, _provenance(list(runs))]
-    return "\n\n".join(paragraphs)
+    header = ["Comparison", "Suite", "Cases", "Geometric mean", "Lowest"]
+    return _markdown(header, [*map(cells, tables, titles)], text_columns=2)
 
 
 def _times(runs: list[Record], suite: str) -> str | None:
@@ -89,7 +85,10 @@ def _times(runs: list[Record], suite: str) -> str | None:
         return [r["model"], r["variant"], *figures]
 
     run = ratios.newest(runs, lambda run: [result for result in results(run) if "wall_us" in result])
-    return run and _sourced([(_markdown(["Shape", "Case", "Wall, µs", "Rate"], [*map(cells, results(run))], 2), run)])
+    if not run:
+        return None
+    table = _markdown(["Shape", "Case", "Wall, µs", "Rate"], [*map(cells, results(run))], text_columns=2)
+    return f"{table}\n\n{_command(suite)} {_provenance([run])}"
 
 
 def _map(runs: list[Record], picture: Path) -> str | None:
@@ -100,32 +99,33 @@ def _map(runs: list[Record], picture: Path) -> str | None:
     cells = roofline.cells(run)
     chart.draw_map(cells, run["device"], picture)
     findings = "\n".join(f"- {finding}" for finding in roofline.findings(cells))
-    return _sourced([(f"![The layer's time against the roofline]({picture.name})\n\n{findings}", run)])
+    image = f"![The layer's time against the roofline]({picture.name})"
+    return f"{image}\n\n{findings}\n\n{_command('roofline')} {_provenance([run])}"
 
 
-def _comparisons(kind: str, suites: list[str], tables: list[Table], page: Path) -> str | None:
-    shown = [table for table in tables if not suites or table.comparison.suite in suites]
-    if kind in ("summary", "overview") and not suites:
-        shown = list(ratios.headlines(shown))
-    if kind == "wall":
-        shown = [*ratios.headlines(shown), *(table for table in shown if OURS.name in table.comparison.peers)]
+def _headlines(kind: str, names: list[str], tables: list[Table], page: Path) -> str | None:
+    shown = [table for table in ratios.headlines(tables) if not names or table.comparison.headline in names]
     if not shown:
         return None
-    provenance = _provenance([table.run for table in shown])
+    if kind == "gains":
+        return "\n".join(f"- {t.comparison.headline}: **{t.mean:.2f} times as fast** as {t.rivals}." for t in shown)
     if kind == "summary":
-        return f"{_summary(shown)}\n\n{provenance}"
-    if kind in ("tables", "wall"):
-        return _sourced([(_details(table), table.run) for table in shown])
-    from benchmarks import chart, curve
+        titles = [f"{table.comparison.headline}, against {table.rivals}" for table in shown]
+        return f"{_summary(shown, titles)}\n\n{_provenance([table.run for table in shown])}"
+    from benchmarks import chart
 
-    if kind == "overview":
-        chart.draw_overview(shown, page.parent / OVERVIEW)
-        return f"![Each comparison's mean and worst ratio, as bars]({OVERVIEW})\n\n{provenance}"
-    if kind == "curve":
-        curve.draw(shown[0], page.with_name(f"{page.stem}-curve.svg"))
-        return f"![Time against m, and the ratio]({page.stem}-curve.svg)"
-    chart.draw(shown, page.with_suffix(".svg"))
-    return f"![The ratios of the tables below, as bars]({page.stem}.svg)"
+    chart.draw_headlines(shown, page.parent / CHART)
+    return f"![Each comparison's mean and worst ratio, as bars]({CHART})"
+
+
+def _comparisons(kind: str, suites: list[str], tables: list[Table]) -> str | None:
+    shown = [table for table in tables if table.comparison.suite in suites]
+    if not shown:
+        return None
+    if kind == "summary":
+        return _summary(shown, [table.comparison.title for table in shown])
+    commands = dict.fromkeys(_command(table.comparison.suite) for table in shown)
+    return "\n\n".join([*map(_details, shown), " ".join([*commands, _provenance([table.run for table in shown])])])
 
 
 def fill_in(page: Path, runs: list[Record]) -> str:
@@ -133,13 +133,16 @@ def fill_in(page: Path, runs: list[Record]) -> str:
     tables = list(ratios.tables(runs))
 
     def section(match: re.Match[str]) -> str:
-        opening, kind, suites, closing = match.groups()
+        opening, kind, listed, closing = match.groups()
+        names = [name.strip() for name in listed.split(";") if name.strip()]
         if kind == "map":
-            body = _map(runs, page.with_name(f"{page.stem}-map.svg"))
+            body = _map(runs, page.with_name(MAP))
         elif kind == "times":
-            body = _times(runs, suites.strip())
+            body = _times(runs, *names)
+        elif kind in ("gains", "chart") or not names:
+            body = _headlines(kind, names, tables, page)
         else:
-            body = _comparisons(kind, suites.split(), tables, page)
+            body = _comparisons(kind, names, tables)
         return f"{opening}{body}\n{closing}" if body else match.group()
 
     return SECTION.sub(section, page.read_text(encoding="utf-8"))
@@ -150,7 +153,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", type=Path, help="default: benchmarks/results/*.json")
     parser.add_argument("--print", action="store_true", help="print the tables, and write nothing")
     args = parser.parse_args()
-    paths = args.runs or sorted(ROOT.glob("benchmarks/results/*.json"))
+    paths = args.runs or sorted(RESULTS.glob("*.json"))
     try:
         runs = [json.loads(path.read_text()) for path in paths]
     except (OSError, ValueError) as error:
@@ -164,7 +167,7 @@ def main() -> None:
     elif any(run["tiny"] for run in runs):
         parser.error("a --tiny run says nothing about speed, and stays out of the docs; --print shows it")
     else:
-        for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+        for page in PAGES:
             text = fill_in(page, runs)
             if text != page.read_text(encoding="utf-8"):
                 page.write_text(text, encoding="utf-8")

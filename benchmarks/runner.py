@@ -19,7 +19,8 @@ from benchmarks.ratios import rate
 from benchmarks.worker import Job
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = "jax-cutlass", "jax", "torch", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax", "vllm"
+PACKAGES = "jax-cutlass", "jax", "torch", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "tokamax"
+PACKAGES += "vllm", "flashinfer-python"
 ATTEMPTS = 2  # A worker that dies is started once more, without the trial that it died in.
 WORKER_ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The workers share the card,

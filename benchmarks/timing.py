@@ -42,6 +42,11 @@ def repeats_per_burst(stream: Stream, length: float) -> int:
     return max(2, round(2 * length / _burst(stream, 2, length)))
 
 
+def glance(stream: Stream) -> float:
+    """A rough time, which serves only to rank one contender's tunings."""
+    return min(_burst(stream, 4, BURST_SECONDS / 2) for _ in range(3))
+
+
 def wall_time(stream: Stream, repeats: int, bursts: int, length: float) -> float:
     """Microseconds by the host's clock that one more repeat adds to the median burst.
 

@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import suites, timing
-from benchmarks.case import Case
+from benchmarks.case import Case, Tuning
+from benchmarks.tuning import TunedTrial
 
 COMPILE_SECONDS, MEASURE_SECONDS = 200, 40  # after which a step counts as hung; a peer tunes itself in the second
 GRACE_SECONDS = 25  # for what is still compiling at --compile-limit, since every other worker waits for it
@@ -103,7 +104,9 @@ def work(job: Job, send: Send) -> None:
         with step(index, job.seconds_to_compile):
             if job.too_late:
                 raise TimeoutError("--compile-limit passed before its turn came")
-            trials[index] = backend.Trial(case, contender.function(case.op))
+            function = contender.function(case.op)
+            tuned = Tuning.of(function).candidates
+            trials[index] = TunedTrial(backend.Trial, case, function) if tuned else backend.Trial(case, function)
     for index in list(trials):
         with step(index, job.seconds_to_compile):
             trials[index].finish_compiling()

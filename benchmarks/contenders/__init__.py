@@ -4,7 +4,9 @@ from benchmarks.case import Contender
 
 OURS = Contender("jax_cutlass", "jax", "ours", "jax_cutlass")
 LAX = Contender("lax.ragged_dot", "jax", "lax", "jax")
-TOKAMAX = Contender("Tokamax Triton", "jax", "tokamax", "tokamax")
+TOKAMAX = Contender("Tokamax (untuned)", "jax", "tokamax", "tokamax")
+TOKAMAX_TUNED = Contender("Tokamax (tuned)", "jax", "tokamax_tuned", "tokamax")
+PALLAS = Contender("Pallas (tuned)", "jax", "pallas", "jax")
 PYTORCH = Contender("PyTorch", "torch", "pytorch", "torch")
 CUBLAS = Contender("cuBLAS batched", "torch", "cublas", "torch")
 DEEP_GEMM = Contender("DeepGEMM", "torch", "deep_gemm", "deep_gemm")

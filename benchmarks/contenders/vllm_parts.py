@@ -32,6 +32,7 @@ _engine = mock.MagicMock(
     envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
     _custom_ops=torch.ops._moe_C,
     next_power_of_2=triton.next_power_of_2,
+    round_up=lambda size, multiple: triton.cdiv(size, multiple) * multiple,
     resolve_moe_use_td=lambda: False,
     enable_swap_ab=lambda rows, columns: rows < 64 <= columns,
     is_workspace_manager_initialized=lambda: False,

@@ -34,7 +34,7 @@ def _factor_kernel(source, values, scales, WIDTH: tl.constexpr, SWIGLU: tl.const
     tl.store(values + row * WIDTH + columns, a.to(values.dtype.element_ty), mask=present)
 
 
-def _factor(source, swiglu, fp8):
+def left_operand(source, swiglu, fp8):
     """A product's left operand, and its scales."""
     if not (swiglu or fp8):
         return source, None
@@ -45,7 +45,8 @@ def _factor(source, swiglu, fp8):
     return values, scales
 
 
-def _convert(experts, **samples):
+def convert(experts, **samples):
+    """Each weight as `[experts, n, k]`, with its scales or None; and the values that the samples stand for."""
     held, values = {}, dict(samples)
     for name, w in samples.items():
         if experts.format == "fp8":
@@ -71,14 +72,14 @@ def _with_tiles(experts, gates, **rest):
     return {"experts": experts, "gates": gates, "tiles": tiles, "block": block, **rest}
 
 
-@Holding(_convert)
+@Holding(convert)
 @Layout(before=_with_tiles)
 def serve(x, expert_ids, gates, experts, tiles, block):
     (tokens, top_k), fp8, count = gates.shape, block is not None, len(experts["w_in"][0])
     assignment = vllm_parts.fused_moe._prepare_expert_assignment(expert_ids, tiles, tokens, top_k, count, None)
 
     def product(source, weight, down):
-        (a, a_scales), (w, w_scales) = _factor(source, down, fp8), weight
+        (a, a_scales), (w, w_scales) = left_operand(source, down, fp8), weight
         out = x.new_empty(tokens, top_k, w.shape[1])
         vllm_parts.fused_moe.invoke_fused_moe_triton_kernel(
             *(a, w, out, a_scales, w_scales, gates, *assignment),

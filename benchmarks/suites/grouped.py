@@ -1,4 +1,4 @@
-"""The grouped products of an expert layer, their gradients, and a shallow product that is bound by memory."""
+"""The grouped GEMMs of an expert layer, their gradients, and a shallow product that is bound by memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import checks, models
 from benchmarks.case import Case, Comparison, Contender, Normal
-from benchmarks.contenders import CUBLAS, DEEP_GEMM, LAX, OURS, PYTORCH, TOKAMAX
+from benchmarks.contenders import CUBLAS, DEEP_GEMM, LAX, OURS, PALLAS, PYTORCH, TOKAMAX, TOKAMAX_TUNED
 
 # lax.ragged_dot does the work of every group for every row, so it runs only where the groups are few.
 MAX_LAX_GROUPS = 8
@@ -29,6 +29,7 @@ def _projection(name: str, model: models.Model, part: str, k: int, n: int) -> It
     peers = [PYTORCH, DEEP_GEMM]
     if part == "up":
         peers += [TOKAMAX, LAX] if model.experts <= MAX_LAX_GROUPS else [TOKAMAX]
+        peers += [] if name in models.TINY_MODELS else [TOKAMAX_TUNED, PALLAS]  # Their tiles need a GPU.
     yield case(part, "product", peers)
     yield case(f"{part} weight gradient", "weight_gradient", [PYTORCH], dy=dy)
     yield case(f"{part} input gradient", "input_gradient", [], dy=dy)
@@ -62,15 +63,22 @@ def cases(tiny: bool) -> Iterator[Case]:
 
 COMPARISONS = [
     Comparison(
-        "Products and weight gradients, against the faster of PyTorch and DeepGEMM",
+        "Grouped GEMMs and weight gradients, against the faster of PyTorch and DeepGEMM",
         "grouped",
         {variant: variant for variant in AGAINST_PEERS},
         (PYTORCH.name, DEEP_GEMM.name),
         mean_goal=1.0,
         lowest_goal=0.95,
-        headline="Grouped products and weight gradients",
+        headline="Grouped GEMM",
     ),
-    Comparison("Up products, against Tokamax", "grouped", {"up": "up"}, (TOKAMAX.name,)),
+    Comparison(
+        "Up products, against the fastest of Tokamax and Pallas",
+        "grouped",
+        {"up": "up"},
+        (TOKAMAX_TUNED.name, PALLAS.name, TOKAMAX.name),
+        headline="Grouped GEMM among JAX's kernels",
+        peers_only=True,
+    ),
     Comparison("Up products, against lax.ragged_dot", "grouped", {"up": "up"}, (LAX.name,)),
     Comparison(
         "Input gradients, against our forward product",

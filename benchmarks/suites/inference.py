@@ -11,6 +11,7 @@ from benchmarks.contenders import OURS
 
 OURS_SERVING = replace(OURS, module="ours_serving")
 VLLM = Contender("vLLM Triton", "torch", "vllm_triton", "vllm", "vllm")
+FLASHINFER = Contender("FlashInfer", "torch", "flashinfer", "flashinfer", "vllm")
 TRITON_KERNELS = Contender("triton_kernels", "torch", "triton_kernels", "triton_kernels", "vllm/vllm/third_party")
 HUMMING_INDEXED = Contender("Humming (indexed)", "torch", "humming_indexed", "humming", "vllm")
 HUMMING_GROUPED = Contender("Humming (grouped)", "torch", "humming_grouped", "humming", "vllm")
@@ -20,8 +21,8 @@ TINY_MODELS = {"tiny": models.Model(tokens=0, hidden=128, intermediate=128, expe
 TOKENS = 1, 8, 32, 128, 512, 2048
 MIN_GROUPED_TOKENS = 512  # Humming's grouped layer copies the rows, which pays only for many.
 PEERS = {
-    "bf16": (VLLM, TRITON_KERNELS),
-    "fp8": (VLLM, HUMMING_INDEXED, HUMMING_GROUPED),
+    "bf16": (FLASHINFER, VLLM, TRITON_KERNELS),
+    "fp8": (FLASHINFER, VLLM, HUMMING_INDEXED, HUMMING_GROUPED),
     "int4-32": (HUMMING_INDEXED, HUMMING_GROUPED),
     "int4-128": (HUMMING_INDEXED, HUMMING_GROUPED),
     "mxfp4": (HUMMING_INDEXED, HUMMING_GROUPED, TRITON_KERNELS),
@@ -63,15 +64,16 @@ def cases(tiny: bool) -> Iterator[Case]:
                 yield served("inference", name, format, experts, ids, *entrants)
 
 
-def _comparison(label: str, formats: list[str], lowest_goal: float) -> Comparison:
+def _comparison(label: str, formats: list[str], mean_goal: float) -> Comparison:
     peers = tuple(dict.fromkeys(peer.name for format in formats for peer in PEERS[format]))
-    title, variants = f"Layer at inference, {label}", {format: format for format in formats}
+    title, variants = f"Serving a layer in {label}", {format: format for format in formats}
     return Comparison(
-        f"{title}, against the fastest peer", "inference", variants, peers, 1.1, lowest_goal, headline=title
+        f"{title}, against the fastest peer", "inference", variants, peers, mean_goal, 0.98, headline=title
     )
 
 
 COMPARISONS = [
-    _comparison("bfloat16, FP8 and INT4", ["bf16", "fp8", "int4-32", "int4-128"], 0.98),
-    _comparison("MXFP4", ["mxfp4"], 0.95),
+    _comparison("bfloat16", ["bf16"], 1.0),
+    _comparison("FP8", ["fp8"], 1.0),
+    _comparison("4 bits", ["int4-32", "int4-128", "mxfp4"], 1.1),
 ]

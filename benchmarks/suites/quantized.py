@@ -102,7 +102,13 @@ def cases(tiny: bool) -> Iterator[Case]:
 
 COMPARISONS = [
     Comparison(
-        "FP8, dense, against DeepGEMM", "fp8", {"dense": "dense"}, (DEEP_GEMM.name,), 0.98, 0.93, headline="FP8, dense"
+        "FP8, dense, against DeepGEMM",
+        "fp8",
+        {"dense": "dense"},
+        (DEEP_GEMM.name,),
+        0.98,
+        0.93,
+        headline="Dense GEMM in FP8",
     ),
     Comparison("FP8 per channel, against our blockwise FP8", "fp8", {PER_CHANNEL: "dense"}, (OURS.name,), None, 1.0),
     Comparison("FP8, dense, against cuBLAS", "fp8", {"dense": "dense"}, (CUBLAS_FP8.name,), 1.1, 0.9),
@@ -113,7 +119,7 @@ COMPARISONS = [
         (DEEP_GEMM.name,),
         1.0,
         0.92,
-        headline="FP8, grouped",
+        headline="Grouped GEMM in FP8",
     ),
     Comparison("Plain FP8 added to c, against reading as much", "fp8", {"beta=1": "read"}, (MEMORY.name,), None, 0.82),
     Comparison("Quantizing to FP8, against moving as much", "fp8", {"quantize": "copy"}, (MEMORY.name,), None, 0.85),
@@ -124,7 +130,7 @@ COMPARISONS = [
         (HUMMING.name,),
         1.03,
         0.97,
-        headline="INT4, m up to 64",
+        headline="Dense GEMM in INT4, up to 64 rows",
     ),
     Comparison(
         "INT4, larger m, against Humming",
@@ -133,7 +139,7 @@ COMPARISONS = [
         (HUMMING.name,),
         1.03,
         0.97,
-        headline="INT4, larger m",
+        headline="Dense GEMM in INT4, more rows",
     ),
     Comparison(
         "FP4, dense, against Humming",
@@ -142,6 +148,6 @@ COMPARISONS = [
         (HUMMING.name,),
         1.05,
         0.98,
-        headline="FP4, dense",
+        headline="Dense GEMM in FP4",
     ),
 ]

@@ -1,6 +1,6 @@
 """One GPU's memory and traffic in DeepSeek-V3's layer, forward and backward, from XLA's GPU compiler.
 
-Run as a script, it prints the table of docs/sharding.md.
+Run as a script, it prints the table of docs/performance.md.
 """
 
 import math

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -16,9 +17,10 @@ from paths import ROOT
 import jax_cutlass as jc
 from benchmarks import models, ratios, report, roofline, suites, timing, worker
 from benchmarks.backends.jax import Trial
-from benchmarks.case import COLD_BYTES
+from benchmarks.case import COLD_BYTES, Tuning
 from benchmarks.contenders import OURS, ours_blocks, ours_serving
 from benchmarks.suites import inference
+from benchmarks.tuning import TunedTrial
 
 # Stands in for Tokamax: it dies in a layer's second product, and is wrong everywhere else.
 BROKEN_PEER = """
@@ -61,8 +63,8 @@ def test_a_peer_that_is_wrong_or_dies_costs_only_its_own_results(tmp_path):
     failures = {(result["contender"], result["variant"]): result.get("failure") for result in run["results"]}
     assert process.returncode == 1
     assert failures["lax.ragged_dot", "up"] is None
-    assert failures["Tokamax Triton", "up"].startswith("WrongResult")
-    assert "status 3" in failures["Tokamax Triton", "forward"]
+    assert failures["Tokamax (untuned)", "up"].startswith("WrongResult")
+    assert "status 3" in failures["Tokamax (untuned)", "forward"]
 
 
 def test_what_is_not_compiled_in_time_is_recorded_as_failed(tmp_path):
@@ -167,22 +169,48 @@ def test_the_report_holds_ours_against_the_best_peers_best_clock(tmp_path):
     assert "geometric mean 1.200 (meets 1.0), lowest 0.720 (MISSES 0.95)" in table.verdict()
 
     page = tmp_path / "page.md"
-    sections = (
-        f"<!-- results: {kind} -->\nstale\n<!-- /results -->\n" for kind in ("summary", "chart", "tables grouped")
-    )
+    kinds = "summary", "chart Grouped GEMM", "gains Grouped GEMM; Training a layer", "tables grouped"
+    sections = (f"<!-- results: {kind} -->\nstale\n<!-- /results -->\n" for kind in kinds)
+    (tmp_path / report.CHART).parent.mkdir()
     page.write_text("prose\n".join(sections))
     text = report.fill_in(page, [run])
-    assert "stale" not in text and text.count("prose") == 2
+    assert "stale" not in text and text.count("prose") == 3
     assert "| a | up | 100.0 | 110.0 | 10 TFLOP/s | 300.0 | 200.0 | 2.00 |" in text
     assert "Not timed: DeepGEMM, b, up" in text
-    assert "0.72" in (tmp_path / "page.svg").read_text()
+    assert "| Grouped GEMM, against the best of DeepGEMM and PyTorch | `grouped` | 2 (1 failed) | 1.15 | 0.73 |" in text
+    assert "- Grouped GEMM: **1.15 times as fast** as the best of DeepGEMM and PyTorch.\n<!--" in text
+    assert ">1.15<" in (tmp_path / report.CHART).read_text()
 
 
 def test_a_headline_is_by_the_wall_clock_against_the_fastest_library():
-    run = made_up_run(("a", OURS.name, 10, 100), ("a", "PyTorch", 50, 300), ("a", "Tokamax Triton", 60, 150))
-    (headline,) = ratios.headlines(list(ratios.tables([run])))
-    assert headline.mean == pytest.approx(1.5)
-    assert headline.comparison.title.endswith("against Tokamax Triton")
+    ours, jax_peers = ("a", OURS.name, 10, 100), [("a", "Tokamax (tuned)", 60, 150), ("a", "Pallas (tuned)", 40, 170)]
+
+    def headlines(pytorch_us):
+        run = made_up_run(ours, ("a", "PyTorch", 50, pytorch_us), *jax_peers)
+        return {t.comparison.headline: (round(t.mean, 2), t.rivals) for t in ratios.headlines([*ratios.tables([run])])}
+
+    among_jax = {"Grouped GEMM among JAX's kernels": (1.5, "Tokamax")}
+    assert headlines(300) == {"Grouped GEMM": (1.5, "Tokamax")} | among_jax
+    assert headlines(120) == {"Grouped GEMM": (1.2, "PyTorch")} | among_jax
+
+
+def test_a_tuned_peer_gets_its_fastest_tuning_that_is_right(monkeypatch):
+    @Tuning(lambda case: [{"kind": kind} for kind in ("slow", "wrong", "unfit", "fast", "slower")])
+    def product(x, w, sizes, kind):
+        if kind == "unfit":
+            raise ValueError("too large a tile")
+        return jax.lax.ragged_dot(x, w, sizes) * (2 if kind == "wrong" else 1)
+
+    seconds = iter([2, 1, 3])
+    monkeypatch.setattr(timing, "glance", lambda stream: next(seconds))
+    case = tiny_case("grouped", "up")
+    trial = TunedTrial(Trial, case, product)
+    trial.finish_compiling()
+    assert trial.load()[0] < case.tolerance
+    assert trial.facts["tuning"] == "kind=fast"
+    assert trial.facts["failed_tunings"].keys() == {"kind=wrong", "kind=unfit"}
+    with pytest.raises(RuntimeError, match=r"no tuning works.*too large a tile"):
+        TunedTrial(Trial, replace(case, tolerance=0), product).load()
 
 
 def test_a_newer_run_replaces_an_older_one_unless_it_has_few_of_its_cases():
@@ -194,26 +222,6 @@ def test_a_newer_run_replaces_an_older_one_unless_it_has_few_of_its_cases():
         [run("2026-02-01", "abc", 90), run("2026-01-01", "abcd", 200), run("2026-03-01", "a", 300)]
     )
     assert table.mean == pytest.approx(0.9)
-
-
-def test_each_table_and_bar_says_which_card_and_day_it_is_from(tmp_path):
-    def run(variant, date, versions):
-        made = made_up_run(("a", OURS.name, 100, 100), ("a", "Humming", 200, 200)) | {
-            "date": date,
-            "versions": versions,
-        }
-        return made | {"results": [result | {"suite": "int4", "variant": variant} for result in made["results"]]}
-
-    page = tmp_path / "page.md"
-    page.write_text("<!-- results: tables int4 -->\n<!-- /results -->\n<!-- results: overview -->\n<!-- /results -->")
-    (tmp_path / report.OVERVIEW).parent.mkdir()
-    small = run("m up to 64", "Monday", {"jax": "1"})
-    text = report.fill_in(page, [small, run("larger m", "Monday", {"jax": "1", "torch": "2"})])
-    assert text.count("Measured on") == text.count("Measured on card, Monday, with jax 1, torch 2.") == 2
-
-    text = report.fill_in(page, [small, run("larger m", "Tuesday", {"jax": "2"})])
-    assert text.index("m up to 64") < text.index("Monday, with jax 1.") < text.index("larger m") < text.index("Tuesday")
-    assert all(f">card, {day}<" in (tmp_path / report.OVERVIEW).read_text() for day in ("Monday", "Tuesday"))
 
 
 def test_the_ratio_at_the_power_limit_is_against_the_peer_that_is_best_there():
@@ -244,23 +252,44 @@ def test_the_map_holds_each_time_against_the_nearer_limit(tmp_path):
     assert "at least 0.80 of the time of fewer (m, fp8, even, t=64 against t=1)" in text
     assert "at least 0.25 times as fast as in bf16 (m, fp8, even, t=1)" in text
     assert "| m t=64 | fp8, even | 64.0 |" in text
-    assert ">125<" in (tmp_path / "page-map.svg").read_text()
+    assert ">125<" in (tmp_path / report.MAP).read_text()
 
 
-def test_the_readmes_chart_shows_the_stored_runs_headlines():
-    runs = [json.loads(path.read_text()) for path in sorted(report.ROOT.glob("benchmarks/results/*.json"))]
-    headlines = list(ratios.headlines(list(ratios.tables(runs))))
-    texts = [text.text for text in ElementTree.parse(report.ROOT / report.OVERVIEW).iterfind(".//{*}text")]
-    assert [text for text in texts if ", against" in text] == [table.comparison.title for table in headlines]
-    assert {f"{table.mean:.2f}" for table in headlines} <= set(texts)
+def stored_runs():
+    return [json.loads(path.read_text()) for path in sorted(report.RESULTS.glob("*.json"))]
 
 
-def test_the_performance_pages_tables_are_those_of_the_stored_runs(tmp_path):
-    runs = [json.loads(path.read_text()) for path in sorted(report.ROOT.glob("benchmarks/results/*.json"))]
-    text = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    page = tmp_path / "performance.md"
-    page.write_text(text, encoding="utf-8")
-    assert report.fill_in(page, runs) == text, "run python -m benchmarks.report"
+def test_the_stored_runs_are_of_one_card():
+    assert len({run["device"] for run in stored_runs()}) == 1
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_pages_tables_and_pictures_are_those_of_the_stored_runs(page, tmp_path):
+    text, copy = page.read_text(encoding="utf-8"), tmp_path / page.name
+    copy.write_text(text, encoding="utf-8")
+    (tmp_path / report.CHART).parent.mkdir()
+    assert report.fill_in(copy, stored_runs()) == text, "run python -m benchmarks.report"
+
+    def labels(picture):
+        """Without the ticks, whose number depends on Matplotlib's version."""
+        groups = ElementTree.parse(picture).iterfind(".//{*}g[@id='axes_1']/{*}g/{*}text")
+        return [label.text for label in groups]
+
+    for drawn in tmp_path.rglob("*.svg"):
+        assert labels(drawn) == labels(page.parent / drawn.relative_to(tmp_path)) != []
+
+
+def test_the_readme_names_headlines_that_exist():
+    sections = report.SECTION.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    named = {name.strip() for _, _, names, _ in sections for name in names.split(";")}
+    assert named and named <= {comparison.headline for comparison in suites.comparisons()}
+
+
+def test_headlines_put_the_layers_first_and_then_the_greater_ratios():
+    headlines = ratios.headlines(list(ratios.tables(stored_runs())))
+    layers = [table.mean for table in headlines if "layer" in table.comparison.headline]
+    rest = [table.mean for table in headlines if "layer" not in table.comparison.headline]
+    assert [table.mean for table in headlines] == sorted(layers, reverse=True) + sorted(rest, reverse=True)
 
 
 def test_no_ratio_spans_two_runs():

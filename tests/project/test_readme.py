@@ -7,6 +7,7 @@ import pytest
 from paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RESULTS = sorted(ROOT.glob("benchmarks/results/*.md"))
 
 
 @pytest.mark.usefixtures("standard_promotion")
@@ -34,7 +35,7 @@ def leads_somewhere(page, link):
     return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + RESULTS, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(page):
     links = re.findall(r"\]\((?!https?:)([^)]+)", re.sub(r"`[^`]*`", "", without_code_blocks(page)))
     assert [link for link in links if not leads_somewhere(page, link)] == []
