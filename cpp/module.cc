@@ -3,16 +3,18 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 
-#include "ffi/targets.h"
+#include <cuda_runtime_api.h>
+
+#include "ffi/handlers.h"
 
 namespace nb = nanobind;
 
 NB_MODULE(_native, module) {
   module.def("handlers", [] {
-    nb::dict handlers;
-    for (const auto& target : jax_cutlass::ffi::kTargets) {
-      handlers[target.name] = nb::capsule(reinterpret_cast<void*>(target.handler));
-    }
+    nb::dict stages, handlers;
+    stages["initialize"] = nb::capsule(reinterpret_cast<void*>(jax_cutlass::ffi::initialize));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(jax_cutlass::ffi::execute));
+    handlers[jax_cutlass::ffi::kTarget] = stages;
     return handlers;
   });
 

@@ -5,12 +5,6 @@
 
 namespace jax_cutlass::ffi {
 
-void Arguments::rename(std::string_view buffer, std::string_view name) {
-  for (Buffer& candidate : buffers_) {
-    if (candidate.tensor.name == buffer) candidate.tensor.name = name;
-  }
-}
-
 std::vector<Tensor> Arguments::numbered(std::string_view prefix, bool is_written) {
   std::vector<Tensor> found;
   for (Buffer& buffer : buffers_) {
@@ -43,8 +37,9 @@ void Arguments::refuse_the_rest() const {
 }
 
 void Arguments::refuse_unknown(std::string_view kind, std::string_view name) {
-  throw std::invalid_argument("this call has the " + std::string(kind) + " \"" + std::string(name) +
-                              "\", which its kernel does not know. If a later jax_cutlass exported it, upgrade");
+  throw std::invalid_argument(
+      "this call has the " + std::string(kind) + " \"" + std::string(name) +
+      "\", which its kernel does not know. If another version of jax_cutlass exported it, export it again");
 }
 
 Tensor Arguments::find(std::string_view name, bool is_written) {

@@ -23,7 +23,6 @@ class Arguments {
 
   void add(const Buffer& buffer) { buffers_.push_back(buffer); }
   void set(std::string_view name, Value value) { attributes_.push_back({std::string(name), value}); }
-  void rename(std::string_view buffer, std::string_view name);
 
   const std::vector<Buffer>& buffers() const { return buffers_; }
 

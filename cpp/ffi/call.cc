@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "ffi/operations.h"
-#include "kernels/common/contract.h"
 
 namespace jax_cutlass::ffi {
 namespace {
@@ -64,71 +63,6 @@ bool may_overlap(const Use& written, const Use& other) {
   return out.name == "out" && c.name == "c" && out.data == c.data && out.dtype == c.dtype;
 }
 
-void refuse_overlaps(std::span<const Arguments> launches) {
-  std::vector<Use> uses;
-  for (const Arguments& launch : launches) {
-    for (const Arguments::Buffer& buffer : launch.buffers()) {
-      if (buffer.tensor.data) uses.push_back({&buffer, &launch});
-    }
-  }
-  std::ranges::sort(uses, {}, &Use::begin);
-  auto refuse = [](const Use& written, const Use& other) {
-    if (may_overlap(written, other)) return;
-    throw std::invalid_argument("XLA placed the result " + std::string(written.buffer->tensor.name) + " over " +
-                                std::string(other.buffer->tensor.name) +
-                                ", which the kernel still needs. Pass the call's result and its c through "
-                                "jax.lax.optimization_barrier, or export the program again with this jax_cutlass");
-  };
-  // Only uses that start inside one another are compared, so a long list of distinct buffers takes linear time.
-  for (auto first = uses.begin(); first != uses.end(); ++first) {
-    for (auto second = first + 1; second != uses.end() && second->begin() < first->end(); ++second) {
-      if (first->buffer->is_written) refuse(*first, *second);
-      if (second->buffer->is_written) refuse(*second, *first);
-    }
-  }
-}
-
-void pass_all(const Call& call, Arguments& arguments, std::string_view list, bool is_written) {
-  for (std::string_view words = arguments.text(list); !words.empty();) {
-    const std::string_view word = pop_word(words), name = word.substr(0, word.find(':'));
-    int place = -1;
-    if (name.size() < word.size()) std::from_chars(word.data() + name.size() + 1, word.data() + word.size(), place);
-    call.pass(arguments, name, place, is_written);
-  }
-}
-
-}  // namespace
-
-Call::Call(Stream stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-           xla::ffi::Dictionary attributes)
-    : stream(stream), num_operands(operands.size()), attributes(attributes) {
-  for (size_t i = 0; i < operands.size(); ++i)
-    buffers.push_back(to_tensor(unwrap(operands.get<xla::ffi::AnyBuffer>(i))));
-  for (size_t i = 0; i < results.size(); ++i)
-    buffers.push_back(to_tensor(*unwrap(results.get<xla::ffi::AnyBuffer>(i))));
-}
-
-void Call::pass(Arguments& arguments, std::string_view name, int place, bool is_written) const {
-  require(place >= (is_written ? num_operands : 0) && place < std::ssize(buffers),
-          "a launch names a buffer that the call lacks, or writes to an operand");
-  Tensor tensor = buffers[place];
-  tensor.name = name;
-  expect_aligned(tensor, size_of(tensor.dtype));
-  arguments.add({.tensor = tensor, .place = place, .is_written = is_written});
-}
-
-void Call::run(std::span<Arguments> launches) const {
-  refuse_overlaps(launches);
-  std::vector<std::pair<Launch, Overlap>> ready;
-  for (Arguments& arguments : launches) {
-    const int overlap = arguments.integer_or("overlap", 0);
-    require(overlap >= 0 && overlap <= (ready.empty() ? 0 : int(Overlap::kAllButRows)), "this launch cannot overlap");
-    ready.emplace_back(read_launch(arguments), Overlap(overlap));
-    arguments.refuse_the_rest();
-  }
-  for (const auto& [launch, overlap] : ready) launch({stream.handle, stream.device, overlap});
-}
-
 Arguments arguments_from(xla::ffi::Dictionary attributes) {
   Arguments arguments;
   for (const std::string_view name : attributes) {
@@ -145,23 +79,79 @@ Arguments arguments_from(xla::ffi::Dictionary attributes) {
   return arguments;
 }
 
-std::string_view pop_word(std::string_view& words) {
-  const std::string_view word = words.substr(0, words.find(' '));
-  words.remove_prefix(std::min(word.size() + 1, words.size()));
-  return word;
+// Gives `arguments` the buffers that one of its lists names.
+void pass_buffers(const Call& call, Arguments& arguments, std::string_view list, bool is_written) {
+  for (std::string_view words = arguments.text(list); !words.empty();) {
+    const std::string_view word = words.substr(0, words.find(' ')), name = word.substr(0, word.find(':'));
+    words.remove_prefix(std::min(word.size() + 1, words.size()));
+    int place = -1;
+    if (name.size() < word.size()) std::from_chars(word.data() + name.size() + 1, word.data() + word.size(), place);
+    require(place >= (is_written ? call.num_operands : 0) && place < std::ssize(call.buffers),
+            "a launch names a buffer that the call lacks, or writes to an operand");
+    Tensor tensor = call.buffers[place];
+    tensor.name = name;
+    arguments.add({.tensor = tensor, .place = place, .is_written = is_written});
+  }
 }
 
-void run_launches(const Call& call) {
+}  // namespace
+
+Call::Call(Stream stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
+           const XLA_FFI_Attrs* attributes)
+    : stream(stream), num_operands(operands.size()), attributes(attributes) {
+  for (size_t i = 0; i < operands.size(); ++i)
+    buffers.push_back(to_tensor(unwrap(operands.get<xla::ffi::AnyBuffer>(i))));
+  for (size_t i = 0; i < results.size(); ++i)
+    buffers.push_back(to_tensor(*unwrap(results.get<xla::ffi::AnyBuffer>(i))));
+}
+
+std::vector<Arguments> Call::read_launches() const {
+  const xla::ffi::Dictionary dictionary(attributes);
   std::vector<Arguments> launches;
-  while (launches.size() < call.attributes.size()) {
+  while (launches.size() < dictionary.size()) {
     const std::string name = "launch" + std::to_string(launches.size());
-    require(call.attributes.contains(name), "this call has an attribute that is no launch");
-    Arguments& arguments =
-        launches.emplace_back(arguments_from(unwrap(call.attributes.get<xla::ffi::Dictionary>(name))));
-    pass_all(call, arguments, "reads", /*is_written=*/false);
-    pass_all(call, arguments, "writes", /*is_written=*/true);
+    require(dictionary.contains(name), "this call has an attribute that is no launch");
+    Arguments& arguments = launches.emplace_back(arguments_from(unwrap(dictionary.get<xla::ffi::Dictionary>(name))));
+    pass_buffers(*this, arguments, "reads", /*is_written=*/false);
+    pass_buffers(*this, arguments, "writes", /*is_written=*/true);
   }
-  call.run(launches);
+  return launches;
+}
+
+void Call::enqueue(std::vector<Arguments> launches) const {
+  std::vector<std::pair<Launch, Stream>> ready;
+  for (Arguments& arguments : launches) {
+    const int overlap = arguments.integer_or("overlap", 0);
+    require(overlap >= 0 && overlap <= (ready.empty() ? 0 : int(Overlap::kAllButRows)), "this launch cannot overlap");
+    if (overlap) ready.back().second.next_overlaps = true;
+    ready.emplace_back(read_launch(arguments), stream).second.overlap = Overlap(overlap);
+    arguments.refuse_the_rest();
+  }
+  for (const auto& [launch, own_stream] : ready) launch(own_stream);
+}
+
+void refuse_overlaps(std::span<const Arguments> launches) {
+  std::vector<Use> uses;
+  for (const Arguments& launch : launches) {
+    for (const Arguments::Buffer& buffer : launch.buffers()) {
+      if (buffer.tensor.data) uses.push_back({&buffer, &launch});
+    }
+  }
+  std::ranges::sort(uses, {}, &Use::begin);
+  auto refuse = [](const Use& written, const Use& other) {
+    if (may_overlap(written, other)) return;
+    throw std::invalid_argument("XLA placed the result " + std::string(written.buffer->tensor.name) + " over " +
+                                std::string(other.buffer->tensor.name) +
+                                ", which the kernel still needs. Pass the call's result and its c through "
+                                "jax.lax.optimization_barrier");
+  };
+  // Only uses that start inside one another are compared, so a long list of distinct buffers takes linear time.
+  for (auto first = uses.begin(); first != uses.end(); ++first) {
+    for (auto second = first + 1; second != uses.end() && second->begin() < first->end(); ++second) {
+      if (first->buffer->is_written) refuse(*first, *second);
+      if (second->buffer->is_written) refuse(*second, *first);
+    }
+  }
 }
 
 }  // namespace jax_cutlass::ffi

@@ -16,51 +16,19 @@ struct Call {
   Stream stream;
   std::vector<Tensor> buffers;  // The operands, then the results
   int num_operands;
-  xla::ffi::Dictionary attributes;
+  const XLA_FFI_Attrs* attributes;
 
   Call(Stream stream, xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-       xla::ffi::Dictionary attributes);
+       const XLA_FFI_Attrs* attributes);
 
-  // Gives `arguments` one of the buffers, under a name.
-  void pass(Arguments& arguments, std::string_view name, int place, bool is_written) const;
+  // Gives each launch its attributes, and its buffers by name.
+  std::vector<Arguments> read_launches() const;
 
-  // Checks the launches' arguments, and enqueues them.
-  void run(std::span<Arguments> launches) const;
+  // Checks every launch's arguments, and then enqueues them all.
+  void enqueue(std::vector<Arguments> launches) const;
 };
 
-// With the dictionary's numbers and texts as its attributes.
-Arguments arguments_from(xla::ffi::Dictionary attributes);
-
-// Removes the first of some words, which have spaces between them, and returns it.
-std::string_view pop_word(std::string_view& words);
-
-void run_launches(const Call& call);
-
-// The XLA handler that runs `function`. It may be captured in a CUDA graph, so `function` must only enqueue work.
-template <void (*function)(const Call&)>
-XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
-  using namespace xla::ffi;
-  static auto* bound = Ffi::Bind()
-                           .Ctx<PlatformStream<cudaStream_t>>()
-                           .Ctx<DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs()
-                           .To(
-                               [](cudaStream_t stream, int32_t device, RemainingArgs operands, RemainingRets results,
-                                  Dictionary attributes) {
-                                 try {
-                                   function(Call({stream, device}, operands, results, attributes));
-                                   return Error::Success();
-                                 } catch (const std::invalid_argument& error) {
-                                   return Error::InvalidArgument(std::string("jax_cutlass: ") + error.what());
-                                 } catch (const std::exception& error) {
-                                   return Error::Internal(std::string("jax_cutlass: ") + error.what());
-                                 }
-                               },
-                               {Traits::kCmdBufferCompatible})
-                           .release();
-  return bound->Call(frame);
-}
+// Throws if a result overlaps a buffer that a launch still needs.
+void refuse_overlaps(std::span<const Arguments> launches);
 
 }  // namespace jax_cutlass::ffi

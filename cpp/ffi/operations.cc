@@ -42,8 +42,12 @@ Launch read_dequantize(Arguments& a) {
 Launch read_choose_experts(Arguments& a) {
   return launch_of(ChooseExperts{.logits = a.operand("logits"),
                                  .bias = a.optional_operand("bias"),
-                                 .is_softmax = a.flag("is_softmax"),
+                                 .given_ids = a.optional_operand("given_ids"),
+                                 .score = a.flag("is_softmax")                  ? Score::kSoftmax
+                                          : a.integer_or("is_sqrt_softplus", 0) ? Score::kSqrtSoftplus
+                                                                                : Score::kSigmoid,
                                  .normalize = a.flag("normalize"),
+                                 .groups_rank_by_best = a.integer_or("groups_rank_by_best", 0) != 0,
                                  .num_groups = a.integer("num_groups"),
                                  .top_groups = a.integer("top_groups"),
                                  .scale = a.real("scale"),

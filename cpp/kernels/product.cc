@@ -91,10 +91,6 @@ void Product::check() const {
   expect(out, {element, DType::kFloat32}, {kAnyLength, scatter ? kAnyLength : m, n});
 }
 
-void Product::expect_aligned_factors() const {
-  for (const Factor* factor : {&x, &w, &second_w()}) factor->expect_aligned();
-}
-
 void WeightGradient::check() const {
   check_groups(group_sizes, group_offset);
   const int64_t m = work_rows();

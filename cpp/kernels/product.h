@@ -75,9 +75,6 @@ struct Product {
 
   // Throws unless the buffers have these dtypes and shapes.
   void check() const;
-
-  // Throws unless 16-byte loads can take the factors.
-  void expect_aligned_factors() const;
 };
 
 // `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows, on as many of their columns as it

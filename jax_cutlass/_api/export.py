@@ -14,7 +14,7 @@ def export_checks() -> list[DisabledSafetyCheck]:
 
     The process that runs the exported function must import `jax_cutlass`, which registers them.
     """
-    return [DisabledSafetyCheck.custom_call(target) for target in _cuda.TARGETS]
+    return [DisabledSafetyCheck.custom_call(_cuda.TARGET)]
 
 
 def _static_fields(stored: bytes) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ They take any size, 0 included, and lower with neither a GPU nor the extension. 
 bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 """
 
-from jax_cutlass._cuda.call import TARGETS
+from jax_cutlass._cuda.call import TARGET
 from jax_cutlass._cuda.chain import in_one_call
 from jax_cutlass._cuda.column_sums import column_sums
 from jax_cutlass._cuda.dtypes import term_dtype
@@ -22,7 +22,7 @@ from jax_cutlass._cuda.weight_gradient import weight_gradient
 
 __all__ = [
     "MAX_RANKED_EXPERTS",
-    "TARGETS",
+    "TARGET",
     "Sizes",
     "activate_and_quantize",
     "beats_xla",

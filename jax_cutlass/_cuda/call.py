@@ -14,20 +14,6 @@ from jax_cutlass._cuda.fences import UNSEEN, fences, own_operand, own_result
 
 TARGET = "jax_cutlass_launches_v2"
 
-_V1_OPERATIONS = (
-    "grouped_product",
-    "activated_product",
-    "activation_gradient",
-    "weight_gradient",
-    "multi_product",
-    "streamed_product",
-    "quantize",
-    "route",
-    "combine",
-)
-TARGETS = (TARGET, *(f"jax_cutlass_{operation}_v1" for operation in _V1_OPERATIONS))
-"""With the first version's, which an exported program that calls a stored one contains."""
-
 Attributes = Mapping[str, int | float | str]
 
 

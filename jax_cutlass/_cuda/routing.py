@@ -22,12 +22,14 @@ _SLOTS_PER_BLOCK = 512
 _MAX_BLOCKS = 128  # Every block reads every block's histogram.
 
 
-def choose_experts(logits: Array, bias: Array | None, top_k: int, **options: float) -> tuple[Array, Array]:
+def choose_experts(
+    logits: Array, bias: Array | None, ids: Array | None, top_k: int, **options: float
+) -> tuple[Array, Array]:
     """`(gates, ids)`. The options are those of `ChooseExperts` in cpp/kernels/routing/routing.h."""
     note("scores and top-k, a warp for each token")
     shape = (len(logits), top_k)
     results = {"gates": ShapeDtypeStruct(shape, jnp.float32), "ids": ShapeDtypeStruct(shape, jnp.int32)}
-    out = call(Launch("choose_experts", {"logits": logits, "bias": bias}, results, options))
+    out = call(Launch("choose_experts", {"logits": logits, "bias": bias, "given_ids": ids}, results, options))
     return out["gates"], out["ids"]
 
 

@@ -124,24 +124,15 @@ def test_what_a_handler_does_not_know_is_refused(side, extra, message):
         run(dataclasses.replace(launch, **{side: {**getattr(launch, side), **extra}}))
 
 
-def combine_v1(rows, position, *, aliases=None, **more):
-    target = jax.ffi.ffi_call("jax_cutlass_combine_v1", rows, input_output_aliases=aliases)
-    return target(rows, position, operands="rows position", results="out", **more)
+def test_a_result_over_an_operand_is_refused():
+    def combine(rows, position, aliases):
+        target = jax.ffi.ffi_call(calls.TARGET, rows, input_output_aliases=aliases)
+        return target(rows, position, launch0={"operation": "combine", "reads": "rows:0 position:1", "writes": "out:2"})
 
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"scale": np.int64(2)}, 'attribute "scale"'),
-        ({"aliases": {0: 0}}, "result out over rows.*optimization_barrier"),
-    ],
-    ids=["attribute", "overlap"],
-)
-def test_the_first_versions_calls_are_checked_too(options, message):
     arguments = ones(4, 8), np.zeros((4, 2), np.int32)
-    with pytest.raises(REFUSED, match=message):
-        jax.block_until_ready(jax.jit(lambda *arguments: combine_v1(*arguments, **options))(*arguments))
-    assert_close(jax.jit(combine_v1)(*arguments), 2)
+    with pytest.raises(REFUSED, match=r"result out over rows.*optimization_barrier"):
+        jax.block_until_ready(jax.jit(lambda *arguments: combine(*arguments, {0: 0}))(*arguments))
+    assert_close(jax.jit(lambda *arguments: combine(*arguments, {}))(*arguments), 2)
 
 
 def test_one_call_enqueues_several_launches():

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -52,3 +53,28 @@ def test_a_program_for_hopper_says_so_on_another_card(m, quantize):
     message = r"for a Hopper GPU .* has compute capability 8\.9: export it again"
     with simulation.simulating(hopper=False), forced_capability("9.0"), pytest.raises(Exception, match=message):
         jc.matmul(x, w, implementation="cutlass").block_until_ready()
+
+
+def test_no_kernel_that_waits_for_another_has_a_non_coherent_load():
+    """ptxas may move one above the wait."""
+    kernels = [kernel for file in simulation.PTX.glob("*/*.ptx") for kernel in file.read_text().split(".entry ")]
+    waiting = [kernel for kernel in kernels if "griddepcontrol.wait" in kernel]
+    assert waiting
+    assert not [kernel.split("(")[0] for kernel in waiting if re.search(r"ld\.global[\w.:]*\.nc", kernel)]
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_buffers_at_odd_addresses_give_the_same_bits(tokens):
+    rng = np.random.default_rng(0)
+    x, w, c = (rng.standard_normal(shape).astype(jnp.bfloat16) for shape in [(tokens, 64), (2, 64, 64), (tokens, 64)])
+    ids = rng.integers(2, size=(tokens, 2), dtype=np.int32)
+
+    @jax.jit
+    def program(x, w, c):
+        y = jc.moe(x, jc.quantize_int4(w), w, ids, np.ones(ids.shape), activation="relu", implementation="cutlass")
+        return jc.grouped_matmul(y, w, np.int32([1, tokens - 1]), c=c, implementation="cutlass")
+
+    with jax.default_device(jax.devices("cpu")[0]), simulation.simulating(hopper=True):
+        want = np.asarray(program(x, w, c))
+        with simulation.odd_addresses():
+            np.testing.assert_array_equal(program(x, w, c), want)

@@ -22,6 +22,8 @@ ROUTERS = {
     "unnormalised": ((7, 60), np.float16, {"top_k": 4, "normalize": False}),
     "every expert": ((3, 70), np.float32, {"top_k": 70}),
     "groups of one": ((4, 6), np.float32, {"top_k": 2, "num_groups": 6, "top_groups": 3}),
+    "deepseek-v2": ((9, 160), np.float32, {"top_k": 6, "num_groups": 8, "top_groups": 3, "group_rank": "max"}),
+    "deepseek-v4": ((5, 256), np.float32, {"top_k": 6, "score": "sqrtsoftplus", "scale": 1.5}),
     "one": ((1,), np.float32, {"top_k": 1}),
     "kimi": ((3, 384), jnp.bfloat16, {"top_k": 8, "score": "sigmoid"}),
     "many": ((2, 2048), np.float32, {"top_k": 3, "num_groups": 64, "top_groups": 5}),
@@ -89,6 +91,68 @@ def test_derivatives_under_vmap(implementation, options):
 
 
 @each_implementation
+@pytest.mark.parametrize(
+    ("logits", "options", "ids", "gates"),
+    [
+        ([-100, -101, -102, -120], {"score": "sigmoid"}, [0, 1], [0.731059, 0.268941]),
+        ([10, -101, -102, -120], {"bias": np.float32([0, 2, 2, 0])}, [1, 2], [0.731059, 0.268941]),
+        ([18, 25], {"score": "sigmoid"}, [1], [1]),
+        ([18, 25, 0, 1], {"score": "sigmoid", "num_groups": 2}, [1], [1]),
+        ([-np.inf, 60, -50], {}, [1, 2], [1, 0]),
+        ([-0.0, 0.0, -1], {}, [0, 1], [0.5, 0.5]),
+    ],
+)
+def test_scores_that_underflow_or_round_together(implementation, logits, options, ids, gates):
+    got = jc.choose_experts(np.array([logits], jnp.bfloat16), len(ids), **options, implementation=implementation)
+    assert got[1].tolist() == [ids]
+    np.testing.assert_allclose(got[0], [gates], atol=1e-6)
+
+
+@each_implementation
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus"])
+def test_gates_and_gradients_are_right_for_any_finite_logits(implementation, score, normalize):
+    rng, options = np.random.default_rng(0), {"score": score, "normalize": normalize}
+    centres = np.float64([0, 0, 15, 25, 90, 1e4, -15, -20, -46, -88, -104, -200, -1e4])[:, None, None]
+    logits = np.float32(centres + np.float64([0, 1, 30])[:, None] * rng.standard_normal((13, 3, 40))).reshape(-1, 40)
+    huge = rng.choice(np.float32([-3e38, -1e30, -1e10, 0, 1e10, 1e30, 3e38]), (8, 40))
+    huge[0], huge[1] = -3e38, 3e38
+    dy = np.float32(rng.standard_normal((len(logits), 5)))
+
+    @jax.jit
+    def run(logits, dy):
+        choose = functools.partial(jc.choose_experts, top_k=5, **options, implementation=implementation)
+        gates, pull, ids = jax.vjp(choose, logits, has_aux=True)
+        return gates, ids, *pull(dy)
+
+    for values in (huge, logits):
+        gates, ids, gradient = run(values, dy[: len(values)])
+        want = oracle(values, 5, **options)
+        np.testing.assert_array_equal(ids, want[1])
+        np.testing.assert_allclose(gates, want[0], rtol=3e-5, atol=1e-30)
+        assert np.isfinite(gradient).all()
+    steps = 1e-5 * np.eye(40)[:, None]
+    above, below = (oracle(logits + step, 5, **options, ids=np.tile(ids, (40, 1, 1)))[0] for step in (steps, -steps))
+    np.testing.assert_allclose(gradient, ((above - below) * dy).sum(-1).T / 2e-5, rtol=1e-4, atol=2e-6)
+
+
+@each_implementation
+@pytest.mark.parametrize("options", [{}, {"normalize": False}, {"score": "sqrtsoftplus", "scale": 2.0}])
+def test_given_experts_keep_their_order_and_bad_ids_count_for_nothing(implementation, options):
+    logits = np.float32(np.random.default_rng(0).standard_normal((3, 40)))
+    given = np.int32([[39, 2, 2], [-1, 7, 40], [-(2**31), 2**31 - 1, 64]])
+
+    def choose(logits, given):
+        return jc.choose_experts(logits, 3, expert_ids=given, **options, implementation=implementation)
+
+    gates, ids = jax.vmap(choose, (None, 0))(logits, given[None])
+    np.testing.assert_array_equal(ids[0], given)
+    np.testing.assert_allclose(gates[0], oracle(logits, 3, **options, ids=given)[0], rtol=1e-5)
+    gradient = np.asarray(jax.grad(lambda logits: choose(logits, given)[0][:, 0].sum())(logits))
+    assert gradient[0].any() and not gradient[1:].any()
+
+
+@each_implementation
 @pytest.mark.parametrize(("shape", "top_k"), [((0, 8), 2), ((3, 8), 0)])
 def test_empty(implementation, shape, top_k):
     gates, ids = jc.choose_experts(np.ones(shape, np.float32), top_k, implementation=implementation)
@@ -116,7 +180,9 @@ def test_it_is_one_launch():
         ({"num_groups": 4}, ValueError, "at most the 2 experts that take part"),
         ({"num_groups": 3}, ValueError, "divide the 8 experts"),
         ({"top_groups": 2}, ValueError, "from 1 to num_groups"),
-        ({"score": "tanh"}, ValueError, '"softmax" or "sigmoid"'),
+        ({"score": "tanh"}, ValueError, '"softmax", "sigmoid" or'),
+        ({"group_rank": "sum"}, ValueError, '"top2" or "max"'),
+        ({"expert_ids": np.zeros((2, 2), np.int32)}, ValueError, r"expert_ids must have shape \(2, 3\)"),
         ({"bias": np.zeros(7)}, ValueError, r"bias must have shape \(8,\)"),
         ({"scale": np.ones(1)}, TypeError, "multiply the gates yourself"),
     ],

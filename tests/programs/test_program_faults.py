@@ -112,28 +112,36 @@ def test_a_mapped_atomic_scatter_adds_to_its_own_c(implementation, rng, poison_m
         assert_rows_match(program(xs, cs, w, equal_groups(m, groups), scatter), want)
 
 
-def assert_right_or_refused(run, want, name):
-    try:
-        got = jax.device_get(run())
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        assert "optimization_barrier" in str(error), f"{name}: {error}"
-    else:
-        assert_rows_match(got, want, name=name)
-
-
 @pytest.mark.parametrize("m", [8, 2048])
 def test_weights_cut_from_a_flat_array(m, implementation, on_gpu, rng):
     m, side = (m, 256) if on_gpu else (min(m, 80), 32)
     shape = (2, side, side)
     x, flat = normal(rng, (m, side), BF16), normal(rng, (math.prod(shape) + 8,), BF16, side**-0.5)
 
-    def program(guard, x, flat):
-        w = guard(flat[3:-5].reshape(shape))
-        return jc.grouped_matmul(x, w, equal_groups(m, 2), implementation=implementation)
+    def program(x, flat):
+        return jc.grouped_matmul(x, flat[3:-5].reshape(shape), equal_groups(m, 2), implementation=implementation)
 
-    program, want = jax.jit(program, static_argnums=0), product(x, flat[3:-5].reshape(shape))
-    assert_right_or_refused(lambda: program(lambda w: w, x, flat), want, "w")
-    assert_rows_match(program(lax.optimization_barrier, x, flat), want)
+    assert_rows_match(jax.jit(program)(x, flat), product(x, flat[3:-5].reshape(shape)))
+
+
+@pytest.mark.gpu
+@pytest.mark.not_simulated
+def test_a_cuda_graph_that_copies_odd_slices_can_be_replayed_and_dropped(poison_memory, rng):
+    def program(row, flat):
+        x, w = jnp.split(row, [4], -1)[1], flat[3:-5].reshape(256, 256)
+        return jc.matmul(jc.matmul(x, w, implementation="cutlass"), w, implementation="cutlass")
+
+    graphs = {
+        "xla_gpu_graph_min_graph_size": 1,
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION",
+    }
+    for _ in range(3):
+        compiled = jax.jit(functools.partial(program), compiler_options=graphs)
+        for _ in range(4):
+            row, flat = normal(rng, (1, 260), BF16), normal(rng, (256 * 256 + 8,), BF16, 1 / 16)
+            poison_memory()
+            w = flat[3:-5].reshape(1, 256, 256)
+            assert_rows_match(compiled(row, flat), product(product(row[:, 4:], w).astype(BF16), w))
 
 
 def spread(array):
@@ -150,7 +158,7 @@ def once(body):
 
 
 def in_a_loop(body):
-    """The first step leaves a launch in flight when the second is found to be misaligned."""
+    """The first step has aligned buffers, and the later ones do not."""
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(body, 0))
     return lax.fori_loop(0, LAYERS, lambda i, _: body(i), zeros)
 
@@ -200,12 +208,12 @@ def operands_of(step, sizes):
     return operands
 
 
-def with_cut_leaves(step, repeat, guard, operands, flats):
+def with_cut_leaves(step, repeat, operands, flats):
     """`step`, with the leaves that `flats` numbers cut from those arrays."""
     leaves, tree = jax.tree.flatten(operands)
 
     def body(i):
-        replaced = (guard(cut(flats[n], i, leaf)) if n in flats else leaf for n, leaf in enumerate(leaves))
+        replaced = (cut(flats[n], i, leaf) if n in flats else leaf for n, leaf in enumerate(leaves))
         return step(tree.unflatten(replaced), "cutlass")
 
     return repeat(body)
@@ -219,21 +227,15 @@ def step_case(step):
 @pytest.mark.gpu
 @pytest.mark.parametrize("repeat", [once, in_a_loop])
 @pytest.mark.parametrize("step", [step_case(step) for step in STEPS])
-def test_each_operand_at_an_odd_address(step, repeat, on_gpu):
+def test_every_operand_at_an_odd_address(step, repeat, on_gpu):
     family = FAMILIES[step.family]
     with family.chosen():
         operands = operands_of(step, UNCOPIED_SIZES[step.family] if on_gpu else family.toy_sizes)
-        paths, flats = zip(*((path, spread(leaf)) for path, leaf in jax.tree.leaves_with_path(operands)), strict=True)
-        operands = jax.device_put(operands)
-        aligned = jax.jit(functools.partial(step, implementation="cutlass"))
-        want = jax.device_get(aligned(operands))
-
-        unguarded = jax.jit(functools.partial(with_cut_leaves, step, repeat, lambda leaf: leaf))
-        for n, name in enumerate(map(jax.tree_util.keystr, paths)):
-            assert_right_or_refused(functools.partial(unguarded, operands, {n: flats[n]}), want, name)
-            assert_rows_match(aligned(operands), want, name=f"the call after {name}")
-        guarded = jax.jit(functools.partial(with_cut_leaves, step, repeat, lax.optimization_barrier))
-        assert_rows_match(guarded(operands, dict(enumerate(flats))), want, name="behind barriers")
+        flats = dict(enumerate(map(spread, jax.tree.leaves(operands))))
+        want = jax.jit(functools.partial(step, implementation="cutlass"))(operands)
+        assert_rows_match(
+            jax.jit(functools.partial(with_cut_leaves, step, repeat))(operands, flats), jax.device_get(want)
+        )
 
 
 def weight_gradient(x, w, ids, implementation):
@@ -264,9 +266,8 @@ def test_a_result_written_to_an_odd_address(name, implementation, rng):
     flat, want = np.ones(result.size + 8, result.dtype), np.ones(result.size + 8, result.dtype)
     want[3:-5] = result.ravel()
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def program(guard, flat, arguments):
-        return lax.dynamic_update_slice(flat, guard(function(*arguments)).ravel(), (3,))
+    @functools.partial(jax.jit, donate_argnums=0)
+    def program(flat, arguments):
+        return lax.dynamic_update_slice(flat, function(*arguments).ravel(), (3,))
 
-    assert_right_or_refused(lambda: program(lambda y: y, jnp.array(flat), arguments), want, name)
-    assert_rows_match(program(lax.optimization_barrier, jnp.array(flat), arguments), want, tolerance=0)
+    assert_rows_match(program(jnp.array(flat), arguments), want, tolerance=0)

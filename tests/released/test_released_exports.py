@@ -1,7 +1,6 @@
-"""Programs that each release exported for CUDA still run on today's handlers, and give the right values."""
+"""Programs that a release exported for today's version of the call still give the right values."""
 
 import dataclasses
-import re
 import tarfile
 
 import jax
@@ -13,8 +12,6 @@ from product_oracle import assert_close, oracle
 from released_inputs import draw, is_quantized, spread
 from released_program import DATA, Program
 from router_oracle import oracle as router_oracle
-
-import jax_cutlass as jc
 
 STORED = {}
 for path in sorted(DATA.glob("exports_*.tar.xz")):
@@ -141,8 +138,8 @@ def test_a_stored_program_gives_the_right_values(name, pytestconfig):
 @pytest.mark.parametrize(
     "name",
     [
-        on_its_card("9.0 product m=21 k=40 n=24 g=3 large bias32 c32 beta out32 offset1"),
-        on_its_card("8.0 moe t=9 e=2 top=2 h=40 i=16 swiglu pair bias int4 group=32 zeros"),
+        on_its_card("8.0 product m=38 k=160 n=40 g=2 row_scale scatter offset1 mma=32x128x64 stream release=2"),
+        on_its_card("9.0 moe t=9 e=2 top=2 h=40 i=16 geglu pair bias32 int4 group=32 zeros release=2"),
     ],
 )
 def test_a_stored_program_runs_inside_a_jitted_caller(name, pytestconfig):
@@ -167,18 +164,3 @@ def test_a_stored_programs_quantized_arguments_mean_what_they_meant(words):
     for name in filter(lambda name: is_quantized(arguments[name]), arguments):
         value = jax.jit(lambda array: array.dequantize(jnp.float32))(arguments[name])
         assert_close(value, numbers[name], 1e-6 * np.abs(numbers[name]), name)
-
-
-def test_the_stored_programs_call_every_released_target_and_can_be_exported_again():
-    """`export_checks` must go on naming them, for a new program that calls an old one."""
-    called = {
-        target.decode() for data in STORED.values() for target in re.findall(rb"jax_cutlass_\w+?_v\d", _module(data))
-    }
-    products = ("grouped_product", "activated_product", "multi_product", "streamed_product")
-    others = ("activation_gradient", "weight_gradient", "quantize", "route", "combine")
-    assert called == {f"jax_cutlass_{name}_v1" for name in (*products, *others)} | {"jax_cutlass_launches_v2"}
-    assert called <= {check.is_custom_call() for check in jc.export_checks()}
-
-
-def _module(data):
-    return jax.export.deserialize(bytearray(data)).mlir_module_serialized

@@ -113,6 +113,7 @@ Action float32(const Instruction& in) {
   if (name == "neg") return lanewise<float>(in, std::negate());
   if (name == "abs") return lanewise<float>(in, fabsf);
   if (name == "tanh") return lanewise<float>(in, tanhf);
+  if (name == "sqrt") return lanewise<float>(in, sqrtf);
   if (name == "ex2") return lanewise<float>(in, exp2f);
   if (name == "div") return lanewise<float, float>(in, std::divides());
   if (name == "rcp") return lanewise<float>(in, [](float a) { return 1 / a; });

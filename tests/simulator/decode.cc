@@ -10,6 +10,8 @@ void decode(Instruction& in) {
     in.action = [](Warp&, Lanes) { expect(false, "a trap"); };
   } else if (name == "nanosleep") {
     in.action = [](Warp&, Lanes) { expect(false, "a wait for something that no earlier block has done"); };
+  } else if (name == "griddepcontrol" && in.has("launch_dependents")) {
+    in.action = [](Warp& warp, Lanes) { warp.launch.has_released = true; };
   } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg" ||
              name == "griddepcontrol") {
     in.action = [](Warp&, Lanes) {};

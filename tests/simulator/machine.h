@@ -48,6 +48,7 @@ struct Launch {
   size_t dynamic_shared_bytes;
   std::vector<char> parameters;
   std::span<const Buffer> buffers;
+  bool has_released = false;  // Whether a block let the next kernel start early
 };
 
 struct Block {

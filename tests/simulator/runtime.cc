@@ -6,9 +6,11 @@
 #include <cfenv>
 #include <filesystem>
 #include <fstream>
+#include <list>
 #include <mutex>
 
-#include "ffi/targets.h"
+#include "ffi/call.h"
+#include "ffi/handlers.h"
 #include "machine.h"
 #include "tma.h"
 
@@ -16,7 +18,6 @@ namespace simulator {
 namespace {
 
 using jax_cutlass::require;
-using jax_cutlass::ffi::kTargets;
 
 constexpr int kMultiprocessors = 4;
 constexpr size_t kDefaultSharedBytes = 48 * 1024, kMaxParameterBytes = 32764;
@@ -29,10 +30,12 @@ constexpr struct Card {
 } kCards[] = {{89, 99 * 1024, 1}, {90, 227 * 1024, 8}};
 
 std::atomic<int> ordinal;
+std::atomic<bool> misaligns;
 
 struct Kernel {
   std::string name;
   std::atomic<size_t> reserved_shared_bytes;
+  std::array<std::atomic<bool>, std::size(kCards)> is_loaded;
   std::array<std::unique_ptr<Program>, std::size(kCards)> programs;
 };
 
@@ -73,7 +76,8 @@ const Program& program_of(Kernel& kernel) {
 }
 
 thread_local std::vector<Buffer> buffers;  // Those of the call that is running
-thread_local cudaLaunchConfig_t pushed;
+thread_local std::list<std::vector<char>> allocations;
+thread_local bool has_released;  // Whether the call's latest kernel let the next one start early
 
 // XLA's threads flush them to zero, and a card does not.
 struct KeepSubnormals {
@@ -86,6 +90,7 @@ struct KeepSubnormals {
 void launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments) {
   Kernel& kernel = kernels().at(stub);
   const Program& program = program_of(kernel);
+  require(kernel.is_loaded[ordinal], "a kernel that the initialize stage did not load");
   const dim3 grid = config.gridDim, block = config.blockDim;
   const size_t shared_bytes = program.dynamic_shared_offset + config.dynamicSmemBytes;
   require(grid.x > 0 && grid.x <= INT_MAX && grid.y > 0 && grid.y < 65536 && grid.z == 1, "a bad grid");
@@ -107,6 +112,7 @@ void launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(error.what() + (" of " + kernel.name));
   }
+  has_released = launch.has_released;
 }
 
 Buffer buffer_of(void* argument, bool is_writable) {
@@ -114,28 +120,59 @@ Buffer buffer_of(void* argument, bool is_writable) {
   return {static_cast<char*>(buffer.untyped_data()), buffer.size_bytes(), is_writable};
 }
 
-// Runs a handler with a made-up stream. Its results start as NaN, unless they are operands too.
-template <size_t kTarget>
-XLA_FFI_Error* on_cpu(XLA_FFI_CallFrame* frame) {
-  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    return kTargets[kTarget].handler(frame);
-  }
-  buffers.clear();
-  for (int i = 0; i < frame->args.size; ++i) buffers.push_back(buffer_of(frame->args.args[i], false));
-  for (int i = 0; i < frame->rets.size; ++i) {
-    const Buffer result = buffer_of(frame->rets.rets[i], true);
+// Returns writable memory that lasts until the call ends, `excess` bytes past a multiple of 16.
+char* allocate(size_t bytes, int excess) {
+  char* data = allocations.emplace_back(bytes + excess, kPoison).data() + excess;
+  buffers.push_back({data, bytes, true});
+  return data;
+}
+
+// Runs both stages with a made-up stream. Results start as NaN, unless they are operands too.
+XLA_FFI_Error* run_stages(XLA_FFI_CallFrame frame) {
+  for (int i = 0; i < frame.args.size; ++i) buffers.push_back(buffer_of(frame.args.args[i], false));
+  for (int i = 0; i < frame.rets.size; ++i) {
+    const Buffer result = buffer_of(frame.rets.rets[i], true);
     auto is_result = [&](const Buffer& other) { return other.bytes && other.data == result.data; };
     if (std::ranges::none_of(buffers, is_result)) std::fill_n(result.data, result.bytes, kPoison);
     buffers.push_back(result);
   }
-  XLA_FFI_Api api = *frame->api;
+  XLA_FFI_Api api = *frame.api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* { return args->stream = 0, nullptr; };
   api.XLA_FFI_DeviceOrdinal_Get = [](XLA_FFI_DeviceOrdinal_Get_Args* args) -> XLA_FFI_Error* {
     return args->device_ordinal = ordinal, nullptr;
   };
-  XLA_FFI_CallFrame copy = *frame;
-  copy.api = &api;
-  return kTargets[kTarget].handler(&copy);
+  api.XLA_FFI_DeviceMemory_Allocate = [](XLA_FFI_DeviceMemory_Allocate_Args* args) -> XLA_FFI_Error* {
+    return args->data = allocate(args->size, 0), nullptr;
+  };
+  api.XLA_FFI_DeviceMemory_Free = [](XLA_FFI_DeviceMemory_Free_Args*) -> XLA_FFI_Error* { return nullptr; };
+  frame.api = &api, frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  if (XLA_FFI_Error* error = jax_cutlass::ffi::initialize(&frame)) return error;
+  frame.stage = XLA_FFI_ExecutionStage_EXECUTE, has_released = false;
+  if (XLA_FFI_Error* error = jax_cutlass::ffi::execute(&frame)) return error;
+  if (!has_released) return nullptr;
+  return xla::ffi::internal::CreateError(&api, xla::ffi::Error::Internal("the last kernel released XLA's next one"));
+}
+
+// Hands the call every buffer at an odd address, as XLA may on a GPU and never does on a CPU.
+XLA_FFI_Error* run_misaligned(const XLA_FFI_CallFrame& frame) {
+  std::vector<void*> arguments(frame.args.args, frame.args.args + frame.args.size);
+  arguments.insert(arguments.end(), frame.rets.rets, frame.rets.rets + frame.rets.size);
+  std::map<void*, char*> moved;
+  std::vector<Buffer> originals;
+  for (void* argument : arguments) {
+    const Buffer original = originals.emplace_back(buffer_of(argument, false));
+    if (!original.bytes) continue;
+    char*& odd = moved[original.data];
+    if (!odd) odd = static_cast<char*>(std::memcpy(allocate(original.bytes, 4), original.data, original.bytes));
+    static_cast<XLA_FFI_Buffer*>(argument)->data = odd;
+  }
+  buffers.clear();
+  XLA_FFI_Error* error = run_stages(frame);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    void* odd = std::exchange(static_cast<XLA_FFI_Buffer*>(arguments[i])->data, originals[i].data);
+    if (i >= size_t(frame.args.size)) std::memmove(originals[i].data, odd, originals[i].bytes);
+  }
+  return error;
 }
 
 }  // namespace
@@ -145,15 +182,25 @@ using namespace simulator;
 
 extern "C" {
 
-// Null for a name that the extension lacks.
-[[gnu::visibility("default")]] XLA_FFI_Handler* simulated_handler(const char* name) {
-  return [&]<size_t... I>(std::index_sequence<I...>) {
-    XLA_FFI_Handler* found = nullptr;
-    return ((found = std::string_view(kTargets[I].name) == name ? on_cpu<I> : found), ...);
-  }(std::make_index_sequence<std::size(kTargets)>());
+[[gnu::visibility("default")]] XLA_FFI_Error* simulated_handler(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    return jax_cutlass::ffi::execute(frame);
+  }
+  buffers.clear(), allocations.clear();
+  return misaligns ? run_misaligned(*frame) : run_stages(*frame);
 }
 
 [[gnu::visibility("default")]] void simulate_hopper(bool is_hopper) { ordinal = is_hopper; }
+[[gnu::visibility("default")]] void simulate_odd_addresses(bool is_on) { misaligns = is_on; }
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* stub) {
+  return kernels().at(stub).is_loaded[ordinal] = true, cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* status, unsigned long long*, cudaGraph_t*,
+                                     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  return *status = cudaStreamCaptureStatusNone, cudaSuccess;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   *value = std::map<cudaDeviceAttr, int>{{cudaDevAttrComputeCapabilityMajor, kCards[device].capability / 10},
@@ -197,7 +244,6 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
   return launch(*config, stub, arguments), cudaSuccess;
 }
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return "the simulator refused"; }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, unsigned long long,
@@ -205,23 +251,22 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsig
   return *function = reinterpret_cast<void*>(encode_tensor_map), cudaSuccess;
 }
 
-// The rest is what nvcc's own stubs call.
+// Nothing is captured here, and nothing is launched through nvcc's stubs, but the linker needs these.
 
-unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t) {
-  pushed = {grid, block, shared_bytes};
-  return 0;
+cudaError_t cudaMalloc(void**, size_t) { return cudaErrorNotSupported; }
+cudaError_t cudaFree(void*) { return cudaErrorNotSupported; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaErrorNotSupported; }
+cudaError_t cudaUserObjectCreate(cudaUserObject_t*, void*, cudaHostFn_t, unsigned, unsigned) {
+  return cudaErrorNotSupported;
 }
-
-cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes, void*) {
-  *grid = pushed.gridDim, *block = pushed.blockDim, *shared_bytes = pushed.dynamicSmemBytes;
-  return cudaSuccess;
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned) {
+  return cudaErrorNotSupported;
 }
+cudaError_t __cudaPopCallConfiguration() { return cudaErrorNotSupported; }
+cudaError_t __cudaGetKernel() { return cudaErrorNotSupported; }
+cudaError_t __cudaLaunchKernel() { return cudaErrorNotSupported; }
 
-cudaError_t __cudaGetKernel(const void** kernel, const void* stub) { return *kernel = stub, cudaSuccess; }
-
-cudaError_t __cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t shared_bytes) {
-  return launch({grid, block, shared_bytes}, stub, arguments), cudaSuccess;
-}
+// nvcc's static initializers call the rest.
 
 void __cudaRegisterFunction(void**, const void* stub, char*, const char* name) { kernels()[stub].name = name; }
 void** __cudaRegisterFatBinary(void*) { return nullptr; }

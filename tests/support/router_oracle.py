@@ -3,14 +3,43 @@
 import numpy as np
 
 
-def oracle(logits, top_k, score="softmax", bias=0, num_groups=1, top_groups=1, normalize=True, scale=1, ids=None):
+def log_scores(logits, score):
+    if score == "softmax":
+        shifted = logits - logits.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    if score == "sigmoid":
+        return -np.logaddexp(0, -logits)
+    return np.where(logits < -50, logits, np.log(np.logaddexp(0, np.maximum(logits, -50)))) / 2
+
+
+def best(logits, top_k, scores, bias, num_groups, top_groups, group_rank):
+    ranks = scores + np.float64(0 if bias is None else bias)
+    in_groups = np.sort(ranks.reshape(*logits.shape[:-1], num_groups, -1))[..., -2 if group_rank == "top2" else -1 :]
+    kept = np.argsort(np.argsort(-in_groups.sum(-1), stable=True)) < top_groups
+    kept = kept.repeat(logits.shape[-1] // num_groups, -1)
+    return np.argsort(-np.where(kept, logits if bias is None else ranks, -np.inf), stable=True)[..., :top_k]
+
+
+def oracle(
+    logits,
+    top_k,
+    score="softmax",
+    bias=None,
+    num_groups=1,
+    top_groups=1,
+    group_rank="top2",
+    normalize=True,
+    scale=1,
+    ids=None,
+):
     logits = np.float64(logits)
-    raised = np.exp(logits - logits.max(-1, keepdims=True))
-    scores = raised / raised.sum(-1, keepdims=True) if score == "softmax" else 1 / (1 + np.exp(-logits))
+    logs = log_scores(logits, score)
     if ids is None:
-        ranks = (scores + np.float64(bias)).reshape(*logits.shape[:-1], num_groups, -1)
-        places = np.argsort(np.argsort(-np.sort(ranks)[..., -2:].sum(-1), stable=True))
-        ranks = np.where((places < top_groups)[..., None], ranks, -np.inf).reshape(logits.shape)
-        ids = np.argsort(-ranks, stable=True)[..., :top_k]
-    gates = np.take_along_axis(scores, ids, -1)
-    return scale * (gates / gates.sum(-1, keepdims=True) if normalize else gates), ids
+        ids = best(logits, top_k, np.exp(logs), bias, num_groups, top_groups, group_rank)
+    exists = (ids >= 0) & (ids < logits.shape[-1])
+    logs = logits if normalize and score == "softmax" else logs
+    chosen = np.where(exists, np.take_along_axis(logs, ids * exists, -1), -np.inf)
+    if not normalize:
+        return scale * np.exp(chosen), ids
+    gates = np.exp(chosen - chosen.max(-1, keepdims=True, initial=-1e300))
+    return scale * gates / np.maximum(gates.sum(-1, keepdims=True), 1), ids

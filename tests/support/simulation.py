@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 from paths import ROOT
 
 from jax_cutlass._core import primitive
-from jax_cutlass._cuda import TARGETS
+from jax_cutlass._cuda import TARGET
 
 BUILD = ROOT / "build/cmake"
 SHARED_OBJECT, PTX = BUILD / "tests/simulator/libsimulator.so", BUILD / "ptx"
@@ -20,10 +20,7 @@ _simulating = jax.make_user_context(default_value=False)
 @functools.cache
 def _load():
     library = ctypes.CDLL(SHARED_OBJECT)
-    find = library.simulated_handler
-    find.restype = ctypes.CFUNCTYPE(None)
-    for target in TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(find(target.encode())), platform="cpu")
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.simulated_handler), platform="cpu")
 
     def lower(*args, **params):
         return primitive._lower(*args, **params, on_cuda=_simulating.value)
@@ -38,3 +35,13 @@ def simulating(*, hopper):
     _load().simulate_hopper(hopper)
     with _simulating(True):
         yield
+
+
+@contextlib.contextmanager
+def odd_addresses():
+    """Hands each call its buffers at odd addresses, as XLA does with some slices on a GPU. Wait for results inside."""
+    _load().simulate_odd_addresses(True)
+    try:
+        yield
+    finally:
+        _load().simulate_odd_addresses(False)

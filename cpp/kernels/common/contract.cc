@@ -33,14 +33,4 @@ void expect(const Tensor& tensor, std::initializer_list<DType> dtypes, std::init
                               text_of(shape) + ": build the call with jax_cutlass's own functions");
 }
 
-void expect_aligned(const Tensor& tensor, int bytes) {
-  const auto excess = reinterpret_cast<uintptr_t>(tensor.data) % bytes;
-  if (excess == 0) return;
-  throw std::invalid_argument(std::string(tensor.name) + " starts " + std::to_string(excess) +
-                              " bytes past the multiple of " + std::to_string(bytes) +
-                              " that the kernel needs, because XLA passed a slice of a larger array without copying "
-                              "it. Pass that slice through jax.lax.optimization_barrier, or start it on a multiple of "
-                              "16 bytes");
-}
-
 }  // namespace jax_cutlass

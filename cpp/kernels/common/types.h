@@ -47,7 +47,7 @@ struct Tensor {
   }
 };
 
-// How much a kernel may do before the one ahead of it has ended. arch/overlap.cuh has the rules.
+// How much a kernel may do before the one ahead of it has ended. arch/pdl.cuh has the rules.
 enum class Overlap : int { kNone, kSetup, kAllButRows };
 
 // Where a launch goes.
@@ -55,6 +55,8 @@ struct Stream {
   cudaStream_t handle;
   int device;
   Overlap overlap = Overlap::kNone;
+  bool next_overlaps = false;  // Whether the same call has a later launch that may start before this one ends.
+  bool loads_only = false;     // Whether the launch only loads its kernels. Its buffers then have no real addresses.
 };
 
 // Launchers report failure by throwing, and the handler hands the message to XLA.

@@ -1,6 +1,7 @@
 // The scales that a weight has for whole channels. They multiply the sums, before the bias is added.
 #pragma once
 
+#include "kernels/arch/pdl.cuh"
 #include "kernels/common/element.cuh"
 #include "kernels/formats/format.h"
 
@@ -29,7 +30,10 @@ struct ChannelScales {
   CUTLASS_DEVICE const float* find(int group, int channel) const {
     return data + int64_t{group} * length + min(first_channel + channel, length - 1);
   }
-  CUTLASS_DEVICE float load(int group, int channel) const { return factor * __ldg(find(group, channel)); }
+  template <bool kWaits = false>
+  CUTLASS_DEVICE float load(int group, int channel) const {
+    return factor * load_operand<kWaits>(find(group, channel));
+  }
 };
 
 }  // namespace jax_cutlass

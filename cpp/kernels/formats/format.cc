@@ -53,11 +53,4 @@ void Factor::check(DType element, int64_t matrices, int64_t rows, int64_t k) con
   }
 }
 
-void Factor::expect_aligned() const {
-  jax_cutlass::expect_aligned(values);
-  if (is_fp8(format)) return;  // Those scales are loaded one at a time.
-  jax_cutlass::expect_aligned(scales);
-  jax_cutlass::expect_aligned(zero_points);
-}
-
 }  // namespace jax_cutlass

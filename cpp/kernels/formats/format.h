@@ -41,9 +41,6 @@ struct Factor {
 
   // Throws unless this is `matrices` of `rows` by `k` numbers. A float's dtype is `element`.
   void check(DType element, int64_t matrices, int64_t rows, int64_t k) const;
-
-  // Throws unless 16-byte loads can take it.
-  void expect_aligned() const;
 };
 
 }  // namespace jax_cutlass

@@ -71,14 +71,14 @@ class Tokens {
       : x_(static_cast<const Bits16*>(p.x)), k_(p.k), pitch_(p.x_pitch) {
     CUTLASS_PRAGMA_UNROLL
     for (int pass = 0; pass < Stage::kPasses; ++pass) {
-      rows_[pass] = Stage::row(pass) < tile.rows ? source_row(p, tile.first_row + Stage::row(pass)) : -1;
+      rows_[pass] = Stage::row(pass) < tile.rows ? source_row<Shape::kWaits>(p, tile.first_row + Stage::row(pass)) : -1;
     }
   }
 
   // A row that the tile lacks keeps whatever the stage held: it reaches only its own results, which nobody uses.
   CUTLASS_DEVICE void load(char* stage, int step) const {
     const int k = step * Shape::kDepth + Stage::column();
-    Stage::template fill</*ReadOnce=*/false>(stage, [&](int pass) {
+    Stage::template fill</*ReadOnce=*/false, Shape::kWaits>(stage, [&](int pass) {
       return Source{.address = x_ + k + int64_t{rows_[pass]} * pitch_, .valid = k < k_, .needed = rows_[pass] >= 0};
     });
   }
@@ -133,7 +133,7 @@ class Weights16 {
     const Bits16* source = first_ + (kKMajor ? k : int64_t{k} * pitch_);
     const int rows_left =
         kKMajor ? (k + Stage::column() < k_ ? channels_left_ : 0) : (channels_left_ > 0 ? k_ - k - Stage::row(0) : 0);
-    Stage::template fill<Shape::kReadsWeightsOnce>(stage, [&](int pass) {
+    Stage::template fill<Shape::kReadsWeightsOnce, Shape::kWaits>(stage, [&](int pass) {
       const int row = pass * Stage::kRowsPerPass;
       if (kKMajor && row >= Shape::kChannels / 2) {
         return Source{.address = source + up_offset_ + int64_t{row} * pitch_, .valid = row - up_rows_ < rows_left};

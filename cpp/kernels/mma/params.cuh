@@ -73,8 +73,9 @@ struct Channel {
 };
 
 // The row of x that work row `row` reads, or -1 if its gather index drops it. With no index, all may share one row.
+template <bool kWaits = true>
 CUTLASS_DEVICE int source_row(const Params& p, int row) {
-  const int source = p.gather ? __ldg(p.gather + row) : min(row, p.x_rows - 1);
+  const int source = p.gather ? load_operand<kWaits>(p.gather + row) : min(row, p.x_rows - 1);
   return in_range(source, p.x_rows) ? source : -1;
 }
 

@@ -230,7 +230,7 @@ class TokensFp8 {
 
  private:
   static CUTLASS_DEVICE const float* first_scale(const Params& p, const Tile& tile) {
-    const int row = Scales::row() < tile.rows ? source_row(p, tile.first_row + Scales::row()) : -1;
+    const int row = Scales::row() < tile.rows ? source_row<Shape::kWaits>(p, tile.first_row + Scales::row()) : -1;
     return row >= 0 ? p.x_scales.of_row(row, 0) : nullptr;
   }
 

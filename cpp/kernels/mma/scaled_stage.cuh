@@ -87,7 +87,8 @@ template <class Shape, int kBytes, class Layout>
 struct TokenStream : RowStream<Shape, Shape::kTokens, Layout, /*kReadOnce=*/false> {
   CUTLASS_DEVICE TokenStream(const Params& p, const Tile& tile, int first_step)
       : TokenStream::RowStream(first_step, tile.rows, p.x_rows > 0 ? p.k * kBytes : 0, [&](int row) {
-          return static_cast<const char*>(p.x) + int64_t{max(source_row(p, tile.first_row + row), 0)} * p.k * kBytes;
+          return static_cast<const char*>(p.x) +
+                 int64_t{max(source_row<Shape::kWaits>(p, tile.first_row + row), 0)} * p.k * kBytes;
         }) {}
 };
 

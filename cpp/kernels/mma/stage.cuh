@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/swizzle.hpp>
 
+#include "kernels/arch/pdl.cuh"
 #include "kernels/arch/ptx.cuh"
 
 namespace jax_cutlass::mma {
@@ -34,7 +35,7 @@ struct StageMatrix {
   CUTLASS_DEVICE static int row(int pass) { return threadIdx.x / kThreadsPerRow + pass * kRowsPerPass; }
 
   // Starts this thread's copies, of `source_of(pass)` for each pass.
-  template <bool ReadOnce, class SourceOf>
+  template <bool ReadOnce, bool kWaits, class SourceOf>
   CUTLASS_DEVICE static void fill(char* stage, SourceOf source_of) {
     if constexpr (Vector == 1) {
       // cp.async moves no less than 4 bytes. These loads go through registers, all before the first store waits.
@@ -43,7 +44,7 @@ struct StageMatrix {
       CUTLASS_PRAGMA_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         const Source source = source_of(pass);
-        values[pass] = source.valid && source.needed ? __ldg(source.address) : Bits16{0};
+        values[pass] = source.valid && source.needed ? load_operand<kWaits>(source.address) : Bits16{0};
       }
       CUTLASS_PRAGMA_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {

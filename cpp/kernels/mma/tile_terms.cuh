@@ -22,12 +22,13 @@ struct TileTerms {
 
   // Fetches the tile's small operands ahead of time, off the path from the last MMA to the end of the kernel.
   // The block's first `threads` call this, and a barrier must come before they read them.
+  template <bool kWaits = true>
   CUTLASS_DEVICE void prepare(const Params& p, const Tile& tile, int channels, int threads, bool has_group = true) {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = threadIdx.x; i < tile.rows; i += threads) {
-      const int row = tile.first_row + i, target = p.scatter ? __ldg(p.scatter + row) : row;
-      const float scale = p.row_scale ? __ldg(p.row_scale + row) : 1.f;
-      const bool dropped = !has_group || source_row(p, row) < 0;
+      const int row = tile.first_row + i, target = p.scatter ? load_operand<kWaits>(p.scatter + row) : row;
+      const float scale = p.row_scale ? load_operand<kWaits>(p.row_scale + row) : 1.f;
+      const bool dropped = !has_group || source_row<kWaits>(p, row) < 0;
       rows[i] = {.target = in_range(target, p.out_rows) && !(dropped && p.scatter) ? target : -1,
                  .dropped = dropped,
                  .scale = value_or(p.alpha, 1.f) * scale};
@@ -38,7 +39,8 @@ struct TileTerms {
       const FloatArray half = channel.is_up ? p.bias_up : p.bias;
       const int64_t index = int64_t{tile.group} * p.bias_pitch + channel.column;
       const ChannelScales& own_scales = p.channel_scales[channel.is_up];
-      const float scale = kScaled && own_scales && has_group ? own_scales.load(tile.group, channel.column) : 1.f;
+      const float scale =
+          kScaled && own_scales && has_group ? own_scales.load<kWaits>(tile.group, channel.column) : 1.f;
       bias[i] = half && has_group && channel.column < p.n ? half.template load<Element>(index) : 0.f;
       if constexpr (kScaled) scales[i] = scale;
     }

@@ -8,7 +8,8 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/arch/overlap.cuh"
+#include "kernels/arch/launch.h"
+#include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/persistent/backlog.cuh"
 #include "kernels/persistent/scheduler.cuh"
@@ -27,7 +28,7 @@ struct KernelParams {
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
   int lead;
-  bool shares_card, eager;
+  bool next_overlaps, eager;
 };
 
 template <class Epilogue>
@@ -99,7 +100,7 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     grouped_kernel(const __grid_constant__ KernelParams<Loader, Epilogue> params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
-  if (params.shares_card) take_turn();
+  if (params.next_overlaps) pdl_release();
   if (threadIdx.x == 0) shared.init(params.loader.copies());
   cute::cluster_sync();
   ptx::compiler_fence();
@@ -135,20 +136,20 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   require(plan.lead >= 0 && plan.lead <= kStages, "a consumer can lead by at most the ring of stages");
   require(plan.spare >= 0, "a plan's spare clusters cannot be negative");
   params.lead = plan.lead;
-  params.shares_card = plan.spare > 0;
+  params.next_overlaps = stream.next_overlaps;
   params.eager = plan.eager;
   params.counter = plan.counter.as<unsigned>();
-  if (params.counter)
-    check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");
+  if (params.counter) enqueue_clear(stream, params.counter, sizeof(unsigned));
   const int room = device_facts(stream.device).multiprocessors / kClusterSize;
   const int clusters = std::clamp<int64_t>(room - plan.spare, 1, max_tiles);
   with_element<Loader>(dtype, [&]<class Element>(Element) {
-    const auto kernel = grouped_kernel<Element, kLayout, Loader, Epilogue>;
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedStorage)),
-               "reserving shared memory");
-    kernel<<<clusters * kClusterSize, kThreads, sizeof(SharedStorage), stream.handle>>>(params);
+    enqueue(stream, "launching a grouped GEMM", grouped_kernel<Element, kLayout, Loader, Epilogue>,
+            {.blocks = clusters * kClusterSize,
+             .threads = kThreads,
+             .shared_bytes = sizeof(SharedStorage),
+             .max_shared_bytes = sizeof(SharedStorage)},
+            params);
   });
-  check_cuda(cudaGetLastError(), "launching a grouped kernel");
 }
 
 // The same, in the layout that `plan` names.

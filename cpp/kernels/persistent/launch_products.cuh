@@ -36,7 +36,7 @@ void launch_linear(Stream stream, const Plan& plan, const Product& product) {
   // Atomic adds start from `beta * c`. After a unique scatter, only the rows that it missed still need that.
   const Fill fill{.c = product.c, .beta = product.beta, .written = plan.written, .out = product.out};
   if (product.atomic) jax_cutlass::launch(stream, fill);
-  if (plan.written) check_cuda(cudaMemsetAsync(scatter.written, 0, out.rows, stream.handle), "clearing a row mask");
+  if (plan.written) enqueue_clear(stream, scatter.written, out.rows);
   launch_kernel(stream, product.element, plan,
                 KernelParams<ProductLoader<Weights>, LinearEpilogue>{loader, epilogue, tiles});
   if (plan.written) jax_cutlass::launch(stream, fill);

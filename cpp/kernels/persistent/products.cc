@@ -34,9 +34,6 @@ void check(const Plan& plan, const Product& product) {
   require(bool(plan.written) == (product.scatter && !product.atomic), "exactly a unique scatter needs written");
   require(!product.activation || product.d_pre || !product.row_scale, "this activation takes no row_scale");
   expect(plan.written, {DType::kUInt8}, {product.out.rows()});
-  product.expect_aligned_factors();
-  for (const Tensor& matrix : {product.pre, product.d_pre, product.out}) expect_aligned(matrix);
-  product.scatter ? expect_aligned_fours(product.c) : expect_aligned(product.c);
 }
 
 template <class Weights>

@@ -34,7 +34,6 @@ struct RoundedRows {
         rows(result.values.rows()),
         columns(result.values.columns()) {
     require(!result || columns % 16 == 0, "rows to round to FP8 must be a multiple of 16 long");
-    expect_aligned(result.values);
   }
 
   CUTLASS_DEVICE explicit operator bool() const { return values != nullptr; }

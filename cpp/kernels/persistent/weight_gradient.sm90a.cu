@@ -7,7 +7,6 @@ namespace jax_cutlass::persistent {
 void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   require((gradient.first_a_column | gradient.first_b_column) % 8 == 0,
           "the gradient's columns must start on a multiple of 8");
-  for (const Tensor& matrix : {gradient.a, gradient.b, gradient.out}) expect_aligned(matrix);
   const MatrixView out = MatrixView::of(gradient.out);
   const MatrixView a = MatrixView::of(gradient.a).column_range(gradient.first_a_column, ceil_div(out.rows, 8) * 8);
   const MatrixView b = MatrixView::of(gradient.b).column_range(gradient.first_b_column, out.columns);

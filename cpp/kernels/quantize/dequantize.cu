@@ -1,5 +1,6 @@
 // A warp decodes a few units of one strip, and turns the fragments into rows through shared memory.
 
+#include "kernels/arch/launch.h"
 #include "kernels/quantize/dequantize.h"
 
 #include <climits>
@@ -74,8 +75,6 @@ void launch(Stream stream, const Dequantize& problem) {
   const Tensor& out = problem.out;
   require(is_4_bit(w.format) && out.columns() % 8 == 0, "only 4-bit weights are widened, to rows of whole 16 bytes");
   w.check(out.dtype, out.matrices(), out.rows(), out.columns());
-  w.expect_aligned();
-  expect_aligned(out);
   if (out.size() == 0) return;
 
   const NibbleScales format(w);
@@ -98,11 +97,11 @@ void launch(Stream stream, const Dequantize& problem) {
   with_element(out.dtype, [&]<class Element>(Element) {
     with_codec(w, [&]<class Codec>() {
       if constexpr (!std::is_void_v<Codec>) {
-        dequantize_kernel<Element, Codec><<<ceil_div<int>(all_runs, kWarps), 32 * kWarps, 0, stream.handle>>>(params);
+        enqueue(stream, "launching the dequantizing kernel", dequantize_kernel<Element, Codec>,
+                {ceil_div<int>(all_runs, kWarps), 32 * kWarps}, params);
       }
     });
   });
-  check_cuda(cudaGetLastError(), "launching the dequantizing kernel");
 }
 
 }  // namespace jax_cutlass

@@ -4,7 +4,8 @@
 
 #include <climits>
 
-#include "kernels/arch/overlap.cuh"
+#include "kernels/arch/launch.h"
+#include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/quantize/eights.cuh"
 
@@ -21,7 +22,7 @@ struct Result {
 struct Params {
   const void* a;
   int rows, columns, row_tiles, column_tiles;
-  bool runs_beside;
+  bool runs_beside, next_overlaps;
   Result direct, transposed;
 };
 
@@ -47,8 +48,8 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
   // Beside another kernel, an extra block only waits, so that whatever waits for this one also waits for that.
-  if (p.runs_beside && blockIdx.x == gridDim.x - 1) return take_turn();
-  if (!p.runs_beside) take_turn();
+  if (p.runs_beside && blockIdx.x == gridDim.x - 1) return pdl_wait(p.next_overlaps);
+  if (!p.runs_beside) pdl_wait(p.next_overlaps);
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -136,12 +137,10 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
 void check(const Quantize& problem) {
   const Tensor& a = problem.a;
   expect(a, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});
-  expect_aligned(a);
   auto check_result = [&](const Tensor& values, const Tensor& scales, int64_t rows, int64_t k) {
     require(bool(values) == bool(scales), "quantized values and their scales go together");
     const Factor result{.format = Format::kFp8, .values = values, .scales = scales, .block_rows = problem.block_rows};
     if (result) result.check(a.dtype, a.matrices(), rows, k);
-    expect_aligned(values, kSide);
   };
   check_result(problem.values, problem.scales, a.rows(), a.columns());
   check_result(problem.transposed_values, problem.transposed_scales, a.columns(), a.rows());
@@ -161,6 +160,7 @@ void launch(Stream stream, const Quantize& problem) {
                       .row_tiles = ceil_div(int(a.rows()), kFp8Block),
                       .column_tiles = ceil_div(int(a.columns()), kFp8Block),
                       .runs_beside = problem.runs_beside,
+                      .next_overlaps = stream.next_overlaps,
                       .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
                       .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
   const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.runs_beside;
@@ -169,7 +169,8 @@ void launch(Stream stream, const Quantize& problem) {
     const auto of_tiles = transposes ? quantize_kernel<Source, true, true> : quantize_kernel<Source, false, true>;
     const auto of_lines = transposes ? quantize_kernel<Source, true, false> : quantize_kernel<Source, false, false>;
     const auto kernel = problem.block_rows > 1 ? of_tiles : of_lines;
-    launch_in_turn(stream, kernel, {blocks, kThreads}, params, "launching the quantizing kernel");
+    enqueue(stream, "launching the quantizing kernel", kernel, {.blocks = blocks, .threads = kThreads, .waits = true},
+            params);
   };
   a.dtype == DType::kFloat32 ? run(0.f) : with_element(a.dtype, run);
 }

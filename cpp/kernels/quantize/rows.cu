@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "kernels/arch/launch.h"
 #include "kernels/common/contract.h"
 #include "kernels/quantize/eights.cuh"
 #include "kernels/quantize/quantize.h"
@@ -42,18 +43,16 @@ void launch(Stream stream, const QuantizeRows& problem) {
   expect(a, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});
   expect(values, {DType::kFloat8E4M3}, {a.matrices(), a.rows(), a.columns()});
   expect(scales, {DType::kFloat32}, {a.matrices(), 1, a.rows()});
-  expect_aligned(a);
-  expect_aligned(values, kSide);
   require(a.columns() % kSide == 0, "rows to quantize must be multiples of 8 long");
   require(scales.size() <= INT_MAX, "the array to quantize has more than 2**31 rows: split it");
   if (scales.size() == 0) return;
   const int eights = a.columns() / kSide, warps = std::clamp(ceil_div(eights, 32 * kEightsPerThread), 1, kMostWarps);
   auto run = [&]<class Source>(Source) {
-    quantize_rows_kernel<<<problem.scales.size(), 32 * warps, 0, stream.handle>>>(
-        problem.a.as<const Eight<Source>>(), eights, problem.values.as<uint2>(), problem.scales.as<float>());
+    enqueue(stream, "launching the quantizing kernel", quantize_rows_kernel<Source>,
+            {problem.scales.size(), 32 * warps}, problem.a.as<const Eight<Source>>(), eights,
+            problem.values.as<uint2>(), problem.scales.as<float>());
   };
   a.dtype == DType::kFloat32 ? run(0.f) : with_element(a.dtype, run);
-  check_cuda(cudaGetLastError(), "launching the quantizing kernel");
 }
 
 }  // namespace jax_cutlass

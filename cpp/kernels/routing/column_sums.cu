@@ -1,5 +1,6 @@
 // Sums each group's rows in a fixed order. A block takes 256 columns of one part of a group, and a thread 8 of them.
 
+#include "kernels/arch/launch.h"
 #include "kernels/common/contract.h"
 #include "kernels/common/group_scan.cuh"
 #include "kernels/routing/routing.h"
@@ -120,12 +121,11 @@ void launch(Stream stream, const ColumnSums& problem) {
   expect(problem.alpha, {DType::kFloat32}, {});
   expect(out, {rows.dtype, DType::kFloat32}, {kAnyLength, kAnyLength, rows.columns()});
   require(rows.columns() % kColumnsPerThread == 0, "rows to sum must be a multiple of 8 long");
-  expect_aligned(rows);
   if (out.size() == 0) return;
 
   const int64_t strips = ceil_div<int64_t>(rows.columns(), kStrip), per_group = strips * out.rows();
   require(per_group <= INT_MAX, "a group's rows are summed in too many parts");
-  const dim3 grid(per_group, std::clamp<int64_t>(kMaxBlocks / per_group, 1, out.matrices()));
+  const int groups_at_once = std::clamp<int64_t>(kMaxBlocks / per_group, 1, out.matrices());
   const Params params{.groups = Groups::of(problem),
                       .rows = rows.as<uint4>(),
                       .index = problem.index.as<int>(),
@@ -138,9 +138,9 @@ void launch(Stream stream, const ColumnSums& problem) {
                       .parts = int(out.rows()),
                       .matrices = int(out.matrices())};
   with_element(rows.dtype, [&]<class Element>(Element) {
-    column_sums_kernel<Element><<<grid, kThreads, 0, stream.handle>>>(params);
+    enqueue(stream, "launching the column sums", column_sums_kernel<Element>,
+            {.blocks = per_group, .threads = kThreads, .blocks_y = groups_at_once}, params);
   });
-  check_cuda(cudaGetLastError(), "launching the column sums' kernel");
 }
 
 }  // namespace jax_cutlass

@@ -1,6 +1,7 @@
 // Sums rows in a fixed order, and fills the rows that a scatter missed. A thread takes 8 columns of one row.
 
-#include "kernels/arch/overlap.cuh"
+#include "kernels/arch/launch.h"
+#include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/common/eight.cuh"
 #include "kernels/routing/routing.h"
@@ -12,7 +13,7 @@ constexpr int kThreads = 256;
 constexpr int kColumnsPerThread = 8;
 // Loads in flight for each thread. The sum itself is sequential.
 constexpr int kBatch = 4;
-// At the end of a short layer only latency counts. The kernel finds so many rows before it takes its turn.
+// At the end of a short layer only latency counts. The kernel finds so many rows before it waits for the one ahead.
 constexpr int kEarlyBatch = 8;
 constexpr int kRun = 128;  // Slots to a row of `partials`
 
@@ -28,11 +29,12 @@ struct Params {
   FloatArray c, out;
   int num_sources, unsorted_experts, slots_per_row, columns, num_rows;
   int64_t num_threads;
+  bool next_overlaps;
 };
 
 // Adds, in order, `row(i)` times `gate(i)` for each `i` in `[begin, end)` whose row is not null.
 template <class Source, bool kIsEarly = false, class Row, class Gate>
-CUTLASS_DEVICE void add_rows(int64_t begin, int64_t end, float4 (&sums)[2], Row row, Gate gate) {
+CUTLASS_DEVICE void add_rows(const Params& params, int64_t begin, int64_t end, float4 (&sums)[2], Row row, Gate gate) {
   constexpr int kCount = kIsEarly ? kEarlyBatch : kBatch;
   for (int64_t first = begin; first < end; first += kCount) {
     const Source* rows[kCount];
@@ -42,7 +44,7 @@ CUTLASS_DEVICE void add_rows(int64_t begin, int64_t end, float4 (&sums)[2], Row 
       rows[i] = first + i < end ? row(first + i) : nullptr;
       gates[i] = first + i < end ? gate(first + i) : 0.f;
     }
-    if (kIsEarly) take_turn();
+    if (kIsEarly) pdl_wait(params.next_overlaps);
     Eight<Source> terms[kCount] = {};
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -63,7 +65,7 @@ CUTLASS_DEVICE void add_slots(const Params& params, int64_t begin, int64_t end, 
     if (!in_range(source, params.num_sources)) return nullptr;
     return static_cast<const Source*>(params.rows) + int64_t(source) * params.columns + column;
   };
-  add_rows<Source, kIsEarly>(begin, end, sums, row,
+  add_rows<Source, kIsEarly>(params, begin, end, sums, row,
                              [&](int64_t slot) { return params.gates ? params.gates[slot] : 1.f; });
 }
 
@@ -83,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) sum_runs_kernel(const Params params,
 
 template <class Element, class Source, bool kHasRuns, bool kIsEarly = false>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) {
-  if (!kIsEarly) take_turn();
+  if (!kIsEarly) pdl_wait(params.next_overlaps);
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (thread >= params.num_threads) return;
   const int threads_per_row = params.columns / kColumnsPerThread;
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
   if (const int64_t first_run = ceil_div<int64_t>(begin, kRun); kHasRuns && first_run < end / kRun) {
     add_slots<Source>(params, begin, first_run * kRun, column, sums);
     auto partial = [&](int64_t run) { return params.partials + run * params.columns + column; };
-    add_rows<float>(first_run, end / kRun, sums, partial, [](int64_t) { return 1.f; });
+    add_rows<float>(params, first_run, end / kRun, sums, partial, [](int64_t) { return 1.f; });
     begin = end / kRun * kRun;
   }
   add_slots<Source, kIsEarly>(params, begin, end, column, sums);
@@ -149,6 +151,7 @@ __global__ void __launch_bounds__(kThreads) single_slot_kernel(const Params para
 void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, const Tensor& out) {
   require(out.columns() % kColumnsPerThread == 0, "rows to combine must be a multiple of 8 long");
   params.rows = rows.data;
+  params.next_overlaps = stream.next_overlaps;
   params.c = c;
   params.out = out;
   params.columns = out.columns();
@@ -159,33 +162,30 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
   const bool any_float16 = rows.dtype == DType::kFloat16 || c.dtype == DType::kFloat16 || out.dtype == DType::kFloat16;
   const DType element = any_float16 ? DType::kFloat16 : DType::kBFloat16;
   expect(rows, {element, DType::kFloat32}, {kAnyLength, out.columns()});
-  expect_aligned(rows);
   for (const Tensor& matrix : {c, out}) {
     expect(matrix, {element, DType::kFloat32}, {out.rows(), out.columns()});
-    expect_aligned_fours(matrix);
   }
   auto blocks = [](int64_t threads) { return ceil_div<int64_t>(threads, kThreads); };
   const bool has_single_slots = !params.segments && !params.unsorted_experts && params.slots_per_row <= 1 && !c &&
-                                out.dtype == element && (!rows || rows.dtype == element) &&
-                                uintptr_t(out.data) % sizeof(uint4) == 0;
+                                out.dtype == element && (!rows || rows.dtype == element);
   const bool is_early = stream.overlap == Overlap::kAllButRows && !params.segments && params.slots_per_row > 0;
-  auto enqueue = [&]<class Element, class Source>(Element, Source) {
+  const char* action = "launching the combine";
+  auto launch_for = [&]<class Element, class Source>(Element, Source) {
     if (has_single_slots) {
       const int64_t threads = ceil_div<int64_t>(out.rows(), kBatch) * (out.columns() / kColumnsPerThread);
-      single_slot_kernel<Element><<<blocks(threads), kThreads, 0, stream.handle>>>(params);
-      return;
+      return enqueue(stream, action, single_slot_kernel<Element>, {blocks(threads), kThreads}, params);
     }
     if (params.partials) {
       const int64_t threads = params.num_sources / kRun * (out.columns() / kColumnsPerThread);
-      sum_runs_kernel<Source><<<blocks(threads), kThreads, 0, stream.handle>>>(params, threads);
+      enqueue(stream, action, sum_runs_kernel<Source>, {blocks(threads), kThreads}, params, threads);
     }
     const auto kernel = params.partials ? combine_kernel<Element, Source, true>
                         : is_early      ? combine_kernel<Element, Source, false, true>
                                         : combine_kernel<Element, Source, false>;
-    launch_in_turn(stream, kernel, {blocks(params.num_threads), kThreads}, params, "launching the combine");
+    enqueue(stream, action, kernel, {.blocks = blocks(params.num_threads), .threads = kThreads, .waits = true}, params);
   };
-  with_element(element, [&](auto type) { rows.dtype == DType::kFloat32 ? enqueue(type, 0.f) : enqueue(type, type); });
-  check_cuda(cudaGetLastError(), "launching the combine kernel");
+  with_element(element,
+               [&](auto type) { rows.dtype == DType::kFloat32 ? launch_for(type, 0.f) : launch_for(type, type); });
 }
 
 }  // namespace
@@ -201,7 +201,6 @@ void launch(Stream stream, const Combine& problem) {
           "summing in two steps needs segments, keys and partials");
   expect(problem.keys, {DType::kInt32}, {slots});
   expect(problem.partials, {DType::kFloat32}, {slots / kRun, problem.out.columns()});
-  expect_aligned(problem.partials);
   run(stream,
       {.position = problem.position.as<int>(),
        .segments = problem.segments.as<int>(),

@@ -5,7 +5,8 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "kernels/arch/overlap.cuh"
+#include "kernels/arch/launch.h"
+#include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/common/element.cuh"
 #include "kernels/routing/routing.h"
@@ -24,6 +25,7 @@ struct Params {
   const int* ids;
   int *order, *tokens, *position, *group_sizes, *histograms;
   int num_slots, num_experts, top_k, slots_per_warp;
+  bool next_overlaps;
 
   // One for each expert, and the last for the ids that name none.
   CUTLASS_HOST_DEVICE int num_bins() const { return num_experts + 1; }
@@ -133,7 +135,7 @@ CUTLASS_DEVICE void place_run(const Params& params, const Run& run, int* places)
 
 __global__ void __launch_bounds__(kThreads, 1) place_kernel(const Params params) {
   extern __shared__ int counts[];
-  take_turn();
+  pdl_wait(params.next_overlaps);
   count_own_runs(params, counts);
   counts_to_places<false>(params, counts);
   place_run(params, own_run(params), counts);
@@ -144,7 +146,7 @@ constexpr int kSortedPerBlock = kThreads - 32;
 
 __global__ void __launch_bounds__(kThreads, 1) sort_kernel(const Params params) {
   extern __shared__ int counts[];
-  take_turn();
+  pdl_wait(params.next_overlaps);
   const int origin = blockIdx.x * kSortedPerBlock - 32, begin = origin + threadIdx.x / 32 * 32;
   count<kThreads>(params, {0, params.num_slots}, counts,
                   [&](int slot) { return min(max(slot - origin, 0) / 32, kWarps - 1); });
@@ -174,15 +176,21 @@ void launch(Stream stream, const Route& problem) {
                       .num_slots = num_slots,
                       .num_experts = int(problem.group_sizes.size()),
                       .top_k = problem.top_k,
-                      .slots_per_warp = 32 * ceil_div(num_slots, blocks * kThreads)};
+                      .slots_per_warp = 32 * ceil_div(num_slots, blocks * kThreads),
+                      .next_overlaps = stream.next_overlaps};
   const int shared_bytes = kWarps * params.num_bins() * sizeof(int);
+  const char* action = "launching the routing kernel";
   if (blocks == 1) {
-    sort_kernel<<<std::max(1, ceil_div(num_slots, kSortedPerBlock)), kThreads, shared_bytes, stream.handle>>>(params);
+    enqueue(stream, action, sort_kernel,
+            {.blocks = std::max(1, ceil_div(num_slots, kSortedPerBlock)),
+             .threads = kThreads,
+             .shared_bytes = shared_bytes,
+             .waits = true},
+            params);
   } else {
-    histogram_kernel<<<blocks, kThreads, shared_bytes, stream.handle>>>(params);
-    place_kernel<<<blocks, kThreads, shared_bytes, stream.handle>>>(params);
+    enqueue(stream, action, histogram_kernel, {blocks, kThreads, shared_bytes}, params);
+    enqueue(stream, action, place_kernel, {blocks, kThreads, shared_bytes}, params);
   }
-  check_cuda(cudaGetLastError(), "launching the routing kernel");
 }
 
 }  // namespace jax_cutlass

@@ -5,11 +5,15 @@
 
 namespace jax_cutlass {
 
+enum class Score : int { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 // The best `top_k` experts of each token, best first, and their gates. `jax_cutlass.choose_experts` has the rules.
 struct ChooseExperts {
-  Tensor logits;  // `[tokens, experts]`
-  Tensor bias;    // Optional
-  bool is_softmax, normalize;
+  Tensor logits;     // `[tokens, experts]`
+  Tensor bias;       // Optional
+  Tensor given_ids;  // With these, nothing is chosen, and `ids` is their copy.
+  Score score;
+  bool normalize, groups_rank_by_best;
   int num_groups, top_groups;
   float scale;
   Tensor gates, ids;  // `[tokens, top_k]`

@@ -50,7 +50,7 @@ CUTLASS_DEVICE bool is_written(const Params& p, const TileMap& tiles, int row) {
   bool found = false;
 #pragma unroll 4
   for (int i = tiles.first_row() + threadIdx.x % 32; i < tiles.end_row(); i += 32) {
-    found |= __ldg(p.scatter + i) == row && source_row(p, i) >= 0;
+    found |= p.scatter[i] == row && source_row(p, i) >= 0;
   }
   return __any_sync(kAllLanes, found);
 }

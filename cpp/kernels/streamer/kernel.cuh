@@ -15,7 +15,8 @@ struct Shape {
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
   static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();
-  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kTakesTransposedLayers = true;
+  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kWaits = true,
+                        kTakesTransposedLayers = true;
   static constexpr int kTokenWarps = 1, kTokenBlockStep = 1;
   // A warp's share of a stage, in MMAs along the channels and the tokens
   static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;
@@ -74,13 +75,13 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   Piece piece = split_piece(p, block);
   Tile tile = EqualTiles(p)[piece.tile];
   if (!p.is_simple || p.partials) {
-    if (!p.starts_early || block >= p.tile_blocks) take_turn();
+    if (!p.starts_early || block >= p.tile_blocks) pdl_wait(p.next_overlaps);
     const TileMap tiles(p, Shape::kTokens);
     if (block >= p.tile_blocks) {
       return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
     }
     if (p.partials) piece = StreamRuns(p, tiles.count()).first_piece(block);
-    if (piece.tile >= tiles.count()) return take_turn();
+    if (piece.tile >= tiles.count()) return pdl_wait(p.next_overlaps);
     tile = tiles[piece.tile];
   }
   for (;;) {

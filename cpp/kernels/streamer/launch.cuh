@@ -16,10 +16,14 @@ void launch_variant(Stream stream, const Params& params, int blocks) {
   static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels, V.is_quantized()>) <= kMaxSharedBytes,
                 "the ring does not fit in the shared memory of every supported GPU: take fewer or smaller stages");
 
-  const auto kernel = stream_weights<Element, Shape<V, Codec>, Operands>;
-  reserve_shared_memory(kernel, kSharedBytes);
-  launch_in_turn(stream, kernel, {blocks, V.threads(), Loop::shared_bytes(params.steps), params.split.divisor}, params,
-                 "launching the streamer");
+  enqueue(stream, "launching the streamer", stream_weights<Element, Shape<V, Codec>, Operands>,
+          {.blocks = blocks,
+           .threads = V.threads(),
+           .shared_bytes = Loop::shared_bytes(params.steps),
+           .max_shared_bytes = kSharedBytes,
+           .cluster_size = params.split.divisor,
+           .waits = true},
+          params);
 }
 
 // `Codec` is void unless the weights have 4 bits.

@@ -25,7 +25,7 @@ class Mainloop {
   // Fills the ring, so that the caller can do other work while the first loads are in flight.
   CUTLASS_DEVICE Mainloop(const Params& p, const Tile& tile, const Piece& piece, char* shared)
       : ring_(shared, piece.begin, piece.end, p, tile), shared_(shared), rows_(tile.rows) {
-    p.starts_early ? ring_.start_with_weights([] { take_turn(); }) : ring_.start();
+    p.starts_early ? ring_.start_with_weights([&] { pdl_wait(p.next_overlaps); }) : ring_.start();
   }
 
   // Returns the sums. Other threads' parts of them are visible after a barrier.

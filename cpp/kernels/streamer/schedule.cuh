@@ -15,7 +15,8 @@
 
 #include <cstdint>
 
-#include "kernels/arch/overlap.cuh"
+#include "kernels/arch/launch.h"
+#include "kernels/arch/pdl.cuh"
 #include "kernels/mma/params.cuh"
 #include "kernels/streamer/variants.h"
 
@@ -35,9 +36,10 @@ struct Params : mma::Params {
   bool may_miss_rows;
   cutlass::FastDivmod split;
   float* partials;
-  int shortest_run;   // See `LastWave`.
-  bool starts_early;  // Whether the first weights are loaded before the kernel takes its turn
-  bool is_simple;     // Whether the groups are equal, with no rows to fill and no kernel to wait for
+  int shortest_run;    // See `LastWave`.
+  bool starts_early;   // Whether the first weights are loaded before the kernel waits for the one ahead
+  bool next_overlaps;  // See `Stream`.
+  bool is_simple;      // Whether the groups are equal, with no rows to fill and no kernel to wait for
 };
 
 // Of a group's tiles. Tall ones' time follows their rows down to a floor, so they are better even than full.
@@ -75,7 +77,7 @@ class TileMap {
   CUTLASS_DEVICE TileMap(const Params& p, int tokens) : p_(p), groups_(p.groups), tokens_(tokens) {
     if (p.row_groups) {
       const int row = threadIdx.x % 32;
-      row_group_ = row < groups_.rows ? __ldg(p.row_groups + row) : -1;
+      row_group_ = row < groups_.rows ? p.row_groups[row] : -1;
       const unsigned rows = __ballot_sync(kAllLanes, in_range(row_group_, groups_.num_local));
       run_row_tile_ = __popc(rows << (31 - row));
       count_ = __popc(rows) * p.strips.divisor;
@@ -144,7 +146,7 @@ class TileMap {
 
  private:
   // The size of group `i` if it starts at `row`: never negative, and cut off at m.
-  CUTLASS_DEVICE int size(int i, int row) const { return max(0, min(__ldg(groups_.sizes + i), groups_.rows - row)); }
+  CUTLASS_DEVICE int size(int i, int row) const { return max(0, min(groups_.sizes[i], groups_.rows - row)); }
 
   CUTLASS_DEVICE bool is_local(int i) const { return i >= offset_ && int64_t{i} - offset_ < groups_.num_local; }
 

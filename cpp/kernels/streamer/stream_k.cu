@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/arch/launch.h"
 #include "kernels/streamer/epilogue.cuh"
 
 namespace jax_cutlass::streamer {
@@ -38,11 +39,11 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 
 void finish_shared_tiles(Stream stream, DType element, const Params& params, int tokens, int channels) {
   const int sums = std::min(tokens, params.groups.rows) * channels;
-  const dim3 grid(params.tile_blocks, ceil_div(sums, kThreads * kMostPerThread));
+  const LaunchConfig config{
+      .blocks = params.tile_blocks, .threads = kThreads, .blocks_y = ceil_div(sums, kThreads * kMostPerThread)};
   with_element(element, [&]<class Element>(Element) {
-    finish_kernel<Element><<<grid, kThreads, 0, stream.handle>>>(params, tokens, channels);
+    enqueue(stream, "launching the streamer's second pass", finish_kernel<Element>, config, params, tokens, channels);
   });
-  check_cuda(cudaGetLastError(), "launching the streamer's second pass");
 }
 
 }  // namespace jax_cutlass::streamer

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/arch/device.h"
+#include "kernels/arch/launch.h"
 #include "kernels/common/contract.h"
 #include "kernels/formats/codecs.h"
 #include "kernels/streamer/stream_k.cuh"
@@ -43,7 +43,6 @@ int64_t most_row_tiles(const Params& params, int tokens) {
 template <class Codec>
 void launch_with_mma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   const Variant& variant = find_variant(plan, product, params);
-  if (variant.vector > 1) product.expect_aligned_factors();
   require(variant.has_stream_k || !params.partials, "this variant has no stream-K");
   const int fill_blocks =
       std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
@@ -57,8 +56,7 @@ void launch_with_mma(Stream stream, const Plan& plan, const Product& product, co
 void start_from_c(Stream stream, const Product& product) {
   const Tensor &c = product.c, &out = product.out;
   require(c.dtype == DType::kFloat32 && !product.beta, "the streamer's atomic scatter needs a float32 c and no beta");
-  if (c.data == out.data) return;
-  check_cuda(cudaMemcpyAsync(out.data, c.data, out.bytes(), cudaMemcpyDeviceToDevice, stream.handle), "copying c");
+  if (c.data != out.data) enqueue_copy(stream, out.data, c.data, out.bytes());
 }
 
 }  // namespace
@@ -69,7 +67,6 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   require(!product.w_rest && !product.d_pre, "the streamer takes no backward products");
   require(plan.tokens > 0 && plan.channels > 1 && plan.depth > 0, "a tile's sides must be positive");
   expect(plan.partials, {DType::kFloat32}, {kAnyLength, 2, int64_t{plan.tokens} * plan.channels});
-  expect_aligned(plan.partials);
   Params params{params_of(product)};
   params.partials = plan.partials.as<float>();
   require(params.groups.rows > 0 && (!product.group_sizes || params.groups.sizes), "the streamer needs rows and sizes");
@@ -88,6 +85,7 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   if (split > 1 || plan.wgmma) require_hopper(stream);
 
   params.starts_early = stream.overlap == Overlap::kAllButRows;
+  params.next_overlaps = stream.next_overlaps;
   params.split = split;
   params.strips = ceil_div(params.n, strip_width(params, plan.channels));
   params.equal_rows = params.groups.rows / params.groups.num_local;

@@ -96,8 +96,6 @@ void check(const MultiProduct& multi) {
     expect(x, {element}, {multi.transpose_x ? k : m, multi.transpose_x ? m : k});
     expect(w, {element}, {multi.transpose_w ? n : k, multi.transpose_w ? k : n});
     expect(out, {multi.out[0].dtype == DType::kFloat32 ? DType::kFloat32 : element}, {m, n});
-    if ((x.columns() | w.columns()) % 8 != 0) continue;
-    for (const Tensor& matrix : {x, w, n % 8 == 0 ? out : Tensor{}}) expect_aligned(matrix);
   }
 }
 

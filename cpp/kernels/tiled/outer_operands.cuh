@@ -20,7 +20,7 @@ class OuterColumns {
 
   // Lane `i` names the factor's row for row `i` of the stage, or -1 for zeros.
   CUTLASS_DEVICE void load(char* stage, int named) const {
-    Stage::template fill</*ReadOnce=*/false>(stage, [&](int pass) {
+    Stage::template fill</*ReadOnce=*/false, Shape::kWaits>(stage, [&](int pass) {
       const int row = __shfl_sync(kAllLanes, named, Stage::row(pass));
       return Source{.address = first_ + int64_t{row} * pitch_,
                     .valid = has_column_ && row >= 0,

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "kernels/arch/device.h"
+#include "kernels/arch/launch.h"
 #include "kernels/common/contract.h"
 
 namespace jax_cutlass::tiled {
@@ -93,8 +94,8 @@ Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int
   const int clearing =
       std::min<int64_t>(ceil_div<int64_t>(size, 4 * kThreads), device_facts(stream.device).multiprocessors);
   const int blocks = ceil_div(edges.entries(), run) + clearing;
-  edges_kernel<<<blocks, kThreads, 0, stream.handle>>>(edges, tokens, covers_all_rows, run, cleared.as<float>(), size);
-  check_cuda(cudaGetLastError(), "launching the sum of the group sizes");
+  enqueue(stream, "launching the sum of the group sizes", edges_kernel, {blocks, kThreads}, edges, tokens,
+          covers_all_rows, run, cleared.as<float>(), size);
   return edges;
 }
 

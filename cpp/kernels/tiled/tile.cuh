@@ -1,6 +1,7 @@
 // A block's work on one tile, from the first load to the last store.
 #pragma once
 
+#include "kernels/arch/launch.h"
 #include "kernels/mma/scaled_operands.cuh"
 #include "kernels/tiled/epilogue.cuh"
 #include "kernels/tiled/outer_operands.cuh"
@@ -23,7 +24,7 @@ struct TileWork {
   char* shared;
 
   CUTLASS_DEVICE void product(const ProductParams& p, const Tile& tile) const {
-    terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, tile.group >= 0);
+    terms.template prepare<Shape::kWaits>(p, tile, Shape::kChannels, Shape::kThreads, tile.group >= 0);
     Sums<Shape> sums = {};
     const int steps = ceil_div(p.k, Shape::kDepth);
     if constexpr (Shape::kIs16Bit) {
@@ -47,7 +48,7 @@ struct TileWork {
     p.x_rows = p.out_rows = product.a.columns;
     p.alpha = product.alpha;
     p.out = product.out;
-    terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
+    terms.template prepare<Shape::kWaits>(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
     Sums<Shape> sums = {};
     Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
         .start()
@@ -66,10 +67,9 @@ CUTLASS_DEVICE Tile dense_tile(unsigned id, int rows, int strips) {
 template <class Kernel, class Arguments>
 void launch_blocks(Stream stream, Kernel kernel, int blocks, int threads, int shared_bytes,
                    const Arguments& arguments) {
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-             "reserving shared memory");
-  kernel<<<blocks, threads, shared_bytes, stream.handle>>>(arguments);
-  check_cuda(cudaGetLastError(), "launching a tiled kernel");
+  enqueue(stream, "launching a tiled kernel", kernel,
+          {.blocks = blocks, .threads = threads, .shared_bytes = shared_bytes, .max_shared_bytes = shared_bytes},
+          arguments);
 }
 
 }  // namespace jax_cutlass::tiled

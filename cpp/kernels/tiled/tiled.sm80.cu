@@ -1,5 +1,6 @@
 // Turns a product or a weight gradient into kernel parameters and a grid.
 
+#include "kernels/arch/launch.h"
 #include "kernels/tiled/tiled.h"
 
 #include <algorithm>
@@ -29,14 +30,12 @@ __global__ void __launch_bounds__(32 * kFillWarps) fill_kernel(const __grid_cons
 
 void fill(Stream stream, DType element, const ProductParams& params) {
   with_element(element, [&]<class Element>(Element) {
-    fill_kernel<Element><<<ceil_div(params.out_rows, kFillWarps), 32 * kFillWarps, 0, stream.handle>>>(params);
+    enqueue(stream, "launching the fill of a scatter's rows", fill_kernel<Element>,
+            {ceil_div(params.out_rows, kFillWarps), 32 * kFillWarps}, params);
   });
-  check_cuda(cudaGetLastError(), "launching the fill of a scatter's rows");
 }
 
-void clear(Stream stream, const Tensor& tensor) {
-  check_cuda(cudaMemsetAsync(tensor.data, 0, tensor.bytes(), stream.handle), "clearing rows");
-}
+void clear(Stream stream, const Tensor& tensor) { enqueue_clear(stream, tensor.data, tensor.bytes()); }
 
 void check(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   const Pairing pairing = pairing_of(product);
@@ -51,14 +50,7 @@ void check(Stream stream, const Plan& plan, const Product& product, const Params
   require(!is_tiny(plan.tokens) || !product.activation || product.transpose_w == bool(product.d_pre),
           "tiny tiles take no layer whose weights are [n, k]");
   expect(product.row_dots, {DType::kFloat32}, {ceil_div(params.n, plan.channels), kAnyLength});
-
-  if (product.atomic) expect_aligned(product.out);
-  if (plan.vector == 1) return;
-  require(has_aligned_rows(product, params), "these rows need a variant with narrow loads");
-  product.expect_aligned_factors();
-  if (params.n % 8 != 0 || product.atomic) return;
-  for (const Tensor& matrix : {product.pre, product.d_pre, product.out}) expect_aligned(matrix);
-  expect_aligned_fours(product.c);
+  require(plan.vector == 1 || has_aligned_rows(product, params), "these rows need a variant with narrow loads");
 }
 
 template <class Element, class Codec>
@@ -118,7 +110,6 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
 void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const Tensor &a = gradient.a, &b = gradient.b, &out = gradient.out;
   require(plan.tokens > 0 && plan.channels > 0, "a tile's sides must be positive");
-  for (const Tensor& matrix : {a, b, out}) expect_aligned(matrix, plan.vector == 1 ? 2 : 16);
   const int starts = gradient.first_a_column | gradient.first_b_column;
   require(plan.vector == 1 || (a.columns() | b.columns() | out.columns() | starts) % 8 == 0,
           "these rows need a variant with narrow loads");

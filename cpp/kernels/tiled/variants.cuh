@@ -26,7 +26,7 @@ struct Shape {
   using Codec = NibbleCodec;
   static constexpr Pairing kPairing = F;
   static constexpr bool kIs16Bit = is_16_bit(F);
-  static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;
+  static constexpr bool kReadsWeightsOnce = false, kWaits = false, kAddsFours = false;
   // A layer whose weights are [n, k] needs other epilogues for each order, and tiny tiles lack the registers.
   static constexpr bool kTakesTransposedLayers = !is_tiny(V.tokens);
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;

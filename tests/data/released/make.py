@@ -186,7 +186,7 @@ def export(p):
 
 def names_left_out(programs):
     """The operations, buffers and attributes that the handler reads, and that no program has."""
-    sources = "".join(path.read_text() for path in (ROOT / "cpp/ffi").glob("*.cc") if "v1" not in path.name)
+    sources = "".join(path.read_text() for path in (ROOT / "cpp/ffi").glob("*.cc"))
     read = re.findall(r'(?:\ba\.\w+\(|\{)"(\w+)"[,)]', sources)
     calls = (line for program in programs for line in program.mlir_module().splitlines() if "@jax_cutlass_" in line)
     return sorted(set(read) - set(re.findall(r"\w+", "".join(calls))))

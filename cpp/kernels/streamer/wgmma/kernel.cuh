@@ -40,7 +40,7 @@ struct WgmmaParams {
   }
 };
 
-// If it `is_early`, the ring fills with weights before the kernel takes its turn.
+// If it `is_early`, the ring fills with weights before the kernel waits for the one ahead.
 template <class Shape>
 CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Job& job, bool is_early,
                                typename WgmmaParams<Shape>::Ring& ring) {
@@ -64,7 +64,7 @@ CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Job& job,
   if (is_early) {
     auto ahead = ring;
     load(job.begin, early_end, ahead, true, false);
-    take_turn();
+    pdl_wait(p.next_overlaps);
     load(job.begin, early_end, ring, false, !params.copies_tokens);
   }
   load(early_end, job.end, ring, true, !params.copies_tokens);
@@ -76,7 +76,7 @@ CUTLASS_DEVICE void copy_rows(const WgmmaParams<Shape>& params, const Job& job, 
   using Weights = typename WgmmaParams<Shape>::Weights;
   typename Weights::Tokens tokens(params.p, job.tile, params.copies_tokens ? job.tile.rows : 0, job.begin);
   typename Weights::ScaleCopy scales(params.p, job.tile, job.begin);
-  if (is_early) take_turn();
+  if (is_early) pdl_wait(params.p.next_overlaps);
   CUTLASS_PRAGMA_NO_UNROLL
   for (int step = job.begin; step < job.end; ++step) {
     const uint32_t stage = ptx::shared_address(ring.acquire());
@@ -100,7 +100,7 @@ CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, Jobs& jobs, int
   const Params& p = params.p;
   bool is_early = p.starts_early;
   const auto finish = [&] {
-    if (is_early) take_turn();
+    if (is_early) pdl_wait(p.next_overlaps);
     is_early = false;
     pass_cluster_barriers(p);
   };
@@ -124,7 +124,7 @@ CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, Jobs& jobs, int
       finish();
     });
   }
-  if (is_early) take_turn();
+  if (is_early) pdl_wait(p.next_overlaps);
   cute::cp_async_wait<0>();
 }
 
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
     if (warp == 2) params.prefetch();
   }
   __syncwarp();
-  if (!p.starts_early && !p.is_simple) take_turn();
+  if (!p.starts_early && !p.is_simple) pdl_wait(p.next_overlaps);
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
   if (warp >= kWarps) {
     if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Shape::kLoaderRegisters>();

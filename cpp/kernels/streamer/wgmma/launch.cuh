@@ -52,21 +52,20 @@ void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
                                   .copies_tokens = copies_tokens(p),
                                   .writes_directly = DirectWriter<Element, Shape>::takes(p),
                                   .mark = random_mark()};
-  const auto kernel = stream_with_wgmma<Element, Shape>;
-  reserve_shared_memory(kernel, kMultiprocessorBytes - kOtherBytes);
-  launch_in_turn(stream, kernel, {blocks, Shape::kBlockThreads, bytes, p.split.divisor}, params,
-                 "launching the streamer");
+  enqueue(stream, "launching the streamer", stream_with_wgmma<Element, Shape>,
+          {.blocks = blocks,
+           .threads = Shape::kBlockThreads,
+           .shared_bytes = bytes,
+           .max_shared_bytes = kMultiprocessorBytes - kOtherBytes,
+           .cluster_size = p.split.divisor,
+           .waits = true},
+          params);
 }
 
 // `Codec` is void for FP8.
 template <class Codec>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   require(has_aligned_rows(product, params), "the wgmma streamer needs rows of whole 16 bytes");
-  product.expect_aligned_factors();
-  if (params.n % 8 == 0 && !product.atomic) {
-    for (const Tensor& matrix : {product.pre, product.out}) expect_aligned(matrix);
-    expect_aligned_fours(product.c);
-  }
   const auto attempt = [&]<WgmmaVariant V>() {
     const bool matches = V.pairing == pairing_of(product) && V.tokens == plan.tokens && V.channels == plan.channels &&
                          V.depth == plan.depth;
