@@ -28,7 +28,7 @@ Launch read_quantize(Arguments& a) {
                             .scales = a.optional_result("scales"),
                             .transposed_values = a.optional_result("transposed_values"),
                             .transposed_scales = a.optional_result("transposed_scales"),
-                            .runs_beside = a.integer_or("runs_beside", 0) != 0});
+                            .concurrent = a.integer_or("runs_beside", 0) != 0});
 }
 
 Launch read_quantize_rows(Arguments& a) {

@@ -21,8 +21,8 @@ persistent::Plan read_persistent_plan(Arguments& a) {
   return {.layout = a.flag("wide") ? persistent::TileLayout::kWide : persistent::TileLayout::kTall,
           .unswapped = a.flag("unswapped"),
           .lead = a.integer_or("lead", 0),
-          .spare = a.integer_or("spare", 0),
-          .eager = a.integer_or("eager", 0) != 0,
+          .reserved_clusters = a.integer_or("spare", 0),
+          .early_release = a.integer_or("eager", 0) != 0,
           .counter = a.optional_result("counter"),
           .written = a.optional_result("written")};
 }
@@ -99,7 +99,7 @@ Launch read_product(Arguments& a) {
                                   .row_dots = a.optional_result("row_dots"),
                                   .out = a.result("out"),
                                   .scales = a.optional_result("scales"),
-                                  .rounded_d_pre = a.optional_result("rounded_d_pre"),
+                                  .quantized_d_pre = a.optional_result("rounded_d_pre"),
                                   .skips_tail = a.has("skips_tail") && a.flag("skips_tail")});
 }
 

@@ -101,7 +101,8 @@ class ActivationFunction {
     });
   }
 
-  // The same for two runs of sums, which are a gate and its up half if they are `gated`, and otherwise two gates.
+  // The same for two runs of accumulators, which are a gate and its up half if they are `gated`, and otherwise two
+  // gates.
   template <int kCount>
   CUTLASS_DEVICE void apply(float (&first)[kCount], float (&second)[kCount], bool gated) const {
     if (gated) return apply(first, [&](int i) { return second[i]; });

@@ -22,27 +22,29 @@ void check_options(const Product& p) {
   require(!p.bias_up || p.bias, "the up half of a bias needs its gate half");
   require(bool(p.d_pre) == bool(p.row_dots) && (!p.d_pre || (p.pre && p.row_scale && !p.bias)),
           "an activation's gradient needs pre, row_scale and row_dots, and takes no bias");
-  require(!p.scales || (p.activation && p.w.format == Format::kFp8), "only an FP8 activation rounds its result");
-  require(bool(p.rounded_d_pre) == (p.scales && p.d_pre), "a rounded gradient and its scales go together");
+  require(!p.scales || (p.activation && p.recipe().scaling == Scaling::kBlocks),
+          "only an FP8 activation quantizes its result");
+  require(bool(p.quantized_d_pre) == (p.scales && p.d_pre), "a quantized gradient and its scales go together");
 }
 
 void check_weights(const Product& p, const Factor& w) {
+  const Recipe recipe = p.recipe();
   int64_t k = p.x.values.columns() / (p.w_rest ? 2 : 1);
   // TMA stands in for the rest of a part's last block.
-  if (p.w_rest && w.format == Format::kFp8 && in_whole_blocks(w.values.columns()) == k) k = w.values.columns();
+  if (p.w_rest && recipe.scaling == Scaling::kBlocks && in_whole_blocks(w.values.columns()) == k)
+    k = w.values.columns();
   int64_t channels = int64_t{p.columns()} * (p.has_joined_halves() ? 2 : 1);
   // Hopper's large kernel pads its result to multiples of 8, and TMA stands in for the channels that FP8 then lacks.
-  if (is_fp8(w.format) && ceil_div<int64_t>(w.values.rows(), 8) * 8 == channels) channels = w.values.rows();
-  require(p.transpose_w || w.format == Format::kFloat, "quantized weights must have k last");
-  require(w.format != Format::kFp8 || w.channel_scales || w.block_rows == kFp8Block,
+  if (recipe.w_bits == 8 && ceil_div<int64_t>(w.values.rows(), 8) * 8 == channels) channels = w.values.rows();
+  require(p.transpose_w || !recipe.is_quantized(), "quantized weights must have k last");
+  require(recipe.scaling != Scaling::kBlocks || w.channel_scales || w.block_rows == kFp8Block,
           "FP8 weights need blocks of 128 x 128, or a scale for each channel");
-  require(!(w.channel_scales || is_4_bit(w.format)) || !(p.w_rest || p.d_pre), "a gradient takes no such weights");
+  require(!(w.channel_scales || recipe.scaling == Scaling::kGroups) || !(p.w_rest || p.d_pre),
+          "a gradient takes no such weights");
   p.transpose_w ? w.check(p.element, p.num_groups(), channels, k) : w.check(p.element, p.num_groups(), k, channels);
 }
 
 void check_factors(const Product& p) {
-  const Format x = p.x.format, w = p.w.format;
-  require(x == Format::kFloat ? w != Format::kPlainFp8 : is_fp8(x) && x == w, "no kernel multiplies these formats");
   require(!p.x.channel_scales, "only weights have channel scales");
   p.x.check(p.element, 1, p.x.values.rows(), p.x.values.columns());
   require(!p.w_rest || p.x.values.columns() % 2 == 0, "weights in two parts need an even k");
@@ -50,9 +52,9 @@ void check_factors(const Product& p) {
 
   const Factor& second = p.second_w();
   if (!second) return;
-  require(second.format == w && second.values.dtype == p.w.values.dtype && second.values.rows() == p.w.values.rows() &&
-              second.scales.dtype == p.w.scales.dtype && second.group_size == p.w.group_size &&
-              bool(second.zero_points) == bool(p.w.zero_points) &&
+  require(second.format == p.w.format && second.values.dtype == p.w.values.dtype &&
+              second.values.rows() == p.w.values.rows() && second.scales.dtype == p.w.scales.dtype &&
+              second.group_size == p.w.group_size && bool(second.zero_points) == bool(p.w.zero_points) &&
               bool(second.channel_scales) == bool(p.w.channel_scales),
           "the two weights of a pair must be stored alike");
   check_weights(p, second);
@@ -66,9 +68,9 @@ Tensor Product::second_bias() const {
   return half;
 }
 
-Factor Product::rounded() const {
+Factor Product::quantized_output() const {
   if (!scales) return {};
-  return {.format = Format::kFp8, .values = d_pre ? rounded_d_pre : out, .scales = scales, .block_rows = 1};
+  return {.format = Format::kFp8, .values = d_pre ? quantized_d_pre : out, .scales = scales, .block_rows = 1};
 }
 
 void Product::check() const {
@@ -85,7 +87,7 @@ void Product::check() const {
   expect(c, {element, DType::kFloat32}, {out.rows(), n});
   for (const Tensor& projection : {pre, d_pre}) expect(projection, {element}, {m, width});
   expect(row_dots, {DType::kFloat32}, {kAnyLength, m});
-  if (scales) rounded().check(element, 1, m, d_pre && activation->gated ? 2 * in_whole_blocks(n) : n);
+  if (scales) quantized_output().check(element, 1, m, d_pre && activation->gated ? 2 * in_whole_blocks(n) : n);
   if (scales && !d_pre) return;
   if (activation) return expect(out, {element}, {m, n});
   expect(out, {element, DType::kFloat32}, {kAnyLength, scatter ? kAnyLength : m, n});

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "kernels/formats/format.h"
+#include "kernels/formats/recipes.h"
 
 namespace jax_cutlass {
 
@@ -47,10 +47,14 @@ struct Product {
 
   // With `scales`, an activation leaves what the next product multiplies as FP8 tokens: `out` itself, or a copy of
   // `d_pre` whose halves are padded to whole blocks. Only Hopper's large kernel does, for FP8 weights.
-  Tensor scales, rounded_d_pre;
+  Tensor scales, quantized_d_pre;
 
   // Whether nobody reads the results' rows that are in no group, so that a kernel need not fill them.
   bool skips_tail;
+
+  Recipe recipe() const {
+    return with_recipe(x, w, []<class R>(R) { return R::kRecipe; });
+  }
 
   int num_groups() const { return w.values.matrices(); }
   int work_rows() const { return gather ? gather.size() : x.values.rows(); }
@@ -71,7 +75,7 @@ struct Product {
   Tensor second_bias() const;
 
   // What `scales` belong to, if anything.
-  Factor rounded() const;
+  Factor quantized_output() const;
 
   // Throws unless the buffers have these dtypes and shapes.
   void check() const;
@@ -79,6 +83,12 @@ struct Product {
   // Throws unless 16-byte loads can take the factors.
   void expect_aligned_factors() const;
 };
+
+// Calls `function` with a value of the product's recipe type.
+template <class Function>
+void with_recipe(const Product& product, Function function) {
+  with_recipe(product.x, product.w, function);
+}
 
 // `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows, on as many of their columns as it
 // needs, from the first ones given.

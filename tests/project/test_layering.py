@@ -29,6 +29,7 @@ CPP_ORDER = [
     {"ffi"},
     {"persistent", "streamer", "tiled"},
     {"mma", "routing", "quantize"},
+    {"epilogue_math"},
     {"activation"},
     {"product"},
     {"formats"},

@@ -6,6 +6,8 @@
 namespace jax_cutlass {
 namespace {
 
+constexpr const char* kHopper = "a Hopper GPU (compute capability 9.0)";
+
 void require_card(bool is_able, const char* planned, const DeviceFacts& device) {
   if (is_able) return;
   const int capability = device.compute_capability;
@@ -27,22 +29,34 @@ const DeviceFacts& device_facts(int device) {
     check_cuda(cudaDeviceGetAttribute(&value, name, device), "querying the GPU");
     return value;
   };
+  const int capability =
+      10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  const bool is_hopper = capability == 90;
   return known[device] = {
-             .compute_capability =
-                 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
+             .compute_capability = capability,
              .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
              .shared_memory_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+             .has_wgmma = is_hopper,
+             .has_clusters = is_hopper,
+             .has_pdl = is_hopper,
+             .has_vector_atomics = is_hopper,
+             .has_fp8_mma = capability >= 89,
   };
 }
 
-void require_hopper(Stream stream) {
+void require_wgmma(Stream stream) {
   const DeviceFacts& device = device_facts(stream.device);
-  require_card(device.runs_hopper_code(), "a Hopper GPU (compute capability 9.0)", device);
+  require_card(device.has_wgmma, kHopper, device);
 }
 
-void require_fp8(Stream stream) {
+void require_clusters(Stream stream) {
   const DeviceFacts& device = device_facts(stream.device);
-  require_card(device.has_fp8(), "a GPU with FP8 tensor cores (compute capability 8.9 or later)", device);
+  require_card(device.has_clusters, kHopper, device);
+}
+
+void require_fp8_mma(Stream stream) {
+  const DeviceFacts& device = device_facts(stream.device);
+  require_card(device.has_fp8_mma, "a GPU with FP8 tensor cores (compute capability 8.9 or later)", device);
 }
 
 }  // namespace jax_cutlass

@@ -10,15 +10,20 @@ struct DeviceFacts {
   int multiprocessors;
   int shared_memory_per_block;  // With the opt-in
 
-  // Whether it runs the code that is compiled for sm_90a and sm_90, with wgmma, TMA and clusters. Later cards do not.
-  bool runs_hopper_code() const { return compute_capability == 90; }
-  bool has_fp8() const { return compute_capability >= 89; }
+  // Each says that the card has the feature and that this build has code which uses it there. Cards after Hopper run
+  // the PTX for Ampere and Ada, so they have only the last.
+  bool has_wgmma;           // The kernels that use wgmma also load by TMA.
+  bool has_clusters;        // Blocks can read each other's shared memory.
+  bool has_pdl;             // PDL is programmatic dependent launch: see overlap.cuh.
+  bool has_vector_atomics;  // One atomic instruction adds four floats.
+  bool has_fp8_mma;         // `mma.sync` takes FP8.
 };
 
 const DeviceFacts& device_facts(int device);
 
 // They throw if a plan was made for a card that can do more than this one, as an exported program's may be.
-void require_hopper(Stream stream);
-void require_fp8(Stream stream);
+void require_wgmma(Stream stream);
+void require_clusters(Stream stream);
+void require_fp8_mma(Stream stream);
 
 }  // namespace jax_cutlass

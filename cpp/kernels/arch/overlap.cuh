@@ -34,7 +34,7 @@ void launch_in_turn(Stream stream, void (*kernel)(Arguments), const Grid& grid, 
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {unsigned(grid.cluster_size), 1, 1};
   }
-  if (stream.overlap != Overlap::kNone && device_facts(stream.device).runs_hopper_code()) {
+  if (stream.overlap != Overlap::kNone && device_facts(stream.device).has_pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

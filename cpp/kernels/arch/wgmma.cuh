@@ -31,19 +31,19 @@ struct OperandDescriptor {
   }
 };
 
-// Keeps the compiler from moving other uses of the sums to where a wgmma is in flight.
+// Keeps the compiler from moving other uses of the accumulators to where a wgmma is in flight.
 template <int kCount>
-CUTLASS_DEVICE void pin(float* sums) {
+CUTLASS_DEVICE void pin(float* accumulators) {
   CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(accumulators[i]);
 }
 
-// Starts to multiply `operands` into `sums`, or over them unless it `adds`.
+// Starts to multiply `operands` into `accumulators`, or over them unless it `adds`.
 template <class Mma, int kHeight, class... Operands>
-CUTLASS_DEVICE void wgmma(float* sums, bool adds, Operands... operands) {
+CUTLASS_DEVICE void wgmma(float* accumulators, bool adds, Operands... operands) {
   static_assert(std::extent_v<typename Mma::CRegisters> == kHeight / 2, "CUTLASS has no wgmma of this height");
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    Mma::fma(operands..., sums[kIndex]..., cute::SM90::GMMA::ScaleOut(adds));
+    Mma::fma(operands..., accumulators[kIndex]..., cute::SM90::GMMA::ScaleOut(adds));
   }(std::make_integer_sequence<int, kHeight / 2>{});
 }
 

@@ -16,16 +16,13 @@ using Float16 = cutlass::half_t;
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
-template <class Part>
-concept NeedsBFloat16 = Part::kNeedsBFloat16;
-
-// Calls `function` with a value of the element type that `dtype` names, if a kernel with this `Part` takes it.
-template <class Part = void, class Function>
+// Calls `function` with a value of the element type that `dtype` names.
+template <bool kNeedsBFloat16 = false, class Function>
 void with_element(DType dtype, Function function) {
   require(dtype == DType::kBFloat16 || dtype == DType::kFloat16, "operands must be bfloat16 or float16");
   if (dtype == DType::kBFloat16) return function(BFloat16{});
-  require(!NeedsBFloat16<Part>, "this kernel takes these weights only against bfloat16");
-  if constexpr (!NeedsBFloat16<Part>) function(Float16{});
+  require(!kNeedsBFloat16, "this kernel takes these weights only against bfloat16");
+  if constexpr (!kNeedsBFloat16) function(Float16{});
 }
 
 // Rounds two numbers into one word, `low` at the lower address.

@@ -1,4 +1,4 @@
-// The scales that a weight has for whole channels. They multiply the sums, before the bias is added.
+// The scales that a weight has for whole channels. They multiply the accumulators, before the bias is added.
 #pragma once
 
 #include "kernels/common/element.cuh"

@@ -12,8 +12,6 @@ constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4"
 
 constexpr bool is_fp8(Format format) { return format == Format::kPlainFp8 || format == Format::kFp8; }
 
-constexpr bool is_4_bit(Format format) { return format == Format::kInt4 || format == Format::kFp4; }
-
 constexpr int kFp8Block = 128;
 
 // 4-bit values are int32 `[groups, n / 16, k / 32 * 64]`: a unit of 16 channels by 32 of k takes two words for each
@@ -34,7 +32,7 @@ struct Factor {
   int block_rows;      // FP8: how many rows share a scale
   int group_size;      // How much of k does. For FP8, 0 stands for 128.
 
-  // A weight's float32 `[groups, n]`, or `[groups, 1]`, which multiply its sums. FP8 has these or `scales`.
+  // A weight's float32 `[groups, n]`, or `[groups, 1]`, which multiply its accumulators. FP8 has these or `scales`.
   Tensor channel_scales;
 
   explicit operator bool() const { return bool(values); }

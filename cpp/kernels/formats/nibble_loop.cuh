@@ -21,25 +21,39 @@ CUTLASS_DEVICE void to_fragments(const Weights& weights, uint2 words, UnitFragme
 
 // Starts to multiply a slice of 16 channels a warp by the first `kHeight` rows that `rows` describes.
 template <class Element, int kHeight>
-CUTLASS_DEVICE void multiply_slice(float* sums, bool adds, const uint32_t (&a)[4], uint64_t rows) {
+CUTLASS_DEVICE void multiply_slice(float* accumulators, bool adds, const uint32_t (&a)[4], uint64_t rows) {
   using Shape = cute::Shape<cute::Int<kPanel>, cute::Int<kHeight>, cute::Int<kSlice>>;
   using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
-  wgmma<Mma, kHeight>(sums, adds, a[0], a[1], a[2], a[3], rows);
+  wgmma<Mma, kHeight>(accumulators, adds, a[0], a[1], a[2], a[3], rows);
 }
 
-// Adds `steps` stages' products to the sums. `Stages` has `wait` and `release`, as `persistent::StageReader` does.
-// `Layout` says where a warp finds its share of a stage:
-//
-//   kUnits, kStrips             along k, and of 16 channels. Each strip has `kSumsPerStrip` sums.
-//   kBatch, kBuffers            the strips in a batch, and how many batches have registers
-//   values(strip)               the offset of this lane's words of the strip's first unit
-//   pair(strip)                 the index of its first scales from `kScaleOffset`, and zero points from `kZeroOffset`
-//   checked(), kCheckedBytes    this lane's offset in scales that include all the warpgroup's, and their size
-//   rows(stage, slice)          the descriptor of x
-template <class Codec, class Element, class Layout, class Stages>
+// A layout says where a warp finds its share of a stage, in bytes from the stage's start.
+template <class Layout>
+concept NibbleLayout = requires(const Layout& layout, const uint8_t* stage, int strip, int slice) {
+  int{Layout::kUnits};   // A stage is so many units deep.
+  int{Layout::kStrips};  // A warp multiplies so many strips of 16 channels,
+  int{Layout::kAccumulatorsPerStrip};
+  int{Layout::kBatch};    // and dequantizes so many of them at a time.
+  int{Layout::kBuffers};  // So many batches have registers.
+
+  layout.values(strip);  // This lane's words of the strip's first unit are here.
+  layout.pair(strip);    // This indexes the lane's first scales and zero points, which start at the next two offsets.
+  int{Layout::kScaleOffset};
+  int{Layout::kZeroOffset};
+  layout.checked();  // This is the lane's share of `kCheckedBytes` of scales, which include all the warpgroup's.
+  int{Layout::kCheckedBytes};
+  layout.rows(stage, slice);  // This gives the wgmma descriptor of x.
+};
+
+// Adds `steps` stages' products to the accumulators. `Stages` has `wait` and `release`, as `persistent::StageReader`
+// does.
+template <class R, class Element, NibbleLayout Layout, class Stages>
 class NibbleLoop {
-  using Scaler = typename Codec::template Scaler<Element>;
-  using PlainScaler = typename Codec::template PlainScaler<Element>;
+  using Codec = typename R::Codec;
+  using Mma = typename R::template Mma<Element>;
+  static_assert(NibbleCodec<Codec, Mma>);
+  using Scaler = typename Codec::template Scaler<Mma>;
+  using PlainScaler = typename Codec::template PlainScaler<Mma>;
   static constexpr int kUnits = Layout::kUnits, kStrips = Layout::kStrips, kBatch = Layout::kBatch;
   static constexpr int kBatches = kUnits * kStrips / kBatch, kBuffers = Layout::kBuffers;
   static_assert(kBuffers >= 2 && kBatches % kBuffers == 0, "each step must start on the first buffer");
@@ -50,11 +64,11 @@ class NibbleLoop {
 
   // Each argument calls what it is given with a height, as a template argument. There must be a step.
   template <class PlainHeight, class OtherHeight>
-  CUTLASS_DEVICE void run(float* sums, PlainHeight with_plain_height, OtherHeight with_other_height) {
+  CUTLASS_DEVICE void run(float* accumulators, PlainHeight with_plain_height, OtherHeight with_other_height) {
     stage_ = stages_.wait();
-    if (is_plain()) with_plain_height([&]<int kHeight>() { run_plain<kHeight>(sums); });
+    if (is_plain()) with_plain_height([&]<int kHeight>() { run_plain<kHeight>(accumulators); });
     if constexpr (!std::is_same_v<Scaler, PlainScaler>) {
-      if (left_ > 0) with_other_height([&]<int kHeight>() { run_any<kHeight>(sums); });
+      if (left_ > 0) with_other_height([&]<int kHeight>() { run_any<kHeight>(accumulators); });
     }
   }
 
@@ -82,18 +96,18 @@ class NibbleLoop {
   }
 
   template <int kHeight>
-  CUTLASS_DEVICE void run_plain(float* sums) {
+  CUTLASS_DEVICE void run_plain(float* accumulators) {
     const int shift = Codec::kUnitIsGroup ? 0 : format_.units_per_group <= 2 ? format_.units_per_group - 1 : kUnits;
     const auto fetch = [&](int unit, int strip) {
       const int pair = layout_.pair(strip) + (unit >> shift) * kUnitChannels;
       return PlainScaler(stage_ + Layout::kScaleOffset + pair * Codec::kPlainScaleBytes);
     };
     const auto as_fetched = [](int, int, const PlainScaler& scaler) { return scaler; };
-    pipeline<kHeight>(sums, fetch, as_fetched, [&] { return has_uncommon_scales(); });
+    pipeline<kHeight>(accumulators, fetch, as_fetched, [&] { return has_uncommon_scales(); });
   }
 
   template <int kHeight>
-  CUTLASS_DEVICE void run_any(float* sums) {
+  CUTLASS_DEVICE void run_any(float* accumulators) {
     uint32_t in_group = uint32_t(first_step_ * kUnits) % format_.units_per_group;  // Units before the next one
     Scaler scalers[kStrips];
     int slot = 0;  // Among the stage's groups
@@ -108,13 +122,13 @@ class NibbleLoop {
       if (strip == kStrips - 1) in_group = in_group + 1 == format_.units_per_group ? 0 : in_group + 1;
       return scalers[strip];
     };
-    pipeline<kHeight>(sums, [](int, int) { return 0; }, decode, [] { return false; });
+    pipeline<kHeight>(accumulators, [](int, int) { return 0; }, decode, [] { return false; });
   }
 
   // `fetch(unit, strip)` runs a batch ahead, and `scaler(unit, strip, fetched)` when the unit is dequantized.
   // The loop ends early at a stage for which `stops()`.
   template <int kHeight, class Fetch, class MakeScaler, class Stops>
-  CUTLASS_DEVICE void pipeline(float* sums, Fetch fetch, MakeScaler scaler, Stops stops) {
+  CUTLASS_DEVICE void pipeline(float* accumulators, Fetch fetch, MakeScaler scaler, Stops stops) {
     struct Packed {
       uint2 words[kBatch];
       decltype(fetch(0, 0)) scales[kBatch];
@@ -145,9 +159,9 @@ class NibbleLoop {
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2 * kBatch; ++i) {
-        multiply_slice<Element, kHeight>(sums + (strip_of(batch) + i % kBatch) * Layout::kSumsPerStrip, true,
-                                         fragments[batch % kBuffers][i % kBatch][i / kBatch],
-                                         layout_.rows(stage_, 2 * unit_of(batch) + i / kBatch));
+        multiply_slice<Mma, kHeight>(accumulators + (strip_of(batch) + i % kBatch) * Layout::kAccumulatorsPerStrip,
+                                     true, fragments[batch % kBuffers][i % kBatch][i / kBatch],
+                                     layout_.rows(stage_, 2 * unit_of(batch) + i / kBatch));
       }
       cute::warpgroup_commit_batch();
     };
@@ -157,7 +171,7 @@ class NibbleLoop {
     bool goes_on;
     CUTLASS_PRAGMA_NO_UNROLL
     do {
-      pin_sums<kHeight>(sums);
+      pin_accumulators<kHeight>(accumulators);
       CUTLASS_PRAGMA_UNROLL
       for (int batch = 0; batch < kBatches; ++batch) {
         multiply(batch);
@@ -171,7 +185,7 @@ class NibbleLoop {
       }
       // Were a wgmma in flight from one pass to the next, ptxas would keep its fragments live throughout the kernel.
       cute::warpgroup_wait<0>();
-      pin_sums<kHeight>(sums);
+      pin_accumulators<kHeight>(accumulators);
       stages_.release(left_ > 0);
       __syncwarp();  // Without it, ptxas takes the whole kernel for divergent.
     } while (goes_on);
@@ -181,9 +195,10 @@ class NibbleLoop {
   static CUTLASS_DEVICE int strip_of(int batch) { return batch * kBatch % kStrips; }
 
   template <int kHeight>
-  static CUTLASS_DEVICE void pin_sums(float* sums) {
+  static CUTLASS_DEVICE void pin_accumulators(float* accumulators) {
     CUTLASS_PRAGMA_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) pin<kHeight / 2>(sums + strip * Layout::kSumsPerStrip);
+    for (int strip = 0; strip < kStrips; ++strip)
+      pin<kHeight / 2>(accumulators + strip * Layout::kAccumulatorsPerStrip);
   }
 
   const NibbleScales& format_;

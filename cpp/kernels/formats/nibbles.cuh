@@ -1,16 +1,7 @@
-// What the 4-bit formats share. Each has a codec, a struct on which the kernels' loaders are templates:
-//
-//   Group<Element>        a lane's share of a group: `centred` gives exact values, and `scales` multiply their sums
-//   Scaler<Element>       gives the group's weights, scaled
-//   PlainScaler<Element>  the same in fewer instructions, for the common kind of scales
-//   kUnitIsGroup          whether every unit has scales of its own, and no zero points
-//   kMostScaleBytes       the size of a scale, and `kPlainScaleBytes` that of a common one
-//   kNeedsBFloat16        whether the scalers do, since scaled weights may be out of float16's range
-//   kUncommonBits         those of a word of scales, any of which rules out the plain scaler
-//
-// All take a unit's register `i`, from 0 to 7, out of its word `i / 4`. The register is of channel `i % 2` of the
-// lane's.
+// What the 4-bit formats share: how their scales are read, and the interface of their codecs.
 #pragma once
+
+#include <concepts>
 
 #include "kernels/common/element.cuh"
 #include "kernels/formats/format.h"
@@ -45,6 +36,28 @@ struct NibbleScales {
   // Where this lane's two channels are among a unit's 16.
   static CUTLASS_DEVICE int own_pair() { return threadIdx.x % 32 / 4 * 2; }
 };
+
+// A codec turns a word of eight packed weights into registers of an MMA fragment. A lane has eight registers of each
+// unit. Register `i` comes from its word `i / 4`, and belongs to its channel `i % 2`.
+template <class Codec, class Mma>
+concept NibbleCodec =
+    requires(const NibbleScales& format, const void* own_scales, const void* zero_points, uint32_t word, int i) {
+      // A group gives exact values that are not yet scaled, and the scales that then multiply their accumulators.
+      {
+        typename Codec::template Group<Mma>(format, own_scales, zero_points).centred(word, i)
+      } -> std::same_as<Pair<Mma>>;
+      { typename Codec::template Group<Mma>(format, own_scales, zero_points).scales } -> std::convertible_to<float2>;
+
+      // A scaler gives scaled weights. The plain one takes fewer instructions, but only the common kind of scales.
+      { typename Codec::template Scaler<Mma>(format, own_scales, zero_points)(word, i) };
+      { typename Codec::template PlainScaler<Mma>(own_scales)(word, i) };
+
+      bool{Codec::kUnitIsGroup};       // Every unit has scales of its own, and no zero points.
+      bool{Codec::kNeedsBFloat16};     // The scalers need bfloat16, since scaled weights may be out of float16's range.
+      int{Codec::kMostScaleBytes};     // This is the size of the widest scale,
+      int{Codec::kPlainScaleBytes};    // and this is the size of a common one.
+      uint32_t{Codec::kUncommonBits};  // Any of these bits in a word of scales rules out the plain scaler.
+    };
 
 // The low or the high number of `pair`, twice. An instruction that takes it does this for nothing.
 template <class Two>

@@ -2,8 +2,7 @@
 //
 // The operands are swapped: weights take the MMA's 16-wide M side and tokens its N side, which is only 8 wide.
 //
-// The ring knows a format only through the interface of `Operands16`: `kStageBytes`, a constructor, `load`, and
-// `multiply` or `slice`. Another format is another such class. `Shape` is a row of either family's table of variants.
+// `Shape` is a row of either family's table of variants, with a recipe. ring.cuh states the interface of operands.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +15,9 @@
 
 namespace jax_cutlass::mma {
 
-// A thread's part of its warp's sums.
+// A thread's part of its warp's accumulators.
 template <class Shape>
-using Sums = float[Shape::kTokenBlocks][Shape::kChannelBlocks][4];
+using Accumulators = float[Shape::kTokenBlocks][Shape::kChannelBlocks][4];
 
 // Adds the product of 16 channels and 8 tokens, over 32 bytes of k. FP8 needs compute capability 8.9.
 template <class Element>
@@ -48,13 +47,13 @@ struct Slice {
     return slice;
   }
 
-  CUTLASS_DEVICE void add_product_to(Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void add_product_to(Accumulators<Shape>& accumulators) const {
     CUTLASS_PRAGMA_UNROLL
     for (int t = 0; t < Shape::kTokenBlocks; ++t) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Shape::kChannelBlocks; ++i) {
         const int c = t % 2 ? Shape::kChannelBlocks - 1 - i : i;  // Each MMA shares an operand with the one before.
-        mma_sync<Element>(sums[t][c], channels[c], tokens[t / 2] + t % 2 * 2);
+        mma_sync<Element>(accumulators[t][c], channels[c], tokens[t / 2] + t % 2 * 2);
       }
     }
   }
@@ -104,7 +103,7 @@ class Tokens {
 // 16-bit weights. A stage keeps the layout that they have in global memory, and ldmatrix transposes where it must.
 template <class Shape>
 class Weights16 {
-  static constexpr bool kKMajor = Shape::kPairing == Pairing::kNK;
+  static constexpr bool kKMajor = Shape::kOrder == Order::kNK;
   using Stage = StageMatrix<kKMajor ? Shape::kChannels : Shape::kDepth, kKMajor ? Shape::kDepth : Shape::kChannels,
                             Shape::kThreads, Shape::kVector>;
   static_assert(Stage::kBytes % (Shape::kThreads * Shape::kVector * sizeof(Bits16)) == 0,
@@ -184,7 +183,7 @@ struct Operands16 : OperandPair<Weights16<Shape>, Tokens<Shape>> {
   }
 
   // Multiplies a warp's share of a stage that has `rows` tokens.
-  CUTLASS_DEVICE void multiply(char* stage, int rows, Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void multiply(char* stage, int rows, Accumulators<Shape>& accumulators) const {
     constexpr int kBlocks = Shape::kChannelBlocks;
     CUTLASS_PRAGMA_UNROLL
     for (int offset = 0; offset < Shape::kWarpDepth; offset += 32) {
@@ -201,7 +200,7 @@ struct Operands16 : OperandPair<Weights16<Shape>, Tokens<Shape>> {
         this->tokens.fragment(stage + Weights16<Shape>::kStageBytes, t * 8, k, b);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < 2 * kBlocks; ++i)
-          mma_sync<Element>(sums[t][i % kBlocks], a[i / kBlocks][i % kBlocks], b + i / kBlocks * 2);
+          mma_sync<Element>(accumulators[t][i % kBlocks], a[i / kBlocks][i % kBlocks], b + i / kBlocks * 2);
       }
     }
   }

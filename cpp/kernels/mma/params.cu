@@ -36,22 +36,9 @@ void describe_nibbles(const Product& product, Params& params) {
 
 }  // namespace
 
-Pairing pairing_of(const Product& product) {
-  switch (product.w.format) {
-    case Format::kFloat:
-      return product.transpose_w ? Pairing::kNK : Pairing::kKN;
-    case Format::kFp8:
-      return product.x.format == Format::kFp8 ? Pairing::kFp8Both : Pairing::kFp8;
-    case Format::kInt4:
-    case Format::kFp4:
-      return Pairing::kNibbles;
-    default:
-      throw std::invalid_argument("only Hopper's large kernel takes FP8 with no scales");
-  }
-}
-
 Params params_of(const Product& product) {
   const Tensor &x = product.x.values, &w = product.w.values;
+  const Recipe recipe = product.recipe();
   require(product.out.matrices() == 1, "only Hopper's large kernel leaves the parts of a split k apart");
   require(product.out.rows() < 1 << 30, "the result has 2**30 rows or more: split it");
   Params params{
@@ -83,12 +70,16 @@ Params params_of(const Product& product) {
       .out_rows = int(product.out.rows()),
       .channel_scales = {ChannelScales(product.w), ChannelScales(product.up_w(), product.first_up_channel())}};
   if (product.has_joined_halves()) params.w_up = up_half(w, params.n * (product.transpose_w ? w.columns() : 1));
-  if (product.w.format != Format::kFloat) (is_fp8(product.w.format) ? describe_fp8 : describe_nibbles)(product, params);
+  if (recipe.scaling == Scaling::kBlocks) describe_fp8(product, params);
+  if (recipe.scaling == Scaling::kGroups) describe_nibbles(product, params);
   return params;
 }
 
 bool has_aligned_rows(const Product& product, const Params& params) {
-  return params.k % (is_fp8(product.w.format) ? 16 : 8) == 0 && (product.transpose_w || params.n % 8 == 0);
+  // Packed weights are padded to whole units, so only x's rows count then.
+  const Recipe recipe = product.recipe();
+  const int bits = recipe.scaling == Scaling::kGroups ? recipe.x_bits : std::min(recipe.x_bits, recipe.w_bits);
+  return params.k % (128 / bits) == 0 && (product.transpose_w || params.n % 8 == 0);
 }
 
 // Each group's first row opens a tile, and then every `tokens`.

@@ -6,7 +6,7 @@
 #include "kernels/formats/channel_scales.cuh"
 #include "kernels/formats/fp8.cuh"
 #include "kernels/formats/nibbles.cuh"
-#include "kernels/mma/pairing.h"
+#include "kernels/mma/order.h"
 
 namespace jax_cutlass::mma {
 

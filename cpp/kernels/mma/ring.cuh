@@ -7,7 +7,18 @@
 
 namespace jax_cutlass::mma {
 
-template <class Shape, class Operands>
+// The ring knows a recipe only through its operands.
+template <class Operands, class Shape>
+concept RingOperands = requires(Operands operands, char* stage, int step) {
+  int{Operands::kStageBytes};
+  operands.load(stage, step);  // This starts the copies of one step. Steps come in order.
+} && (requires(Operands operands, char* stage, int rows, Accumulators<Shape>& accumulators) {
+  operands.multiply(stage, rows, accumulators);  // `multiply_stages` needs this,
+} || requires(char* stage, int k, Accumulators<Shape>& accumulators) {
+  Operands::slice(stage, k).add_product_to(accumulators);  // and `multiply_slices` needs this.
+});
+
+template <class Shape, RingOperands<Shape> Operands>
 class Ring {
   static constexpr int kStages = Shape::kStages, kStageBytes = Operands::kStageBytes;
 
@@ -41,7 +52,7 @@ class Ring {
   }
 
   // `rows` is how many of this warp's tokens exist. Afterwards the ring's memory is free.
-  CUTLASS_DEVICE void multiply_stages(int rows, Sums<Shape>& sums) {
+  CUTLASS_DEVICE void multiply_stages(int rows, Accumulators<Shape>& accumulators) {
     int full = 0, free = kStages - 1;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = begin_; step < end_; ++step) {
@@ -49,7 +60,7 @@ class Ring {
       // One barrier says both that this step's stage has landed and that the last step's has been read.
       __syncthreads();
       load(free, step + kStages - 1);
-      if (Shape::kTokenWarps == 1 || rows > 0) operands_.multiply(shared_ + full * kStageBytes, rows, sums);
+      if (Shape::kTokenWarps == 1 || rows > 0) operands_.multiply(shared_ + full * kStageBytes, rows, accumulators);
       free = full;
       full = after(full);
     }
@@ -58,14 +69,14 @@ class Ring {
 
   // The same for work that the tensor cores bound. Each slice of 16 along k is read while the one before it is
   // multiplied, so that they have work during a barrier too. `tile_rows` counts every warp's tokens.
-  CUTLASS_DEVICE void multiply_slices(int tile_rows, Sums<Shape>& sums) {
+  CUTLASS_DEVICE void multiply_slices(int tile_rows, Accumulators<Shape>& accumulators) {
     load(kStages - 1, begin_ + kStages - 1);
     cute::cp_async_wait<kStages - 1>();
     __syncthreads();
     if (Shape::kTokenBlocks * Shape::kChannelBlocks >= 32 && tile_rows > Shape::kTokens - 8 * Shape::kTokenBlocks) {
-      run_slices</*kStraight=*/true>(true, sums);
+      run_slices</*kStraight=*/true>(true, accumulators);
     } else {
-      run_slices<false>(Shape::kTokenWarps == 1 || tile_rows > Shape::warp_token(), sums);
+      run_slices<false>(Shape::kTokenWarps == 1 || tile_rows > Shape::warp_token(), accumulators);
     }
     cute::cp_async_wait<0>();
     __syncthreads();
@@ -74,7 +85,7 @@ class Ring {
  private:
   // Only in a loop with no branch does ptxas spread the loads among the MMAs. Those past the end of k read nothing.
   template <bool kStraight>
-  CUTLASS_DEVICE void run_slices(bool has_tokens, Sums<Shape>& sums) {
+  CUTLASS_DEVICE void run_slices(bool has_tokens, Accumulators<Shape>& accumulators) {
     constexpr int kSlices = Shape::kDepth / 16;
     int full = 0;
     auto next = operands_.slice(shared_, 0);
@@ -90,7 +101,7 @@ class Ring {
           full = after(full);
         }
         next = operands_.slice(shared_ + full * kStageBytes, slice % kSlices * 16);
-        if (has_tokens) current.add_product_to(sums);
+        if (has_tokens) current.add_product_to(accumulators);
         if (slice == kSlices) load<kStraight>(spent, step + kStages);
       }
     }
@@ -110,12 +121,12 @@ class Ring {
 };
 
 // Sums lie in shared memory as [token][channel]. The padding keeps a fragment's stores in different banks.
-constexpr int sum_pitch(int channels) { return channels + 4; }
+constexpr int accumulator_pitch(int channels) { return channels + 4; }
 
 // Stores the first `rows` of this warp's tokens. `to` is the row of the first.
 template <class Shape>
-CUTLASS_DEVICE void store_sums(const Sums<Shape>& sums, int rows, float* to) {
-  constexpr int kPitch = sum_pitch(Shape::kChannels);
+CUTLASS_DEVICE void store_accumulators(const Accumulators<Shape>& accumulators, int rows, float* to) {
+  constexpr int kPitch = accumulator_pitch(Shape::kChannels);
   const int lane = threadIdx.x % 32;
   float* mine = to + lane % 4 * 2 * kPitch + Shape::warp_channel() + lane / 4;
   CUTLASS_PRAGMA_UNROLL
@@ -123,7 +134,7 @@ CUTLASS_DEVICE void store_sums(const Sums<Shape>& sums, int rows, float* to) {
     if (t > 0 && t * 8 >= rows) break;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4 * Shape::kChannelBlocks; ++i)
-      mine[(t * 8 + i % 2) * kPitch + i / 2 * 8] = sums[t][i / 4][i % 4];
+      mine[(t * 8 + i % 2) * kPitch + i / 2 * 8] = accumulators[t][i / 4][i % 4];
   }
 }
 

@@ -1,5 +1,5 @@
 // Quantized operands. Their values become 16-bit fragments exactly, unless `Element` is FP8 itself, and the scales are
-// applied to float32 sums over short runs of k. So nothing is rounded, and Ampere can run it.
+// applied to float32 accumulators over short runs of k. So nothing is rounded, and Ampere can run it.
 //
 // In `fragments`, tokens, channels and k count from the start of the warp's share.
 #pragma once
@@ -87,6 +87,7 @@ class WeightsFp8 {
 // every fourth.
 template <class Element, class Shape, class Codec>
 class NibbleWeights {
+  static_assert(NibbleCodec<Codec, Element>);
   static constexpr int kUnits = Shape::kDepth / kUnitDepth, kSlots = Shape::kChannels / kUnitChannels * kUnits;
   static constexpr int kScaleSlotBytes = 4 * kUnitChannels, kUnitsPerLongGroup = 128 / kUnitDepth;
   using Values = WeightStream<Shape, kUnitChannels, SwizzledRows<kUnits * kUnitBytes, 128>>;
@@ -249,19 +250,19 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
 
   // Each count of token blocks has its own code, since a branch between MMAs would expose their latency.
   template <int kBlocks = Shape::kTokenBlocks>
-  CUTLASS_DEVICE void multiply(const char* stage, int rows, Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void multiply(const char* stage, int rows, Accumulators<Shape>& accumulators) const {
     if constexpr (constexpr int kFewer = kBlocks - Shape::kTokenBlockStep; kFewer > 0) {
-      if (rows <= 8 * kFewer) return multiply<kFewer>(stage, rows, sums);
+      if (rows <= 8 * kFewer) return multiply<kFewer>(stage, rows, accumulators);
     }
-    if constexpr (requires { this->weights.has_short_runs(); }) {
-      if (this->weights.has_short_runs()) return multiply_runs<32, kBlocks>(stage, sums);
+    if constexpr (Shape::Recipe::kScaling == Scaling::kGroups) {
+      if (this->weights.has_short_runs()) return multiply_runs<32, kBlocks>(stage, accumulators);
     }
-    multiply_runs<64, kBlocks>(stage, sums);
+    multiply_runs<64, kBlocks>(stage, accumulators);
   }
 
  private:
   template <int kRun, int kBlocks>
-  CUTLASS_DEVICE void multiply_runs(const char* stage, Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void multiply_runs(const char* stage, Accumulators<Shape>& accumulators) const {
     // The two limits keep ptxas from starting so many runs at once that it spills.
 #pragma unroll(kBlocks > 2 || kRun == 32 ? 1 : 2)
     for (int k = 0; k < Shape::kWarpDepth; k += kRun) {
@@ -281,7 +282,7 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
           CUTLASS_PRAGMA_UNROLL
           for (int i = 0; i < 4; ++i) {
             if constexpr (TokenRows::kIsScaled) run[i] *= i % 2 ? b.scales.y : b.scales.x;
-            sums[t][c][i] = fmaf(run[i], i / 2 ? a[c].scales.y : a[c].scales.x, sums[t][c][i]);
+            accumulators[t][c][i] = fmaf(run[i], i / 2 ? a[c].scales.y : a[c].scales.x, accumulators[t][c][i]);
           }
         }
       }
@@ -289,16 +290,18 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
   }
 };
 
+// Puts a recipe's operands together: its scaling picks the weights' loader, and x's width picks the tokens'.
 template <class Element, class Shape>
 auto operands_type() {
-  if constexpr (Shape::kPairing == Pairing::kNibbles) {
-    return std::type_identity<
-        ScaledOperands<Element, Shape, NibbleWeights<Element, Shape, typename Shape::Codec>, Tokens16<Shape, false>>>{};
-  } else if constexpr (Shape::kPairing == Pairing::kFp8) {
-    return std::type_identity<ScaledOperands<Element, Shape, WeightsFp8<Element, Shape>, Tokens16<Shape, true>>>{};
-  } else if constexpr (Shape::kPairing == Pairing::kFp8Both || Shape::kPairing == Pairing::kFp8Native) {
-    using Both = std::conditional_t<Shape::kPairing == Pairing::kFp8Both, Float16, cutlass::float_e4m3_t>;
-    return std::type_identity<ScaledOperands<Both, Shape, WeightsFp8<Both, Shape>, TokensFp8<Both, Shape>>>{};
+  using R = typename Shape::Recipe;
+  if constexpr (R::kIsQuantized) {
+    // Without FP8 tensor cores, FP8 is widened to float16, which is exact.
+    using Native = typename R::template Mma<Element>;
+    using Mma = std::conditional_t<sizeof(Native) == 1 && !Shape::kHasFp8Mma, Float16, Native>;
+    constexpr bool kIsPacked = R::kScaling == Scaling::kGroups;
+    using Weights = std::conditional_t<kIsPacked, NibbleWeights<Mma, Shape, typename R::Codec>, WeightsFp8<Mma, Shape>>;
+    using TokenRows = std::conditional_t<R::kXBytes == 1, TokensFp8<Mma, Shape>, Tokens16<Shape, !kIsPacked>>;
+    return std::type_identity<ScaledOperands<Mma, Shape, Weights, TokenRows>>{};
   } else {
     return std::type_identity<Operands16<Element, Shape>>{};
   }

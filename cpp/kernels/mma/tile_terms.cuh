@@ -1,6 +1,7 @@
-// What an epilogue needs beside a tile's sums.
+// What an epilogue needs beside a tile's accumulators.
 #pragma once
 
+#include "kernels/epilogue_math.cuh"
 #include "kernels/mma/params.cuh"
 
 namespace jax_cutlass::mma {
@@ -11,7 +12,7 @@ CUTLASS_DEVICE float beta_of(const Params& p) { return p.c ? value_or(p.beta, 1.
 // One load. A NaN scale cannot stand for `dropped`: ptxas 13.0 folds a choice between it and a constant to the NaN.
 struct alignas(8) TileRow {
   int target : 31;       // -1 for nowhere
-  unsigned dropped : 1;  // Its sums are rubbish, and count as 0.
+  unsigned dropped : 1;  // Its accumulators are rubbish, and count as 0.
   float scale;
 };
 

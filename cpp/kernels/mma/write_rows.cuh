@@ -1,4 +1,4 @@
-// From float32 sums in shared memory to the output, with everything that is fused into a product.
+// From float32 accumulators in shared memory to the output, with everything that is fused into a product.
 #pragma once
 
 #include "kernels/mma/columns.cuh"
@@ -6,7 +6,7 @@
 
 namespace jax_cutlass::mma {
 
-// Writes `count` of a tile's rows, whose sums start at `from`, and marks them in `written` if there is one.
+// Writes `count` of a tile's rows, whose accumulators start at `from`, and marks them in `written` if there is one.
 template <class Shape, bool kMayActivate, class Element, bool kAdjacent, class Terms>
 CUTLASS_DEVICE void write_rows(const Params& p, const Columns<Element, Shape::kChannels, kAdjacent>& columns,
                                const TileRow* rows, int count, const Terms& terms, const float* from,
@@ -26,9 +26,10 @@ CUTLASS_DEVICE void write_rows(const Params& p, const Columns<Element, Shape::kC
   const OfChannels own = of_channels(0);
   const float beta = p.c ? terms.beta : 0;
   const auto term = [&](int token, const TileRow& row, const OfChannels& channels) {
-    const Values sums = columns.read(from + token * sum_pitch(Shape::kChannels) + channels.first);
-    return columns.each(
-        [&](int i) { return row.dropped ? 0.f : row.scale * (sums[i] * channels.scales[i] + channels.bias[i]); });
+    const Values accumulators = columns.read(from + token * accumulator_pitch(Shape::kChannels) + channels.first);
+    return columns.each([&](int i) {
+      return row.dropped ? 0.f : scale_and_bias(accumulators[i], {channels.scales[i], channels.bias[i], row.scale});
+    });
   };
 
   // Shared memory's latency is most of what a row costs, so the simple cases read the next while they write one.

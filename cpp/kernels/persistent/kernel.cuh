@@ -4,13 +4,13 @@
 //   warpgroups 1 and 2: multiply, and run the epilogue
 #pragma once
 
-#include "kernels/persistent/mainloop.cuh"
+#include "kernels/arch/wgmma.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/arch/overlap.cuh"
 #include "kernels/common/contract.h"
-#include "kernels/persistent/backlog.cuh"
+#include "kernels/persistent/epilogue/epilogue.cuh"
 #include "kernels/persistent/scheduler.cuh"
 
 namespace jax_cutlass::persistent {
@@ -20,23 +20,20 @@ constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters == (1 + kConsumers) * (65536 / kThreads / 8 * 8),
               "setmaxnreg waits for ever if the consumers ask for more registers than the producers give up");
 
-template <class Loader, class Epilogue>
+template <class Loader, IsEpilogue Epilogue>
 struct KernelParams {
   Loader loader;
   Epilogue epilogue;
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
   int lead;
-  bool shares_card, eager;
+  bool shares_card, early_release;
 };
-
-template <class Epilogue>
-concept HasInput = requires(Epilogue epilogue) { epilogue.input; };
 
 // Tells which tiles the epilogue's input follows through the stages. The loader and the consumers must agree.
 template <class Epilogue>
 CUTLASS_DEVICE auto input_test(const Epilogue& epilogue) {
-  if constexpr (HasInput<Epilogue>) {
+  if constexpr (Epilogue::kHasInput) {
     return [&epilogue, any = epilogue.has_input()](const Tile& tile) { return any && epilogue.reads_input(tile); };
   } else {
     return [](const Tile&) { return false; };
@@ -52,7 +49,7 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
     if (kCopies && !params.loader.copies()) continue;
     params.loader.load(tile, stages);
-    if constexpr (HasInput<Epilogue>) {
+    if constexpr (Epilogue::kHasInput) {
       if (has_input(tile)) params.epilogue.input.load(tile, stages);
     }
   }
@@ -62,36 +59,36 @@ template <class Element, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
   TileReader<kLayout> tiles{shared};
   ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
-  context.stages.eager = params.eager;
+  context.stages.early_release = params.early_release;
   const auto has_input = input_test(params.epilogue);
-  constexpr bool kDefers = Loader::kHasSpareRegisters && requires { requires Epilogue::kLeavesBacklog; };
-  [[maybe_unused]] Backlog<Element, kLayout> backlog;
-  Accumulators sums = {};
+  constexpr bool kDefers = Loader::kHasSpareRegisters && Epilogue::kDefersStores;
+  [[maybe_unused]] DeferredStore<Element, kLayout> deferred;
+  Accumulators accumulators = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
     typename Epilogue::template ForTile<Element, kLayout> epilogue(params.epilogue, tile, consumer);
     if (tile.slices == 0 || params.epilogue.is_idle(tile, consumer)) {
       context.stages.skip(tile.steps());
       CUTLASS_PRAGMA_UNROLL
-      for (float& sum : sums) sum = 0;
+      for (float& sum : accumulators) sum = 0;
     } else {
       context.stages.stagger.lead = params.epilogue.is_idle(tile, kConsumers - 1) ? 0 : params.lead;
       if constexpr (kDefers) {
-        params.loader.template multiply<Element>(tile, consumer, context.stages, sums, [&](int step) {
-          backlog.at_step(step, params.epilogue.output, context);
+        params.loader.template multiply<Element>(tile, consumer, context.stages, accumulators, [&](int step) {
+          deferred.at_step(step, params.epilogue.output, context);
         });
       } else {
-        params.loader.template multiply<Element>(tile, consumer, context.stages, sums);
+        params.loader.template multiply<Element>(tile, consumer, context.stages, accumulators);
       }
     }
     if constexpr (kDefers) {
-      backlog.flush(params.epilogue.output, context);
-      backlog = epilogue.finish_later(tile, sums, has_input(tile), context);
+      deferred.flush(params.epilogue.output, context);
+      deferred = epilogue.finish_later(tile, accumulators, has_input(tile), context);
     } else {
-      epilogue.finish(tile, sums, has_input(tile), context);
+      epilogue.finish(tile, accumulators, has_input(tile), context);
     }
   }
-  if constexpr (kDefers) backlog.flush(params.epilogue.output, context);
-  PieceWriter::drain();
+  if constexpr (kDefers) deferred.flush(params.epilogue.output, context);
+  StoreTileWriter::drain();
 }
 
 template <class Element, TileLayout kLayout, class Loader, class Epilogue>
@@ -126,23 +123,23 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
 
 template <TileLayout kLayout, class Loader, class Epilogue>
 void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Loader, Epilogue> params) {
-  require_hopper(stream);
+  require_wgmma(stream);
   expect(plan.counter, {DType::kInt32}, {});
   const int64_t max_tiles = params.tiles.max_tiles();
   require(max_tiles <= INT_MAX, "the product has more than 2**31 tiles: split it");
   if (max_tiles == 0) return;
 
   require(plan.lead >= 0 && plan.lead <= kStages, "a consumer can lead by at most the ring of stages");
-  require(plan.spare >= 0, "a plan's spare clusters cannot be negative");
+  require(plan.reserved_clusters >= 0, "a plan's reserved clusters cannot be negative");
   params.lead = plan.lead;
-  params.shares_card = plan.spare > 0;
-  params.eager = plan.eager;
+  params.shares_card = plan.reserved_clusters > 0;
+  params.early_release = plan.early_release;
   params.counter = plan.counter.as<unsigned>();
   if (params.counter)
     check_cuda(cudaMemsetAsync(params.counter, 0, sizeof(unsigned), stream.handle), "clearing a counter");
   const int room = device_facts(stream.device).multiprocessors / kClusterSize;
-  const int clusters = std::clamp<int64_t>(room - plan.spare, 1, max_tiles);
-  with_element<Loader>(dtype, [&]<class Element>(Element) {
+  const int clusters = std::clamp<int64_t>(room - plan.reserved_clusters, 1, max_tiles);
+  with_element<Loader::kNeedsBFloat16>(dtype, [&]<class Element>(Element) {
     const auto kernel = grouped_kernel<Element, kLayout, Loader, Epilogue>;
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedStorage)),
                "reserving shared memory");

@@ -1,19 +1,19 @@
 // Puts the products' kernels together, for weights of any format. Each format instantiates these in files of its own.
 #pragma once
 
-#include "kernels/persistent/activation_epilogue.cuh"
+#include "kernels/persistent/epilogue/activation.cuh"
+#include "kernels/persistent/epilogue/linear.cuh"
 #include "kernels/persistent/kernel.cuh"
-#include "kernels/persistent/linear_epilogue.cuh"
-#include "kernels/persistent/product_loader.cuh"
+#include "kernels/persistent/mainloop/product_loader.cuh"
 #include "kernels/routing/routing.h"
 
 namespace jax_cutlass::persistent {
 
-template <class Weights>
+template <class Mainloop>
 void launch_linear(Stream stream, const Plan& plan, const Product& product) {
   if (product.out.size() == 0) return;
   const MatrixView out = MatrixView::of(product.out);
-  const ProductLoader<Weights> loader(product, plan.layout);
+  const ProductLoader<Mainloop> loader(product, plan.layout);
   auto tiles = loader.tiles(plan, product);
   tiles.covers_all_rows &= !product.scatter;
   require(out.matrices == 1 || !(product.scatter || product.c || product.w_rest), "this product cannot split k");
@@ -38,7 +38,7 @@ void launch_linear(Stream stream, const Plan& plan, const Product& product) {
   if (product.atomic) jax_cutlass::launch(stream, fill);
   if (plan.written) check_cuda(cudaMemsetAsync(scatter.written, 0, out.rows, stream.handle), "clearing a row mask");
   launch_kernel(stream, product.element, plan,
-                KernelParams<ProductLoader<Weights>, LinearEpilogue>{loader, epilogue, tiles});
+                KernelParams<ProductLoader<Mainloop>, LinearEpilogue>{loader, epilogue, tiles});
   if (plan.written) jax_cutlass::launch(stream, fill);
 }
 
@@ -48,10 +48,10 @@ inline MatrixView by_halves(const Tensor& tensor, bool gated) {
   return gated ? view.halves() : view;
 }
 
-template <class Weights>
+template <class Mainloop>
 void launch_activated(Stream stream, const Plan& plan, const Product& product) {
   const MatrixView out = MatrixView::of(product.out);
-  const ProductLoader<Weights> loader(product);
+  const ProductLoader<Mainloop> loader(product);
   const auto tiles = loader.tiles(plan, product);
 
   const ActivationEpilogue epilogue{.output = Output(out),
@@ -63,15 +63,15 @@ void launch_activated(Stream stream, const Plan& plan, const Product& product) {
                                     .gated = product.activation->gated,
                                     .keeps_pre = bool(product.pre)};
   launch_kernel<TileLayout::kWide>(stream, product.element, plan,
-                                   KernelParams<ProductLoader<Weights>, ActivationEpilogue>{loader, epilogue, tiles});
+                                   KernelParams<ProductLoader<Mainloop>, ActivationEpilogue>{loader, epilogue, tiles});
 }
 
-template <class Weights>
+template <class Mainloop>
 void launch_derivative(Stream stream, const Plan& plan, const Product& product) {
   const MatrixView activation = MatrixView::of(product.out);
   require(product.row_dots.rows() == kWarpsPerWarpgroup * ceil_div(activation.columns, 2 * kPanel),
           "row_dots needs a row for each warp of each 128 columns");
-  const ProductLoader<Weights> loader(product);
+  const ProductLoader<Mainloop> loader(product);
   const auto tiles = loader.tiles(plan, product);
   const ActivationGradientEpilogue epilogue{.input = EpilogueInput(by_halves(product.pre, product.activation->gated)),
                                             .d_pre = Output(by_halves(product.d_pre, product.activation->gated)),
@@ -83,7 +83,7 @@ void launch_derivative(Stream stream, const Plan& plan, const Product& product) 
                                             .columns = activation.columns};
   launch_kernel<TileLayout::kWide>(
       stream, product.element, plan,
-      KernelParams<ProductLoader<Weights>, ActivationGradientEpilogue>{loader, epilogue, tiles});
+      KernelParams<ProductLoader<Mainloop>, ActivationGradientEpilogue>{loader, epilogue, tiles});
 }
 
 }  // namespace jax_cutlass::persistent

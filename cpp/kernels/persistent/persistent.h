@@ -13,12 +13,13 @@ enum class TileLayout : int {
 
 struct Plan {
   TileLayout layout;
-  bool unswapped;  // For FP8 with few options: whether rows take the M side of wgmma
-  int lead;        // For 16-bit weights: the steps by which one consumer ends a tile before the other
-  int spare;       // The clusters whose multiprocessors are left to the call's next launch, which may start at once
-  bool eager;      // For 16-bit weights: whether a consumer ends each step before it waits for the next
-  Tensor counter;  // Optional int32 scratch. With it, clusters claim tiles as they go instead of taking turns.
-  Tensor written;  // For a unique scatter: scratch of a byte for each row of the result
+  bool unswapped;         // For FP8 with few options: whether rows take the M side of wgmma
+  int lead;               // For 16-bit weights: the steps by which one consumer ends a tile before the other
+  int reserved_clusters;  // The clusters whose multiprocessors are left to the call's next launch, which may start at
+                          // once
+  bool early_release;     // For 16-bit weights: whether a consumer ends each step before it waits for the next
+  Tensor counter;         // Optional int32 scratch. With it, clusters claim tiles as they go instead of taking turns.
+  Tensor written;         // For a unique scatter: scratch of a byte for each row of the result
 };
 
 void launch(Stream stream, const Plan& plan, const Product& product);

@@ -1,6 +1,6 @@
 // Shared memory, and the rings through which the kernel's roles pass work:
 //
-//   scheduler --tiles--> loader --stages--> consumers --pieces--> TMA
+//   scheduler --tiles--> loader --stages--> consumers --store tiles--> TMA
 //             `------------tiles------------^
 #pragma once
 
@@ -14,12 +14,12 @@ namespace jax_cutlass::persistent {
 constexpr int kTileSlots = 2;
 constexpr int kStages = 4;
 constexpr int kStageBytes = 6 * kPanelBytes;
-constexpr int kPieceSlots = 4;  // For each consumer
+constexpr int kStoreSlots = 4;  // For each consumer
 constexpr int kConsumerWarps = kConsumers * kWarpsPerWarpgroup;
 
 struct SharedStorage {
   alignas(1024) uint8_t stages[kStages][kStageBytes];
-  uint8_t pieces[kConsumers][kPieceSlots][kPieceBytes];
+  uint8_t store_tiles[kConsumers][kStoreSlots][kStoreTileBytes];
   union {
     float row_factors[kConsumers][kTileSide];
     float4 row_scales[kStages][32];  // With `panel_scales`, for `UnswappedFp8`
@@ -29,7 +29,7 @@ struct SharedStorage {
   Barrier stage_full[kStages], stage_empty[kStages];
   Barrier leader_done;  // See `Stagger`.
   alignas(8) float panel_scales[kStages][4];
-  uint2 row_maxima[kConsumers][32];  // For `RoundedRows`
+  uint2 row_maxima[kConsumers][32];  // For `QuantizedOutput`
 
   // `loader_copies`: whether the copying warps take part. If so, all their threads arrive at every stage.
   CUTLASS_DEVICE void init(bool loader_copies) {
@@ -102,7 +102,7 @@ struct StageReader {
   uint32_t count = 0;  // Stages waited for
   int held = -1;
   Stagger stagger = {};
-  bool eager = false;  // See `Plan`.
+  bool early_release = false;  // See `Plan`.
 
   CUTLASS_DEVICE uint8_t* wait() {
     const int slot = count % kStages;

@@ -1,24 +1,21 @@
 // Picks a product's kernel by its epilogue and the format of its weights.
 
-#include <type_traits>
-
 #include "kernels/common/contract.h"
-#include "kernels/formats/codecs.h"
 #include "kernels/persistent/persistent.h"
 
 namespace jax_cutlass::persistent {
 
 struct Weights16;
-template <class Codec>
+template <class R>
 struct NibbleWeights;
 struct WeightsFp8;
 
 // In launch_products.cuh.
-template <class Weights>
+template <class Mainloop>
 void launch_linear(Stream stream, const Plan& plan, const Product& product);
-template <class Weights>
+template <class Mainloop>
 void launch_activated(Stream stream, const Plan& plan, const Product& product);
-template <class Weights>
+template <class Mainloop>
 void launch_derivative(Stream stream, const Plan& plan, const Product& product);
 
 // In products_unswapped.sm90a.cu.
@@ -39,9 +36,9 @@ void check(const Plan& plan, const Product& product) {
   product.scatter ? expect_aligned_fours(product.c) : expect_aligned(product.c);
 }
 
-template <class Weights>
+template <class Mainloop>
 void launch_forward(Stream stream, const Plan& plan, const Product& product) {
-  (product.activation ? launch_activated<Weights> : launch_linear<Weights>)(stream, plan, product);
+  (product.activation ? launch_activated<Mainloop> : launch_linear<Mainloop>)(stream, plan, product);
 }
 
 void launch_fp8(Stream stream, const Plan& plan, const Product& product) {
@@ -54,10 +51,15 @@ void launch_fp8(Stream stream, const Plan& plan, const Product& product) {
 
 void launch(Stream stream, const Plan& plan, const Product& product) {
   check(plan, product);
-  if (is_fp8(product.w.format)) return launch_fp8(stream, plan, product);
-  if (product.d_pre) return launch_derivative<Weights16>(stream, plan, product);
-  with_codec(product.w, [&]<class Codec>() {
-    launch_forward<std::conditional_t<std::is_void_v<Codec>, Weights16, NibbleWeights<Codec>>>(stream, plan, product);
+  with_recipe(product, [&]<class R>(R) {
+    if constexpr (R::kScaling == Scaling::kGroups) {
+      launch_forward<NibbleWeights<R>>(stream, plan, product);
+    } else if constexpr (R::kRecipe.mma == MmaInput::kFp8) {
+      launch_fp8(stream, plan, product);
+    } else {
+      require(!R::kIsQuantized, "FP8 weights need FP8 tokens");
+      (product.d_pre ? launch_derivative<Weights16> : launch_forward<Weights16>)(stream, plan, product);
+    }
   });
 }
 

@@ -23,9 +23,13 @@ constexpr int kMaxRowUnits = kTileSide / kRowUnit;
 // A stage is one panel deep along k.
 constexpr int kSlicesPerStep = kPanel / kSlice;
 
-// The epilogue reads and writes memory in pieces of 32 lines.
-constexpr int kPieceRows = 32;
-constexpr int kPieceBytes = kPieceRows * kLineBytes;
+// The epilogue reads and writes memory in store tiles of 32 lines.
+constexpr int kStoreTileRows = 32;
+constexpr int kStoreTileBytes = kStoreTileRows * kLineBytes;
+
+// A consumer thread's accumulators. Its panels take equal parts, of which a tile less than full height uses the start.
+constexpr int kAccumulators = kTileSide * kPanel / kWarpgroup;
+using Accumulators = float[kAccumulators];
 
 // A cluster's unit of work.
 struct alignas(16) Tile {
@@ -33,9 +37,10 @@ struct alignas(16) Tile {
   int first_row;
   int rows;  // 0 when no work is left
   int first_column;
-  int slices;          // Along k
-  int k_begin, k_end;  // The work rows that a weight gradient sums over. A product's `k_begin` is its first step.
-  int matrix;          // Of the output
+  int slices;  // Along k
+  int k_begin,
+      k_end;   // The work rows that a weight gradient accumulators over. A product's `k_begin` is its first step.
+  int matrix;  // Of the output
 
   CUTLASS_DEVICE int steps() const { return ceil_div(slices, kSlicesPerStep); }
   CUTLASS_DEVICE int row_units() const { return unsigned(rows + kRowUnit - 1) / kRowUnit; }
@@ -66,8 +71,10 @@ struct BlockTile : Tile {
   // The same for a gated product, in which each consumer has a panel of gates and the matching panel of the up half.
   CUTLASS_DEVICE int gated_column(int panel) const { return first_column + kPanel * (panel / 2); }
 
-  // A consumer's accumulators, in patches of 32 rows and one panel, panels first.
-  CUTLASS_DEVICE int patches() const { return unsigned(height() + kPieceRows - 1) / kPieceRows * kPanelsPerConsumer; }
+  // A consumer's accumulators, in fragments of 32 rows and one panel, panels first.
+  CUTLASS_DEVICE int fragments() const {
+    return unsigned(height() + kStoreTileRows - 1) / kStoreTileRows * kPanelsPerConsumer;
+  }
 };
 
 using WideTile = BlockTile<TileLayout::kWide>;

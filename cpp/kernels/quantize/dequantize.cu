@@ -6,9 +6,9 @@
 
 #include "kernels/common/contract.h"
 #include "kernels/formats/channel_scales.cuh"
-#include "kernels/formats/codecs.h"
 #include "kernels/formats/fp4.cuh"
 #include "kernels/formats/int4.cuh"
+#include "kernels/formats/recipes.h"
 
 namespace jax_cutlass {
 namespace {
@@ -72,7 +72,10 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const __grid_co
 void launch(Stream stream, const Dequantize& problem) {
   const Factor& w = problem.w;
   const Tensor& out = problem.out;
-  require(is_4_bit(w.format) && out.columns() % 8 == 0, "only 4-bit weights are widened, to rows of whole 16 bytes");
+  // The result is what a recipe for 16-bit tokens would multiply.
+  const Factor x{.format = Format::kFloat};
+  const bool is_packed = with_recipe(x, w, []<class R>(R) { return R::kScaling == Scaling::kGroups; });
+  require(is_packed && out.columns() % 8 == 0, "only 4-bit weights are widened, to rows of whole 16 bytes");
   w.check(out.dtype, out.matrices(), out.rows(), out.columns());
   w.expect_aligned();
   expect_aligned(out);
@@ -96,8 +99,9 @@ void launch(Stream stream, const Dequantize& problem) {
                       .all_runs = unsigned(all_runs),
                       .out = out.as<uint16_t>()};
   with_element(out.dtype, [&]<class Element>(Element) {
-    with_codec(w, [&]<class Codec>() {
-      if constexpr (!std::is_void_v<Codec>) {
+    with_recipe(x, w, [&]<class R>(R) {
+      using Codec = typename R::Codec;
+      if constexpr (R::kScaling == Scaling::kGroups) {
         dequantize_kernel<Element, Codec><<<ceil_div<int>(all_runs, kWarps), 32 * kWarps, 0, stream.handle>>>(params);
       }
     });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/eight.cuh"
-#include "kernels/formats/fp8_rounding.cuh"
+#include "kernels/formats/fp8_quantize.cuh"
 
 namespace jax_cutlass {
 

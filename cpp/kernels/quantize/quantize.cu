@@ -21,7 +21,7 @@ struct Result {
 struct Params {
   const void* a;
   int rows, columns, row_tiles, column_tiles;
-  bool runs_beside;
+  bool concurrent;
   Result direct, transposed;
 };
 
@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
   // Beside another kernel, an extra block only waits, so that whatever waits for this one also waits for that.
-  if (p.runs_beside && blockIdx.x == gridDim.x - 1) return take_turn();
-  if (!p.runs_beside) take_turn();
+  if (p.concurrent && blockIdx.x == gridDim.x - 1) return take_turn();
+  if (!p.concurrent) take_turn();
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -160,10 +160,10 @@ void launch(Stream stream, const Quantize& problem) {
                       .columns = int(a.columns()),
                       .row_tiles = ceil_div(int(a.rows()), kFp8Block),
                       .column_tiles = ceil_div(int(a.columns()), kFp8Block),
-                      .runs_beside = problem.runs_beside,
+                      .concurrent = problem.concurrent,
                       .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
                       .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
-  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.runs_beside;
+  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.concurrent;
   require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
   auto run = [&]<class Source>(Source) {
     const auto of_tiles = transposes ? quantize_kernel<Source, true, true> : quantize_kernel<Source, false, true>;

@@ -12,7 +12,7 @@ struct Quantize {
   int block_rows;
   Tensor values, scales;                        // Optional
   Tensor transposed_values, transposed_scales;  // Optional. They need a multiple of 8 rows.
-  bool runs_beside;  // Whether it shares no buffer with the launch ahead, and so need not wait for it
+  bool concurrent;  // Whether it shares no buffer with the launch ahead, and so need not wait for it
 };
 
 void launch(Stream stream, const Quantize& problem);

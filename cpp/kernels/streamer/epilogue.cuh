@@ -1,5 +1,5 @@
-// From a tile's float32 sums to the output. The output is tiny beside the weights, so this goes element by element,
-// which suits any n, and makes all its choices at run time.
+// From a tile's float32 accumulators to the output. The output is tiny beside the weights, so this goes element by
+// element, which suits any n, and makes all its choices at run time.
 #pragma once
 
 #include "kernels/mma/tile_terms.cuh"
@@ -9,7 +9,7 @@ namespace jax_cutlass::streamer {
 
 template <class Element, int MaxTokens, int MaxChannels, bool kScaled>
 struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels, kScaled> {
-  // Writes share `part` of `parts` of the tile, whose sums are `sum(token, channel)`.
+  // Writes share `part` of `parts` of the tile, whose accumulators are `sum(token, channel)`.
   template <class Sum>
   CUTLASS_DEVICE void write(const Params& p, const Tile& tile, int channels, int part, int parts, Sum sum) const {
     const int width = strip_width(p, channels), width_bits = __ffs(width) - 1;
@@ -19,7 +19,9 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels, kScaled> {
       const TileRow row = this->rows[token];
       if (row.target < 0 || column >= p.n) continue;
       const auto term = [&](int at) {
-        return row.dropped ? 0.f : row.scale * (sum(token, at) * (kScaled ? this->scales[at] : 1.f) + this->bias[at]);
+        return row.dropped
+                   ? 0.f
+                   : scale_and_bias(sum(token, at), {kScaled ? this->scales[at] : 1.f, this->bias[at], row.scale});
       };
 
       float value = term(channel);

@@ -8,14 +8,15 @@
 namespace jax_cutlass::streamer {
 
 // A row of the table as a type, once it has passed the checks.
-template <Variant V, class NibbleCodec>
+template <Variant V, class R>
 struct Shape {
-  using Codec = NibbleCodec;
-  static constexpr Pairing kPairing = V.pairing;
+  using Recipe = R;
+  static constexpr Order kOrder = V.order();
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
   static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();
-  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kTakesTransposedLayers = true;
+  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kTakesTransposedLayers = true,
+                        kHasFp8Mma = false;
   static constexpr int kTokenWarps = 1, kTokenBlockStep = 1;
   // A warp's share of a stage, in MMAs along the channels and the tokens
   static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;
@@ -40,7 +41,7 @@ struct Shape {
 // Split-K: each block of the cluster adds up a share of the tile, straight from the others' shared memory.
 template <int Pitch, class Epilogue>
 CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int channels, const Epilogue& epilogue,
-                                       const float* sums) {
+                                       const float* accumulators) {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_arrive();
   __cluster_barrier_wait();
@@ -48,7 +49,7 @@ CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int ch
     float parts[kMaxSplit], sum = 0;
     CUTLASS_PRAGMA_UNROLL
     for (int rank = 0; rank < kMaxSplit; ++rank) {
-      const float* own = sums + token * Pitch + channel;
+      const float* own = accumulators + token * Pitch + channel;
       parts[rank] = rank < p.split.divisor ? *static_cast<const float*>(__cluster_map_shared_rank(own, rank)) : 0.f;
     }
     CUTLASS_PRAGMA_UNROLL
@@ -68,38 +69,40 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     stream_weights(const __grid_constant__ Params p) {
   using Loop = Mainloop<Shape, Operands>;
   extern __shared__ __align__(128) char ring[];
-  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, !is_16_bit(Shape::kPairing)> epilogue;
+  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, Shape::Recipe::kIsQuantized> epilogue;
 
   const int block = blockIdx.x;
-  Piece piece = split_piece(p, block);
-  Tile tile = EqualTiles(p)[piece.tile];
+  KRange range = split_range(p, block);
+  Tile tile = EqualTiles(p)[range.tile];
   if (!p.is_simple || p.partials) {
     if (!p.starts_early || block >= p.tile_blocks) take_turn();
     const TileMap tiles(p, Shape::kTokens);
     if (block >= p.tile_blocks) {
       return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
     }
-    if (p.partials) piece = StreamRuns(p, tiles.count()).first_piece(block);
-    if (piece.tile >= tiles.count()) return take_turn();
-    tile = tiles[piece.tile];
+    if (p.partials) range = StreamRuns(p, tiles.count()).first_range(block);
+    if (range.tile >= tiles.count()) return take_turn();
+    tile = tiles[range.tile];
   }
   for (;;) {
-    Loop loop(p, tile, piece, ring);
+    Loop loop(p, tile, range, ring);
     epilogue.prepare(p, tile, Shape::kChannels, Shape::kThreads);
-    const float* sums = loop.run();
-    if (p.split.divisor > 1) return write_from_cluster<Loop::kSumPitch>(p, tile, Shape::kChannels, epilogue, sums);
+    const float* accumulators = loop.run();
+    if (p.split.divisor > 1)
+      return write_from_cluster<Loop::kAccumulatorPitch>(p, tile, Shape::kChannels, epilogue, accumulators);
 
     __syncthreads();
-    const auto sum = [&](int token, int channel) { return sums[token * Loop::kSumPitch + channel]; };
-    const bool is_whole = !Shape::kHasStreamK || piece.end - piece.begin == p.steps;
+    const auto sum = [&](int token, int channel) { return accumulators[token * Loop::kAccumulatorPitch + channel]; };
+    const bool is_whole = !Shape::kHasStreamK || range.end - range.begin == p.steps;
     if (is_whole) epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
     if (!Shape::kHasStreamK || !p.partials) return;
 
     const TileMap tiles(p, Shape::kTokens);  // Made again, so that it holds no registers in the main loop
-    if (!is_whole) store_partial<Shape>(p, StreamRuns(p, tiles.count()).slot(block, piece.tile), tile.rows, sums);
-    piece = StreamRuns(p, tiles.count()).next_piece(block, piece);
-    if (piece.tile >= tiles.count()) return;
-    tile = tiles[piece.tile];
+    if (!is_whole)
+      store_partial<Shape>(p, StreamRuns(p, tiles.count()).slot(block, range.tile), tile.rows, accumulators);
+    range = StreamRuns(p, tiles.count()).next_range(block, range);
+    if (range.tile >= tiles.count()) return;
+    tile = tiles[range.tile];
     __syncthreads();
   }
 }

@@ -8,26 +8,25 @@
 
 namespace jax_cutlass::streamer {
 
-template <class Element, class Codec, Variant V>
+template <class Element, class R, Variant V>
 void launch_variant(Stream stream, const Params& params, int blocks) {
-  using Operands = OperandsOf<Element, Shape<V, Codec>>;
-  using Loop = Mainloop<Shape<V, Codec>, Operands>;
+  using Operands = OperandsOf<Element, Shape<V, R>>;
+  using Loop = Mainloop<Shape<V, R>, Operands>;
   constexpr int kSharedBytes = Loop::shared_bytes(V.stages);
-  static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels, V.is_quantized()>) <= kMaxSharedBytes,
+  static_assert(kSharedBytes + sizeof(Epilogue<Element, V.tokens, V.channels, R::kIsQuantized>) <= kMaxSharedBytes,
                 "the ring does not fit in the shared memory of every supported GPU: take fewer or smaller stages");
 
-  const auto kernel = stream_weights<Element, Shape<V, Codec>, Operands>;
+  const auto kernel = stream_weights<Element, Shape<V, R>, Operands>;
   reserve_shared_memory(kernel, kSharedBytes);
   launch_in_turn(stream, kernel, {blocks, V.threads(), Loop::shared_bytes(params.steps), params.split.divisor}, params,
                  "launching the streamer");
 }
 
-// `Codec` is void unless the weights have 4 bits.
-template <class Element, class Codec>
+template <class Element, class R>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks) {
   const auto attempt = [&]<Variant V>() {
-    if constexpr (std::is_void_v<Codec> != (V.pairing == Pairing::kNibbles)) {
-      if (variant == V) launch_variant<Element, Codec, V>(stream, params, blocks);
+    if constexpr (V.recipe == R::kRecipe) {
+      if (variant == V) launch_variant<Element, R, V>(stream, params, blocks);
     }
   };
   [&]<size_t... Index>(std::index_sequence<Index...>) {

@@ -1,4 +1,4 @@
-// Streams a piece of a tile through a ring of stages, and leaves its float32 sums in shared memory.
+// Streams a k range of a tile through a ring of stages, and leaves its float32 accumulators in shared memory.
 //
 // The work is bound by memory, so what counts is that all stages but one are in flight at every moment.
 #pragma once
@@ -13,41 +13,43 @@ class Mainloop {
   static constexpr int kStageBytes = Operands::kStageBytes;
 
  public:
-  static constexpr int kSumPitch = sum_pitch(Shape::kChannels);
-  static constexpr int kSums = Shape::kTokens * kSumPitch;
+  static constexpr int kAccumulatorPitch = accumulator_pitch(Shape::kChannels);
+  static constexpr int kAccumulators = Shape::kTokens * kAccumulatorPitch;
 
-  // A short k needs only some of the ring, and so leaves room for more blocks. The sums, one set for each warp along
-  // the depth, take the ring's place once it has drained.
+  // A short k needs only some of the ring, and so leaves room for more blocks. The accumulators, one set for each warp
+  // along the depth, take the ring's place once it has drained.
   static constexpr int shared_bytes(int steps) {
-    return cute::max(cute::min(Shape::kStages, steps) * kStageBytes, int{Shape::kDepthWarps * kSums * sizeof(float)});
+    return cute::max(cute::min(Shape::kStages, steps) * kStageBytes,
+                     int{Shape::kDepthWarps * kAccumulators * sizeof(float)});
   }
 
   // Fills the ring, so that the caller can do other work while the first loads are in flight.
-  CUTLASS_DEVICE Mainloop(const Params& p, const Tile& tile, const Piece& piece, char* shared)
-      : ring_(shared, piece.begin, piece.end, p, tile), shared_(shared), rows_(tile.rows) {
+  CUTLASS_DEVICE Mainloop(const Params& p, const Tile& tile, const KRange& range, char* shared)
+      : ring_(shared, range.begin, range.end, p, tile), shared_(shared), rows_(tile.rows) {
     p.starts_early ? ring_.start_with_weights([] { take_turn(); }) : ring_.start();
   }
 
-  // Returns the sums. Other threads' parts of them are visible after a barrier.
+  // Returns the accumulators. Other threads' parts of them are visible after a barrier.
   CUTLASS_DEVICE float* run() {
-    Sums<Shape> sums = {};
-    ring_.multiply_stages(rows_, sums);
-    return add_warps(sums);
+    Accumulators<Shape> accumulators = {};
+    ring_.multiply_stages(rows_, accumulators);
+    return add_warps(accumulators);
   }
 
  private:
-  CUTLASS_DEVICE float* add_warps(const Sums<Shape>& sums) const {
+  CUTLASS_DEVICE float* add_warps(const Accumulators<Shape>& accumulators) const {
     float* total = reinterpret_cast<float*>(shared_);
-    store_sums<Shape>(sums, rows_, total + Shape::depth_warp() * kSums);
+    store_accumulators<Shape>(accumulators, rows_, total + Shape::depth_warp() * kAccumulators);
     if constexpr (Shape::kDepthWarps > 1) {
       __syncthreads();
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = threadIdx.x * 4; i < rows_ * Shape::kChannels; i += Shape::kThreads * 4) {
-        float4* four = reinterpret_cast<float4*>(total + i / Shape::kChannels * kSumPitch + i % Shape::kChannels);
+        float4* four =
+            reinterpret_cast<float4*>(total + i / Shape::kChannels * kAccumulatorPitch + i % Shape::kChannels);
         float4 sum = *four;
         CUTLASS_PRAGMA_UNROLL
         for (int warp = 1; warp < Shape::kDepthWarps; ++warp) {
-          const float4 part = four[warp * kSums / 4];
+          const float4 part = four[warp * kAccumulators / 4];
           sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
         }
         *four = sum;

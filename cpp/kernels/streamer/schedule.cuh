@@ -161,8 +161,8 @@ class TileMap {
   int offset_ = 0, run_ = 0, run_row_ = 0, run_row_tile_ = 0, row_group_ = 0;
 };
 
-// The steps [begin, end) of one tile. A block is done when its piece's tile is past the last.
-struct Piece {
+// The steps [begin, end) of one tile. A block is done when its k range's tile is past the last.
+struct KRange {
   int tile;
   int begin;
   int end;
@@ -177,12 +177,12 @@ class StreamRuns {
   CUTLASS_DEVICE int begin(int block) const { return min(block * length_, tiles_ * steps_); }
   CUTLASS_DEVICE int end(int block) const { return begin(block + 1); }
 
-  CUTLASS_DEVICE Piece first_piece(int block) const { return piece_at(block, begin(block)); }
-  CUTLASS_DEVICE Piece next_piece(int block, const Piece& last) const {
-    return piece_at(block, last.tile * steps_ + last.end);
+  CUTLASS_DEVICE KRange first_range(int block) const { return range_at(block, begin(block)); }
+  CUTLASS_DEVICE KRange next_range(int block, const KRange& last) const {
+    return range_at(block, last.tile * steps_ + last.end);
   }
 
-  // The blocks that have a piece of `tile`.
+  // The blocks that have a k range of `tile`.
   CUTLASS_DEVICE int first_block(int tile) const { return tile * steps_ / length_; }
   CUTLASS_DEVICE int last_block(int tile) const { return (tile * steps_ + steps_ - 1) / length_; }
 
@@ -190,7 +190,7 @@ class StreamRuns {
   CUTLASS_DEVICE int slot(int block, int tile) const { return 2 * block + (tile * steps_ > begin(block)); }
 
  private:
-  CUTLASS_DEVICE Piece piece_at(int block, int position) const {
+  CUTLASS_DEVICE KRange range_at(int block, int position) const {
     if (position == end(block)) return {.tile = tiles_};
     const int tile = position / steps_, start = tile * steps_;
     return {tile, position - start, min(steps_, end(block) - start)};
@@ -199,7 +199,7 @@ class StreamRuns {
   int steps_, tiles_, length_;
 };
 
-CUTLASS_DEVICE Piece split_piece(const Params& p, int block) {
+CUTLASS_DEVICE KRange split_range(const Params& p, int block) {
   int rank;
   const int tile = p.split.divmod(rank, block);
   return {tile, p.split.div(rank * p.steps), p.split.div((rank + 1) * p.steps)};

@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 }  // namespace
 
 void finish_shared_tiles(Stream stream, DType element, const Params& params, int tokens, int channels) {
-  const int sums = std::min(tokens, params.groups.rows) * channels;
-  const dim3 grid(params.tile_blocks, ceil_div(sums, kThreads * kMostPerThread));
+  const int accumulators = std::min(tokens, params.groups.rows) * channels;
+  const dim3 grid(params.tile_blocks, ceil_div(accumulators, kThreads * kMostPerThread));
   with_element(element, [&]<class Element>(Element) {
     finish_kernel<Element><<<grid, kThreads, 0, stream.handle>>>(params, tokens, channels);
   });

@@ -7,13 +7,14 @@
 
 namespace jax_cutlass::streamer {
 
-// `sums` is in shared memory.
+// `accumulators` is in shared memory.
 template <class Shape>
-CUTLASS_DEVICE void store_partial(const Params& p, int slot, int rows, const float* sums) {
+CUTLASS_DEVICE void store_partial(const Params& p, int slot, int rows, const float* accumulators) {
   float* partial = p.partials + int64_t{slot} * Shape::kTokens * Shape::kChannels;
   CUTLASS_PRAGMA_NO_UNROLL
   for (int i = 4 * threadIdx.x; i < rows * Shape::kChannels; i += 4 * Shape::kThreads) {
-    const float* four = sums + i / Shape::kChannels * sum_pitch(Shape::kChannels) + i % Shape::kChannels;
+    const float* four =
+        accumulators + i / Shape::kChannels * accumulator_pitch(Shape::kChannels) + i % Shape::kChannels;
     *reinterpret_cast<float4*>(partial + i) = *reinterpret_cast<const float4*>(four);
   }
 }

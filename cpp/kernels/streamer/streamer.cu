@@ -7,17 +7,17 @@
 
 #include "kernels/arch/device.h"
 #include "kernels/common/contract.h"
-#include "kernels/formats/codecs.h"
 #include "kernels/streamer/stream_k.cuh"
+#include "kernels/streamer/wgmma/variants.h"
 
 namespace jax_cutlass::streamer {
 
 // In launch.cuh.
-template <class Element, class Codec>
+template <class Element, class R>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks);
 
 // In wgmma/launch.cuh.
-template <class Codec>
+template <class R>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params);
 
 namespace {
@@ -25,8 +25,8 @@ namespace {
 const Variant& find_variant(const Plan& plan, const Product& product, const Params& params) {
   const bool aligned = has_aligned_rows(product, params);
   for (const Variant& variant : kVariants) {
-    if (variant.pairing == pairing_of(product) && variant.tokens == plan.tokens && variant.channels == plan.channels &&
-        variant.depth == plan.depth && (aligned || variant.vector == 1)) {
+    if (variant.recipe == product.recipe() && variant.order() == order_of(product) && variant.tokens == plan.tokens &&
+        variant.channels == plan.channels && variant.depth == plan.depth && (aligned || variant.vector == 1)) {
       return variant;
     }
   }
@@ -40,7 +40,7 @@ int64_t most_row_tiles(const Params& params, int tokens) {
   return int64_t{groups.num_local} * ceil_div(groups.rows / groups.num_local, tokens);
 }
 
-template <class Codec>
+template <class R>
 void launch_with_mma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   const Variant& variant = find_variant(plan, product, params);
   if (variant.vector > 1) product.expect_aligned_factors();
@@ -49,7 +49,7 @@ void launch_with_mma(Stream stream, const Plan& plan, const Product& product, co
       std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
   const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, plan.split) * plan.split : 0);
   with_element(product.element,
-               [&]<class Element>(Element) { launch_kernels<Element, Codec>(stream, params, variant, blocks); });
+               [&]<class Element>(Element) { launch_kernels<Element, R>(stream, params, variant, blocks); });
   if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }
 
@@ -85,7 +85,8 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
 
   const int split = plan.split;
   require(split >= 1 && split <= (params.partials ? 1 : kMaxSplit), "the split of k is out of range");
-  if (split > 1 || plan.wgmma) require_hopper(stream);
+  if (split > 1) require_clusters(stream);
+  if (plan.wgmma) require_wgmma(stream);
 
   params.starts_early = stream.overlap == Overlap::kAllButRows;
   params.split = split;
@@ -102,8 +103,14 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   params.is_simple =
       !(product.group_sizes || plan.row_groups || params.may_miss_rows) && stream.overlap == Overlap::kNone;
   if (product.atomic) start_from_c(stream, product);
-  with_codec(product.w, [&]<class Codec>() {
-    (plan.wgmma ? launch_with_wgmma<Codec> : launch_with_mma<Codec>)(stream, plan, product, params);
+  with_recipe(product, [&]<class R>(R) {
+    if constexpr (has_rows(kWgmmaVariants, R::kRecipe)) {
+      if (plan.wgmma) return launch_with_wgmma<R>(stream, plan, product, params);
+    }
+    if constexpr (has_rows(kVariants, R::kRecipe)) {
+      if (!plan.wgmma) return launch_with_mma<R>(stream, plan, product, params);
+    }
+    throw std::invalid_argument("the streamer has no variant of this kind for these operands");
   });
 }
 

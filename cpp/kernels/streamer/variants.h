@@ -2,27 +2,30 @@
 // explains the fields.
 #pragma once
 
-#include "kernels/mma/pairing.h"
+#include <algorithm>
+
+#include "kernels/mma/order.h"
 
 namespace jax_cutlass::streamer {
 
 using namespace mma;
 
 struct Variant {
-  Pairing pairing;
+  Recipe recipe;
   int tokens, channels, depth, stages, channel_warps, depth_warps, vector;
   bool has_stream_k;
+  bool transpose_w = false;  // Only 16-bit weights come in either order.
 
   constexpr int threads() const { return 32 * channel_warps * depth_warps; }
-  constexpr bool is_quantized() const { return !is_16_bit(pairing); }
+  constexpr Order order() const { return transpose_w || recipe.is_quantized() ? Order::kNK : Order::kKN; }
 
   // How many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared memory
   // has room for.
   constexpr int resident_blocks() const {
 #if __CUDA_ARCH__ >= 900
-    return (is_quantized() && has_stream_k ? 384 : 512) / threads();
+    return (recipe.is_quantized() && has_stream_k ? 384 : 512) / threads();
 #else
-    return (is_quantized() ? 256 : 512) / threads();
+    return (recipe.is_quantized() ? 256 : 512) / threads();
 #endif
   }
 
@@ -35,5 +38,10 @@ constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GPU runs
 inline constexpr Variant kVariants[] = {
 #include "variants/streamer.inc"
 };
+
+// Whether a table has a row for `recipe`. If so, instances/ must instantiate that table's kernels for it.
+constexpr bool has_rows(const auto& variants, Recipe recipe) {
+  return std::ranges::any_of(variants, [&](const auto& variant) { return variant.recipe == recipe; });
+}
 
 }  // namespace jax_cutlass::streamer

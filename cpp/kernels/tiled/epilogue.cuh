@@ -1,5 +1,5 @@
-// From a tile's float32 sums to the output. They pass through shared memory, so that a thread gets whole pieces of
-// rows, and the gates beside their up halves.
+// From a tile's float32 accumulators to the output. They pass through shared memory, so that a thread gets whole pieces
+// of rows, and the gates beside their up halves.
 #pragma once
 
 #include "kernels/mma/write_rows.cuh"
@@ -9,22 +9,22 @@ namespace jax_cutlass::tiled {
 
 template <class Element, class Shape>
 class Epilogue {
-  static constexpr int kPitch = sum_pitch(Shape::kChannels), kRowBytes = kPitch * sizeof(float);
+  static constexpr int kPitch = accumulator_pitch(Shape::kChannels), kRowBytes = kPitch * sizeof(float);
   static constexpr int kChunkRows = Shape::kTokens * kRowBytes < kMaxSharedBytes ? Shape::kTokens : Shape::kWarpTokens;
 
  public:
-  using Terms = TileTerms<Element, Shape::kTokens, Shape::kChannels, !is_16_bit(Shape::kPairing)>;
+  using Terms = TileTerms<Element, Shape::kTokens, Shape::kChannels, Shape::Recipe::kIsQuantized>;
   static constexpr int kSharedBytes = kChunkRows * kRowBytes;
 
   CUTLASS_DEVICE Epilogue(const ProductParams& p, const Tile& tile, const Terms& terms, char* shared)
       : p_(p), tile_(tile), terms_(terms), chunk_(reinterpret_cast<float*>(shared)) {}
 
   // Afterwards the shared memory is free, `terms` included.
-  CUTLASS_DEVICE void write(const Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void write(const Accumulators<Shape>& accumulators) const {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int first = 0; first < tile_.rows; first += kChunkRows) {
       if (const int own = Shape::warp_token() - first; in_range(own, kChunkRows)) {
-        store_sums<Shape>(sums, tile_.rows - Shape::warp_token(), chunk_ + own * kPitch);
+        store_accumulators<Shape>(accumulators, tile_.rows - Shape::warp_token(), chunk_ + own * kPitch);
       }
       __syncthreads();
       const int rows = min(kChunkRows, tile_.rows - first);
@@ -40,9 +40,9 @@ class Epilogue {
   }
 
  private:
-  static constexpr bool kMayActivate = Shape::kPairing != Pairing::kNK || Shape::kTakesTransposedLayers;
+  static constexpr bool kMayActivate = Shape::kOrder != Order::kNK || Shape::kTakesTransposedLayers;
   static constexpr bool kMayDerive =
-      Shape::kPairing == Pairing::kKN ? Shape::kTakesTransposedLayers : Shape::kPairing != Pairing::kNibbles;
+      Shape::kOrder == Order::kKN ? Shape::kTakesTransposedLayers : Shape::Recipe::kScaling != Scaling::kGroups;
 
   template <bool kAdjacent>
   CUTLASS_DEVICE void write_chunk(int first, int rows) const {
@@ -62,10 +62,10 @@ class Epilogue {
     for (int lowest = 0; lowest < kChunkRows; lowest += kRowsAtOnce) {
       const int token = min(lowest + int(threadIdx.x / kLanes), rows - 1);
       const TileRow row = terms_.rows[first + token];
-      const float4 sums = axpy(1, *reinterpret_cast<const float4*>(chunk_ + token * kPitch + channel), bias);
+      const float4 accumulators = axpy(1, *reinterpret_cast<const float4*>(chunk_ + token * kPitch + channel), bias);
       if (lowest + threadIdx.x / kLanes < rows && row.target >= 0 && column < p_.n) {
         ptx::atomic_add(static_cast<float*>(p_.out.data) + int64_t{row.target} * p_.n + column,
-                        axpy(row.scale, sums, {}));
+                        axpy(row.scale, accumulators, {}));
       }
     }
   }
@@ -84,16 +84,14 @@ class Epilogue {
         const int64_t index = work_row * p_.n, gate_index = index * (1 + gated);
         typename ThreadColumns::Values d_gate = {}, d_up = {}, scaled = {};
         if (tile_.group >= 0) {
-          const auto sums = columns.read(chunk_ + token * kPitch), gate = columns.load(p_.pre, gate_index);
+          const auto accumulators = columns.read(chunk_ + token * kPitch), gate = columns.load(p_.pre, gate_index);
           const auto up = gated ? columns.load(p_.pre, gate_index + p_.n) : columns.each([](int) { return 1.f; });
           p_.activation.visit([&](auto function) {
             columns.for_each([&](int i) {
               const Activated at = function(gate[i], up[i]);
-              const float sum = row.dropped ? 0.f : sums[i], gradient = row.scale * sum;
-              d_gate[i] = gradient * at.gate_slope;
-              d_up[i] = gradient * at.up_slope;
-              scaled[i] = row.scale * at.value;
-              dot += sum * at.value;
+              const ActivationBackward back = activation_backward(at, row.dropped ? 0.f : accumulators[i], row.scale);
+              d_gate[i] = back.d_gate(), d_up[i] = back.d_up(), scaled[i] = back.output();
+              dot += back.d_row_scale();
             });
           });
         }

@@ -56,12 +56,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 }
 
 // Calls `function` with the `Shape` that `plan` names.
-template <Pairing F, class Codec, class Function>
+template <class R, Order O, bool kNativeFp8 = false, class Function>
 void with_shape(const Plan& plan, Function function) {
   auto attempt = [&]<Variant V>() {
-    if constexpr (V.is_quantized != is_16_bit(F)) {
+    if constexpr (V.is_quantized == R::kIsQuantized) {
       if (V.tokens == plan.tokens && V.channels == plan.channels && V.vector == plan.vector) {
-        return function(Shape<F, V, Codec>{}), true;
+        return function(Shape<R, O, V, kNativeFp8>{}), true;
       }
     }
     return false;
@@ -85,14 +85,14 @@ void launch_shape(Stream stream, const ProductParams& params, int blocks) {
   launch_blocks(stream, kernel, blocks, Shape::kThreads, kSharedBytes, params);
 }
 
-template <class Element, Pairing F, class Codec>
+template <class Element, class R, Order O, bool kNativeFp8>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
-  with_shape<F, Codec>(plan, [&]<class Shape>(Shape) { launch_shape<Element, Shape>(stream, params, blocks); });
+  with_shape<R, O, kNativeFp8>(plan, [&]<class Shape>(Shape) { launch_shape<Element, Shape>(stream, params, blocks); });
 }
 
 template <class Element>
 void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks) {
-  with_shape<Pairing::kOuter, void>(plan, [&]<class Shape>(Shape) {
+  with_shape<W16A16, Order::kOuter>(plan, [&]<class Shape>(Shape) {
     launch_blocks(stream, gradient_kernel<Element, Shape>, blocks, Shape::kThreads,
                   TileWork<Element, Shape>::kSharedBytes, params);
   });

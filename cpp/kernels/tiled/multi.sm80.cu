@@ -45,7 +45,7 @@ CUTLASS_DEVICE void multiply(const Problem& problem, bool out_is_float32, TileWo
   FloatArray out;
   out.data = data;
   out.is_float32 = out_is_float32;
-  if constexpr (Shape::kPairing == Pairing::kOuter) {
+  if constexpr (Shape::kOrder == Order::kOuter) {
     work.outer_product({.a = {x, nullptr, k, m, m}, .b = {w, nullptr, k, n, n}, .out = out}, tile, {0, k});
   } else {
     ProductParams p{};  // What stays 0 here leaves no code.
@@ -54,36 +54,36 @@ CUTLASS_DEVICE void multiply(const Problem& problem, bool out_is_float32, TileWo
     p.x_rows = p.out_rows = m;
     p.x = x;
     p.w = w;
-    p.w_pitch = Shape::kPairing == Pairing::kNK ? k : n;
+    p.w_pitch = Shape::kOrder == Order::kNK ? k : n;
     p.out = out;
     work.product(p, tile);
   }
 }
 
-template <class Element, Pairing F>
-__global__ void __launch_bounds__(Shape<F, kNarrow>::kThreads, kResidentBlocks)
+template <class Element, Order O>
+__global__ void __launch_bounds__(Shape<W16A16, O, kNarrow>::kThreads, kResidentBlocks)
     multi_kernel(const __grid_constant__ Problems problems) {
   extern __shared__ __align__(128) char ring[];
-  __shared__ typename TileWork<Element, Shape<F, kNarrow>>::Terms terms;
+  __shared__ typename TileWork<Element, Shape<W16A16, O, kNarrow>>::Terms terms;
   int index = 0;
   for (int end = problems.count; end - index > 1;) {
     const int middle = (index + end) / 2;
     (problems.list[middle].first_tile <= blockIdx.x ? index : end) = middle;
   }
   const Problem problem = problems.list[index];
-  const int x_row = F == Pairing::kOuter ? problem.m : problem.k, w_row = F == Pairing::kNK ? problem.k : problem.n;
+  const int x_row = O == Order::kOuter ? problem.m : problem.k, w_row = O == Order::kNK ? problem.k : problem.n;
   if ((x_row | w_row) % 8 == 0) {
-    multiply<Element, Shape<F, kAligned>>(problem, problems.out_is_float32, {terms, ring});
+    multiply<Element, Shape<W16A16, O, kAligned>>(problem, problems.out_is_float32, {terms, ring});
   } else {
-    multiply<Element, Shape<F, kNarrow>>(problem, problems.out_is_float32, {terms, ring});
+    multiply<Element, Shape<W16A16, O, kNarrow>>(problem, problems.out_is_float32, {terms, ring});
   }
 }
 
-template <class Element, Pairing F>
+template <class Element, Order O>
 void launch_problems(Stream stream, const Problems& problems, int tiles) {
-  constexpr int kSharedBytes =
-      std::max(TileWork<Element, Shape<F, kAligned>>::kSharedBytes, TileWork<Element, Shape<F, kNarrow>>::kSharedBytes);
-  launch_blocks(stream, multi_kernel<Element, F>, tiles, Shape<F, kNarrow>::kThreads, kSharedBytes, problems);
+  constexpr int kSharedBytes = std::max(TileWork<Element, Shape<W16A16, O, kAligned>>::kSharedBytes,
+                                        TileWork<Element, Shape<W16A16, O, kNarrow>>::kSharedBytes);
+  launch_blocks(stream, multi_kernel<Element, O>, tiles, Shape<W16A16, O, kNarrow>::kThreads, kSharedBytes, problems);
 }
 
 void check(const MultiProduct& multi) {
@@ -111,9 +111,9 @@ void launch(Stream stream, const MultiProduct& multi) {
     if (tiles == 0) return;
     problems.out_is_float32 = multi.out[0].dtype == DType::kFloat32;
     with_element(multi.x[0].dtype, [&]<class Element>(Element) {
-      const auto launcher = multi.transpose_x   ? launch_problems<Element, Pairing::kOuter>
-                            : multi.transpose_w ? launch_problems<Element, Pairing::kNK>
-                                                : launch_problems<Element, Pairing::kKN>;
+      const auto launcher = multi.transpose_x   ? launch_problems<Element, Order::kOuter>
+                            : multi.transpose_w ? launch_problems<Element, Order::kNK>
+                                                : launch_problems<Element, Order::kKN>;
       launcher(stream, problems, tiles);
     });
     problems.count = tiles = 0;

@@ -6,7 +6,7 @@
 
 namespace jax_cutlass::tiled {
 
-// With these, the sums are the gradient of the activation of `pre`, and `out` takes that activation, scaled.
+// With these, the accumulators are the gradient of the activation of `pre`, and `out` takes that activation, scaled.
 struct Derivative {
   FloatArray d_pre;
   float* row_dots;  // [strips, rows]
@@ -42,7 +42,7 @@ struct GradientParams {
 };
 
 // Finds the variant's kernel and launches it. Files in instances/ instantiate these.
-template <class Element, Pairing F, class Codec>
+template <class Element, class R, Order O, bool kNativeFp8>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks);
 template <class Element>
 void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks);

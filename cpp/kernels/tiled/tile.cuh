@@ -10,10 +10,10 @@ namespace jax_cutlass::tiled {
 template <class Element, class Shape>
 struct TileWork {
   using Operands =
-      std::conditional_t<Shape::kPairing == Pairing::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
+      std::conditional_t<Shape::kOrder == Order::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
   using Terms = typename Epilogue<Element, Shape>::Terms;
 
-  // The sums take the ring's place once it has drained.
+  // The accumulators take the ring's place once it has drained.
   static constexpr int kSharedBytes =
       cute::max(Shape::kStages * Operands::kStageBytes, Epilogue<Element, Shape>::kSharedBytes);
   static_assert(kSharedBytes + sizeof(Terms) + 128 <= kMaxSharedBytes,
@@ -24,20 +24,22 @@ struct TileWork {
 
   CUTLASS_DEVICE void product(const ProductParams& p, const Tile& tile) const {
     terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, tile.group >= 0);
-    Sums<Shape> sums = {};
+    Accumulators<Shape> accumulators = {};
     const int steps = ceil_div(p.k, Shape::kDepth);
-    if constexpr (Shape::kIs16Bit) {
+    if constexpr (!Shape::Recipe::kIsQuantized) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int part = 0; tile.group >= 0 && part < 1 + bool(p.second_w); ++part) {
         Params own = p;
         own.x = static_cast<const Element*>(p.x) + part * p.k;
         own.w = part ? p.second_w : p.w;
-        Ring<Shape, Operands>(shared, 0, steps, own, tile).start().multiply_slices(tile.rows, sums);
+        Ring<Shape, Operands>(shared, 0, steps, own, tile).start().multiply_slices(tile.rows, accumulators);
       }
     } else if (tile.group >= 0) {
-      Ring<Shape, Operands>(shared, 0, steps, p, tile).start().multiply_stages(tile.rows - Shape::warp_token(), sums);
+      Ring<Shape, Operands>(shared, 0, steps, p, tile)
+          .start()
+          .multiply_stages(tile.rows - Shape::warp_token(), accumulators);
     }
-    Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
+    Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
   }
 
   // Over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
@@ -48,11 +50,11 @@ struct TileWork {
     p.alpha = product.alpha;
     p.out = product.out;
     terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
-    Sums<Shape> sums = {};
+    Accumulators<Shape> accumulators = {};
     Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
         .start()
-        .multiply_slices(tile.rows, sums);
-    Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
+        .multiply_slices(tile.rows, accumulators);
+    Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
   }
 };
 

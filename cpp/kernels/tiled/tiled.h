@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "kernels/mma/pairing.h"
+#include "kernels/mma/order.h"
 
 namespace jax_cutlass::tiled {
 

@@ -6,7 +6,6 @@
 
 #include "kernels/arch/device.h"
 #include "kernels/common/contract.h"
-#include "kernels/formats/codecs.h"
 #include "kernels/mma/tile_terms.cuh"
 #include "kernels/tiled/params.cuh"
 
@@ -38,16 +37,21 @@ void clear(Stream stream, const Tensor& tensor) {
   check_cuda(cudaMemsetAsync(tensor.data, 0, tensor.bytes(), stream.handle), "clearing rows");
 }
 
+// Whether instances/ has kernels for a recipe: FP8 weights need FP8 tokens, and FP8 needs scales.
+constexpr bool takes(Recipe recipe) {
+  return recipe.mma == MmaInput::kFp8 ? recipe.scaling != Scaling::kNone : recipe.scaling != Scaling::kBlocks;
+}
+
 void check(Stream stream, const Plan& plan, const Product& product, const Params& params) {
-  const Pairing pairing = pairing_of(product);
+  const Recipe recipe = product.recipe();
   require(plan.tokens > 0 && plan.channels > 1, "a tile's sides must be positive");
   require(bool(product.group_sizes), "the tiled kernels need the groups' sizes");
-  require(product.w.format == Format::kFloat || !product.w_rest, "only 16-bit weights may be a pair along k");
-  require(pairing != Pairing::kFp8, "FP8 weights need FP8 tokens");
-  require(!plan.native_fp8 || pairing == Pairing::kFp8Both, "only FP8 runs on the FP8 tensor cores");
+  require(!recipe.is_quantized() || !product.w_rest, "only 16-bit weights may be a pair along k");
+  require(takes(recipe), "the tiled kernels take FP8 only with scales, and for both factors");
+  require(!plan.native_fp8 || recipe.mma == MmaInput::kFp8, "only FP8 runs on the FP8 tensor cores");
   require(bool(plan.written) == (product.scatter && !product.atomic), "exactly a unique scatter needs written");
   expect(plan.written, {DType::kUInt8}, {product.out.rows()});
-  if (plan.native_fp8) require_fp8(stream);
+  if (plan.native_fp8) require_fp8_mma(stream);
   require(!is_tiny(plan.tokens) || !product.activation || product.transpose_w == bool(product.d_pre),
           "tiny tiles take no layer whose weights are [n, k]");
   expect(product.row_dots, {DType::kFloat32}, {ceil_div(params.n, plan.channels), kAnyLength});
@@ -61,16 +65,15 @@ void check(Stream stream, const Plan& plan, const Product& product, const Params
   expect_aligned_fours(product.c);
 }
 
-template <class Element, class Codec>
-auto launcher(const Plan& plan, Pairing pairing) {
-  if constexpr (std::is_void_v<Codec>) {
-    return pairing == Pairing::kKN   ? launch_product<Element, Pairing::kKN, void>
-           : pairing == Pairing::kNK ? launch_product<Element, Pairing::kNK, void>
-           : plan.native_fp8         ? launch_product<Element, Pairing::kFp8Native, void>
-                                     : launch_product<Element, Pairing::kFp8Both, void>;
-  } else {
-    return &launch_product<Element, Pairing::kNibbles, Codec>;
+template <class Element, class R>
+auto launcher(const Plan& plan, Order order) {
+  if constexpr (!R::kIsQuantized) {
+    if (order == Order::kKN) return &launch_product<Element, R, Order::kKN, false>;
   }
+  if constexpr (R::kRecipe.mma == MmaInput::kFp8) {
+    if (plan.native_fp8) return &launch_product<Element, R, Order::kNK, /*kNativeFp8=*/true>;
+  }
+  return &launch_product<Element, R, Order::kNK, false>;
 }
 
 void multiply(Stream stream, const Plan& plan, const Product& product, ProductParams params) {
@@ -81,13 +84,14 @@ void multiply(Stream stream, const Plan& plan, const Product& product, ProductPa
   params.edges = find_edges(stream, groups, plan.edges, plan.tokens, /*covers_all_rows=*/!product.scatter,
                             product.atomic && !product.c ? product.out : Tensor{});
   if (blocks == 0) return;
-  const bool adds_fours = product.atomic && is_tiny(plan.tokens) && plan.vector == 8 && params.n % 4 == 0;
-  if (adds_fours && plan.on_hopper && device_facts(stream.device).runs_hopper_code()) {
+  const bool adds_fours = product.atomic && !product.recipe().is_quantized() && is_tiny(plan.tokens) &&
+                          plan.vector == 8 && params.n % 4 == 0;
+  if (adds_fours && plan.on_hopper && device_facts(stream.device).has_vector_atomics) {
     return launch_tiny_scatter(stream, plan, product, params, blocks);
   }
   with_element(product.element, [&]<class Element>(Element) {
-    with_codec(product.w, [&]<class Codec>() {
-      launcher<Element, Codec>(plan, pairing_of(product))(stream, plan, params, blocks);
+    with_recipe(product, [&]<class R>(R) {
+      if constexpr (takes(R::kRecipe)) launcher<Element, R>(plan, order_of(product))(stream, plan, params, blocks);
     });
   });
 }

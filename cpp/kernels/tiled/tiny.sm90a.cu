@@ -11,9 +11,9 @@ struct OnHopper : Shape {
   static constexpr bool kAddsFours = true;
 };
 
-template <class Element, Pairing F>
+template <class Element, Order O>
 void launch_tiny(Stream stream, const Plan& plan, const ProductParams& params, int blocks) {
-  with_shape<F, void>(plan, [&]<class Shape>(Shape) {
+  with_shape<W16A16, O>(plan, [&]<class Shape>(Shape) {
     if constexpr (is_tiny(Shape::kTokens) && Shape::kVector == 8) {
       launch_shape<Element, OnHopper<Shape>>(stream, params, blocks);
     }
@@ -25,7 +25,7 @@ void launch_tiny(Stream stream, const Plan& plan, const ProductParams& params, i
 void launch_tiny_scatter(Stream stream, const Plan& plan, const Product& product, const ProductParams& params,
                          int blocks) {
   with_element(product.element, [&]<class Element>(Element) {
-    const auto launcher = product.transpose_w ? launch_tiny<Element, Pairing::kNK> : launch_tiny<Element, Pairing::kKN>;
+    const auto launcher = product.transpose_w ? launch_tiny<Element, Order::kNK> : launch_tiny<Element, Order::kKN>;
     launcher(stream, plan, params, blocks);
   });
 }

@@ -20,12 +20,12 @@ inline constexpr Variant kVariants[] = {
 #include "variants/tiled.inc"
 };
 
-// A variant for one pairing as a type, with the interface that the loaders know.
-template <Pairing F, Variant V, class NibbleCodec = void>
+// A variant for one recipe and order as a type, with the interface that the loaders know.
+template <class R, Order O, Variant V, bool kNativeFp8 = false>
 struct Shape {
-  using Codec = NibbleCodec;
-  static constexpr Pairing kPairing = F;
-  static constexpr bool kIs16Bit = is_16_bit(F);
+  using Recipe = R;
+  static constexpr Order kOrder = O;
+  static constexpr bool kHasFp8Mma = kNativeFp8;
   static constexpr bool kReadsWeightsOnce = false, kAddsFours = false;
   // A layer whose weights are [n, k] needs other epilogues for each order, and tiny tiles lack the registers.
   static constexpr bool kTakesTransposedLayers = !is_tiny(V.tokens);

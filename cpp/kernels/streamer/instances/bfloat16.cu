@@ -2,6 +2,8 @@
 
 namespace jax_cutlass::streamer {
 
-template void launch_kernels<BFloat16, void>(Stream, const Params&, const Variant&, int);
+template void launch_kernels<BFloat16, W16A16>(Stream, const Params&, const Variant&, int);
+template void launch_kernels<BFloat16, W8A16>(Stream, const Params&, const Variant&, int);
+template void launch_kernels<BFloat16, W8A8>(Stream, const Params&, const Variant&, int);
 
 }  // namespace jax_cutlass::streamer

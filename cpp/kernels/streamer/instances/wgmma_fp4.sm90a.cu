@@ -3,7 +3,7 @@
 
 namespace jax_cutlass::streamer {
 
-template void launch_with_wgmma<Mxfp4>(Stream, const Plan&, const Product&, const Params&);
-template void launch_with_wgmma<Nvfp4>(Stream, const Plan&, const Product&, const Params&);
+template void launch_with_wgmma<W4A16<Mxfp4>>(Stream, const Plan&, const Product&, const Params&);
+template void launch_with_wgmma<W4A16<Nvfp4>>(Stream, const Plan&, const Product&, const Params&);
 
 }  // namespace jax_cutlass::streamer

@@ -3,6 +3,6 @@
 
 namespace jax_cutlass::streamer {
 
-template void launch_with_wgmma<Int4>(Stream, const Plan&, const Product&, const Params&);
+template void launch_with_wgmma<W4A16<Int4>>(Stream, const Plan&, const Product&, const Params&);
 
 }  // namespace jax_cutlass::streamer

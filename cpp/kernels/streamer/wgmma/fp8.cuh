@@ -9,7 +9,7 @@ namespace jax_cutlass::streamer {
 
 template <class Shape>
 struct StreamedFp8 {
-  using Tokens = TokenLoader<Shape, 1>;
+  using Tokens = TokenLoader<Shape, Shape::Recipe::kXBytes>;
   static constexpr int kHalf = Shape::kChannels / 2, kValueBytes = Shape::kChannels * kLineBytes;
   // The scales are each token's, then those of the segments of the channels, none of which crosses a half or a block.
   static constexpr int kSegments = cute::max(2, Shape::kChannels / sm90::kPanel),
@@ -77,37 +77,37 @@ struct StreamedFp8 {
   };
 
   template <class Element, class Ring>
-  static CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* sums) {
-    using E4m3 = cutlass::float_e4m3_t;
-    constexpr int kSums = Shape::kSums, kScales = Shape::kIsSwapped ? kSums / 2 : 2 * kSegments;
-    using MmaShape = cute::Shape<cute::Int<sm90::kPanel>, cute::Int<2 * kSums>, cute::Int<2 * sm90::kSlice>>;
-    using Mma = decltype(cute::SM90::GMMA::ss_op_selector<E4m3, E4m3, float, MmaShape>());
+  static CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* accumulators) {
+    using Input = typename Shape::Recipe::template Mma<Element>;
+    constexpr int kAccumulators = Shape::kAccumulators, kScales = Shape::kIsSwapped ? kAccumulators / 2 : 2 * kSegments;
+    using MmaShape = cute::Shape<cute::Int<sm90::kPanel>, cute::Int<2 * kAccumulators>, cute::Int<2 * sm90::kSlice>>;
+    using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Input, Input, float, MmaShape>());
     using Operand = sm90::OperandDescriptor<true>;
     const int warp = sm90::uniform(threadIdx.x / 32), panel = warp / sm90::kWarpsPerWarpgroup * sm90::kPanelBytes;
     const int m_side = (Shape::kIsSwapped ? Tokens::kBytes : 0) + panel,
               n_side = Shape::kIsSwapped ? 0 : Tokens::kBytes;
 
     struct Step {
-      float sums[kSums] = {}, scales[kScales];
+      float accumulators[kAccumulators] = {}, scales[kScales];
     };
     const auto start = [&](Step& step, const uint8_t* stage) {
       const uint64_t first = Operand::at(ptx::shared_address(stage), 0);
-      sm90::pin<kSums>(step.sums);
+      sm90::pin<kAccumulators>(step.accumulators);
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
       for (int byte = 0; byte < kLineBytes; byte += 2 * sm90::kSlice) {
-        sm90::wgmma<Mma, 2 * kSums>(step.sums, byte > 0, Operand::moved(first, m_side + byte),
-                                    Operand::moved(first, n_side + byte));
+        sm90::wgmma<Mma, 2 * kAccumulators>(step.accumulators, byte > 0, Operand::moved(first, m_side + byte),
+                                            Operand::moved(first, n_side + byte));
       }
       cute::warpgroup_commit_batch();
       read_scales(p.fp8_scales[0], reinterpret_cast<const float*>(stage + kScaleOffset), warp, step.scales);
     };
     const auto finish = [&](Step& step) {
-      sm90::pin<kSums>(step.sums);
+      sm90::pin<kAccumulators>(step.accumulators);
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kSums; ++i) {
-        const int scale = Shape::kIsSwapped ? i / 4 * 2 + i % 2 : i / (kSums / kSegments) * 2 + i / 2 % 2;
-        sums[i] = fmaf(step.sums[i], step.scales[scale], sums[i]);
+      for (int i = 0; i < kAccumulators; ++i) {
+        const int scale = Shape::kIsSwapped ? i / 4 * 2 + i % 2 : i / (kAccumulators / kSegments) * 2 + i / 2 % 2;
+        accumulators[i] = fmaf(step.accumulators[i], step.scales[scale], accumulators[i]);
       }
       ring.release();
     };
@@ -132,7 +132,7 @@ struct StreamedFp8 {
       }
     };
     // A lone consumer has nobody else to hide its latency.
-    if constexpr (Shape::kThreads == sm90::kWarpgroup && kSums <= 32) {
+    if constexpr (Shape::kThreads == sm90::kWarpgroup && kAccumulators <= 32) {
       if constexpr (!Shape::kIsSwapped) take_runs.template operator()<8>();
       take_runs.template operator()<4>();
     }

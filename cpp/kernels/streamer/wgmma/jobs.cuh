@@ -36,12 +36,12 @@ class Jobs {
   CUTLASS_DEVICE void find(const Params& p, const Tiles& tiles, Function function) {
     const int count = sm90::uniform(tiles.count());
     const bool streams = Shape::kIsPersistent && p.partials;
-    Piece piece = streams ? LastWave<Shape>::first_piece(p, count) : split_piece(p, blockIdx.x);
+    KRange range = streams ? LastWave<Shape>::first_range(p, count) : split_range(p, blockIdx.x);
     CUTLASS_PRAGMA_NO_UNROLL
     for (unsigned turn = 0;; ++turn) {
-      Job job{.begin = piece.begin, .end = piece.end};
-      if (sm90::uniform(piece.tile) < count) job.tile = tiles[piece.tile];
-      if (streams && piece.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(piece.tile);
+      Job job{.begin = range.begin, .end = range.end};
+      if (sm90::uniform(range.tile) < count) job.tile = tiles[range.tile];
+      if (streams && range.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(range.tile);
       job = uniform(job);
       if (turn == 0) wait_for_setup<Shape>();
       if (cute::elect_one_sync()) jobs_[turn % kSlots] = job, found_[turn % kSlots].arrive();
@@ -49,7 +49,7 @@ class Jobs {
       if (job.tile.rows == 0) return;
       function(job);
       if (takes_one_tile<Shape>(p)) return;
-      piece = streams ? LastWave<Shape>::next_piece(p, count, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
+      range = streams ? LastWave<Shape>::next_range(p, count, range) : KRange{range.tile + int(gridDim.x), 0, p.steps};
     }
   }
 

@@ -10,9 +10,8 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/streamer/epilogue.cuh"
-#include "kernels/streamer/wgmma/fp8.cuh"
 #include "kernels/streamer/wgmma/jobs.cuh"
-#include "kernels/streamer/wgmma/nibbles.cuh"
+#include "kernels/streamer/wgmma/mainloop.cuh"
 #include "kernels/streamer/wgmma/write.cuh"
 #include "kernels/streamer/wgmma/write_directly.cuh"
 
@@ -20,8 +19,8 @@ namespace jax_cutlass::streamer {
 
 template <class Shape>
 struct WgmmaParams {
-  using Weights = std::conditional_t<Shape::kPairing == Pairing::kNibbles,
-                                     StreamedNibbles<Shape, typename Shape::Codec>, StreamedFp8<Shape>>;
+  using Weights = MainloopOf<Shape>;
+  static_assert(IsWgmmaMainloop<Weights>);
   using Ring = RingCursor<Weights::kStageBytes>;
 
   CUtensorMap x_boxes;
@@ -161,16 +160,16 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
       terms.prepare(p, tile, Shape::kChannels, Shape::kThreads);
     }
     __syncwarp();
-    float sums[Shape::kSums] = {};
-    params.weights.template multiply<Element>(p, job, ring, sums);
+    float accumulators[Shape::kAccumulators] = {};
+    params.weights.template multiply<Element>(p, job, ring, accumulators);
     if (!takes_one_tile<Shape>(p)) {
       const PartialSums<Shape> partial(p, params.mark, tile.rows);
-      if (!ends_tile) return partial.leave(sums);
-      if (job.begin > 0) partial.collect(job.first_block, sums);
+      if (!ends_tile) return partial.leave(accumulators);
+      if (job.begin > 0) partial.collect(job.first_block, accumulators);
     }
     uint8_t* room = memory + (takes_one_tile<Shape>(p) ? 0 : params.stages * Weights::kStageBytes);
-    if (params.writes_directly) return Direct::write(p, tile, terms, sums, room);
-    write_tile<Element, Shape>(p, tile, terms, sums, reinterpret_cast<float*>(room));
+    if (params.writes_directly) return Direct::write(p, tile, terms, accumulators, room);
+    write_tile<Element, Shape>(p, tile, terms, accumulators, reinterpret_cast<float*>(room));
   });
   // Any earlier, and ptxas would take the main loops for divergent.
   if (p.may_miss_rows) fill_other_rows<Element>(p, TileMap(p, Shape::kTokens), blockIdx.x, gridDim.x, kWarps);

@@ -3,9 +3,10 @@
 //   last wave   |-----0-----|-----1-----|-----2-----|
 //   blocks      |   0    |   1    |   2    |   3    |
 //
-// A block starts with the piece that does not end a tile, if it has one, and leaves those sums in scratch memory. The
-// piece that ends a tile comes last, and adds the others' sums to its own. So a block waits only for earlier blocks,
-// which a card starts first, and for work that they do before anything else: they need not all be resident at once.
+// A block starts with the k range that does not end a tile, if it has one, and leaves those accumulators in scratch
+// memory. The k range that ends a tile comes last, and adds the others' accumulators to its own. So a block waits only
+// for earlier blocks, which a card starts first, and for work that they do before anything else: they need not all be
+// resident at once.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ namespace jax_cutlass::streamer {
 
 template <class Shape>
 class LastWave {
-  // Passing sums on takes about as long as a multiprocessor needs for so many weights.
+  // Passing accumulators on takes about as long as a multiprocessor needs for so many weights.
   static constexpr int kFewestSaved = ceil_div(96 * 1024, Shape::kChannels* Shape::kDepth* Shape::kResidentBlocks);
 
  public:
@@ -38,26 +39,26 @@ class LastWave {
     end_ = min(begin_ + length_, rest * steps_);
   }
 
-  static CUTLASS_DEVICE Piece first_piece(const Params& p, int tiles) {
+  static CUTLASS_DEVICE KRange first_range(const Params& p, int tiles) {
     const LastWave wave(p, tiles);
     const int tile = unsigned(wave.end_) / p.steps, start = tile * p.steps;
     if (wave.end_ == start) return in_wave(p, tiles, 0);
     return {wave.first_tile_ + tile, max(wave.begin_ - start, 0), wave.end_ - start};
   }
 
-  static CUTLASS_DEVICE Piece next_piece(const Params& p, int tiles, const Piece& last) {
+  static CUTLASS_DEVICE KRange next_range(const Params& p, int tiles, const KRange& last) {
     if (last.tile < tiles - int(unsigned(tiles) % p.tile_blocks)) {
       return in_wave(p, tiles, last.tile - blockIdx.x + p.tile_blocks);
     }
-    return last.end < p.steps ? in_wave(p, tiles, 0) : Piece{.tile = tiles};
+    return last.end < p.steps ? in_wave(p, tiles, 0) : KRange{.tile = tiles};
   }
 
-  // The first of the blocks that have a piece of `tile`.
+  // The first of the blocks that have a k range of `tile`.
   CUTLASS_DEVICE int first_block(int tile) const { return unsigned((tile - first_tile_) * steps_) / length_; }
 
  private:
-  // This block's piece of the wave that starts at tile `first`.
-  static CUTLASS_DEVICE Piece in_wave(const Params& p, int tiles, int first) {
+  // This block's k range of the wave that starts at tile `first`.
+  static CUTLASS_DEVICE KRange in_wave(const Params& p, int tiles, int first) {
     if (blockIdx.x >= p.tile_blocks) return {.tile = tiles};
     if (first + p.tile_blocks <= tiles) return {first + int(blockIdx.x), 0, p.steps};
     const LastWave wave(p, tiles);
@@ -68,20 +69,21 @@ class LastWave {
   int steps_, first_tile_, length_, begin_, end_;
 };
 
-// Passes a warp's sums to the same warp of another block, as they lie in its registers.
+// Passes a warp's accumulators to the same warp of another block, as they lie in its registers.
 //
 // Nothing clears the scratch memory first. So a flag is a random 64-bit `mark`, which its reader erases again.
 template <class Shape>
 class PartialSums {
-  static constexpr int kFours = Shape::kSums / 4, kBlockFours = 2 * kFours * Shape::kThreads;
+  static constexpr int kFours = Shape::kAccumulators / 4, kBlockFours = 2 * kFours * Shape::kThreads;
 
  public:
   CUTLASS_DEVICE PartialSums(const Params& p, uint64_t mark, int rows) : data_(p.partials), mark_(mark), rows_(rows) {}
 
-  CUTLASS_DEVICE void leave(const float (&sums)[Shape::kSums]) const {
+  CUTLASS_DEVICE void leave(const float (&accumulators)[Shape::kAccumulators]) const {
     float4* own = fours(blockIdx.x) + threadIdx.x;
     for_each_four([&](int i) {
-      __stcg(own + i * Shape::kThreads, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+      __stcg(own + i * Shape::kThreads,
+             {accumulators[4 * i], accumulators[4 * i + 1], accumulators[4 * i + 2], accumulators[4 * i + 3]});
     });
     __syncwarp();
     if (sm90::lane() == 0) ptx::store_release(flag(blockIdx.x), mark_);
@@ -89,7 +91,7 @@ class PartialSums {
   }
 
   // Adds those of the blocks from `first` up to this one.
-  CUTLASS_DEVICE void collect(int first, float (&sums)[Shape::kSums]) const {
+  CUTLASS_DEVICE void collect(int first, float (&accumulators)[Shape::kAccumulators]) const {
     const int own = first + sm90::lane();
     while (__any_sync(kAllLanes, own < blockIdx.x && ptx::load_acquire(flag(own)) != mark_)) __nanosleep(20);
     if (own < blockIdx.x) *flag(own) = ~mark_;
@@ -103,7 +105,8 @@ class PartialSums {
         for (int later = 0; later < kAtOnce; ++later) {
           const bool exists = later == 0 || block + later < blockIdx.x;
           const float4 part = exists ? __ldcg(from + later * kBlockFours + i * Shape::kThreads) : float4{};
-          sums[4 * i] += part.x, sums[4 * i + 1] += part.y, sums[4 * i + 2] += part.z, sums[4 * i + 3] += part.w;
+          accumulators[4 * i] += part.x, accumulators[4 * i + 1] += part.y, accumulators[4 * i + 2] += part.z,
+              accumulators[4 * i + 3] += part.w;
         }
       });
     }
@@ -122,7 +125,7 @@ class PartialSums {
     }
   }
 
-  // A block's sums fill half of its scratch, and its flags follow.
+  // A block's accumulators fill half of its scratch, and its flags follow.
   CUTLASS_DEVICE float4* fours(int block) const {
     return reinterpret_cast<float4*>(data_) + int64_t{block} * kBlockFours;
   }

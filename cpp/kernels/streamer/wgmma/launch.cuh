@@ -42,7 +42,7 @@ void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
 
   // The ring takes all of a block's share, which also keeps a few blocks from crowding onto one multiprocessor.
   const int bytes = (kMultiprocessorBytes / resident - kOtherBytes) / kStageAlignment * kStageAlignment;
-  const int ring_bytes = bytes - (takes_one_tile<Shape>(p) ? 0 : Shape::kSumBytes);
+  const int ring_bytes = bytes - (takes_one_tile<Shape>(p) ? 0 : Shape::kAccumulatorBytes);
   const WgmmaParams<Shape> params{.x_boxes = copies_tokens(p) ? CUtensorMap{}
                                                               : make_tensor_map(sm90::MatrixView::of(product.x.values),
                                                                                 box_rows(p, Shape::kTokens)),
@@ -58,8 +58,7 @@ void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
                  "launching the streamer");
 }
 
-// `Codec` is void for FP8.
-template <class Codec>
+template <class R>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   require(has_aligned_rows(product, params), "the wgmma streamer needs rows of whole 16 bytes");
   product.expect_aligned_factors();
@@ -68,15 +67,15 @@ void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, 
     expect_aligned_fours(product.c);
   }
   const auto attempt = [&]<WgmmaVariant V>() {
-    const bool matches = V.pairing == pairing_of(product) && V.tokens == plan.tokens && V.channels == plan.channels &&
-                         V.depth == plan.depth;
-    if constexpr (std::is_void_v<Codec> != (V.pairing == Pairing::kNibbles)) {
-      if (!matches) return false;
-      with_element<Codec>(product.element, [&]<class Element>(Element) {
-        launch_wgmma_variant<Element, WgmmaShape<V, Codec>>(stream, product, params);
-      });
+    if constexpr (V.recipe == R::kRecipe) {
+      if (V.tokens == plan.tokens && V.channels == plan.channels && V.depth == plan.depth) {
+        with_element<R::Codec::kNeedsBFloat16>(product.element, [&]<class Element>(Element) {
+          launch_wgmma_variant<Element, WgmmaShape<V, R>>(stream, product, params);
+        });
+        return true;
+      }
     }
-    return matches;
+    return false;
   };
   const bool found = [&]<size_t... Index>(std::index_sequence<Index...>) {
     return (attempt.template operator()<kWgmmaVariants[Index]>() || ...);

@@ -9,11 +9,13 @@
 
 namespace jax_cutlass::streamer {
 
-template <class Shape, class Codec>
+template <class Shape>
 struct StreamedNibbles {
-  using Tokens = TokenLoader<Shape, 2>;
+  using R = typename Shape::Recipe;
+  using Codec = typename R::Codec;
+  using Tokens = TokenLoader<Shape, R::kXBytes>;
   static constexpr int kUnits = Shape::kDepth / kUnitDepth, kStrips = Shape::kChannels / kUnitChannels;
-  static constexpr int kRunUnits = cute::min(kUnits, 4), kRuns = kUnits / kRunUnits;  // See `scale_sums`.
+  static constexpr int kRunUnits = cute::min(kUnits, 4), kRuns = kUnits / kRunUnits;  // See `scale_accumulators`.
   // After the values there is room for the widest scale, and a zero point, for every unit.
   static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
   static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes,
@@ -76,7 +78,7 @@ struct StreamedNibbles {
   };
 
   template <class Element, class Ring>
-  CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* sums) const {
+  CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* accumulators) const {
     if (job.begin == job.end) return;
     const NibbleScales& format = p.nibbles.format;
     const Layout layout(Codec::kUnitIsGroup ? kUnits : groups);
@@ -84,17 +86,18 @@ struct StreamedNibbles {
     const auto with_coarse_height = [&](auto function) {
       with_height<(Shape::kTokens >= 64 ? 4 : 1)>(job.tile, function);
     };
-    if constexpr (!Codec::kUnitIsGroup && Shape::kSums <= 16) {
+    if constexpr (!Codec::kUnitIsGroup && Shape::kAccumulators <= 16) {
       if (has_long_groups(format)) {
-        return with_fine_height([&]<int kHeight>() { scale_sums<Element, kHeight>(format, layout, job, ring, sums); });
+        return with_fine_height([&]<int kHeight>() {
+          scale_accumulators<typename R::template Mma<Element>, kHeight>(format, layout, job, ring, accumulators);
+        });
       }
     } else {
       static_assert(Codec::kUnitIsGroup || kRuns == 1, "the loop must see a stage's groups as the loader does");
     }
     OverlappedStages<Ring> stages{ring};
-    sm90::NibbleLoop<Codec, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, job.begin,
-                                                                     job.end - job.begin)
-        .run(sums, with_fine_height, with_coarse_height);
+    sm90::NibbleLoop<R, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, job.begin, job.end - job.begin)
+        .run(accumulators, with_fine_height, with_coarse_height);
   }
 
  private:
@@ -104,8 +107,9 @@ struct StreamedNibbles {
 
    public:
     static constexpr int kUnits = StreamedNibbles::kUnits, kStrips = Shape::kWarpStrips,
-                         kSumsPerStrip = Shape::kTokens / 2;
-    static constexpr int kBatch = Shape::kBatch, kMostBuffers = Shape::kResidentBlocks > 1 && Shape::kSums > 16 ? 2 : 4;
+                         kAccumulatorsPerStrip = Shape::kTokens / 2;
+    static constexpr int kBatch = Shape::kBatch,
+                         kMostBuffers = Shape::kResidentBlocks > 1 && Shape::kAccumulators > 16 ? 2 : 4;
     static constexpr int kBuffers = cute::min(kMostBuffers, (kUnits * kStrips) / kBatch);
     static constexpr int kScaleOffset = StreamedNibbles::kScaleOffset, kZeroOffset = StreamedNibbles::kZeroOffset;
     static constexpr int kCheckedBytes = sm90::kPanel * kStrips * kUnits * Codec::kPlainScaleBytes;
@@ -145,10 +149,11 @@ struct StreamedNibbles {
     function.template operator()<kHeight>();
   }
 
-  // With few tokens and long groups there are fewer sums to scale than weights: each run's, once it is multiplied.
+  // With few tokens and long groups there are fewer accumulators to scale than weights: each run's, once it is
+  // multiplied.
   template <class Element, int kHeight, class Ring>
-  static CUTLASS_DEVICE void scale_sums(const NibbleScales& format, const Layout& layout, const Job& job, Ring& ring,
-                                        float* sums) {
+  static CUTLASS_DEVICE void scale_accumulators(const NibbleScales& format, const Layout& layout, const Job& job,
+                                                Ring& ring, float* accumulators) {
     float fresh[kHeight / 2] = {};
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = job.begin; step < job.end; ++step) {
@@ -162,7 +167,7 @@ struct StreamedNibbles {
                                                             stage + kZeroOffset + pair);
         multiply_run<Element, kHeight>(stage, layout.values(strip), first, fresh,
                                        [&](uint32_t word, int j) { return group.centred(word, j); });
-        float* own = sums + strip * Layout::kSumsPerStrip;
+        float* own = accumulators + strip * Layout::kAccumulatorsPerStrip;
         CUTLASS_PRAGMA_UNROLL
         for (int j = 0; j < kHeight / 2; ++j)
           own[j] = fmaf(fresh[j], j / 2 % 2 ? group.scales.y : group.scales.x, own[j]);
@@ -171,28 +176,29 @@ struct StreamedNibbles {
     }
   }
 
-  // Sets `sums`. Each unit is multiplied while the next is dequantized.
+  // Sets `accumulators`. Each unit is multiplied while the next is dequantized.
   template <class Element, int kHeight, class Weights>
-  static CUTLASS_DEVICE void multiply_run(const uint8_t* stage, int values, int first, float* sums, Weights weights) {
+  static CUTLASS_DEVICE void multiply_run(const uint8_t* stage, int values, int first, float* accumulators,
+                                          Weights weights) {
     uint2 words[kRunUnits];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kRunUnits; ++i)
       words[i] = *reinterpret_cast<const uint2*>(stage + values + (first + i) * kUnitBytes);
     sm90::UnitFragments fragments[kRunUnits];
-    sm90::pin<kHeight / 2>(sums);
+    sm90::pin<kHeight / 2>(accumulators);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kRunUnits; ++i) {
       sm90::to_fragments(weights, words[i], fragments[i]);
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
-        sm90::multiply_slice<Element, kHeight>(sums, i + half > 0, fragments[i][half],
+        sm90::multiply_slice<Element, kHeight>(accumulators, i + half > 0, fragments[i][half],
                                                Layout::rows(stage, 2 * (first + i) + half));
       }
       cute::warpgroup_commit_batch();
     }
     cute::warpgroup_wait<0>();
-    sm90::pin<kHeight / 2>(sums);
+    sm90::pin<kHeight / 2>(accumulators);
   }
 };
 

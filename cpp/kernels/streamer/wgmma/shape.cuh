@@ -1,4 +1,4 @@
-// What follows from a wgmma variant: its warps, their registers, and the room for its sums.
+// What follows from a wgmma variant: its warps, their registers, and the room for its accumulators.
 #pragma once
 
 #include "kernels/arch/warpgroup.cuh"
@@ -8,27 +8,26 @@
 
 namespace jax_cutlass::streamer {
 
-template <WgmmaVariant V, class NibbleCodec>
+template <WgmmaVariant V, class R>
 struct WgmmaShape {
-  using Codec = NibbleCodec;
-  static constexpr Pairing kPairing = V.pairing;
+  using Recipe = R;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth,
                        kResidentBlocks = V.resident_blocks;
   // Whether the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for many
   // tokens is more than shared memory can deliver.
-  static constexpr bool kIsSwapped = kPairing == Pairing::kNibbles || kTokens < 64;
+  static constexpr bool kIsSwapped = R::kScaling == Scaling::kGroups || kTokens < 64;
   static constexpr int kThreads = (kIsSwapped ? kChannels / V.warp_strips : kTokens) / 16 * 32;  // Those that multiply
-  static constexpr int kSums = kTokens * kChannels / kThreads;                                   // Of each
+  static constexpr int kAccumulators = kTokens * kChannels / kThreads;                           // Of each
   static constexpr int kWarpStrips = V.warp_strips, kLoaders = V.loaders, kBlockThreads = kThreads + 32 * kLoaders;
   static constexpr int kHeights = kChannels > 128 ? cute::min(kTokens / 8, 8) : kTokens >= 64 ? 4 : 2;
   static constexpr int kCopiers = kLoaders / 2;  // The first loaders. The last one issues the TMA loads.
   static constexpr int kBatch = kResidentBlocks == 1 ? kWarpStrips : 1;
   static constexpr bool kIsPersistent = V.is_persistent;
-  // A tall tile's sums pass through their room beside the ring so many rows at a time. A narrow one takes as few as
-  // leave `DirectWriter` enough of it.
+  // A tall tile's accumulators pass through their room beside the ring so many rows at a time. A narrow one takes as
+  // few as leave `DirectWriter` enough of it.
   static constexpr bool kIsNarrow = kIsSwapped && kTokens >= 64 && kChannels <= 128;
   static constexpr int kRoomRows = !kIsPersistent ? kTokens : kIsNarrow ? kTokens * 3 / 4 : cute::min(kTokens, 64);
-  static constexpr int kSumBytes = kRoomRows * sum_pitch(kChannels) * sizeof(float);
+  static constexpr int kAccumulatorBytes = kRoomRows * accumulator_pitch(kChannels) * sizeof(float);
   // A whole warpgroup of loaders can give registers to the others.
   static constexpr bool kMovesRegisters = kLoaders == sm90::kWarpsPerWarpgroup;
   static constexpr int kLoaderRegisters = kTokens > 64 ? 72 : 56,
@@ -40,7 +39,7 @@ struct WgmmaShape {
   static_assert(kChannels % 64 == 0 && kChannels <= 256, "channels must be a multiple of 64, up to 256");
 };
 
-// If so, its sums take the ring's place.
+// If so, its accumulators take the ring's place.
 template <class Shape>
 CUTLASS_HOST_DEVICE bool takes_one_tile(const Params& p) {
   return !Shape::kIsPersistent || p.split.divisor > 1;

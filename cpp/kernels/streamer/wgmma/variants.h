@@ -6,7 +6,7 @@
 namespace jax_cutlass::streamer {
 
 struct WgmmaVariant {
-  Pairing pairing;
+  Recipe recipe;
   int tokens, channels, depth, resident_blocks;
   bool is_persistent;
   int warp_strips, loaders;

@@ -4,7 +4,7 @@
 
 namespace jax_cutlass::tiled {
 
-template void launch_product<BFloat16, Pairing::kFp8Native, void>(Stream, const Plan&, const ProductParams&, int);
-template void launch_product<Float16, Pairing::kFp8Native, void>(Stream, const Plan&, const ProductParams&, int);
+template void launch_product<BFloat16, W8A8, Order::kNK, true>(Stream, const Plan&, const ProductParams&, int);
+template void launch_product<Float16, W8A8, Order::kNK, true>(Stream, const Plan&, const ProductParams&, int);
 
 }  // namespace jax_cutlass::tiled

@@ -2,9 +2,9 @@
 
 namespace jax_cutlass::tiled {
 
-template void launch_product<Float16, Pairing::kKN, void>(Stream, const Plan&, const ProductParams&, int);
-template void launch_product<Float16, Pairing::kNK, void>(Stream, const Plan&, const ProductParams&, int);
-template void launch_product<Float16, Pairing::kFp8Both, void>(Stream, const Plan&, const ProductParams&, int);
+template void launch_product<Float16, W16A16, Order::kKN, false>(Stream, const Plan&, const ProductParams&, int);
+template void launch_product<Float16, W16A16, Order::kNK, false>(Stream, const Plan&, const ProductParams&, int);
+template void launch_product<Float16, W8A8, Order::kNK, false>(Stream, const Plan&, const ProductParams&, int);
 template void launch_gradient<Float16>(Stream, const Plan&, const GradientParams&, int);
 
 }  // namespace jax_cutlass::tiled

@@ -1,8 +1,0 @@
-#include "kernels/persistent/launch_products.cuh"
-#include "kernels/persistent/weights16.cuh"
-
-namespace jax_cutlass::persistent {
-
-template void launch_linear<Weights16>(Stream, const Plan&, const Product&);
-
-}  // namespace jax_cutlass::persistent

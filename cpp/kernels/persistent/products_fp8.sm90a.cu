@@ -1,8 +1,0 @@
-#include "kernels/persistent/launch_products.cuh"
-#include "kernels/persistent/weights_fp8.cuh"
-
-namespace jax_cutlass::persistent {
-
-template void launch_linear<WeightsFp8>(Stream, const Plan&, const Product&);
-
-}  // namespace jax_cutlass::persistent
