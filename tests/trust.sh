@@ -40,7 +40,7 @@ failed=0
 for tool in memcheck synccheck racecheck; do
   for card in "" 8.6; do
     chosen=$tests
-    # That test's kernel gets a false report, which persistent/weights_fp8.cuh explains.
+    # That test's kernel gets a false report, which persistent/mainloop/weights_fp8.cuh explains.
     [ "$tool$card" != racecheck ] || chosen=$(grep -v 'gather out32' <<< "$tests")
     xargs -d '\n' -n 3 -P 3 bash -c 'sanitize "$@"' - $tool "$card" <<< "$chosen" &
   done

@@ -1,7 +1,7 @@
 // The activations and their derivatives. jax_cutlass/_activations.py has the same functions, under the same names.
 //
-// Each is a struct whose call takes the gate half and the up half, which is 1 if there are no halves. What an epilogue
-// leaves unused of the result leaves no code.
+// Each activation is a struct whose call takes the gate half and the up half, which is 1 if it is not gated. The
+// compiler drops whatever part of the result an epilogue leaves unused.
 #pragma once
 
 #include <algorithm>
@@ -52,11 +52,12 @@ struct ClampedSilu {
   }
 
  private:
-  // 1 below the limit and 0 above it. A stored pre-activation is often rounded onto it, where JAX gives a half.
+  // The clamp's slope is 1 below the limit and 0 above it. A stored pre-activation is often rounded onto the limit,
+  // where JAX gives a half.
   CUTLASS_DEVICE float clamp_slope(float x) const { return __saturatef(fmaf(limit - x, 0x1p100f, 0.5f)); }
 };
 
-// The one that a call names.
+// This holds the activation that a call names, which kernels dispatch on at run time.
 class ActivationFunction {
   enum class Kind { kSmooth, kRelu, kSquaredRelu, kClampedSilu };
 
@@ -101,8 +102,7 @@ class ActivationFunction {
     });
   }
 
-  // The same for two runs of accumulators, which are a gate and its up half if they are `gated`, and otherwise two
-  // gates.
+  // Activates two runs of accumulators, which are a gate and its up half if they are `gated`, and otherwise two gates.
   template <int kCount>
   CUTLASS_DEVICE void apply(float (&first)[kCount], float (&second)[kCount], bool gated) const {
     if (gated) return apply(first, [&](int i) { return second[i]; });

@@ -1,4 +1,4 @@
-// The arithmetic that every epilogue does on one accumulator. Each epilogue keeps its own loads and stores.
+// Holds the arithmetic that epilogues do on one accumulator. Each epilogue keeps its own loads and stores.
 #pragma once
 
 #include "kernels/activation.cuh"
@@ -16,13 +16,13 @@ CUTLASS_DEVICE float scale_and_bias(float accumulator, ScalesAndBias terms) {
   return terms.row_scale * (accumulator * terms.channel_scale + terms.bias);
 }
 
-// The same for rows that have no scale.
+// This form is for rows that have no scale.
 CUTLASS_DEVICE float scale_and_bias(float accumulator, float channel_scale, float bias) {
   return fmaf(accumulator, channel_scale, bias);
 }
 
-// The backward pass of `row_scale * activation(gate, up)` at one element. These are functions so that each epilogue
-// orders the multiplications as its registers allow.
+// This is the backward pass of `row_scale * activation(gate, up)` at one element. These are functions so that each
+// epilogue orders the multiplications as its registers allow.
 struct ActivationBackward {
   Activated at;
   float d_output, row_scale, d_activation;

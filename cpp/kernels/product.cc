@@ -34,7 +34,7 @@ void check_weights(const Product& p, const Factor& w) {
   if (p.w_rest && recipe.scaling == Scaling::kBlocks && in_whole_blocks(w.values.columns()) == k)
     k = w.values.columns();
   int64_t channels = int64_t{p.columns()} * (p.has_joined_halves() ? 2 : 1);
-  // Hopper's large kernel pads its result to multiples of 8, and TMA stands in for the channels that FP8 then lacks.
+  // The persistent kernel pads its result to multiples of 8, and TMA stands in for the channels that FP8 then lacks.
   if (recipe.w_bits == 8 && ceil_div<int64_t>(w.values.rows(), 8) * 8 == channels) channels = w.values.rows();
   require(p.transpose_w || !recipe.is_quantized(), "quantized weights must have k last");
   require(recipe.scaling != Scaling::kBlocks || w.channel_scales || w.block_rows == kFp8Block,

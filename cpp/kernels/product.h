@@ -1,4 +1,4 @@
-// A product and its weight gradient, as every family of kernels takes them.
+// Describes a grouped GEMM and its weight gradient, as every family of kernels takes them.
 #pragma once
 
 #include <optional>
@@ -19,10 +19,11 @@ struct Activation {
 // `out = alpha * row_scale * (x[gather] @ w[group] + bias[group]) + beta * c`. All but `x`, `w` and `out` are optional.
 // Indices and sizes are int32, and scales float32. `bias`, `c` and `out` are float32 or `element`.
 struct Product {
-  DType element;  // The type of every 16-bit array but a factor's scales
+  DType element;  // Every 16-bit array but a factor's scales has this type.
   Factor x;       // `[rows, k]`
   Factor w;       // `[groups, k, n]`, or `[groups, n, k]` with `transpose_w`
-  Factor w_rest;  // With it, `w` has the first half of k, and this the second. FP8 `x` pads each to whole blocks.
+  // If this is given, `w` has the first half of k, and this the second. FP8 `x` pads each to whole blocks.
+  Factor w_rest;
   bool transpose_w;
   Tensor group_sizes, group_offset;  // Without sizes the groups are equal, which only the streamer takes.
   Tensor gather, row_scale;          // `[work rows]`
@@ -33,23 +34,24 @@ struct Product {
   Tensor scatter;
   bool atomic;
 
-  // With it, `out` is the activation of the bracket, which `pre` keeps. If it is gated, those are twice as wide as
-  // `out`, gate half first. So are `w` and `bias`, unless the up halves are given apart.
+  // With an activation, `out` is the activation of the bracket above, and `pre` keeps the bracket. If it is gated,
+  // `pre` is twice as wide as `out`, gate half first. So are `w` and `bias`, unless the up halves are given apart.
   std::optional<Activation> activation;
   Factor w_up;
   Tensor bias_up, pre;
 
   // With these, `pre` is an operand, and `x[gather] @ w[group]` is the gradient of `row_scale * activation(pre)`. That
-  // goes to `out`. The parts of the float32 `row_dots`, `[parts, work rows]`, sum to the gradient of `row_scale`.
+  // scaled activation goes to `out`. The parts of the float32 `row_dots`, `[parts, work rows]`, sum to the gradient of
+  // `row_scale`.
   Tensor d_pre, row_dots;
 
   Tensor out;  // `[rows, n]`. Several such matrices split k evenly among them, for the caller to add up.
 
-  // With `scales`, an activation leaves what the next product multiplies as FP8 tokens: `out` itself, or a copy of
-  // `d_pre` whose halves are padded to whole blocks. Only Hopper's large kernel does, for FP8 weights.
+  // With `scales`, an activation quantizes what the next product multiplies to FP8 tokens: `out` itself, or a copy of
+  // `d_pre` whose halves are padded to whole blocks. Only the persistent kernel does this, for FP8 weights.
   Tensor scales, quantized_d_pre;
 
-  // Whether nobody reads the results' rows that are in no group, so that a kernel need not fill them.
+  // If this is set, nobody reads the results' rows that are in no group, so a kernel need not fill them.
   bool skips_tail;
 
   Recipe recipe() const {
@@ -60,21 +62,21 @@ struct Product {
   int work_rows() const { return gather ? gather.size() : x.values.rows(); }
   int columns() const { return out.columns(); }
 
-  // Whether the weights have a gate half and an up half, and whether those lie side by side in `w`.
+  // These tell whether the weights have a gate half and an up half, and whether those lie side by side in `w`.
   bool has_halves() const { return activation && activation->gated && !d_pre; }
   bool has_joined_halves() const { return has_halves() && !w_up; }
 
-  // The up half, or else the rest along k.
+  // Returns the up half, or else the rest along k.
   const Factor& second_w() const { return w_up ? w_up : w_rest; }
 
-  // The weight that has the up half, or else all the channels, and the first of them.
+  // These return the weight that has the up half, or else all the channels, and the first of those channels.
   const Factor& up_w() const { return w_up ? w_up : w; }
   int first_up_channel() const { return has_joined_halves() ? columns() : 0; }
 
-  // The up half of the bias, wherever it lies, or all of a bias that has no halves.
+  // Returns the up half of the bias, wherever it lies, or all of a bias that has no halves.
   Tensor second_bias() const;
 
-  // What `scales` belong to, if anything.
+  // Returns the FP8 result that `scales` belong to, if there is one.
   Factor quantized_output() const;
 
   // Throws unless the buffers have these dtypes and shapes.
@@ -90,12 +92,11 @@ void with_recipe(const Product& product, Function function) {
   with_recipe(product.x, product.w, function);
 }
 
-// `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows, on as many of their columns as it
-// needs, from the first ones given.
-// `a` and `b` share a 16-bit type, which `out` has too unless it is float32.
+// This is `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows. It takes as many columns of `a` and
+// `b` as it needs, from the first ones given. They share a 16-bit type, which `out` has too unless it is float32.
 struct WeightGradient {
   Tensor a, b, group_sizes;
-  Tensor group_offset, a_index, b_index, alpha;  // Optional
+  Tensor group_offset, a_index, b_index, alpha;  // These are optional.
   int first_a_column, first_b_column;
   Tensor out;
 

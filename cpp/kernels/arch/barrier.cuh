@@ -1,4 +1,4 @@
-// Hopper's barrier in shared memory, which also counts the bytes that TMA brings.
+// Wraps Hopper's mbarrier, a barrier in shared memory that also counts the bytes that TMA brings.
 #pragma once
 
 #include <cutlass/arch/barrier.h>

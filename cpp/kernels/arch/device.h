@@ -1,4 +1,4 @@
-// Facts about each GPU, by device ordinal, and what a plan may ask of one.
+// Describes each GPU, by device ordinal, and checks what a plan asks of it.
 #pragma once
 
 #include "kernels/common/types.h"
@@ -6,9 +6,9 @@
 namespace jax_cutlass {
 
 struct DeviceFacts {
-  int compute_capability;  // 90 for 9.0
+  int compute_capability;  // This is 90 for 9.0.
   int multiprocessors;
-  int shared_memory_per_block;  // With the opt-in
+  int shared_memory_per_block;  // A kernel must opt in to get this much.
 
   // Each says that the card has the feature and that this build has code which uses it there. Cards after Hopper run
   // the PTX for Ampere and Ada, so they have only the last.
@@ -21,7 +21,7 @@ struct DeviceFacts {
 
 const DeviceFacts& device_facts(int device);
 
-// They throw if a plan was made for a card that can do more than this one, as an exported program's may be.
+// These throw if a plan was made for a card that can do more than this one, as an exported program's may be.
 void require_wgmma(Stream stream);
 void require_clusters(Stream stream);
 void require_fp8_mma(Stream stream);

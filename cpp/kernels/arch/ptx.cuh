@@ -1,4 +1,4 @@
-// The instructions that CUTLASS does not wrap, or wraps without telling the compiler that they touch memory.
+// Wraps the PTX instructions that CUTLASS lacks, or wraps without telling the compiler that they touch memory.
 // Shared-memory addresses are 32-bit offsets, as `shared_address` gives them.
 #pragma once
 
@@ -30,7 +30,7 @@ CUTLASS_DEVICE float exp(float x) {
   return x;
 }
 
-// To two units in the last place, and with no call to a slow path.
+// The quotient is right to two units in the last place, and needs no call to a slow path.
 CUTLASS_DEVICE float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -54,14 +54,15 @@ CUTLASS_DEVICE void copy_async(uint32_t destination, const void* source, bool va
                : "memory");
 }
 
-// As `copy_async`, for 4 bytes.
+// Does what `copy_async` does, for 4 bytes.
 CUTLASS_DEVICE void copy_word_async(uint32_t destination, const void* source, bool valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source), "r"(valid ? 4 : 0)
                : "memory");
 }
 
-// As `copy_async`, for data that is read once and so should be the first to leave L2. If `destination` is the sum of
-// a per-thread and a per-warp value, ptxas 13.0 may encode an illegal instruction: end its arithmetic some other way.
+// Does what `copy_async` does, for data that is read once and so should be the first to leave L2. If `destination` is
+// the sum of a per-thread and a per-warp value, ptxas 13.0 may encode an illegal instruction: end its arithmetic some
+// other way.
 CUTLASS_DEVICE void copy_async_once(uint32_t destination, const void* source, bool valid) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -70,12 +71,12 @@ CUTLASS_DEVICE void copy_async_once(uint32_t destination, const void* source, bo
                : "memory");
 }
 
-// A barrier among `threads` threads of the block. Barrier 0 is `__syncthreads`'s.
+// Waits at a named barrier among `threads` threads of the block. `__syncthreads` uses barrier 0.
 CUTLASS_DEVICE void sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// As `sync`, and tells whether any of the threads gave a true `condition`.
+// Waits as `sync` does, and tells whether any of the threads gave a true `condition`.
 CUTLASS_DEVICE bool sync_any(int barrier, int threads, bool condition) {
   int any = condition;
   asm volatile(
@@ -95,7 +96,7 @@ CUTLASS_DEVICE void atomic_add(float* global, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global), "f"(value));
 }
 
-// A flag between blocks. Whoever sees the value also sees what its writer had written or seen.
+// These two pass a flag between blocks. Whoever sees the value also sees what its writer had written or seen.
 CUTLASS_DEVICE void store_release(uint64_t* global, uint64_t value) {
   asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(global), "l"(value) : "memory");
 }
@@ -106,7 +107,7 @@ CUTLASS_DEVICE uint64_t load_acquire(const uint64_t* global) {
   return value;
 }
 
-// `base + a * b`, computed here and now rather than beside its use.
+// Computes `base + a * b` here and now, where the compiler would move it beside its use.
 CUTLASS_DEVICE const char* offset_now(const char* base, uint32_t a, uint32_t b) {
   asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(a), "r"(b));
   return base;

@@ -5,7 +5,7 @@
 namespace jax_cutlass::sm90 {
 namespace {
 
-// Found through the runtime, so that the extension loads where there is no driver.
+// The driver's function is found through the runtime, so that the extension loads where there is no driver.
 PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   static const auto function = [] {
     void* address = nullptr;

@@ -1,4 +1,4 @@
-// TMA descriptors.
+// Makes TMA descriptors on the host.
 #pragma once
 
 #include <cuda.h>
@@ -9,7 +9,7 @@
 
 namespace jax_cutlass::sm90 {
 
-// A stack of matrices with any pitches, which are in bytes.
+// A view is a stack of matrices with any pitches, which are in bytes.
 struct MatrixView {
   char* data;
   int64_t row_pitch, matrix_pitch;
@@ -21,11 +21,12 @@ struct MatrixView {
   MatrixView column_range(int first, int count) const;
   MatrixView row_range(int first, int count) const;
 
-  // One matrix's left and right halves, as a stack of two.
+  // Returns one matrix's left and right halves, as a stack of two.
   MatrixView halves() const;
 };
 
-// The two halves of a gated product's array, which has a row for every `columns_per_row` columns of the product.
+// Returns the gate and up halves of a gated product's array, which has a row for every `columns_per_row` columns of the
+// product.
 inline std::pair<MatrixView, MatrixView> row_halves(const MatrixView& first, const MatrixView& second, bool joined,
                                                     int columns, int columns_per_row = 1) {
   if (!joined) return {first, second};
@@ -33,14 +34,14 @@ inline std::pair<MatrixView, MatrixView> row_halves(const MatrixView& first, con
   return {first.row_range(0, rows), first.row_range(rows, rows)};
 }
 
-// A descriptor for boxes of `box_rows` swizzled 128-byte lines. An empty view's descriptor must not be used.
+// Describes boxes of `box_rows` swizzled 128-byte lines. An empty view's descriptor must not be used.
 CUtensorMap make_tensor_map(const MatrixView& view, int box_rows);
 
-// The same with the coordinates (column, row of a window, window, matrix). Window `i` is the `box_rows` rows from row
-// `first_row + i` on, and the last one ends with the matrix.
+// Describes the same boxes by the coordinates (column, row of a window, window, matrix). Window `i` is the `box_rows`
+// rows from row `first_row + i` on, and the last one ends with the matrix.
 CUtensorMap make_window_map(const MatrixView& view, int box_rows, int first_row);
 
-// A descriptor for boxes that arrive as dense matrices.
+// Describes boxes that arrive as dense matrices, with no swizzle.
 CUtensorMap make_unswizzled_map(const MatrixView& view, int box_rows, int box_columns);
 
 }  // namespace jax_cutlass::sm90

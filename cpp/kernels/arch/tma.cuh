@@ -9,7 +9,7 @@
 
 namespace jax_cutlass::sm90 {
 
-// Where a box starts. What lies outside the view is read as zero and is not written.
+// A corner is where a box starts. What lies outside the view is read as zero and is not written.
 struct Corner {
   int column, row, matrix = 0;
 };
@@ -28,15 +28,15 @@ CUTLASS_DEVICE void tma_load(const CUtensorMap& map, Corner at, void* to, Barrie
   }
 }
 
-// The same for data that is read once, and so should be the first to leave L2.
+// Loads data that is read once, and so should be the first to leave L2.
 CUTLASS_DEVICE void tma_load_once(const CUtensorMap& map, Corner at, void* to, Barrier& barrier) {
   const auto hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
   cute::SM90_TMA_LOAD_3D::copy(&map, barrier.word(), hint, to, at.column, at.row, at.matrix);
 }
 
-// Moving only the first rows of a box, so that it stops where a group does. Both classes see a matrix as overlapping
-// windows of `kBoxRows` rows. They take the window that ends with the wanted rows, and start the box part of the way
-// into it, which leaves the rest of the box out of bounds.
+// The next two classes move only the first rows of a box, so that it stops where a group does and no descriptor needs
+// patching. They see a matrix as overlapping windows of `kBoxRows` rows. They take the window that ends with the wanted
+// rows, and start the box part of the way into it, which leaves the rest of the box out of bounds.
 
 template <int kBoxRows>
 class RaggedStore {

@@ -1,4 +1,5 @@
-// Hopper's warpgroups, and the layout in shared memory that TMA and wgmma agree on.
+// Defines Hopper's warpgroups, and the layout in shared memory that TMA and wgmma agree on. persistent/tile.cuh draws
+// it.
 #pragma once
 
 #include "kernels/common/element.cuh"
@@ -17,9 +18,9 @@ CUTLASS_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0);
 constexpr int kLineBytes = 128;
 constexpr int kPanel = 64;
 constexpr int kPanelBytes = kPanel * kLineBytes;
-constexpr int kSlice = 16;  // What one wgmma takes along k
+constexpr int kSlice = 16;  // One wgmma takes so many 16-bit elements along k.
 
-// The offset of a line's 16-byte `chunk`.
+// Returns the offset of a line's 16-byte `chunk`.
 CUTLASS_DEVICE int swizzled(int line, int chunk) { return line * kLineBytes + ((chunk ^ line % 8) << 4); }
 
 }  // namespace jax_cutlass::sm90

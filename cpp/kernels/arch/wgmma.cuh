@@ -1,4 +1,4 @@
-// Hopper's asynchronous matrix product.
+// Wraps wgmma, Hopper's asynchronous MMA.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
@@ -9,7 +9,7 @@
 
 namespace jax_cutlass::sm90 {
 
-// The wgmma descriptor of an operand in a stage. Its lines run along k if `kKMajor`, else each line is one k.
+// Makes the wgmma descriptor of an operand in a stage. Its lines run along k if `kKMajor`, else each line is one k.
 template <bool kKMajor>
 struct OperandDescriptor {
   static constexpr auto kMajor = kKMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;

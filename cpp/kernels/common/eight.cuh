@@ -1,4 +1,4 @@
-// Eight adjacent numbers, as they lie in memory.
+// Holds eight adjacent numbers as they lie in memory, so that vector loads can move them.
 #pragma once
 
 #include "kernels/common/element.cuh"

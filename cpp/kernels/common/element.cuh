@@ -1,4 +1,4 @@
-// The 16-bit element types, and conversions between them and float32.
+// Names the 16-bit element types, and converts between them and float32.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -59,7 +59,7 @@ CUTLASS_DEVICE uint32_t as_word(Two pair) {
   return reinterpret_cast<uint32_t&>(pair);
 }
 
-// An optional array whose elements are float32 or the kernel's 16-bit type, as the call decides.
+// This is an optional array whose elements are float32 or the kernel's 16-bit type, as the call decides.
 struct FloatArray {
   void* data = nullptr;
   bool is_float32 = false;
@@ -103,18 +103,18 @@ struct FloatArray {
   }
 };
 
-// `a * x + y`.
+// Returns `a * x + y`.
 CUTLASS_DEVICE float4 axpy(float a, float4 x, float4 y) {
   return {fmaf(a, x.x, y.x), fmaf(a, x.y, y.y), fmaf(a, x.z, y.z), fmaf(a, x.w, y.w)};
 }
 
-// An optional scalar on the device.
+// Reads an optional scalar on the device.
 template <class T>
 CUTLASS_DEVICE T value_or(const T* scalar, T otherwise) {
   return scalar ? *scalar : otherwise;
 }
 
-// Whether `0 <= index < length`.
+// Tells whether `0 <= index < length`.
 CUTLASS_DEVICE bool in_range(int index, int length) { return unsigned(index) < unsigned(length); }
 
 }  // namespace jax_cutlass

@@ -7,12 +7,12 @@ namespace jax_cutlass {
 
 struct Groups {
   const int* sizes;
-  const int* offset;  // The entry of `sizes` that is local group 0. Null for 0.
+  const int* offset;  // This points to the entry of `sizes` that is local group 0, or is null for 0.
   int num_sizes;
-  int num_local;  // How many groups have weights here
-  int rows;       // The number of work rows, at which groups are cut off
+  int num_local;  // So many groups have weights on this device.
+  int rows;       // Groups are cut off at this number of work rows.
 
-  // Those of a `Product` or a `WeightGradient`.
+  // Returns the groups of a `Product`, a `WeightGradient` or a `ColumnSums`.
   template <class Problem>
   static Groups of(const Problem& problem) {
     return {.sizes = problem.group_sizes.template as<int>(),
@@ -22,17 +22,17 @@ struct Groups {
             .rows = problem.work_rows()};
   }
 
-  // Never negative, and no more than all the rows. The entry after the last takes those that are left.
+  // A size is never negative, and no more than all the rows. The entry after the last takes the rows that are left.
   CUTLASS_DEVICE int size_of(int entry) const { return entry < num_sizes ? min(max(sizes[entry], 0), rows) : rows; }
 
-  // An entry's local group, or -1 if its rows are in no group. `first` is the value of `offset`.
+  // Returns an entry's local group, or -1 if its rows are in no group. `first` is the value of `offset`.
   CUTLASS_DEVICE int group_of(int entry, int first) const {
     const int64_t group = int64_t(entry) - first;
     return entry < num_sizes && group >= 0 && group < num_local ? group : -1;
   }
 };
 
-// The sum of `value` over this lane and those below it, or `limit` if that is less. Both are below 2^31.
+// Returns the sum of `value` over this lane and those below it, or `limit` if that is less. Both are below 2^31.
 CUTLASS_DEVICE unsigned saturating_prefix_sum(unsigned value, unsigned limit) {
   const int lane = threadIdx.x % 32;
   CUTLASS_PRAGMA_UNROLL
@@ -43,11 +43,11 @@ CUTLASS_DEVICE unsigned saturating_prefix_sum(unsigned value, unsigned limit) {
   return value;
 }
 
-// A window of 32 entries of `sizes`, one to each lane of a warp, which only moves forward. One more entry follows the
-// last and holds the rows that are left, so that every row is in exactly one entry.
+// A scan is a window of 32 entries of `sizes`, one to each lane of a warp, which only moves forward. One more entry
+// follows the last and holds the rows that are left, so that every row is in exactly one entry.
 struct GroupScan {
   int first_entry = -32;
-  int begin = 0, end = 0;  // This lane's rows
+  int begin = 0, end = 0;  // These bound the rows of this lane's entry.
 
   CUTLASS_DEVICE bool at_last_window(const Groups& groups) const { return first_entry + 32 > groups.num_sizes; }
 

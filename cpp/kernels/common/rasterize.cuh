@@ -1,4 +1,4 @@
-// The order of a group's tiles.
+// Orders a group's tiles.
 #pragma once
 
 #include <cutlass/cutlass.h>

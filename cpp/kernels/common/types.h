@@ -1,4 +1,4 @@
-// The plain types in which handlers describe a call to a launcher.
+// Defines the plain types in which handlers describe a call to a launcher.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -23,13 +23,13 @@ constexpr int size_of(DType dtype) {
   return dtype == DType::kUInt8 || is_fp8(dtype) ? 1 : dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 2;
 }
 
-// A dense row-major array on the device. An optional array that the call leaves out is a default `Tensor`.
+// A tensor is a dense row-major array on the device. An optional array that the call leaves out is a default `Tensor`.
 struct Tensor {
   void* data = nullptr;
   DType dtype = DType::kUInt8;
   int rank = -1;
   int64_t dims[3] = {};
-  std::string_view name;  // For messages
+  std::string_view name;  // Error messages use this.
 
   explicit operator bool() const { return rank >= 0; }
 
@@ -47,10 +47,10 @@ struct Tensor {
   }
 };
 
-// How much a kernel may do before the one ahead of it has ended. arch/overlap.cuh has the rules.
+// This says how much a kernel may do under PDL before the one ahead of it has ended. arch/overlap.cuh has the rules.
 enum class Overlap : int { kNone, kSetup, kAllButRows };
 
-// Where a launch goes.
+// A stream says where a launch goes.
 struct Stream {
   cudaStream_t handle;
   int device;

@@ -1,4 +1,4 @@
-// The scales that a weight has for whole channels. They multiply the accumulators, before the bias is added.
+// Finds the scales that a weight has for whole channels. They multiply the accumulators, before the bias is added.
 #pragma once
 
 #include "kernels/common/element.cuh"
@@ -16,7 +16,7 @@ struct ChannelScales {
 
   ChannelScales() = default;
 
-  // Of the channels from `first_channel` on.
+  // Takes the scales of `w`'s channels from `first_channel` on.
   explicit ChannelScales(const Factor& w, int first_channel = 0)
       : data(w.channel_scales.as<float>()),
         length(w.channel_scales.columns()),

@@ -1,4 +1,4 @@
-// The formats in which a product's factors come. docs/quantization.md has their layouts.
+// Describes the formats in which a product's factors come. docs/quantization.md has their layouts.
 #pragma once
 
 #include "kernels/common/types.h"
@@ -7,7 +7,7 @@ namespace jax_cutlass {
 
 enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4, kFp4 };
 
-// As calls spell them, in the same order.
+// Calls spell the formats so, in the same order.
 constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4", "fp4"};
 
 constexpr bool is_fp8(Format format) { return format == Format::kPlainFp8 || format == Format::kFp8; }
@@ -20,19 +20,21 @@ constexpr int kUnitChannels = 16, kUnitDepth = 32, kUnitBytes = 256;
 
 constexpr int kMxfp4Group = 32, kNvfp4Group = 16;
 
-// The tokens, or a stack of weights, with whatever turns their values into numbers. All but floats have k last.
+// A factor is the tokens, or a stack of weights, with whatever turns their values into numbers. All but floats have k
+// last.
 struct Factor {
   Format format;
   Tensor values;
 
-  // FP8: float32 `[groups, rows / 128, k / 128]`, or `[k / group_size, rows]` if `block_rows` is 1.
-  // 4 bits: `[groups, n / 16, k / group_size * 16]`. INT4's are floats, and FP4's bytes.
+  // FP8's scales are float32 `[groups, rows / 128, k / 128]`, or `[k / group_size, rows]` if `block_rows` is 1. Those
+  // of 4-bit weights are `[groups, n / 16, k / group_size * 16]`: floats for INT4, and bytes for FP4.
   Tensor scales;
-  Tensor zero_points;  // INT4: bytes laid out like the scales, or absent for 8
-  int block_rows;      // FP8: how many rows share a scale
-  int group_size;      // How much of k does. For FP8, 0 stands for 128.
+  Tensor zero_points;  // INT4's are bytes laid out like the scales. Without them, every zero point is 8.
+  int block_rows;      // So many rows of FP8 share a scale.
+  int group_size;      // So much of k shares a scale. For FP8, 0 stands for 128.
 
-  // A weight's float32 `[groups, n]`, or `[groups, 1]`, which multiply its accumulators. FP8 has these or `scales`.
+  // A weight's channel scales are float32 `[groups, n]` or `[groups, 1]`, and multiply its accumulators. FP8 has either
+  // these or `scales`.
   Tensor channel_scales;
 
   explicit operator bool() const { return bool(values); }

@@ -15,8 +15,8 @@ CUTLASS_DEVICE Pair<Element> power_of_two() {
       0x00010001 * (kExponent + kExponentBias<Element>) << (kExponentBias<Element> == 127 ? 7 : 10));
 }
 
-// Register `i` of a unit, over 2^(bias - 1): the codes' bits are an element's sign and the lowest of its exponent's.
-// They are stored so that a bfloat16 word takes nine operations: see docs/quantization.md.
+// Returns register `i` of a unit, divided by 2^(bias - 1): the codes' bits become an element's sign and the lowest bits
+// of its exponent. They are stored so that a bfloat16 word takes nine operations: see docs/quantization.md.
 template <class Element>
 CUTLASS_DEVICE Pair<Element> shrunk_e2m1(uint32_t word, int i) {
   constexpr uint32_t kSigns = 0x80008000, kMagnitudes = 0x01c001c0, kLowest = 0x00400040;
@@ -32,12 +32,12 @@ CUTLASS_DEVICE Pair<Element> e2m1(uint32_t word, int i) {
   return __hmul2(shrunk_e2m1<Element>(word, i), power_of_two<Element, kExponentBias<Element> - 1>());
 }
 
-// A lane's two E8M0 bytes, in the place of two bfloat16 exponents.
+// Moves a lane's two E8M0 bytes to the place of two bfloat16 exponents.
 CUTLASS_DEVICE uint32_t e8m0_exponents(const void* own_scales) {
   return __byte_perm(*static_cast<const uint16_t*>(own_scales), 0, 0x4140) << 7;
 }
 
-// The same as numbers. Byte 0 is a subnormal one, and 255 is NaN, which infinity times 0 gives.
+// Returns those two scales as numbers. Byte 0 is a subnormal one, and 255 is NaN, which infinity times 0 gives.
 CUTLASS_DEVICE Pair<BFloat16> e8m0(const void* own_scales) {
   const auto powers = as_pair<BFloat16>(__vmaxu2(e8m0_exponents(own_scales), 0x00400040));
   return __hfma2(powers, as_pair<BFloat16>(0), powers);
@@ -121,7 +121,7 @@ struct Mxfp4 {
   using PlainScaler = PlainMxfp4Scaler;
 };
 
-// Its weights would fit float16, but both FP4 formats take the same plans.
+// NVFP4's weights would fit float16, but both FP4 formats take the same plans.
 struct Nvfp4 {
   static constexpr bool kUnitIsGroup = true, kNeedsBFloat16 = true;
   static constexpr int kMostScaleBytes = 2, kPlainScaleBytes = 2;

@@ -8,13 +8,13 @@
 
 namespace jax_cutlass {
 
-// An FP8 operand's scales, one for each block of 128 along k. A token's may all be the same one.
+// An FP8 operand has a scale for each block of 128 along k. A token's scales may all be the same one.
 struct BlockScales {
   const float* data;
   int64_t group_stride;
   int row_stride, depth_stride;
   int first_row, row_shift;
-  bool are_ones;  // Then `data` is only somewhere to read.
+  bool are_ones;  // If so, `data` is only somewhere safe to read.
 
   static BlockScales of_x(const Factor& x) {
     const Tensor& scales = x.scales;
@@ -22,22 +22,22 @@ struct BlockScales {
     return {.data = scales.as<float>(), .row_stride = 1, .depth_stride = x.group_size ? 0 : int(scales.columns())};
   }
 
-  // Of the rows from `first_row` on.
+  // Takes the scales of the rows from `first_row` on.
   static BlockScales of_blocks(const Factor& factor, int first_row) {
     if (factor.channel_scales) return {.data = factor.channel_scales.as<float>(), .are_ones = true};
     const Tensor& scales = factor.scales;
     return {scales.as<float>(), scales.rows() * scales.columns(), int(scales.columns()), 1, first_row, 7};
   }
 
-  // Where the scale of a row's first block is, from the start of its group's.
+  // Returns where the scale of a row's first block is, from the start of its group's scales.
   CUTLASS_DEVICE uint32_t offset(int row) const { return ((first_row + row) >> row_shift) * row_stride; }
   CUTLASS_DEVICE const float* of_row(int row, int group) const { return data + group * group_stride + offset(row); }
 
-  // The scale, given what was read for it.
+  // Returns the scale, given what was read for it.
   CUTLASS_DEVICE float value(float read) const { return are_ones ? 1.f : read; }
 };
 
-// The two e4m3 numbers in the low or high half of `bytes`, exactly.
+// Widens the two e4m3 numbers in the low or high half of `bytes`, exactly.
 template <class Element>
 CUTLASS_DEVICE uint32_t widen_fp8(uint32_t bytes, int half) {
 #if __CUDA_ARCH__ >= 890

@@ -1,4 +1,4 @@
-// Rounds blocks of numbers to e4m3. `quantize_blocks` in jax_cutlass/_formats/fp8.py must give the same bits.
+// Quantizes blocks of numbers to e4m3. `quantize_blocks` in jax_cutlass/_formats/fp8.py must give the same bits.
 #pragma once
 
 #include "kernels/formats/fp8.cuh"
@@ -8,7 +8,7 @@ namespace jax_cutlass {
 // Magnitudes are compared by their bits, so that NaN is the largest.
 CUTLASS_DEVICE uint32_t magnitude(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
-// The largest magnitude in words that hold two 16-bit numbers each.
+// Returns the largest magnitude in words that hold two 16-bit numbers each.
 template <class Element, int kCount>
 CUTLASS_DEVICE uint32_t largest_in(const uint32_t (&words)[kCount]) {
   uint32_t largest = 0;
@@ -31,7 +31,8 @@ CUTLASS_DEVICE float scale_for(uint32_t largest) {
   return largest < 0x7f800000 ? scale : __uint_as_float(0x7fc00000);
 }
 
-// What `__frcp_rn` does for numbers in a scale's range. Its call for the others would serialise a kernel's wgmmas.
+// Does what `__frcp_rn` does for numbers in a scale's range. That one calls a function for other numbers, which would
+// serialise a kernel's wgmmas.
 CUTLASS_DEVICE float inverse_of(float scale) {
   float guess;
   asm("rcp.approx.f32 %0, %1;" : "=f"(guess) : "f"(scale));
@@ -54,7 +55,7 @@ CUTLASS_DEVICE uint32_t to_fp8(float low, float high) {
 #endif
 }
 
-// The four numbers in two words, times `inverse`.
+// Converts the four numbers in two words, times `inverse`, to e4m3.
 template <class Element>
 CUTLASS_DEVICE uint32_t four_to_fp8(uint32_t low, uint32_t high, float inverse) {
   const float2 a = unpack<Element>(low), b = unpack<Element>(high);

@@ -5,13 +5,13 @@
 
 namespace jax_cutlass {
 
-// A lane's two channels of an INT4 unit, 8 apart: their scales, and what removes their zero points.
+// Holds the scales of a lane's two channels of an INT4 unit, 8 apart, and the offsets that remove their zero points.
 template <class Element>
 class Int4Group {
  public:
   Int4Group() = default;
 
-  // Both point to this lane's pair, and must be readable even if there are no zero points.
+  // Both pointers are to this lane's pair, and must be readable even if there are no zero points.
   CUTLASS_DEVICE Int4Group(const NibbleScales& format, const void* own_scales, const void* zero_points) {
     const char* pair = static_cast<const char*>(own_scales);
     const uint32_t low = *reinterpret_cast<const uint32_t*>(pair);
@@ -25,18 +25,18 @@ class Int4Group {
     offsets_[1] = __byte_perm(bytes, kBase, 0x5151);
   }
 
-  // Register `i`, less its zero point. That is exact, and is not yet scaled.
+  // Returns register `i` less its zero point, which is exact and not yet scaled.
   CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i) const { return centred(word, i, offsets_[i % 2]); }
 
   static CUTLASS_DEVICE Pair<Element> centred(uint32_t word, int i, uint32_t offset) {
-    uint32_t biased;  // `word & mask | base`, which the compiler would make two instructions.
+    uint32_t biased;  // This is `word & mask | base`, which the compiler would make two instructions.
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(biased) : "r"(word >> i % 4 * 4), "n"(kBase));
     return __hsub2(as_pair<Element>(biased), as_pair<Element>(offset));
   }
 
-  // Twice the power of two whose last bit is worth 1.
+  // Both halves of this word are the power of two whose last bit is worth 1.
   static constexpr uint32_t kBase = std::is_same_v<Element, BFloat16> ? 0x43004300 : 0x64006400;
-  static constexpr uint32_t kSymmetric = kBase | 0x00080008;  // The offset without zero points
+  static constexpr uint32_t kSymmetric = kBase | 0x00080008;  // This is the offset when there are no zero points.
 
   float2 scales;
 
@@ -44,7 +44,7 @@ class Int4Group {
   uint32_t offsets_[2];
 };
 
-// A group's weights, scaled and rounded once.
+// Gives a group's weights, scaled and rounded once.
 template <class Element>
 class Int4Scaler {
  public:
@@ -72,7 +72,7 @@ class Int4Scaler {
   uint32_t high_[2], low_[2];
 };
 
-// The same in fewer instructions, for a group whose scales are elements and which has no zero points.
+// Gives the same in fewer instructions, for a group whose scales are elements and which has no zero points.
 template <class Element>
 class PlainInt4Scaler {
  public:

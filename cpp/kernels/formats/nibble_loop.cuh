@@ -1,5 +1,6 @@
-// Hopper's main loop for 4-bit weights. wgmma takes them from registers, so a warp dequantizes one batch of fragments
-// while earlier ones are multiplied. Dequantizing sets the pace, so the common kind of scales has a loop of its own.
+// This is Hopper's W4A16 main loop, which the persistent kernel and the wgmma streamer share. wgmma takes the weights
+// from registers, so a warp dequantizes one batch of fragments while earlier ones are multiplied. Dequantizing sets the
+// pace, so the common kind of scales has a loop of its own.
 #pragma once
 
 #include "kernels/arch/wgmma.cuh"
@@ -7,7 +8,7 @@
 
 namespace jax_cutlass::sm90 {
 
-using UnitFragments = uint32_t[2][4];  // A unit's two slices
+using UnitFragments = uint32_t[2][4];  // A unit is two slices deep.
 
 // `weights(word, i)` is a codec's scaler.
 template <class Weights>
@@ -62,7 +63,8 @@ class NibbleLoop {
   CUTLASS_DEVICE NibbleLoop(const NibbleScales& format, const Layout& layout, Stages& stages, int first_step, int steps)
       : format_(format), layout_(layout), stages_(stages), first_step_(first_step), left_(steps) {}
 
-  // Each argument calls what it is given with a height, as a template argument. There must be a step.
+  // Each `with_*_height` calls the function that it is given with the tile's height as a template argument. There must
+  // be at least one step.
   template <class PlainHeight, class OtherHeight>
   CUTLASS_DEVICE void run(float* accumulators, PlainHeight with_plain_height, OtherHeight with_other_height) {
     stage_ = stages_.wait();
@@ -108,9 +110,10 @@ class NibbleLoop {
 
   template <int kHeight>
   CUTLASS_DEVICE void run_any(float* accumulators) {
-    uint32_t in_group = uint32_t(first_step_ * kUnits) % format_.units_per_group;  // Units before the next one
+    // So many units of the current group come before the next unit.
+    uint32_t in_group = uint32_t(first_step_ * kUnits) % format_.units_per_group;
     Scaler scalers[kStrips];
-    int slot = 0;  // Among the stage's groups
+    int slot = 0;  // This indexes the stage's groups.
     const auto decode = [&](int unit, int strip, int) {
       const bool starts_group = Codec::kUnitIsGroup || in_group == 0;
       if (strip == 0) slot = unit == 0 ? 0 : slot + starts_group;
@@ -166,6 +169,7 @@ class NibbleLoop {
       cute::warpgroup_commit_batch();
     };
 
+    // 1. Dequantize the first batch.
     if (stops()) return;
     dequantize(0);
     bool goes_on;
@@ -174,16 +178,20 @@ class NibbleLoop {
       pin_accumulators<kHeight>(accumulators);
       CUTLASS_PRAGMA_UNROLL
       for (int batch = 0; batch < kBatches; ++batch) {
+        // 2. Start this batch's wgmmas. After the stage's last batch, wait for the next stage.
         multiply(batch);
         if (batch + 1 == kBatches) {
           if (--left_ > 0) stage_ = stages_.wait();
           packed = read(0);
           goes_on = !stops() & (left_ > 0);
         }
+
+        // 3. Dequantize the next batch, once the wgmmas that read its buffer have ended.
         if (batch + 1 >= kBuffers) cute::warpgroup_wait<kBuffers - 1>();
         dequantize((batch + 1) % kBatches);
       }
-      // Were a wgmma in flight from one pass to the next, ptxas would keep its fragments live throughout the kernel.
+      // 4. Drain and release the stage. Were a wgmma in flight from one pass to the next, ptxas would keep its
+      // fragments live throughout the kernel.
       cute::warpgroup_wait<0>();
       pin_accumulators<kHeight>(accumulators);
       stages_.release(left_ > 0);

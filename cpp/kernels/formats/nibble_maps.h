@@ -13,7 +13,7 @@ struct NibbleMaps {
   CUtensorMap values, scales, zero_points;
 };
 
-// Strips of 16 channels, by units of values and groups of scales along k.
+// A box has strips of 16 channels, each with so many units of values and groups of scales along k.
 struct NibbleBox {
   int strips, units, groups;
 };

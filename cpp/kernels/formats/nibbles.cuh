@@ -1,4 +1,4 @@
-// What the 4-bit formats share: how their scales are read, and the interface of their codecs.
+// Holds what the 4-bit formats share: how their scales are read, and the interface of their codecs.
 #pragma once
 
 #include <concepts>
@@ -8,10 +8,11 @@
 
 namespace jax_cutlass {
 
-// How to read a 4-bit weight's scales and zero points without a branch. NVFP4's two for a unit count as one.
+// This says how to read a 4-bit weight's scales and zero points without a branch. NVFP4's two scales for a unit count
+// as one.
 struct NibbleScales {
-  int bytes;              // Of one scale
-  uint32_t selectors[2];  // They move a lane's two float scales to the top of a word each.
+  int bytes;              // One scale has so many.
+  uint32_t selectors[2];  // These byte selectors move a lane's two float scales to the top of a word each.
   bool is_float16, has_zero_points;
   uint32_t units_per_group, reciprocal;
 
@@ -24,16 +25,16 @@ struct NibbleScales {
         units_per_group(ceil_div(w.group_size, kUnitDepth)),
         reciprocal(ceil_div(1u << 31, units_per_group)) {}
 
-  // How many a strip has.
+  // Returns how many scales a strip has.
   int64_t count(const Tensor& scales) const { return scales.columns() * size_of(scales.dtype) / bytes; }
 
-  // The estimate is exact or one too large.
+  // Divides by `units_per_group` through its reciprocal. The estimate is exact or one too large.
   CUTLASS_DEVICE int group_of(uint32_t unit) const {
     const uint32_t estimate = __umulhi(2 * unit, reciprocal);
     return estimate - (estimate * units_per_group > unit);
   }
 
-  // Where this lane's two channels are among a unit's 16.
+  // Returns where this lane's two channels are among a unit's 16.
   static CUTLASS_DEVICE int own_pair() { return threadIdx.x % 32 / 4 * 2; }
 };
 
@@ -59,7 +60,7 @@ concept NibbleCodec =
       uint32_t{Codec::kUncommonBits};  // Any of these bits in a word of scales rules out the plain scaler.
     };
 
-// The low or the high number of `pair`, twice. An instruction that takes it does this for nothing.
+// Returns the low or the high number of `pair`, twice. An instruction that takes the result does this for nothing.
 template <class Two>
 CUTLASS_DEVICE Two twice(Two pair, int half) {
   return half ? Two{pair.y, pair.y} : Two{pair.x, pair.x};

@@ -1,4 +1,4 @@
-// The recipes, which say how each kind of `x` and `w` is multiplied. Python's table has the same names.
+// The recipes say how each kind of `x` and `w` is multiplied. Python's table has the same names.
 //
 // A family of kernels picks its main loop by a recipe's fields, and never tests a format. So a new recipe is a row
 // here, a case in `with_recipe`, its codec, its explicit instantiations and its rows of variants.
@@ -14,13 +14,13 @@ struct float_e4m3_t;
 
 namespace jax_cutlass {
 
-// The type that the tensor cores multiply.
+// The tensor cores multiply one of these types.
 enum class MmaInput {
   k16Bit,  // It is the product's own `element`, bfloat16 or float16.
   kFp8,    // Hopper's tensor cores add FP8 with few bits, so those accumulators are promoted to float32 along k.
 };
 
-// Where the scales that change along k apply. Those of whole channels always multiply the final accumulators.
+// This says where scales that change along k apply. Those of whole channels always multiply the final accumulators.
 enum class Scaling {
   kNone,
   kBlocks,  // They multiply the accumulators of each block of 128 along k.
@@ -43,7 +43,7 @@ constexpr Recipe kW8A8{8, 8, MmaInput::kFp8, Scaling::kBlocks};
 constexpr Recipe kPlainW8A8{8, 8, MmaInput::kFp8, Scaling::kNone};
 constexpr Recipe kW4A16{16, 4, MmaInput::k16Bit, Scaling::kGroups};
 
-// The codec of weights that lie in memory as a matrix of numbers. nibbles.cuh says what a codec of packed ones has.
+// This is the codec of weights that lie in memory as a matrix of numbers. nibbles.cuh states that of packed ones.
 struct Unpacked {
   static constexpr bool kNeedsBFloat16 = false;
 };
@@ -51,7 +51,7 @@ struct Int4;
 struct Mxfp4;
 struct Nvfp4;
 
-// A recipe with the codec of one weight format, as a type on which kernels are templates.
+// Kernels are templates on a recipe type, which is a recipe with the codec of one weight format.
 template <Recipe kFields, class WeightCodec = Unpacked>
 struct RecipeType {
   using Codec = WeightCodec;

@@ -1,4 +1,4 @@
-// How an epilogue shares out a row of a tile, and moves a thread's part of it.
+// Shares out a row of a tile among an epilogue's threads, and moves a thread's part of it.
 #pragma once
 
 #include "kernels/arch/ptx.cuh"
@@ -29,7 +29,8 @@ class Columns {
         column_(strip * width + channel_),
         left_(min(n - strip * width, width) - channel_) {}
 
-  // How many threads share a row, which of the rows that are written at once is this thread's, and their number.
+  // These return how many threads share a row, which of the rows that are written at once is this thread's, and how
+  // many those are.
   CUTLASS_DEVICE int lanes() const { return 1 << lane_bits_; }
   CUTLASS_DEVICE int own_row() const { return threadIdx.x >> lane_bits_; }
   CUTLASS_DEVICE int rows_at_once(int threads) const { return threads >> lane_bits_; }
@@ -37,7 +38,7 @@ class Columns {
   CUTLASS_DEVICE bool is_first() const { return channel_ == 0; }
   CUTLASS_DEVICE bool has(int i) const { return (kAdjacent ? 0 : i * kStride) < left_; }
 
-  // From a row of the tile in shared memory.
+  // Reads from a row of the tile in shared memory.
   CUTLASS_DEVICE Values read(const float* row) const {
     const float* own = row + channel_;
     if constexpr (kAdjacent) {

@@ -1,6 +1,6 @@
-// The two operands of a tile, each from global memory to a stage of the ring and from there to MMA fragments.
+// Moves a tile's two operands from global memory to a stage of the ring, and from there to MMA fragments.
 //
-// The operands are swapped: weights take the MMA's 16-wide M side and tokens its N side, which is only 8 wide.
+// This is swap-AB: weights take the MMA's 16-wide M side and tokens its N side, which is only 8 wide.
 //
 // `Shape` is a row of either family's table of variants, with a recipe. ring.cuh states the interface of operands.
 #pragma once
@@ -15,7 +15,7 @@
 
 namespace jax_cutlass::mma {
 
-// A thread's part of its warp's accumulators.
+// A thread holds this part of its warp's accumulators.
 template <class Shape>
 using Accumulators = float[Shape::kTokenBlocks][Shape::kChannelBlocks][4];
 
@@ -28,7 +28,7 @@ CUTLASS_DEVICE void mma_sync(float (&d)[4], const uint32_t* a, const uint32_t* b
   Mma::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2], d[3]);
 }
 
-// A warp's fragments of 16 along k.
+// A slice is a warp's fragments for 16 along k.
 template <class Element, class Shape>
 struct Slice {
   uint32_t channels[Shape::kChannelBlocks][4], tokens[Shape::kTokenBlocks / 2][4];
@@ -82,13 +82,13 @@ class Tokens {
     });
   }
 
-  // The B operands of two MMAs: 8 tokens by 32 of k.
+  // Reads the B operands of two MMAs: 8 tokens by 32 of k.
   CUTLASS_DEVICE static void fragment(char* stage, int token, int k, uint32_t (&b)[4]) {
     const int lane = threadIdx.x % 32;
     Stage::template read<cute::SM75_U32x4_LDSM_N>(stage, token, lane % 8, k + lane / 8 * 8, b);
   }
 
-  // The same for 16 tokens by 16 of k.
+  // Reads the B operands of two MMAs: 16 tokens by 16 of k.
   CUTLASS_DEVICE static void two_fragments(char* stage, int token, int k, uint32_t (&b)[4]) {
     const int lane = threadIdx.x % 32;
     Stage::template read<cute::SM75_U32x4_LDSM_N>(stage, token, lane % 8 + lane / 16 * 8, k + (lane & 8), b);
@@ -100,7 +100,8 @@ class Tokens {
   int rows_[Stage::kPasses];
 };
 
-// 16-bit weights. A stage keeps the layout that they have in global memory, and ldmatrix transposes where it must.
+// Loads 16-bit weights. A stage keeps the layout that they have in global memory, and ldmatrix transposes where it
+// must.
 template <class Shape>
 class Weights16 {
   static constexpr bool kKMajor = Shape::kOrder == Order::kNK;
@@ -141,7 +142,7 @@ class Weights16 {
     });
   }
 
-  // The A operand of one MMA: 16 channels by 16 of k.
+  // Reads the A operand of one MMA: 16 channels by 16 of k.
   CUTLASS_DEVICE static void fragment(char* stage, int channel, int k, uint32_t (&a)[4]) {
     const int lane = threadIdx.x % 32;
     if constexpr (kKMajor) {

@@ -1,4 +1,4 @@
-// What the two families on `mma.sync`, the streamer and the tiled kernels, compile a recipe's main loop for.
+// Names the orders of the factors for which the streamer and the tiled kernels compile their `mma.sync` main loops.
 #pragma once
 
 #include "kernels/product.h"
@@ -7,7 +7,6 @@ namespace jax_cutlass::mma {
 
 constexpr int kMaxSharedBytes = 99 * 1024;  // A block may have this much on sm_86 and sm_89.
 
-// The order of the factors in memory.
 enum class Order {
   kKN,     // The weights are `[k, n]`.
   kNK,     // The weights are `[n, k]`, as all quantized ones are.

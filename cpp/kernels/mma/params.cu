@@ -3,7 +3,7 @@
 namespace jax_cutlass::mma {
 namespace {
 
-// The up half of `joined`, which starts after `n` elements.
+// Returns the up half of `joined`, which starts after `n` elements.
 char* up_half(const Tensor& joined, int64_t n) { return joined.as<char>() + n * size_of(joined.dtype); }
 
 void describe_fp8(const Product& product, Params& params) {
@@ -82,7 +82,7 @@ bool has_aligned_rows(const Product& product, const Params& params) {
   return params.k % (128 / bits) == 0 && (product.transpose_w || params.n % 8 == 0);
 }
 
-// Each group's first row opens a tile, and then every `tokens`.
+// Each group's first row opens a tile, and so does every `tokens`th after it.
 int64_t most_row_tiles(int groups, int rows, int tokens) {
   const int opened = std::min(groups, rows);
   return opened + (rows - opened) / tokens;

@@ -1,4 +1,4 @@
-// What the kernels are told about a `Product`, and about a tile of it.
+// Defines what the `mma.sync` kernels and the wgmma streamer are told about a `Product`, and about a tile of it.
 #pragma once
 
 #include "kernels/activation.cuh"
@@ -43,12 +43,13 @@ struct Params {
 
 Params params_of(const Product& product);
 
-// Whether both factors' rows start on 16-byte boundaries.
+// Tells whether both factors' rows start on 16-byte boundaries.
 bool has_aligned_rows(const Product& product, const Params& params);
 
-// The most tiles along m that any sizes of so many groups can make.
+// Returns the most tiles along m that any sizes of so many groups can make.
 int64_t most_row_tiles(int groups, int rows, int tokens);
 
+// A tile is some rows of one group by one strip of channels, which are the columns of the product.
 struct Tile {
   int group;
   int first_row;
@@ -56,11 +57,11 @@ struct Tile {
   int strip;
 };
 
-// The columns of the output that a tile of `channels` makes.
+// Returns how many columns of the output a tile of `channels` makes.
 CUTLASS_HOST_DEVICE int strip_width(const Params& p, int channels) { return p.gated ? channels / 2 : channels; }
 
-// What one of a tile's channels stands for. The first half of a gated tile is the gate, and the second half is the
-// same columns of the up projection, so that one block has both.
+// Finds what one of a tile's channels stands for. The first half of a gated tile is the gate, and the second half is
+// the same columns of the up projection, so that one block has both.
 struct Channel {
   CUTLASS_DEVICE Channel(const Params& p, int channels, int strip, int channel) {
     const int width = strip_width(p, channels);
@@ -72,7 +73,8 @@ struct Channel {
   int column;
 };
 
-// The row of x that work row `row` reads, or -1 if its gather index drops it. With no index, all may share one row.
+// Returns the row of x that work row `row` reads, or -1 if its gather index drops it. With no index, all work rows may
+// share one row.
 CUTLASS_DEVICE int source_row(const Params& p, int row) {
   const int source = p.gather ? __ldg(p.gather + row) : min(row, p.x_rows - 1);
   return in_range(source, p.x_rows) ? source : -1;

@@ -1,4 +1,5 @@
-// The multistage main loop: takes some steps along k through a ring of stages, and adds up their products.
+// This is the multistage `cp.async` main loop. It takes steps along k through a ring of stages, and adds up their
+// products.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -23,7 +24,7 @@ class Ring {
   static constexpr int kStages = Shape::kStages, kStageBytes = Operands::kStageBytes;
 
  public:
-  // For the steps `[begin, end)`. Operands are made from `arguments` and `begin`.
+  // The ring takes the steps `[begin, end)`. Its operands are made from `arguments` and `begin`.
   template <class... Arguments>
   CUTLASS_DEVICE Ring(char* shared, int begin, int end, const Arguments&... arguments)
       : operands_(arguments..., begin), shared_(shared), begin_(begin), end_(end) {}
@@ -35,7 +36,7 @@ class Ring {
     return *this;
   }
 
-  // The same, with `wait()` between all those of the weights and those of the tokens.
+  // Starts the first loads too, and calls `wait()` between those of the weights and those of the tokens.
   template <class Wait>
   CUTLASS_DEVICE Ring& start_with_weights(Wait wait) {
     CUTLASS_PRAGMA_NO_UNROLL
@@ -51,7 +52,7 @@ class Ring {
     return *this;
   }
 
-  // `rows` is how many of this warp's tokens exist. Afterwards the ring's memory is free.
+  // Multiplies a stage at a time. `rows` is how many of this warp's tokens exist. Afterwards the ring's memory is free.
   CUTLASS_DEVICE void multiply_stages(int rows, Accumulators<Shape>& accumulators) {
     int full = 0, free = kStages - 1;
     CUTLASS_PRAGMA_NO_UNROLL
@@ -67,8 +68,8 @@ class Ring {
     __syncthreads();
   }
 
-  // The same for work that the tensor cores bound. Each slice of 16 along k is read while the one before it is
-  // multiplied, so that they have work during a barrier too. `tile_rows` counts every warp's tokens.
+  // Multiplies a slice at a time, for work that the tensor cores bound. Each slice of 16 along k is read while the one
+  // before it is multiplied, so that they have work during a barrier too. `tile_rows` counts every warp's tokens.
   CUTLASS_DEVICE void multiply_slices(int tile_rows, Accumulators<Shape>& accumulators) {
     load(kStages - 1, begin_ + kStages - 1);
     cute::cp_async_wait<kStages - 1>();
@@ -112,7 +113,8 @@ class Ring {
   template <bool kEvenPastEnd = false>
   CUTLASS_DEVICE void load(int slot, int step) {
     if (kEvenPastEnd || step < end_) operands_.load(shared_ + slot * kStageBytes, step);
-    cute::cp_async_fence();  // Even when empty, so that a wait always counts back the same number of groups.
+    // An empty group is committed too, so that a wait always counts back the same number of groups.
+    cute::cp_async_fence();
   }
 
   Operands operands_;
@@ -120,7 +122,7 @@ class Ring {
   int begin_, end_;
 };
 
-// Sums lie in shared memory as [token][channel]. The padding keeps a fragment's stores in different banks.
+// Accumulators lie in shared memory as [token][channel]. The padding keeps a fragment's stores in different banks.
 constexpr int accumulator_pitch(int channels) { return channels + 4; }
 
 // Stores the first `rows` of this warp's tokens. `to` is the row of the first.

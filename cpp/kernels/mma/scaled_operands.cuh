@@ -1,5 +1,6 @@
-// Quantized operands. Their values become 16-bit fragments exactly, unless `Element` is FP8 itself, and the scales are
-// applied to float32 accumulators over short runs of k. So nothing is rounded, and Ampere can run it.
+// These are the quantized recipes' operands for `mma.sync`. Their values become 16-bit fragments exactly, unless
+// `Element` is FP8 itself, and the scales multiply float32 accumulators over short runs of k. So nothing is rounded,
+// and Ampere can run it.
 //
 // In `fragments`, tokens, channels and k count from the start of the warp's share.
 #pragma once
@@ -11,11 +12,11 @@
 
 namespace jax_cutlass::mma {
 
-// The fragments of a run: a word for every 16 bytes of a token's k, or for every 8 of a pair of channels'.
+// A run's fragments have a word for every 16 bytes of a token's k, or for every 8 bytes of a pair of channels' k.
 template <int kWords>
 struct Scaled {
   uint32_t words[kWords];
-  float2 scales;  // Of this lane's two tokens or channels
+  float2 scales;  // These belong to this lane's two tokens or channels.
 };
 
 template <class T>

@@ -1,4 +1,4 @@
-// How quantized operands and their scales get into a stage.
+// Copies quantized operands and their scales into a stage.
 //
 // Dequantizing leaves few instructions to spare. So every address is a constant away from one that a thread keeps.
 // Those are `opaque`, or the compiler would work them out again at each use.
@@ -8,8 +8,9 @@
 
 namespace jax_cutlass::mma {
 
-// Rows of `kRowBytes` whose runs of `kRunBytes` are spread over the banks: 16 suits ldmatrix, and 128 moves nothing.
-// Padding would do that too, but copies to rows that are not 128-byte aligned fetch half as much again from L2.
+// Lays out rows of `kRowBytes` so that their runs of `kRunBytes` are spread over the banks: 16 suits ldmatrix, and 128
+// moves nothing. Padding would do that too, but copies to rows that are not 128-byte aligned fetch half as much again
+// from L2.
 template <int kRowBytes, int kRunBytes>
 struct SwizzledRows {
   static constexpr int kBytesPerRow = kRowBytes;
@@ -70,7 +71,8 @@ class RowStream {
   int rows_left_, bytes_left_;
 };
 
-// A tile's weights, which have a row for every `kChannelsPerRow` channels. Channels past the last repeat the first.
+// Copies a tile's weights, which have a row for every `kChannelsPerRow` channels. Channels past the last repeat the
+// first.
 template <class Shape, int kChannelsPerRow, class Layout>
 struct WeightStream : RowStream<Shape, Shape::kChannels / kChannelsPerRow, Layout, Shape::kReadsWeightsOnce> {
   CUTLASS_DEVICE WeightStream(const Params& p, const Tile& tile, int first_step)
@@ -82,7 +84,7 @@ struct WeightStream : RowStream<Shape, Shape::kChannels / kChannelsPerRow, Layou
         }) {}
 };
 
-// A tile's rows of x, whose elements have `kBytes`. A dropped row reads row 0, if there is one.
+// Copies a tile's rows of x, whose elements have `kBytes`. A dropped row reads row 0, if there is one.
 template <class Shape, int kBytes, class Layout>
 struct TokenStream : RowStream<Shape, Shape::kTokens, Layout, /*kReadOnce=*/false> {
   CUTLASS_DEVICE TokenStream(const Params& p, const Tile& tile, int first_step)
@@ -91,7 +93,7 @@ struct TokenStream : RowStream<Shape, Shape::kTokens, Layout, /*kReadOnce=*/fals
         }) {}
 };
 
-// The FP8 scales of `kRows` tokens, or strips of 16 channels, as `[block][row]`. A thread copies one at most.
+// Copies the FP8 scales of `kRows` tokens, or strips of 16 channels, as `[block][row]`. A thread copies one at most.
 template <class Shape, int kRows>
 class ScaleStream {
   static constexpr int kBlocks = Shape::kDepth / kFp8Block;

@@ -1,4 +1,4 @@
-// One operand's share of a stage of the ring: its layout in shared memory, and how a block fills it.
+// Lays out one operand's share of a stage in shared memory, and has a block fill it.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace jax_cutlass::mma {
 // Loads only move bits, so they need not know bfloat16 from float16.
 using Bits16 = uint16_t;
 
-// What a thread copies on one pass.
+// A source is what a thread copies on one pass.
 struct Source {
   const Bits16* address;
   bool valid;          // If not, the copy writes zeros and reads nothing.

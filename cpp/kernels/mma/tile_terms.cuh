@@ -1,4 +1,4 @@
-// What an epilogue needs beside a tile's accumulators.
+// Fetches the terms that an epilogue needs beside a tile's accumulators.
 #pragma once
 
 #include "kernels/epilogue_math.cuh"
@@ -9,14 +9,15 @@ namespace jax_cutlass::mma {
 // With a beta of 0, `c` is never read: it may hold NaN.
 CUTLASS_DEVICE float beta_of(const Params& p) { return p.c ? value_or(p.beta, 1.f) : 0.f; }
 
-// One load. A NaN scale cannot stand for `dropped`: ptxas 13.0 folds a choice between it and a constant to the NaN.
+// A row's terms take one load. A NaN scale cannot stand for `dropped`: ptxas 13.0 folds a choice between it and a
+// constant to the NaN.
 struct alignas(8) TileRow {
-  int target : 31;       // -1 for nowhere
-  unsigned dropped : 1;  // Its accumulators are rubbish, and count as 0.
+  int target : 31;       // This is the row of the output, or -1 for none.
+  unsigned dropped : 1;  // If so, the row's accumulators are rubbish, and count as 0.
   float scale;
 };
 
-// Lives in shared memory. `kScaled`: whether the weights may have channel scales.
+// The terms live in shared memory. `kScaled` says whether the weights may have channel scales.
 template <class Element, int MaxTokens, int MaxChannels, bool kScaled>
 struct TileTerms {
   static constexpr bool kHasScales = kScaled;
@@ -52,7 +53,7 @@ struct TileTerms {
   float beta;
 };
 
-// Gives `beta * c`, or 0, to a row that no tile writes. Needs a whole warp.
+// Gives `beta * c`, or 0, to a row that no tile writes. A whole warp must call it.
 template <class Element>
 CUTLASS_DEVICE void fill_row(const Params& p, int64_t row, float beta) {
   const int lane = threadIdx.x % 32;

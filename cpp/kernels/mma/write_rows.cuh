@@ -1,4 +1,5 @@
-// From float32 accumulators in shared memory to the output, with everything that is fused into a product.
+// This epilogue takes float32 accumulators from shared memory to the output, with everything that is fused into a
+// product.
 #pragma once
 
 #include "kernels/mma/columns.cuh"

@@ -1,7 +1,7 @@
-// The persistent, warp-specialised kernel, put together from a loader and an epilogue.
+// This is Hopper's persistent, warp-specialised grouped GEMM, put together from a loader and an epilogue.
 //
-//   warpgroup 0: two warps copy gathered rows, one issues TMA loads, and one schedules, in the cluster's first block
-//   warpgroups 1 and 2: multiply, and run the epilogue
+// Warpgroup 0 is the producer. Two of its warps copy gathered rows, one issues TMA loads, and in the cluster's first
+// block one schedules tiles. Warpgroups 1 and 2 are the consumers, which multiply and run the epilogue.
 #pragma once
 
 #include "kernels/arch/wgmma.cuh"
@@ -40,7 +40,7 @@ CUTLASS_DEVICE auto input_test(const Epilogue& epilogue) {
   }
 }
 
-// `kCopies`: whether this is a copying warp, or the one that issues TMA loads.
+// A producer warp loads every tile's stages. `kCopies` says whether it copies by `cp.async`, or issues the TMA loads.
 template <bool kCopies, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared) {
   TileReader<kLayout> tiles{shared};
@@ -65,7 +65,10 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
   [[maybe_unused]] DeferredStore<Element, kLayout> deferred;
   Accumulators accumulators = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
+    // 1. Start the loads of the epilogue's terms.
     typename Epilogue::template ForTile<Element, kLayout> epilogue(params.epilogue, tile, consumer);
+
+    // 2. Run the main loop, during whose first steps the last tile's deferred store leaves.
     if (tile.slices == 0 || params.epilogue.is_idle(tile, consumer)) {
       context.stages.skip(tile.steps());
       CUTLASS_PRAGMA_UNROLL
@@ -80,6 +83,8 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
         params.loader.template multiply<Element>(tile, consumer, context.stages, accumulators);
       }
     }
+
+    // 3. Run the epilogue.
     if constexpr (kDefers) {
       deferred.flush(params.epilogue.output, context);
       deferred = epilogue.finish_later(tile, accumulators, has_input(tile), context);
@@ -96,11 +101,14 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     grouped_kernel(const __grid_constant__ KernelParams<Loader, Epilogue> params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
+
+  // 1. Set up the barriers in both blocks of the cluster. A kernel that shares the card first lets the next one start.
   if (params.shares_card) take_turn();
   if (threadIdx.x == 0) shared.init(params.loader.copies());
   cute::cluster_sync();
   ptx::compiler_fence();
 
+  // 2. Give each warp its role, and move registers from the producers to the consumers.
   const int warp_in_block = uniform(threadIdx.x / 32);
   const int warpgroup = warp_in_block / kWarpsPerWarpgroup, warp = warp_in_block % kWarpsPerWarpgroup;
   if (warpgroup == 0) {
@@ -116,7 +124,7 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     consume_tiles<Element, kLayout>(params, shared, warpgroup - 1);
   }
-  // A block must stay while its peer may still signal it.
+  // 3. Wait for the other block, which may still signal this one's barriers.
   __syncwarp();
   cute::cluster_sync();
 }
@@ -148,7 +156,7 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   check_cuda(cudaGetLastError(), "launching a grouped kernel");
 }
 
-// The same, in the layout that `plan` names.
+// Launches the kernel in the layout that `plan` names.
 template <class Loader, class Epilogue>
 void launch_kernel(Stream stream, DType dtype, const Plan& plan, const KernelParams<Loader, Epilogue>& params) {
   if constexpr (Loader::kMayBeTall) {

@@ -1,4 +1,4 @@
-// Puts the products' kernels together, for weights of any format. Each format instantiates these in files of its own.
+// Puts a product's kernel together from a main loop and an epilogue. Files in instances/ instantiate this.
 #pragma once
 
 #include "kernels/persistent/epilogue/activation.cuh"
@@ -42,7 +42,7 @@ void launch_linear(Stream stream, const Plan& plan, const Product& product) {
   if (plan.written) jax_cutlass::launch(stream, fill);
 }
 
-// A projection or its gradient, as a matrix for each half.
+// Views a projection or its gradient as a matrix for each half.
 inline MatrixView by_halves(const Tensor& tensor, bool gated) {
   const MatrixView view = MatrixView::of(tensor);
   return gated ? view.halves() : view;

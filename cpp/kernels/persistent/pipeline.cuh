@@ -1,4 +1,4 @@
-// Shared memory, and the rings through which the kernel's roles pass work:
+// Defines shared memory, and the rings through which the kernel's roles pass work:
 //
 //   scheduler --tiles--> loader --stages--> consumers --store tiles--> TMA
 //             `------------tiles------------^
@@ -14,7 +14,7 @@ namespace jax_cutlass::persistent {
 constexpr int kTileSlots = 2;
 constexpr int kStages = 4;
 constexpr int kStageBytes = 6 * kPanelBytes;
-constexpr int kStoreSlots = 4;  // For each consumer
+constexpr int kStoreSlots = 4;  // Each consumer has so many store tiles.
 constexpr int kConsumerWarps = kConsumers * kWarpsPerWarpgroup;
 
 struct SharedStorage {
@@ -22,16 +22,16 @@ struct SharedStorage {
   uint8_t store_tiles[kConsumers][kStoreSlots][kStoreTileBytes];
   union {
     float row_factors[kConsumers][kTileSide];
-    float4 row_scales[kStages][32];  // With `panel_scales`, for `UnswappedFp8`
+    float4 row_scales[kStages][32];  // `UnswappedFp8` uses these and `panel_scales`.
   };
   Tile tiles[kTileSlots];
   Barrier tile_full[kTileSlots], tile_empty[kTileSlots];  // Only the first block's `tile_empty` is used.
   Barrier stage_full[kStages], stage_empty[kStages];
   Barrier leader_done;  // See `Stagger`.
   alignas(8) float panel_scales[kStages][4];
-  uint2 row_maxima[kConsumers][32];  // For `QuantizedOutput`
+  uint2 row_maxima[kConsumers][32];  // `QuantizedOutput` uses these.
 
-  // `loader_copies`: whether the copying warps take part. If so, all their threads arrive at every stage.
+  // `loader_copies` says whether the copying warps take part. If so, all their threads arrive at every stage.
   CUTLASS_DEVICE void init(bool loader_copies) {
     for (Barrier& barrier : tile_full) barrier.init(1);
     for (Barrier& barrier : tile_empty) barrier.init(kClusterSize * (kLoaderWarps + kConsumerWarps));
@@ -43,7 +43,7 @@ struct SharedStorage {
 };
 static_assert(sizeof(SharedStorage) <= 227 * 1024, "Hopper gives a block at most 227 KiB of shared memory");
 
-// A warp's place in the tile ring.
+// This is a warp's place in the ring of tiles.
 template <TileLayout kLayout>
 struct TileReader {
   SharedStorage& shared;
@@ -64,10 +64,11 @@ struct TileReader {
   }
 };
 
-// A loader warp's place in the stage ring. Both blocks of a cluster pass through the same number of stages.
+// This is a producer warp's place in the ring of stages. Both blocks of a cluster pass through the same number of
+// stages.
 struct StageWriter {
   SharedStorage& shared;
-  bool copies;  // Whether this is a copying warp, or the one that issues TMA loads
+  bool copies;  // If not, this is the warp that issues TMA loads.
   uint32_t count = 0;
 
   // Waits until both blocks are done with the stage, since a multicast overwrites it in both.
@@ -85,21 +86,22 @@ struct StageWriter {
   }
 };
 
-// Has the second consumer leave a tile's last steps until the first has begun all its own. Either keeps the tensor
-// cores busy alone, so each one's epilogue then hides behind the other's steps.
+// A stagger gives the overlap of a ping-pong kernel to two consumers that share one tile. The second leaves the tile's
+// last steps until the first has begun all its own. Either keeps the tensor cores busy alone, so each one's epilogue
+// then hides behind the other's steps.
 struct Stagger {
-  int lead = 0;        // In steps, for this tile. Both consumers must agree on it.
-  uint32_t count = 0;  // Tiles that had one
+  int lead = 0;        // The first consumer leads by so many steps in this tile. Both must agree on it.
+  uint32_t count = 0;  // So many tiles have had a lead.
 
-  // The ring then keeps the first consumer within one phase of the second.
+  // With more steps than stages, the ring keeps the first consumer within one phase of the second.
   CUTLASS_DEVICE bool suits(int steps) const { return lead > 0 && steps > kStages; }
 };
 
-// A consumer warp's place in the stage ring. It releases every stage after waiting for it.
+// This is a consumer warp's place in the ring of stages. It releases every stage after waiting for it.
 struct StageReader {
   SharedStorage& shared;
-  bool copied;         // Whether `cp.async` writes what wgmma reads
-  uint32_t count = 0;  // Stages waited for
+  bool copied;         // If so, `cp.async` writes what wgmma reads, which needs a proxy fence.
+  uint32_t count = 0;  // The warp has waited for so many stages.
   int held = -1;
   Stagger stagger = {};
   bool early_release = false;  // See `Plan`.
@@ -116,7 +118,7 @@ struct StageReader {
     shared.stage_empty[(count - 1 - age) % kStages].arrive_in_block(lane(), releases && lane() < kClusterSize);
   }
 
-  // Keeps the latest stage instead, for TMA to store from. It must be released before the ring comes round to it.
+  // Keeps the latest stage instead, for TMA to store from. It must be released before the ring returns to it.
   CUTLASS_DEVICE void hold() { held = (count - 1) % kStages; }
 
   CUTLASS_DEVICE void release_held() {

@@ -1,4 +1,4 @@
-// Picks a product's kernel by its epilogue and the format of its weights.
+// Picks a product's kernel by its recipe and its epilogue.
 
 #include "kernels/common/contract.h"
 #include "kernels/persistent/persistent.h"
@@ -10,7 +10,7 @@ template <class R>
 struct NibbleWeights;
 struct WeightsFp8;
 
-// In launch_products.cuh.
+// launch_products.cuh defines these, and instances/ instantiates them.
 template <class Mainloop>
 void launch_linear(Stream stream, const Plan& plan, const Product& product);
 template <class Mainloop>
@@ -18,10 +18,10 @@ void launch_activated(Stream stream, const Plan& plan, const Product& product);
 template <class Mainloop>
 void launch_derivative(Stream stream, const Plan& plan, const Product& product);
 
-// In products_unswapped.sm90a.cu.
+// instances/products_unswapped.sm90a.cu defines this.
 void launch_unswapped(Stream stream, const Plan& plan, const Product& product);
 
-// In derivative_fp8.sm90a.cu.
+// instances/derivative_fp8.sm90a.cu defines this.
 void launch_unswapped_derivative(Stream stream, const Plan& plan, const Product& product);
 
 namespace {

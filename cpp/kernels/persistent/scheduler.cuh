@@ -10,8 +10,8 @@
 
 namespace jax_cutlass::persistent {
 
-// The tiles of a product, whose groups are runs of output rows. `find` takes ids in rising order.
-// All but a group's last are multiples of `kGrain` tall.
+// Finds the tiles of a product, whose groups are runs of output rows. `find` takes ids in rising order. All but a
+// group's last tile are multiples of `kGrain` tall.
 template <int kGrain>
 class RowGroupTiles {
  public:
@@ -19,8 +19,8 @@ class RowGroupTiles {
     Groups groups;
     int column_tiles, tile_columns, tile_rows;
     int slices;
-    int splits, split_steps;    // Along k. Each split has a matrix of the output, and counts as more column tiles.
-    bool covers_all_rows;       // Whether the rows in no group get tiles, which multiply nothing
+    int splits, split_steps;  // These split k. Each split has a matrix of the output, and counts as more column tiles.
+    bool covers_all_rows;     // If so, the rows in no group get tiles, which multiply nothing.
     bool last_column_is_quick;  // If so, its tiles are the last of their group's, to even out the end.
 
     // Each entry of the sizes, and the rows after the last, may end in a partial tile.
@@ -75,10 +75,10 @@ class RowGroupTiles {
   const Params& params_;
   const int offset_;
   GroupScan scan_;
-  unsigned row_tiles_end_ = 0;  // In all entries up to this lane's
+  unsigned row_tiles_end_ = 0;  // This counts the row tiles of all entries up to this lane's.
 };
 
-// The tiles of a weight gradient, whose groups are whole output matrices and runs along k.
+// Finds the tiles of a weight gradient, whose groups are whole output matrices and runs along k.
 class DepthGroupTiles {
  public:
   struct Params {

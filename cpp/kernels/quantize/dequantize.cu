@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const __grid_co
   auto& tile = tiles[threadIdx.x / 32];
   const unsigned run = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (run >= p.all_runs) return;
-  const unsigned strip = run / p.runs;  // Among all the matrices'
+  const unsigned strip = run / p.runs;  // This counts through all the matrices.
   const int matrix = strip / p.strips, first_channel = strip % p.strips * kUnitChannels,
             first_unit = run % p.runs * kUnits;
 

@@ -1,4 +1,4 @@
-// Widens 4-bit weights, for the product that sums over their other axis.
+// Dequantizes 4-bit weights, for the product that sums over their other axis.
 #pragma once
 
 #include "kernels/formats/format.h"

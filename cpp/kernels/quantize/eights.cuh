@@ -15,7 +15,7 @@ CUTLASS_DEVICE uint2 quantize_eight(float scale, Value value) {
   return {two(0) | two(2) << 16, two(4) | two(6) << 16};
 }
 
-// The bits of the largest magnitude.
+// Returns the bits of the largest magnitude.
 template <class Source>
 CUTLASS_DEVICE uint32_t largest_of(const Eight<Source>& eight) {
   if constexpr (std::is_same_v<Source, float>) {

@@ -25,7 +25,7 @@ struct Params {
   Result direct, transposed;
 };
 
-// Column `j` of eight rows of eight bytes.
+// Returns column `j` of eight rows of eight bytes.
 CUTLASS_DEVICE uint2 column_of(const uint2 (&rows)[kSide], int j) {
   auto two = [&](int i) {
     return __byte_perm(j < 4 ? rows[i].x : rows[i].y, j < 4 ? rows[i + 1].x : rows[i + 1].y, j & 2 ? 0x7362 : 0x5140);
@@ -46,9 +46,12 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   const int64_t first = (matrix * p.rows + row) * p.columns + column;
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
-  // Beside another kernel, an extra block only waits, so that whatever waits for this one also waits for that.
+  // When this kernel is concurrent with the one ahead, an extra block only waits for that one. So whatever waits for
+  // this kernel waits for both.
   if (p.concurrent && blockIdx.x == gridDim.x - 1) return take_turn();
   if (!p.concurrent) take_turn();
+
+  // 1. Load this thread's 8 x 8 numbers.
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -56,6 +59,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     if (i < own_rows) own[i] = *reinterpret_cast<const Eight<Source>*>(source);
   }
 
+  // 2. If the tile has one scale, find its largest magnitude.
   __shared__ uint32_t in_warp[kThreads / 32];
   uint32_t in_tile = 0;
   if (kWholeTiles) {
@@ -71,9 +75,10 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     }
   }
 
+  // 3. Quantize the rows.
   uint2 bytes[kSide];
   if (kWholeTiles || p.direct.values) {
-    float kept = 0;  // Of row `across`
+    float kept = 0;  // This becomes the scale of row `across`.
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSide; ++i) {
       uint32_t largest = in_tile;
@@ -96,6 +101,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     }
   }
 
+  // 4. Quantize the columns, and transpose them through shared memory.
   if constexpr (kTransposes) {
     // Both are indexed by a thread's column, then by `across`, which with the padding avoids bank conflicts.
     __shared__ uint32_t in_column[kSide][kThreadsPerSide];

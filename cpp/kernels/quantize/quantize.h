@@ -10,14 +10,14 @@ namespace jax_cutlass {
 struct Quantize {
   Tensor a;
   int block_rows;
-  Tensor values, scales;                        // Optional
-  Tensor transposed_values, transposed_scales;  // Optional. They need a multiple of 8 rows.
-  bool concurrent;  // Whether it shares no buffer with the launch ahead, and so need not wait for it
+  Tensor values, scales;                        // These are optional.
+  Tensor transposed_values, transposed_scales;  // These are optional, and need a multiple of 8 rows.
+  bool concurrent;  // If so, it shares no buffer with the launch ahead, and need not wait for it.
 };
 
 void launch(Stream stream, const Quantize& problem);
 
-// The same with one scale for each row: `scales` is `[matrices, 1, rows]`.
+// This quantizes with one scale for each row, so `scales` is `[matrices, 1, rows]`.
 struct QuantizeRows {
   Tensor a, values, scales;
 };

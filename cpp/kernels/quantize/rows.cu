@@ -1,4 +1,4 @@
-// A block takes a row, and reads it twice: for its largest number, then from the cache to round it.
+// A block takes a row, and reads it twice: for its largest number, then from the cache to quantize it.
 
 #include <algorithm>
 #include <climits>

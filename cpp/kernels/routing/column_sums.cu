@@ -10,8 +10,8 @@ namespace {
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kColumnsPerThread = 8, kStrip = 32 * kColumnsPerThread;
 static_assert(kStrip == kThreads, "each thread adds up the warps' sums for one column");
-constexpr int kBatch = 8;         // Loads in flight for each thread
-constexpr int kMaxBlocks = 8192;  // Each may read all the sizes.
+constexpr int kBatch = 8;         // Each thread has so many loads in flight.
+constexpr int kMaxBlocks = 8192;  // The grid is limited because each block may read all the sizes.
 
 struct Params {
   Groups groups;
@@ -22,7 +22,7 @@ struct Params {
   int num_sources, columns, strips, parts, matrices;
 };
 
-// Where each entry of the sizes starts. A whole warp asks, for entries in rising order.
+// Finds where each entry of the sizes starts. A whole warp asks, for entries in rising order.
 class Starts {
  public:
   CUTLASS_DEVICE int of(const Groups& groups, int entry) {

@@ -10,11 +10,11 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kColumnsPerThread = 8;
-// Loads in flight for each thread. The sum itself is sequential.
+// Each thread has so many loads in flight, but the sum itself is sequential.
 constexpr int kBatch = 4;
-// At the end of a short layer only latency counts. The kernel finds so many rows before it takes its turn.
+// At the end of a short layer only latency counts, so the kernel finds so many rows before its PDL wait.
 constexpr int kEarlyBatch = 8;
-constexpr int kRun = 128;  // Slots to a row of `partials`
+constexpr int kRun = 128;  // So many slots make a row of `partials`.
 
 struct Params {
   const void* rows;

@@ -1,7 +1,8 @@
-// A stable counting sort of slots by expert. Each warp takes a run of consecutive slots, so a slot's place is the
-// number of slots with a lower id, plus those with its own id in earlier blocks, earlier warps and earlier in its run.
+// This is a stable counting sort of slots by expert. Each warp takes a run of consecutive slots, so a slot's place is
+// the number of slots with a lower id, plus those with its own id in earlier blocks, earlier warps and earlier in its
+// run.
 //
-// Many slots take two launches, of which the first counts each block's. With fewer, every block counts them all.
+// Many slots take two launches, of which the first counts each block's slots. With fewer, every block counts them all.
 
 #include <cub/block/block_scan.cuh>
 
@@ -18,14 +19,14 @@ constexpr int kThreads = 32 * kWarps;
 // The counts must fit in the 48 KiB of shared memory that need no opt-in.
 constexpr int kMaxExperts = 1408;
 constexpr int kMostRecounted = 1 << 16;
-constexpr int kBatch = 8;  // Loads in flight for each thread
+constexpr int kBatch = 8;  // Each thread has so many loads in flight.
 
 struct Params {
   const int* ids;
   int *order, *tokens, *position, *group_sizes, *histograms;
   int num_slots, num_experts, top_k, slots_per_warp;
 
-  // One for each expert, and the last for the ids that name none.
+  // There is a bin for each expert, and a last one for the ids that name none.
   CUTLASS_HOST_DEVICE int num_bins() const { return num_experts + 1; }
   CUTLASS_DEVICE int bin_of(int id) const { return in_range(id, num_experts) ? id : num_experts; }
 };

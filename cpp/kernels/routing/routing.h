@@ -1,49 +1,51 @@
-// The kernels that move rows to their groups and back. Every matrix's row length is a multiple of 8.
+// Declares the kernels that move rows to their groups and back. Every matrix's row length is a multiple of 8.
 #pragma once
 
 #include "kernels/common/types.h"
 
 namespace jax_cutlass {
 
-// The best `top_k` experts of each token, best first, and their gates. `jax_cutlass.choose_experts` has the rules.
+// Finds the best `top_k` experts of each token, best first, and their gates. `jax_cutlass.choose_experts` has the
+// rules.
 struct ChooseExperts {
   Tensor logits;  // `[tokens, experts]`
-  Tensor bias;    // Optional
+  Tensor bias;    // This is optional.
   bool is_softmax, normalize;
   int num_groups, top_groups;
   float scale;
   Tensor gates, ids;  // `[tokens, top_k]`
 };
 
-// A stable counting sort of `expert_ids`, with the ids that name no expert last.
+// Sorts `expert_ids` stably, with the ids that name no expert last.
 struct Route {
   Tensor expert_ids;
   int top_k;
-  Tensor order, tokens;  // The slot in each place, and its token
-  Tensor position;       // Each slot's place, or -1 if its id names no expert
+  Tensor order, tokens;  // These get the slot in each place, and its token.
+  Tensor position;       // This gets each slot's place, or -1 if its id names no expert.
   Tensor group_sizes;
-  Tensor histograms;  // Scratch, `[blocks, experts + 1]`. So many blocks share the slots, unless there is only one.
+  // This is scratch, `[blocks, experts + 1]`. So many blocks share the slots, unless there is only one.
+  Tensor histograms;
 };
 
 // `out[t] = beta * c[t] + sum of gates[j] * rows[position[j]]`, in order, over the slots `j` of row `t`. Those are
 // `segments[t]` to `segments[t + 1]`, or else row `t` of a two-dimensional `position`.
 struct Combine {
   Tensor rows, position;
-  Tensor segments, gates, c, beta;  // Optional
+  Tensor segments, gates, c, beta;  // These are optional.
 
   // With these, long segments are summed in two steps: first each run of 128 slots that lies within one, into a row of
   // the float32 scratch `partials`. `keys` has each slot's segment.
   Tensor keys, partials;
 
-  // Unless 0, `position` has each slot's expert among so many, and a slot with a valid one has the row of its own
-  // number.
+  // Unless this is 0, `position` has each slot's expert among so many, and a slot with a valid expert reads the row of
+  // its own number.
   int unsorted_experts;
   Tensor out;
 };
 
 // `out = beta * c`, or 0 without `c`, in the rows whose byte of `written` is 0.
 struct Fill {
-  Tensor c, beta, written;  // Optional
+  Tensor c, beta, written;  // These are optional.
   Tensor out;
 };
 
@@ -51,7 +53,7 @@ struct Fill {
 // index.
 struct ColumnSums {
   Tensor rows, group_sizes;
-  Tensor group_offset, index, weights, alpha;  // Optional
+  Tensor group_offset, index, weights, alpha;  // These are optional.
   Tensor out;  // `[groups, parts, columns]`. The parts share a group's rows evenly, for the caller to add up.
 
   int num_groups() const { return out.matrices(); }

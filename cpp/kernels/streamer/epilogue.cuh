@@ -1,5 +1,5 @@
-// From a tile's float32 accumulators to the output. The output is tiny beside the weights, so this goes element by
-// element, which suits any n, and makes all its choices at run time.
+// This epilogue takes a tile's float32 accumulators to the output. The output is tiny beside the weights, so it goes
+// element by element, which suits any n, and makes all its choices at run time.
 #pragma once
 
 #include "kernels/mma/tile_terms.cuh"
@@ -45,7 +45,7 @@ struct Epilogue : TileTerms<Element, MaxTokens, MaxChannels, kScaled> {
   }
 };
 
-// Whether a tile writes output row `row`. Needs a whole warp.
+// Tells whether a tile writes output row `row`. A whole warp must call it.
 CUTLASS_DEVICE bool is_written(const Params& p, const TileMap& tiles, int row) {
   if (!p.scatter) return row >= tiles.first_row() && row < tiles.end_row();
   // With so few work rows, searching them is cheaper than a buffer of marks, which would have to be cleared first.

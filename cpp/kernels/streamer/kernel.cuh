@@ -1,4 +1,5 @@
-// The streamer's kernels. However k is divided, the parts are float32 and are added in the order of k.
+// This is the `mma.sync` streamer, the small-M grouped GEMM for every card. However k is divided, the parts are float32
+// and are added in the order of k.
 #pragma once
 
 #include "kernels/streamer/epilogue.cuh"
@@ -7,7 +8,7 @@
 
 namespace jax_cutlass::streamer {
 
-// A row of the table as a type, once it has passed the checks.
+// A shape is a row of the table of variants, with a recipe, as a type.
 template <Variant V, class R>
 struct Shape {
   using Recipe = R;
@@ -18,11 +19,11 @@ struct Shape {
   static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kTakesTransposedLayers = true,
                         kHasFp8Mma = false;
   static constexpr int kTokenWarps = 1, kTokenBlockStep = 1;
-  // A warp's share of a stage, in MMAs along the channels and the tokens
+  // These give a warp's share of a stage, in MMAs along the channels and the tokens.
   static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;
   static constexpr int kWarpDepth = kDepth / kDepthWarps;
 
-  // Where this warp's share starts
+  // These return where this warp's share starts.
   static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 % kChannelWarps * kChannelBlocks * 16; }
   static CUTLASS_DEVICE int warp_token() { return 0; }
   static CUTLASS_DEVICE int depth_warp() { return threadIdx.x / 32 / kChannelWarps; }
@@ -38,7 +39,7 @@ struct Shape {
   static_assert(kVector == 8 || kVector == 1, "a load is 8 elements, or 1");
 };
 
-// Split-K: each block of the cluster adds up a share of the tile, straight from the others' shared memory.
+// Under split-K, each block of the cluster adds up a share of the tile, straight from the others' shared memory.
 template <int Pitch, class Epilogue>
 CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int channels, const Epilogue& epilogue,
                                        const float* accumulators) {
@@ -71,6 +72,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   extern __shared__ __align__(128) char ring[];
   __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, Shape::Recipe::kIsQuantized> epilogue;
 
+  // 1. Find this block's first tile and its range of k. The blocks after `tile_blocks` only fill rows.
   const int block = blockIdx.x;
   KRange range = split_range(p, block);
   Tile tile = EqualTiles(p)[range.tile];
@@ -85,9 +87,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     tile = tiles[range.tile];
   }
   for (;;) {
+    // 2. Start the loads, fetch the epilogue's terms behind them, and run the main loop.
     Loop loop(p, tile, range, ring);
     epilogue.prepare(p, tile, Shape::kChannels, Shape::kThreads);
     const float* accumulators = loop.run();
+
+    // 3. Write the tile, if this block or its cluster has all of k.
     if (p.split.divisor > 1)
       return write_from_cluster<Loop::kAccumulatorPitch>(p, tile, Shape::kChannels, epilogue, accumulators);
 
@@ -97,7 +102,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     if (is_whole) epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
     if (!Shape::kHasStreamK || !p.partials) return;
 
-    const TileMap tiles(p, Shape::kTokens);  // Made again, so that it holds no registers in the main loop
+    // 4. Under stream-K, leave a shared tile's part in scratch memory, and go on to the next range. The map is made
+    // again, so that it holds no registers in the main loop.
+    const TileMap tiles(p, Shape::kTokens);
     if (!is_whole)
       store_partial<Shape>(p, StreamRuns(p, tiles.count()).slot(block, range.tile), tile.rows, accumulators);
     range = StreamRuns(p, tiles.count()).next_range(block, range);

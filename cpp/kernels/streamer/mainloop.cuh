@@ -1,4 +1,4 @@
-// Streams a k range of a tile through a ring of stages, and leaves its float32 accumulators in shared memory.
+// Streams a tile's range of k through a ring of stages, and leaves its float32 accumulators in shared memory.
 //
 // The work is bound by memory, so what counts is that all stages but one are in flight at every moment.
 #pragma once

@@ -1,4 +1,4 @@
-// Which rows, channels and part of k each block works on.
+// Decides which rows, channels and range of k each block works on.
 //
 // A tile is up to `tokens` rows of one group by one strip of channels, and takes one step per stage of k. Tiles are
 // numbered by group, then strip, then rows, so that tiles which read the same weights run side by side and share them
@@ -22,12 +22,12 @@
 namespace jax_cutlass::streamer {
 
 struct Params : mma::Params {
-  int steps;              // Stages along k
+  int steps;              // A tile takes so many steps along k.
   const int* row_groups;  // See `Plan`.
 
   // The host prepares these divisions, since they stand between the start of a block and its first load.
-  cutlass::FastDivmod strips;           // Tiles along n
-  cutlass::FastDivmod equal_row_tiles;  // Tiles along m in each group, if the groups are equal
+  cutlass::FastDivmod strips;           // There are so many tiles along n.
+  cutlass::FastDivmod equal_row_tiles;  // If the groups are equal, each has so many tiles along m.
   int equal_rows, equal_height;
 
   // The grid is `tile_blocks` that multiply, then those that fill the rows which no tile writes.
@@ -36,11 +36,12 @@ struct Params : mma::Params {
   cutlass::FastDivmod split;
   float* partials;
   int shortest_run;   // See `LastWave`.
-  bool starts_early;  // Whether the first weights are loaded before the kernel takes its turn
-  bool is_simple;     // Whether the groups are equal, with no rows to fill and no kernel to wait for
+  bool starts_early;  // If so, the first weights are loaded before the PDL wait.
+  bool is_simple;     // If so, the groups are equal, with no rows to fill and no kernel to wait for.
 };
 
-// Of a group's tiles. Tall ones' time follows their rows down to a floor, so they are better even than full.
+// Returns the height of a group's tiles. A tall tile's time follows its rows down to a floor, so even tiles beat full
+// ones.
 CUTLASS_HOST_DEVICE int tile_height(int rows, int tokens) {
   return tokens >= 64 && rows > tokens ? ceil_div(rows, 16 * ceil_div(rows, tokens)) * 16 : tokens;
 }
@@ -119,7 +120,7 @@ class TileMap {
   CUTLASS_DEVICE int first_row() const { return first_row_; }
   CUTLASS_DEVICE int end_row() const { return end_row_; }
 
-  // Needs `index < count()`.
+  // The index must be less than `count()`.
   CUTLASS_DEVICE Tile operator[](int index) const {
     if (p_.row_groups) {
       int strip;
@@ -143,12 +144,12 @@ class TileMap {
   }
 
  private:
-  // The size of group `i` if it starts at `row`: never negative, and cut off at m.
+  // Returns the size of group `i` if it starts at `row`. It is never negative, and is cut off at m.
   CUTLASS_DEVICE int size(int i, int row) const { return max(0, min(__ldg(groups_.sizes + i), groups_.rows - row)); }
 
   CUTLASS_DEVICE bool is_local(int i) const { return i >= offset_ && int64_t{i} - offset_ < groups_.num_local; }
 
-  // The sum of `value` over the lanes below this one, cut off at the number of rows.
+  // Returns the sum of `value` over the lanes below this one, cut off at the number of rows.
   CUTLASS_DEVICE int sum_below(int value) const {
     const int below = __shfl_up_sync(kAllLanes, saturating_prefix_sum(value, groups_.rows), 1);
     return threadIdx.x % 32 == 0 ? 0 : below;
@@ -161,14 +162,14 @@ class TileMap {
   int offset_ = 0, run_ = 0, run_row_ = 0, run_row_tile_ = 0, row_group_ = 0;
 };
 
-// The steps [begin, end) of one tile. A block is done when its k range's tile is past the last.
+// This is the steps [begin, end) of one tile. A block is done when its range's tile is past the last.
 struct KRange {
   int tile;
   int begin;
   int end;
 };
 
-// Stream-K's deal. The runs are equally long, except that the last ones may be short or empty.
+// Deals the steps out for stream-K. The runs are equally long, except that the last ones may be short or empty.
 class StreamRuns {
  public:
   CUTLASS_DEVICE StreamRuns(const Params& p, int tiles)
@@ -182,11 +183,11 @@ class StreamRuns {
     return range_at(block, last.tile * steps_ + last.end);
   }
 
-  // The blocks that have a k range of `tile`.
+  // These return the first and last blocks that have a range of `tile`.
   CUTLASS_DEVICE int first_block(int tile) const { return tile * steps_ / length_; }
   CUTLASS_DEVICE int last_block(int tile) const { return (tile * steps_ + steps_ - 1) / length_; }
 
-  // Where `block` leaves its part of a tile. Only the two ends of a run can be less than a tile.
+  // Returns where `block` leaves its part of a tile. Only the two ends of a run can be less than a tile.
   CUTLASS_DEVICE int slot(int block, int tile) const { return 2 * block + (tile * steps_ > begin(block)); }
 
  private:

@@ -12,11 +12,11 @@
 
 namespace jax_cutlass::streamer {
 
-// In launch.cuh.
+// launch.cuh defines this, and instances/ instantiates it.
 template <class Element, class R>
 void launch_kernels(Stream stream, const Params& params, const Variant& variant, int blocks);
 
-// In wgmma/launch.cuh.
+// wgmma/launch.cuh defines this, and instances/ instantiates it.
 template <class R>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params);
 

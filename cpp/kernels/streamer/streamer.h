@@ -1,19 +1,20 @@
-// The small-M products, which stream each weight once at the speed of memory. They take any k and n above 0.
+// The streamer is the small-M grouped GEMM, which streams each weight once at the speed of memory. It takes any k and n
+// above 0.
 #pragma once
 
 #include "kernels/product.h"
 
 namespace jax_cutlass::streamer {
 
-// How the work is dealt out. `schedule.cuh` draws the partitions.
+// A plan says how the work is dealt out. schedule.cuh draws the partitions.
 struct Plan {
-  int tokens, channels, depth;  // These name a row of `kVariants`,
-  bool wgmma;                   // or with this of `kWgmmaVariants`.
-  int split;                    // Split-K: the blocks of a cluster that share each tile. Above 1 it needs Hopper.
-  Tensor partials;              // Stream-K, if present: float32 scratch, [blocks, 2, tokens * channels].
+  int tokens, channels, depth;  // With the product's recipe, these name a row of `kVariants`.
+  bool wgmma;                   // If so, they name a row of `kWgmmaVariants` instead.
+  int split;                    // So many blocks of a cluster share each tile by split-K. Above 1 it needs Hopper.
+  Tensor partials;              // This float32 scratch, [blocks, 2, tokens * channels], turns stream-K on.
 
-  // In place of sizes, for up to 32 unsorted rows: each is a tile of its own. One that names no group is not written.
-  // A gather then means that they all read the only row of x, whatever it holds.
+  // This may stand in place of sizes, for up to 32 unsorted rows, each of which is then a tile of its own. A row that
+  // names no group is not written. A gather then means that all rows read the only row of x, whatever it holds.
   Tensor row_groups;
 };
 

@@ -1,5 +1,5 @@
-// The tile shapes that the streamer is compiled for. `jax_cutlass/_cuda/plans/variants.py` has the rows, and
-// explains the fields.
+// Lists the tile shapes that the `mma.sync` streamer is compiled for. `jax_cutlass/_cuda/plans/variants.py` has the
+// rows, and explains the fields.
 #pragma once
 
 #include <algorithm>
@@ -19,8 +19,8 @@ struct Variant {
   constexpr int threads() const { return 32 * channel_warps * depth_warps; }
   constexpr Order order() const { return transpose_w || recipe.is_quantized() ? Order::kNK : Order::kKN; }
 
-  // How many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared memory
-  // has room for.
+  // Returns how many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared
+  // memory has room for.
   constexpr int resident_blocks() const {
 #if __CUDA_ARCH__ >= 900
     return (recipe.is_quantized() && has_stream_k ? 384 : 512) / threads();
@@ -33,13 +33,13 @@ struct Variant {
 };
 
 constexpr int kMaxTokens = 64, kMaxChannels = 256;
-constexpr int kMaxSplit = 8;  // The largest cluster that every Hopper GPU runs
+constexpr int kMaxSplit = 8;  // This is the largest cluster that every Hopper GPU runs.
 
 inline constexpr Variant kVariants[] = {
 #include "variants/streamer.inc"
 };
 
-// Whether a table has a row for `recipe`. If so, instances/ must instantiate that table's kernels for it.
+// Tells whether a table has a row for `recipe`. If so, instances/ must instantiate that table's kernels for it.
 constexpr bool has_rows(const auto& variants, Recipe recipe) {
   return std::ranges::any_of(variants, [&](const auto& variant) { return variant.recipe == recipe; });
 }

@@ -1,5 +1,5 @@
-// From a tile's float32 accumulators to the output. They pass through shared memory, so that a thread gets whole pieces
-// of rows, and the gates beside their up halves.
+// This epilogue takes a tile's float32 accumulators to the output. They pass through shared memory, so that a thread
+// gets adjacent columns of a row, and the gates beside their up halves.
 #pragma once
 
 #include "kernels/mma/write_rows.cuh"
@@ -53,7 +53,7 @@ class Epilogue {
                                     tile_.strip ? nullptr : p_.written);
   }
 
-  // An atomic scatter of rows that are multiples of 4 long.
+  // Scatters rows that are multiples of 4 long, with Hopper's vector atomics.
   CUTLASS_DEVICE void add_fours(int first, int rows) const {
     constexpr int kLanes = Shape::kChannels / 4, kRowsAtOnce = Shape::kThreads / kLanes;
     const int channel = threadIdx.x % kLanes * 4, column = tile_.strip * Shape::kChannels + channel;
@@ -73,7 +73,7 @@ class Epilogue {
   template <class ThreadColumns>
   CUTLASS_DEVICE void write_derivative(const ThreadColumns& columns, int first, int rows) const {
     const auto& [d_pre, row_dots, gated] = p_.derivative;
-    // Every lane goes round equally often, for the sake of the shuffles.
+    // Every lane makes equally many passes, for the sake of the shuffles.
     CUTLASS_PRAGMA_NO_UNROLL
     for (int lowest = 0; lowest < rows; lowest += columns.rows_at_once(Shape::kThreads)) {
       const int token = lowest + columns.own_row();

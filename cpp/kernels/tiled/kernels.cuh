@@ -1,4 +1,4 @@
-// The kernels of the grouped product and of its weight gradient.
+// Defines the tiled kernels of the grouped GEMM and of its weight gradient, and launches their variants.
 #pragma once
 
 #include <utility>

@@ -1,5 +1,5 @@
-// Dense products of mixed sizes. The list of them is the kernel's parameter, which a CUDA graph keeps for itself: a
-// copy in memory would have to be uploaded, and could change before a replay.
+// Multiplies dense matrices of mixed sizes in one launch. The list of them is the kernel's parameter, which a CUDA
+// graph keeps for itself: a copy in memory would have to be uploaded, and could change before a replay.
 
 #include <algorithm>
 #include <climits>

@@ -1,4 +1,4 @@
-// The operands of a sum of outer products. Their rows run along k, so a stage is [depth][width] for both.
+// Loads the operands of a sum of outer products. Their rows run along k, so a stage is [depth][width] for both.
 #pragma once
 
 #include "kernels/mma/operands.cuh"
@@ -28,7 +28,7 @@ class OuterColumns {
     });
   }
 
-  // As `Tokens::two_fragments`.
+  // Reads what `Tokens::two_fragments` does, from the transposed layout.
   CUTLASS_DEVICE static void two_fragments(char* stage, int token, int k, uint32_t (&b)[4]) {
     const int lane = threadIdx.x % 32;
     Stage::template read<cute::SM75_U16x8_LDSM_T>(stage, k, lane % 16, token + lane / 16 * 8, b);
@@ -50,7 +50,7 @@ class OuterOperands {
  public:
   static constexpr int kStageBytes = ChannelColumns::kStageBytes + TokenColumns::kStageBytes;
 
-  // Sums over the work rows `[rows.x, rows.y)`.
+  // The sum runs over the work rows `[rows.x, rows.y)`.
   CUTLASS_DEVICE OuterOperands(const OuterProduct& product, const Tile& tile, int2 rows, int first_step)
       : product_(product), a_(product.a, tile.first_row), b_(product.b, tile.strip * Shape::kChannels), rows_(rows) {
     fetch_indices(first_step);
@@ -60,7 +60,8 @@ class OuterOperands {
   CUTLASS_DEVICE void load(char* stage, int step) {
     const bool live = in_range(a_row_, product_.a.rows) && in_range(b_row_, product_.b.rows);
     b_.load(stage, live ? b_row_ : -1);
-    if constexpr (Shape::kVector == 1) __syncwarp();  // Or ptxas works out all the addresses at once, and spills.
+    // Without this, ptxas works out all the addresses at once, and spills.
+    if constexpr (Shape::kVector == 1) __syncwarp();
     a_.load(stage + ChannelColumns::kStageBytes, live ? a_row_ : -1);
     fetch_indices(step + 1);
   }
@@ -70,7 +71,7 @@ class OuterOperands {
   }
 
  private:
-  // A step ahead, so that nobody waits for them.
+  // Indices are fetched a step ahead, so that nobody waits for them.
   CUTLASS_DEVICE void fetch_indices(unsigned step) {
     const unsigned offset = step * Shape::kDepth + threadIdx.x % 32;
     const bool exists = offset < unsigned(rows_.y - rows_.x);

@@ -1,4 +1,4 @@
-// What the tiled kernels are told about a call.
+// Defines what the tiled kernels are told about a call.
 #pragma once
 
 #include "kernels/tiled/schedule.cuh"
@@ -16,12 +16,12 @@ struct Derivative {
 struct ProductParams : Params {
   Edges edges;
   int strips;
-  const void* second_w;  // The weights of a second `k` columns of x, or null
-  uint8_t* written;      // Marks the rows that a unique scatter reaches.
+  const void* second_w;  // These weights multiply a second `k` columns of x, unless this is null.
+  uint8_t* written;      // This marks the rows that a unique scatter reaches.
   Derivative derivative;
 };
 
-// A factor of a sum of outer products. Work row `i` is its row `index[i]`, or `i`.
+// This is a factor of a sum of outer products. Work row `i` is its row `index[i]`, or `i`.
 struct OuterFactor {
   const void* data;
   const int* index;

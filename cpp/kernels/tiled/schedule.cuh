@@ -1,5 +1,5 @@
-// Which rows and channels each block works on. A first launch sums up the groups' rows and tiles, so that finding a
-// tile takes a few loads, however many groups there are.
+// Decides which rows and channels each block works on. A first launch takes prefix sums of the groups' rows and tiles,
+// so that finding a tile takes a few loads, however many groups there are.
 #pragma once
 
 #include "kernels/common/rasterize.cuh"
@@ -18,7 +18,7 @@ struct Edges {
 
   CUTLASS_DEVICE int group_of(int entry) const { return groups.group_of(entry, value_or(groups.offset, 0)); }
 
-  // The rows of a local group, as `[x, y)`.
+  // Returns the rows of a local group, as `[x, y)`.
   CUTLASS_DEVICE int2 rows_of(int group) const {
     const int64_t entry = int64_t{group} + value_or(groups.offset, 0);
     return entry >= 0 && entry < groups.num_sizes ? int2{__ldg(rows + entry), __ldg(rows + entry + 1)} : int2{};
@@ -54,7 +54,7 @@ struct Edges {
 Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int tokens, bool covers_all_rows,
                  const Tensor& cleared = {});
 
-// The grid for up to `tiles` tiles that are `tokens` tall.
+// Returns the size of the grid for up to `tiles` tiles that are `tokens` tall.
 int count_blocks(Stream stream, int64_t tiles, int tokens);
 
 }  // namespace jax_cutlass::tiled

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kWarps = 32, kThreads = 32 * kWarps, kMaxScanBlocks = 64;
 
-// Rows and tiles, each cut off at the number of rows.
+// Both counts are cut off at the number of rows.
 struct Count {
   unsigned rows, tiles;
 };

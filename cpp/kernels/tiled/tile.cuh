@@ -1,4 +1,4 @@
-// A block's work on one tile, from the first load to the last store.
+// Does a block's work on one tile, from the first load to the last store.
 #pragma once
 
 #include "kernels/mma/scaled_operands.cuh"
@@ -23,7 +23,10 @@ struct TileWork {
   char* shared;
 
   CUTLASS_DEVICE void product(const ProductParams& p, const Tile& tile) const {
+    // 1. Fetch the epilogue's terms.
     terms.prepare(p, tile, Shape::kChannels, Shape::kThreads, tile.group >= 0);
+
+    // 2. Run the main loop, once for each weight along k. Rows in no group skip it.
     Accumulators<Shape> accumulators = {};
     const int steps = ceil_div(p.k, Shape::kDepth);
     if constexpr (!Shape::Recipe::kIsQuantized) {
@@ -39,10 +42,12 @@ struct TileWork {
           .start()
           .multiply_stages(tile.rows - Shape::warp_token(), accumulators);
     }
+
+    // 3. Run the epilogue.
     Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
   }
 
-  // Over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
+  // Sums over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
   CUTLASS_DEVICE void outer_product(const OuterProduct& product, const Tile& tile, int2 rows) const {
     ProductParams p{};  // What stays 0 here leaves no code.
     p.n = product.b.columns;
@@ -58,7 +63,7 @@ struct TileWork {
   }
 };
 
-// Tile `id` of an output that has `rows` rows.
+// Returns tile `id` of an output that has `rows` rows.
 template <class Shape>
 CUTLASS_DEVICE Tile dense_tile(unsigned id, int rows, int strips) {
   const TileIndex index = rasterize(id, ceil_div(rows, Shape::kTokens), strips);

@@ -1,5 +1,5 @@
-// The grouped products on `mma.sync` and `cp.async`: all of them on Ampere and Ada, and on Hopper those with tiny
-// groups or with rows that TMA cannot address. 16-bit rows may have any length.
+// The tiled kernels are grouped GEMMs on `mma.sync` and `cp.async`. They run all large products on Ampere and Ada, and
+// on Hopper those with tiny groups or with rows that TMA cannot address. 16-bit rows may have any length.
 #pragma once
 
 #include <vector>
@@ -9,11 +9,11 @@
 namespace jax_cutlass::tiled {
 
 struct Plan {
-  int tokens, channels, vector;  // With the operands' format, these name a row of `kVariants`.
+  int tokens, channels, vector;  // With the product's recipe, these name a row of `kVariants`.
   bool native_fp8;
-  bool on_hopper;  // Whether an atomic scatter may use its instructions
-  Tensor edges;    // int32 scratch, `[2, len(group_sizes) + 2]`
-  Tensor written;  // For a unique scatter: scratch of a byte for each row of the result
+  bool on_hopper;  // If so, an atomic scatter may use Hopper's vector atomics.
+  Tensor edges;    // This is int32 scratch, `[2, len(group_sizes) + 2]`.
+  Tensor written;  // A unique scatter needs this scratch, a byte for each row of the result.
 };
 
 void launch(Stream stream, const Plan& plan, const Product& product);

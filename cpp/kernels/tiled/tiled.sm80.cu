@@ -11,7 +11,7 @@
 
 namespace jax_cutlass::tiled {
 
-// In tiny.sm90a.cu.
+// tiny.sm90a.cu defines this.
 void launch_tiny_scatter(Stream stream, const Plan& plan, const Product& product, const ProductParams& params,
                          int blocks);
 
@@ -37,7 +37,7 @@ void clear(Stream stream, const Tensor& tensor) {
   check_cuda(cudaMemsetAsync(tensor.data, 0, tensor.bytes(), stream.handle), "clearing rows");
 }
 
-// Whether instances/ has kernels for a recipe: FP8 weights need FP8 tokens, and FP8 needs scales.
+// Tells whether instances/ has kernels for a recipe: FP8 weights need FP8 tokens, and FP8 needs scales.
 constexpr bool takes(Recipe recipe) {
   return recipe.mma == MmaInput::kFp8 ? recipe.scaling != Scaling::kNone : recipe.scaling != Scaling::kBlocks;
 }

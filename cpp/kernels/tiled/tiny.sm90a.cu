@@ -1,11 +1,11 @@
-// The tiled family's tiny tiles once more, compiled with Hopper's instructions, which add four floats atomically.
+// Compiles the tiled family's tiny tiles once more, with Hopper's instructions, which add four floats atomically.
 
 #include "kernels/tiled/kernels.cuh"
 
 namespace jax_cutlass::tiled {
 namespace {
 
-// Another type, so that these are other kernels.
+// This is a type of its own, so that its kernels have other names.
 template <class Shape>
 struct OnHopper : Shape {
   static constexpr bool kAddsFours = true;

@@ -1,4 +1,4 @@
-// The tile shapes that the tiled kernels are compiled for. `jax_cutlass/_cuda/plans/variants.py` has the rows,
+// Lists the tile shapes that the tiled kernels are compiled for. `jax_cutlass/_cuda/plans/variants.py` has the rows,
 // and explains the fields.
 #pragma once
 
@@ -20,7 +20,7 @@ inline constexpr Variant kVariants[] = {
 #include "variants/tiled.inc"
 };
 
-// A variant for one recipe and order as a type, with the interface that the loaders know.
+// A shape is a variant with a recipe and an order, as a type with the interface that the loaders know.
 template <class R, Order O, Variant V, bool kNativeFp8 = false>
 struct Shape {
   using Recipe = R;
@@ -32,7 +32,7 @@ struct Shape {
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kTokenWarps = V.token_warps, kChannelWarps = V.channel_warps, kVector = V.vector;
   static constexpr int kThreads = 32 * kTokenWarps * kChannelWarps, kResidentBlocks = V.resident_blocks;
-  // A warp's share of a stage
+  // These give a warp's share of a stage.
   static constexpr int kWarpTokens = kTokens / kTokenWarps, kWarpDepth = kDepth;
   static constexpr int kTokenBlocks = kWarpTokens / 8, kChannelBlocks = kChannels / kChannelWarps / 16;
   static constexpr int kTokenBlockStep = 4;

@@ -1,4 +1,4 @@
-// The epilogues of a mixture-of-experts layer: the activation, and its derivative. Both need the wide layout.
+// These epilogues fuse a mixture-of-experts layer's activation, and its derivative. Both need the wide layout.
 #pragma once
 
 #include "kernels/epilogue_math.cuh"
@@ -11,9 +11,9 @@ struct ActivationEpilogue {
   static constexpr bool kHasInput = false, kDefersStores = false;
 
   Output output;
-  Output pre;  // A matrix for each half
+  Output pre;  // This has a matrix for each half.
   ActivationFunction function;
-  FloatArray bias[2];  // For a consumer's two panels: the halves of a gated product, or the same array twice
+  FloatArray bias[2];  // A consumer's two panels use these: the halves of a gated product, or the same array twice.
   int bias_pitch;
   int columns;
   bool gated, keeps_pre;
@@ -70,7 +70,7 @@ struct ActivationEpilogue {
     }
 
    private:
-    // A gated result alone fits in the store tiles, and so needs only one round of barriers.
+    // A gated result alone fits in the store tiles, and so passes the barriers only once.
     CUTLASS_DEVICE void write_at_once(const WideTile& tile, const Accumulators& accumulators,
                                       ConsumerContext& context) const {
       static_assert(2 * kStoreSlots * Fragment::kSize == kAccumulators);
@@ -101,8 +101,8 @@ struct ActivationEpilogue {
 struct ActivationGradientEpilogue {
   static constexpr bool kHasInput = true, kDefersStores = false;
 
-  EpilogueInput input;  // `pre`, a matrix for each half
-  Output d_pre;         // Likewise
+  EpilogueInput input;  // This is `pre`, with a matrix for each half.
+  Output d_pre;         // This has a matrix for each half too.
   Output scaled_activation;
   ActivationFunction function;
   const float* row_scale;

@@ -1,4 +1,4 @@
-// A tile's 16-bit results that leave during the next tile's steps, so that the tensor cores need not wait for TMA.
+// Stores a tile's 16-bit results during the next tile's steps, so that the tensor cores need not wait for TMA.
 #pragma once
 
 #include "kernels/persistent/epilogue/io.cuh"
@@ -38,7 +38,7 @@ class DeferredStore {
   }
 
  private:
-  static constexpr int kSecondHalfStep = 2;  // By then TMA has read the first.
+  static constexpr int kSecondHalfStep = 2;  // By then TMA has read the first half.
   static constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;
   static constexpr int kHalfRows = kStoreSlots / kPanels * kStoreTileRows;
   static_assert(2 * kStoreSlots * Fragment::kSize == kAccumulators);
@@ -62,8 +62,8 @@ class DeferredStore {
   }
 
   HalfFragment<Element> kept_[kStoreSlots][2] = {};
-  StoreTile next_ = {};  // With all the rows that are left
-  int due_ = -1;         // The step at which the next half is sent
+  StoreTile next_ = {};  // Its `rows` counts all the rows that are left.
+  int due_ = -1;         // The next half is sent at this step.
 };
 
 }  // namespace jax_cutlass::persistent

@@ -1,4 +1,4 @@
-// The interface of an epilogue of the persistent kernel.
+// States the interface of an epilogue of the persistent kernel.
 #pragma once
 
 #include <concepts>

@@ -18,14 +18,15 @@ struct Fragment {
   CUTLASS_DEVICE float& operator[](int i) { return values[i]; }
   CUTLASS_DEVICE float operator[](int i) const { return values[i]; }
 
-  // Which of this thread's rows and columns value `i` is in, and where those lie in the fragment.
+  // These return which of this thread's rows and columns value `i` is in, and where those lie in the fragment.
   static constexpr int own_row(int i) { return i / 4 * 2 + i % 2; }
   static constexpr int own_column(int i) { return i / 2 % 2; }
   static CUTLASS_DEVICE int row(int own_row) { return own_row / 2 * 8 + lane() % 4 * 2 + own_row % 2; }
   static CUTLASS_DEVICE int column(int own_column) { return warp() * 16 + own_column * 8 + lane() / 4; }
   static CUTLASS_DEVICE int warp() { return threadIdx.x / 32 % kWarpsPerWarpgroup; }
 
-  // Fragment `index`, as `BlockTile::fragments` counts them. Registers cannot be indexed at run time, so this branches.
+  // Returns fragment `index`, as `BlockTile::fragments` counts them. Registers cannot be indexed at run time, so this
+  // branches.
   template <TileLayout kLayout>
   static CUTLASS_DEVICE Fragment of(const Accumulators& accumulators, int index) {
     constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;
@@ -51,7 +52,7 @@ struct Fragment {
   }
 };
 
-// Half a fragment in 16 bits: its first or last 16 rows, which one instruction moves.
+// This is half a fragment in 16 bits: its first or last 16 rows, which one instruction moves.
 template <class Element>
 struct HalfFragment {
   static constexpr int kSize = Fragment::kSize / 2;
@@ -69,7 +70,7 @@ struct HalfFragment {
   }
 };
 
-// This thread's part in moving fragments to and from store tiles.
+// Does this thread's part in moving fragments to and from store tiles.
 class FragmentCopy {
  public:
   // In 16 bits a fragment is one store tile, and `stmatrix` and `ldmatrix` transpose it on the way.

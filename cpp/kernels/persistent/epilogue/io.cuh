@@ -1,4 +1,5 @@
-// What epilogues are built from: a factor for each row, fragments that come in, and fragments that go out.
+// Holds the parts that epilogues are built from: a factor for each row, a bias, and an input that comes through the
+// stages.
 #pragma once
 
 #include "kernels/epilogue_math.cuh"
@@ -6,8 +7,8 @@
 
 namespace jax_cutlass::persistent {
 
-// A number for each row of a consumer's tile. It is fetched before the main loop, which hides the wait, and is shared
-// after it.
+// Holds a number for each row of a consumer's tile. It is fetched before the main loop, which hides the wait, and is
+// shared after it.
 template <TileLayout kLayout>
 struct RowFactors {
   static constexpr int kPerThread = BlockTile<kLayout>::kMaxHeight / kWarpgroup;
@@ -25,7 +26,7 @@ struct RowFactors {
     return true;
   }
 
-  // The factors of this thread's rows of the fragment that starts at `first_row` of the tile.
+  // Reads the factors of this thread's rows of the fragment that starts at `first_row` of the tile.
   static CUTLASS_DEVICE void read(SharedStorage& shared, int consumer, int first_row,
                                   float (&factors)[Fragment::kOwnRows]) {
     CUTLASS_PRAGMA_UNROLL
@@ -37,7 +38,7 @@ struct RowFactors {
   }
 };
 
-// The bias of this thread's two columns of a panel.
+// Holds the bias of this thread's two columns of a panel.
 struct PanelBias {
   float values[2] = {};
 
@@ -59,14 +60,14 @@ struct PanelBias {
   }
 };
 
-// A tensor that an epilogue reads. Its store tiles follow the tile's operands through the stage ring, in stages for
-// each consumer by turns.
+// Loads a tensor that an epilogue reads. It follows the tile's operands through the ring in boxes the size of a store
+// tile, in stages for each consumer by turns.
 struct EpilogueInput {
   static constexpr int kStoreTilesPerStage = 8;
 
   CUtensorMap map;
-  int parts;                        // Pieces for each fragment
-  int part_columns, part_matrices;  // From one part to the next
+  int parts;                        // A fragment takes so many boxes.
+  int part_columns, part_matrices;  // These lead from one part to the next.
 
   EpilogueInput() = default;
   explicit EpilogueInput(const MatrixView& view)
@@ -88,7 +89,7 @@ struct EpilogueInput {
             tile.own_first_row() + fragment / kPanels * kStoreTileRows, part * part_matrices};
   }
 
-  // The loader's side.
+  // The producer warps call this.
   template <TileLayout kLayout>
   CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, StageWriter& stages) const {
     CUTLASS_PRAGMA_NO_UNROLL
@@ -110,14 +111,14 @@ struct EpilogueInput {
   }
 };
 
-// A consumer's side of an `EpilogueInput`, for one tile. It must take all the store tiles, or none if there is no
+// This is a consumer's side of an `EpilogueInput`, for one tile. It must take all the boxes, or none if there is no
 // input. With `kStoresInPlace`, it may overwrite them and have TMA store them from there.
 template <bool kStoresInPlace>
 class InputReader {
  public:
   CUTLASS_DEVICE InputReader(StageReader& stages, int consumer) : stages_(stages), consumer_(consumer) {}
 
-  // The first of the next `count` store tiles, which are adjacent. The earlier ones must be done with.
+  // Returns the first of the next `count` boxes, which are adjacent. The earlier ones must be done with.
   CUTLASS_DEVICE uint8_t* take(int count) {
     const int in_stage = taken_ % EpilogueInput::kStoreTilesPerStage;
     if (in_stage == 0) {
@@ -132,7 +133,7 @@ class InputReader {
   CUTLASS_DEVICE void finish() {
     if (taken_ == 0) return;
     if constexpr (kStoresInPlace) StoreTileWriter::drain();
-    ptx::fence_async_proxy();  // Or TMA's next write could overtake the reads.
+    ptx::fence_async_proxy();  // Without this, TMA's next write could overtake the reads.
     __syncwarp();
     stages_.release();
     stages_.skip(kConsumers - 1 - consumer_);
@@ -145,7 +146,7 @@ class InputReader {
   uint8_t* stage_ = nullptr;
 };
 
-// What a consumer hands to an epilogue.
+// A consumer hands this to an epilogue.
 struct ConsumerContext {
   SharedStorage& shared;
   int consumer;

@@ -1,4 +1,4 @@
-// `alpha * row_scale * (accumulators + bias) + beta * c`, in 16 bits or float32.
+// This epilogue writes `alpha * row_scale * (accumulators + bias) + beta * c`, in 16 bits or float32.
 #pragma once
 
 #include "kernels/persistent/epilogue/deferred_store.cuh"
@@ -9,12 +9,12 @@ namespace jax_cutlass::persistent {
 struct LinearEpilogue {
   static constexpr bool kHasInput = true, kDefersStores = true;
 
-  EpilogueInput input;  // `c`, if it has parts
+  EpilogueInput input;  // This is `c`, unless it has no parts.
   Output output;
-  Scatter scatter;  // Instead of `output`, if it has an index
+  Scatter scatter;  // If this has an index, it takes the place of `output`.
   const float *alpha, *beta, *row_scale;
   FloatArray bias;
-  IndexedRows x;  // For the rows that its index drops
+  IndexedRows x;  // The epilogue zeroes the rows that this one's index drops.
   int columns;
   bool out_is_float32;
 
@@ -31,7 +31,8 @@ struct LinearEpilogue {
   class ForTile {
     using Block = BlockTile<kLayout>;
     static constexpr int kPanels = Block::kPanelsPerConsumer;
-    // The factor of a row that must be zero even if its accumulators are NaN. No product of floats has these bits.
+    // These bits are the factor of a row that must be zero even if its accumulators are NaN. No product of floats has
+    // them.
     static constexpr uint32_t kDropped = 0xffffffff;
 
    public:
@@ -67,7 +68,7 @@ struct LinearEpilogue {
       }
     }
 
-    // The same, but plain 16-bit results are left to a deferred store.
+    // Does what `finish` does, but leaves plain 16-bit results to a deferred store.
     CUTLASS_DEVICE DeferredStore<Element, kLayout> finish_later(const Block& tile, const Accumulators& accumulators,
                                                                 bool has_input, ConsumerContext& context) {
       if (has_input || params_.out_is_float32 || params_.scatter.index) {

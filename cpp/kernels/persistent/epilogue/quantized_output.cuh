@@ -11,10 +11,10 @@ namespace jax_cutlass::persistent {
 
 constexpr int kWarpRows = UnswappedFp8::kHalf / kWarpsPerWarpgroup;
 
-// A thread's part of 64 rows of a panel: [8 columns][row][column].
+// A thread holds this part of 64 rows of a panel, as [8 columns][row][column].
 using PanelAccumulators = float[UnswappedFp8::kAccumulatorsPerHalf / 2];
 
-// Which of its warp's rows is this thread's first or second.
+// Returns which of its warp's rows is this thread's first or second.
 CUTLASS_DEVICE int row_in_warp(int own) { return own * 8 + lane() / 4; }
 
 CUTLASS_DEVICE uint32_t largest_in_row(uint32_t own) {
@@ -39,7 +39,7 @@ struct QuantizedOutput {
 
   CUTLASS_DEVICE explicit operator bool() const { return values != nullptr; }
 
-  // `first_column` is a panel's. The first of a block also stores the scale.
+  // `first_column` is where a panel starts. The lane with a block's first column also stores the scale.
   CUTLASS_DEVICE void store(int row, int first_column, uint4 bytes, float scale) const {
     const int column = first_column + lane() % 4 * 16;
     if (column >= columns) return;
@@ -47,7 +47,7 @@ struct QuantizedOutput {
     if (column % kFp8Block == 0) scales[int64_t(column / kFp8Block) * rows + row] = scale;
   }
 
-  // Rounds a warp's `count` rows of one or two panels that it has in registers. The other consumer `shares` their
+  // Quantizes a warp's `count` rows of one or two panels that it has in registers. The other consumer `shares` their
   // block if it has the block's other panel, and then makes the same call.
   template <class Element, int kPanels>
   CUTLASS_DEVICE void quantize_output(const PanelAccumulators* panels, int first_row, int count, int first_column,
@@ -86,7 +86,7 @@ struct QuantizedOutput {
   }
 
  private:
-  // With the warp of the other consumer that has the same rows.
+  // Exchanges maxima with the warp of the other consumer that has the same rows.
   static CUTLASS_DEVICE void exchange(uint32_t (&largest)[2], ConsumerContext& context) {
     auto& maxima = context.shared.row_maxima;
     const int quad = UnswappedFp8::own_quad(), barrier = 1 + kConsumers + Fragment::warp();

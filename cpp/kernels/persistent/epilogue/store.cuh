@@ -1,4 +1,5 @@
-// From a consumer's store tiles in shared memory to the outputs: by TMA in the background, or row by row for a scatter.
+// Takes a consumer's store tiles from shared memory to the outputs: by TMA in the background, or row by row for a
+// scatter.
 #pragma once
 
 #include "kernels/arch/tma.cuh"
@@ -6,12 +7,12 @@
 
 namespace jax_cutlass::persistent {
 
-// Where a store tile goes.
+// A store tile is 32 lines of shared memory that one TMA store takes. This says where it goes.
 struct StoreTile {
   int first_row, rows;  // None are written unless `rows` is positive.
   int first_column, matrix;
 
-  // The store tile that starts at `row` of this block's rows.
+  // Returns the store tile that starts at `row` of this block's rows.
   template <TileLayout kLayout>
   static CUTLASS_DEVICE StoreTile at(const BlockTile<kLayout>& tile, int row, int column, int matrix = 0) {
     return {tile.own_first_row() + row, min(tile.own_rows() - row, kStoreTileRows), column, matrix};
@@ -31,7 +32,7 @@ struct Output {
   }
 };
 
-// A consumer's ring of store tiles. All of its threads make every call.
+// This is a consumer's ring of store tiles. All of its threads make every call.
 class StoreTileWriter {
  public:
   CUTLASS_DEVICE StoreTileWriter(SharedStorage& shared, int consumer) : shared_(shared), consumer_(consumer) {}
@@ -43,7 +44,7 @@ class StoreTileWriter {
     sync();
   }
 
-  // The memory of the acquired slot `i`.
+  // Returns the memory of the acquired slot `i`.
   CUTLASS_DEVICE uint8_t* operator[](int i) const { return shared_.store_tiles[consumer_][(next_ + i) % kStoreSlots]; }
 
   // Has one thread call `store(i, data)` for each slot, once all threads have written it.
@@ -79,11 +80,11 @@ struct Scatter {
   const int* index;
   uint8_t* written;
   MatrixView out;
-  FloatArray c;  // Added to unique rows, times `beta`
+  FloatArray c;  // This is added to unique rows, times `beta`.
 
   static constexpr int kRowsPerPass = kWarpgroup / 8, kPasses = kStoreTileRows / kRowsPerPass;
 
-  // The rows of `out` that a thread writes a chunk of, for one store tile. They may be out of range.
+  // A thread writes a chunk of these rows of `out`, for one store tile. They may be out of range.
   struct Targets {
     int rows[kPasses];
   };

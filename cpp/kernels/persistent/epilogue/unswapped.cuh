@@ -1,5 +1,5 @@
-// The epilogue of `UnswappedFp8`: `alpha * row_scale * (accumulators + bias)` in 16 bits, or with `kActivates` its
-// activation.
+// This epilogue of `UnswappedFp8` writes `alpha * row_scale * (accumulators + bias)` in 16 bits, or with `kActivates`
+// its activation.
 #pragma once
 
 #include "kernels/epilogue_math.cuh"
@@ -26,7 +26,7 @@ class PanelWriter {
     return slot(count_++);
   }
 
-  // Each warp sends one, since a thread waits until TMA takes its store.
+  // Each warp sends one panel, since a thread waits until TMA takes its store.
   CUTLASS_DEVICE void flush() {
     ptx::fence_async_proxy();
     context_.store_tiles.sync();
@@ -59,10 +59,10 @@ struct UnswappedEpilogue {
   using Store = PanelWriter::Store;
 
   Store output, pre;          // `pre` has a matrix for each half.
-  QuantizedOutput quantized;  // In place of `output`
+  QuantizedOutput quantized;  // If present, this takes the place of `output`.
   const float *alpha, *row_scale;
-  IndexedRows x;       // For the rows that its index drops
-  FloatArray bias[2];  // For a consumer's two panels: the halves of a gated product, or the same array twice
+  IndexedRows x;       // The epilogue zeroes the rows that this one's index drops.
+  FloatArray bias[2];  // A consumer's two panels use these: the halves of a gated product, or the same array twice.
   int bias_pitch, columns;
   ActivationFunction function;
   bool gated, keeps_pre;
@@ -83,7 +83,7 @@ struct UnswappedEpilogue {
     using Panel = PanelAccumulators;
 
    public:
-    // The main loop has no registers to spare for these, so they wait in L1.
+    // The main loop has no registers to spare for the rows' scales and indices, so they wait in L1.
     CUTLASS_DEVICE ForTile(const UnswappedEpilogue& params, const WideTile& tile, int) : params_(params) {
       const int line = threadIdx.x % kWarpgroup, row = tile.own_first_row() + line;
       if (line < tile.own_rows() && params.row_scale) ptx::prefetch(params.row_scale + row);

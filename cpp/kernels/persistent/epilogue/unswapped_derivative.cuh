@@ -1,4 +1,4 @@
-// The activation's derivative, as an epilogue of `UnswappedFp8`. It gives what `ActivationGradientEpilogue` does.
+// This epilogue of `UnswappedFp8` fuses the activation's derivative. It gives what `ActivationGradientEpilogue` does.
 //
 // Each 64 rows of a consumer take one stage. For each of its two panels, that has the gates and the up half, whose
 // gradients take their places, and room for the scaled activation. A warp touches only its own 16 rows, and sends them
@@ -16,7 +16,7 @@ struct UnswappedDerivative {
   static constexpr int kPanelPitch = 3 * kPanelBytes;
   using Store = RaggedStore<kWarpRows>;
 
-  // What a consumer has of a tile in one stage. It may have no rows, or no panels.
+  // A portion is what a consumer has of a tile in one stage. It may have no rows, or no panels.
   struct Portion {
     int first_row, rows, first_column, panels;
 
@@ -30,7 +30,7 @@ struct UnswappedDerivative {
   };
 
   struct Input {
-    CUtensorMap pre;  // A matrix for each half
+    CUtensorMap pre;  // This has a matrix for each half.
     int halves, columns;
 
     static CUTLASS_DEVICE int passes(const WideTile& tile) { return 1 + (tile.height() > kHalf); }
@@ -125,7 +125,7 @@ struct UnswappedDerivative {
     template <class Function>
     CUTLASS_DEVICE void derive(Function function, const PanelAccumulators& accumulators, const float (&scales)[2],
                                uint8_t* data, float (&dots)[2]) const {
-      using Sixteen = HalfFragment<Element>;  // Columns
+      using Sixteen = HalfFragment<Element>;  // It holds sixteen columns here, not rows.
       const bool gated = params_.input.halves == 2;
       auto at = [&](int panel, int i) -> cute::uint128_t& {
         return *reinterpret_cast<cute::uint128_t*>(data + panel + swizzled(lane() % 16, 2 * i + lane() / 16));
@@ -139,7 +139,7 @@ struct UnswappedDerivative {
         cute::SM90_U32x4_STSM_N::copy(v.words[0], v.words[1], v.words[2], v.words[3], at(panel, i));
       };
 
-      // No load may pass a store, so each is a turn ahead.
+      // No load may pass a store, so each load is an iteration ahead.
       Sixteen next_gate = load(0, 0), next_up = gated ? load(kUp, 0) : Sixteen::filled(1);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -181,7 +181,7 @@ struct UnswappedDerivative {
 
     // Reading the gradient back gives each lane adjacent columns. TMA reads the stage meanwhile.
     CUTLASS_DEVICE void quantize_gradient(const Portion& own, const uint8_t* data) const {
-      const int own_lane = ptx::opaque(lane());  // Or these offsets would be kept through the main loop.
+      const int own_lane = ptx::opaque(lane());  // Without this, the offsets would be kept through the main loop.
       CUTLASS_PRAGMA_NO_UNROLL
       for (int half = 0; half < params_.input.halves; ++half) {
         uint32_t words[2][16] = {};

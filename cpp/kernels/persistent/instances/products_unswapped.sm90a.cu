@@ -4,7 +4,7 @@
 namespace jax_cutlass::persistent {
 namespace {
 
-// `epilogue` lacks what every product has.
+// Fills in the fields of `epilogue` that every product has, and launches the kernel.
 template <class Epilogue>
 void launch_with(Stream stream, const Plan& plan, const Product& product, Epilogue epilogue) {
   if (product.out.size() == 0) return;

@@ -1,4 +1,5 @@
-// FP8 weights and `x`, with a scale for each block of 128 along k, which is one stage. Two main loops multiply them.
+// Holds what the two W8A8 main loops share. Both factors have a scale for each block of 128 along k, which is one
+// stage.
 #pragma once
 
 #include "kernels/formats/fp8.cuh"
@@ -25,7 +26,7 @@ struct Fp8Factors {
     w_scales[1] = BlockScales::of_blocks(product.w_rest ? product.w_rest : product.up_w(), product.first_up_channel());
   }
 
-  // Those of a tile's `panel`, along k.
+  // Returns the scales of a tile's `panel`, which follow each other along k.
   CUTLASS_DEVICE const float* panel_scales(const WideTile& tile, int panel, int part) const {
     const int column = min(panel_column(tile, panel, values.gated), columns - 1);
     return w_scales[panel_source(panel, part, values.gated)].of_row(column, tile.group);

@@ -41,7 +41,7 @@ struct GradientLoader {
  private:
   using PanelCopy = RowCopy<kPassesPerPanel>;
 
-  // An operand's rows for a step's 64 lines. A lane holds line `lane` and line `32 + lane`.
+  // These are an operand's rows for a step's 64 lines. A lane holds line `lane` and line `32 + lane`.
   struct Lines {
     int rows[2];
 
@@ -50,7 +50,7 @@ struct GradientLoader {
     }
   };
 
-  // A block's panels of one operand, which start `kSpacing` columns apart.
+  // Loads a block's panels of one operand, which start `kSpacing` columns apart.
   template <int kPanels, int kSpacing>
   struct Operand {
     static constexpr int kBytes = kPanels * kPanelBytes;

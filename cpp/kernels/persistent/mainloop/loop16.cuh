@@ -1,4 +1,4 @@
-// Multiplies a tile's stages with wgmma.
+// Multiplies a tile's stages of 16-bit operands with wgmma, for W16A16 products and weight gradients.
 #pragma once
 
 #include "kernels/arch/wgmma.cuh"
@@ -7,7 +7,6 @@
 
 namespace jax_cutlass::persistent {
 
-// The main loop for 16-bit operands.
 template <class Element, TileLayout kLayout, bool kColumnsKMajor, bool kRowsKMajor>
 struct Loop16 {
   using Block = BlockTile<kLayout>;
@@ -32,6 +31,7 @@ struct Loop16 {
   template <int kHeight, class Meanwhile>
   static CUTLASS_DEVICE void loop(int slices, int consumer, StageReader& stages, Accumulators& accumulators,
                                   Meanwhile meanwhile) {
+    // The outer loop runs twice for a consumer that a `Stagger` holds back, and otherwise once.
     const int whole_steps = slices / kSlicesPerStep;
     const bool staggers = stages.stagger.suits(whole_steps);
     int step = 0, end = whole_steps - (staggers && consumer > 0 ? stages.stagger.lead : 0);
@@ -41,6 +41,7 @@ struct Loop16 {
       pin_panels<kHeight>(accumulators);
       CUTLASS_PRAGMA_NO_UNROLL
       do {
+        // 1. Wait for the stage, and start a wgmma for each of its slices.
         const uint32_t stage = ptx::shared_address(stages.wait());
         cute::warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
@@ -48,21 +49,27 @@ struct Loop16 {
           multiply<kHeight>(stage, consumer, slice, step > 0 || slice > 0, accumulators);
         }
         cute::warpgroup_commit_batch();
-        // This step stays in flight, so that the tensor cores have work while the next one is waited for.
+        // 2. Release the stage before. This step stays in flight, so that the tensor cores have work while the next one
+        // is waited for.
         cute::warpgroup_wait<1>();
         stages.release(1, step > first && !stages.early_release);
         meanwhile(step);
-        if (stages.early_release) {  // Or a late stage would also hold back the load that takes this one's place.
+        // Without this, a late stage would also hold back the load that takes this one's place.
+        if (stages.early_release) {
           cute::warpgroup_wait<0>();
           stages.release();
         }
       } while (++step < end);
+
+      // 3. Drain the wgmmas. The first consumer lets the second go on to the tile's last steps.
       if (staggers && consumer == 0 && lane() == 0) stages.shared.leader_done.arrive();
       __syncwarp();
       drain<kHeight>(stages, accumulators, !stages.early_release);
       if (step < whole_steps) stages.shared.leader_done.wait(stages.stagger.count++);
       end = whole_steps;
     }
+
+    // 4. Multiply the slices of a last, partial step.
     if (const int last_slices = slices % kSlicesPerStep) {
       const uint32_t stage = ptx::shared_address(stages.wait());
       pin_panels<kHeight>(accumulators);

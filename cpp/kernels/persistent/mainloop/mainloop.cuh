@@ -1,4 +1,4 @@
-// The interface of a main loop of the persistent kernel. `ProductLoader` knows a recipe only through it.
+// States the interface of a main loop of the persistent kernel. `ProductLoader` knows a recipe only through it.
 //
 // A main loop has a host side, which describes the weights to TMA, a producer side, which puts a tile's share of them
 // into each stage, and a consumer side, which multiplies those stages.
@@ -10,7 +10,7 @@
 
 namespace jax_cutlass::persistent {
 
-// The producer side, which the TMA warp makes anew for each tile and each `part` of k.
+// A feeder is the producer side. The TMA warp makes one for each tile and each `part` of k.
 template <class Feeder, class Loop>
 concept IsFeeder =
     requires(Feeder feeder, const Loop& loop, const WideTile& tile, const IndexedRows& x, int part, int step,

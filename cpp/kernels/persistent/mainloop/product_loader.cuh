@@ -1,4 +1,4 @@
-// Feeds the stages of `x[gather] @ w[group]`, for weights of any format.
+// Feeds the stages of `x[gather] @ w[group]`, for any recipe.
 //
 // The main loop loads the mainloop, and this loads `x`. Lengths along k count 16-bit words of `x`, whatever they hold.
 #pragma once
@@ -9,7 +9,7 @@
 
 namespace jax_cutlass::persistent {
 
-// Which of two weights a panel comes from, and its first column there.
+// These return which of two weights a panel comes from, and its first column there.
 CUTLASS_DEVICE int panel_source(int panel, int part, bool gated) { return gated ? panel % 2 : part; }
 
 template <TileLayout kLayout>
@@ -138,7 +138,7 @@ struct ProductLoader {
           const int row = pass * kLinesPerPass < lines_left ? index[pass * kLinesPerPass] : 0;
           return x.holds(row) ? row : 0;
         });
-    constexpr int kUnrolledSteps = 4;  // Within a round, the addresses differ by constants.
+    constexpr int kUnrolledSteps = 4;  // Within so many steps, the addresses differ by constants.
     CUTLASS_PRAGMA_NO_UNROLL
     for (int steps = steps_per_part(tile);; rows.advance(kUnrolledSteps * kLineBytes)) {
       CUTLASS_PRAGMA_UNROLL

@@ -13,10 +13,10 @@ namespace jax_cutlass::persistent {
 constexpr int kLinesPerPass = 32 * kCopyWarps / 8;
 constexpr int kPassesPerPanel = kPanel / kLinesPerPass;
 
-// The line that this thread copies in a `pass`.
+// Returns the line that this thread copies in a `pass`.
 CUTLASS_DEVICE int line_of_pass(int pass) { return pass * kLinesPerPass + threadIdx.x / 8; }
 
-// A matrix whose rows are taken through an optional index.
+// This is a matrix whose rows are taken through an optional index.
 struct IndexedRows {
   const char* data;
   const int* index;
@@ -31,12 +31,12 @@ struct IndexedRows {
         row_bytes(uint32_t(view.columns) * view.element_bytes),
         rows(view.rows) {}
 
-  // The row that a work row reads. It may be out of range.
+  // Returns the row that a work row reads. It may be out of range.
   CUTLASS_DEVICE int source(int work_row) const { return index ? index[work_row] : work_row; }
   CUTLASS_DEVICE bool holds(int row) const { return in_range(row, rows); }
 };
 
-// This thread's part in copying a line's worth of `kPasses * kLinesPerPass` rows.
+// Does this thread's part in copying a line's worth of `kPasses * kLinesPerPass` rows.
 template <int kPasses>
 class RowCopy {
  public:

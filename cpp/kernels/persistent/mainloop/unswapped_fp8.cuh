@@ -1,4 +1,4 @@
-// The FP8 main loop with the rows of `x` on wgmma's M side.
+// This is the W8A8 main loop without swap-AB: the rows of `x` lie on wgmma's M side.
 //
 // A thread then has 4 rows of its block's tile, not 28, so their scales take few registers and few loads, and the tile
 // can be 128 rows tall. In return, it is multiplied in halves of 64 rows, and needs an epilogue of its own.
@@ -15,7 +15,8 @@ struct UnswappedFp8 : Fp8Factors {
   static constexpr int kHalf = 64, kAccumulatorsPerHalf = kAccumulators / 2;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kClusterSize * kHalf;
 
-  ChannelScales channel_scales[2];  // For a consumer's two panels: the halves of a gated product, or the same twice
+  // A consumer's two panels use these: the halves of a gated product, or the same scales twice.
+  ChannelScales channel_scales[2];
 
   UnswappedFp8(const Product& product, TileLayout)
       : Fp8Factors(product),
@@ -26,7 +27,7 @@ struct UnswappedFp8 : Fp8Factors {
   // The four threads that share rows read their scales as one vector: [half][8 rows].
   static CUTLASS_DEVICE int own_quad() { return threadIdx.x % kWarpgroup / 4; }
 
-  // It leaves out the panels past the last column, since TMA fills with zeros more slowly than it loads.
+  // This feeder leaves out the panels past the last column, since TMA fills with zeros more slowly than it loads.
   class Feeder : public Weights16::Feeder {
    public:
     CUTLASS_DEVICE Feeder(const UnswappedFp8& weights, const WideTile& tile, const IndexedRows& x, int part, int end)
@@ -136,8 +137,9 @@ struct UnswappedFp8 : Fp8Factors {
     float loaded_[2][2];
   };
 
-  // The other consumer's wgmmas last about as long as the scaling of a half. So nothing else may come between the end
-  // of this one's wgmmas and the start of its next, and all the rest is done while they are in flight.
+  // The consumers ping-pong: one's wgmmas last about as long as the other's scaling of a half. So nothing else may come
+  // between the end of a consumer's wgmmas and the start of its next, and all the rest is done while they are in
+  // flight.
   //
   // `kInPairs` is for scales that do not change along k. The half that ends a step then starts the next, and its
   // accumulators leave the tensor cores' narrow accumulators after both, which halves the scaling.
@@ -156,6 +158,7 @@ struct UnswappedFp8 : Fp8Factors {
       rows = Operand::at(stage + WideTile::kRowOperandOffset + share.first_half * kPanelBytes, 0);
       columns = Operand::at(stage + share.first_panel * kPanelBytes, 0);
     };
+    // `start` issues one half's wgmmas into `fresh`, and `finish` scales those and promotes them to the accumulators.
     auto start = [&](int half, bool goes_on = false) {
       pin<kFresh>(fresh);
       cute::warpgroup_arrive();

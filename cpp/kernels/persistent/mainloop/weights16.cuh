@@ -1,4 +1,4 @@
-// Weights of the same 16-bit type as `x`, in either order.
+// This is the W16A16 main loop, for weights of the same type as `x`, in either order.
 #pragma once
 
 #include "kernels/persistent/mainloop/loop16.cuh"
@@ -12,7 +12,7 @@ struct Weights16 {
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit / 2;
 
   CUtensorMap boxes[2];
-  bool gated;  // Whether the second weight is the up half, which fills the odd panels
+  bool gated;  // If so, the second weight is the up half, which fills the odd panels.
   bool k_major;
 
   Weights16(const Product& product, TileLayout) : gated(product.has_halves()), k_major(product.transpose_w) {
@@ -33,7 +33,6 @@ struct Weights16 {
     CUTLASS_DEVICE Feeder(const Weights16& weights, const Tile&, const IndexedRows&, int part, int)
         : weights_(weights), part_(part) {}
 
-    // What TMA brings to a stage.
     template <TileLayout kLayout>
     CUTLASS_DEVICE int bytes(const BlockTile<kLayout>& tile) const {
       return tile.kColumnPanels * kPanelBytes;

@@ -1,8 +1,10 @@
-// The FP8 main loop for the epilogues that the faster one in unswapped_fp8.cuh lacks.
+// This is the W8A8 main loop with swap-AB. It serves plain FP8, and the epilogues that the faster one in
+// unswapped_fp8.cuh lacks.
 //
-// The tensor cores sum FP8 products with few bits. So each stage is summed apart, then scaled and added in float32:
-// one consumer does that while the other multiplies. Those extra accumulators limit a block's tile to 112 rows. The 16
-// lines that this frees in a stage hold, for each consumer and row, the product of the two scales.
+// The tensor cores add FP8 products with few bits. So each stage is accumulated apart, then scaled and promoted to
+// float32: one consumer does that while the other multiplies, in ping-pong. Those extra accumulators limit a block's
+// tile to 112 rows. The 16 lines that this frees in a stage hold, for each consumer and row, the product of the two
+// scales.
 #pragma once
 
 #include "kernels/persistent/mainloop/fp8_factors.cuh"
@@ -13,7 +15,7 @@ namespace jax_cutlass::persistent {
 // Fetches scales ahead of their stages. A lane has those of four rows, which make one of `scales_in`'s vectors.
 class Fp8Feeder : public Weights16::Feeder {
  public:
-  static constexpr int kBatchSteps = 3;  // Scales are fetched a round ahead, which must outlast a miss in L2.
+  static constexpr int kBatchSteps = 3;  // Scales are fetched a batch ahead, which must outlast a miss in L2.
 
   CUTLASS_DEVICE Fp8Feeder(const Fp8Factors& weights, const WideTile& tile, const IndexedRows& x, int part,
                            int end_step)
@@ -37,7 +39,7 @@ class Fp8Feeder : public Weights16::Feeder {
   }
 
  protected:
-  // A round's scales: this lane's rows' at every step, and panel `lane % 4`'s at step `lane / 4`.
+  // A batch has the scales of this lane's rows at every step, and that of panel `lane % 4` at step `lane / 4`.
   struct Batch {
     float x[kBatchSteps][4], w;
   };
@@ -74,8 +76,8 @@ struct WeightsFp8 : Fp8Factors {
 
   WeightsFp8(const Product& product, TileLayout) : Fp8Factors(product), channel_scales(product) {}
 
-  // A consumer's scales: its panels lie in one block.
-  // Vector `4 * i + j` has those of the four rows from `16 * i` on whose accumulators lane `j` holds.
+  // Finds a consumer's scales, which serve both its panels since they lie in one block. Vector `4 * i + j` has those of
+  // the four rows from `16 * i` on whose accumulators lane `j` holds.
   static CUTLASS_DEVICE float4* scales_in(uint8_t* stage, int consumer) {
     return reinterpret_cast<float4*>(stage + WideTile::kRowOperandOffset + kMaxHeight * kLineBytes) + 32 * consumer;
   }
@@ -132,6 +134,7 @@ struct WeightsFp8 : Fp8Factors {
       float4 scales[kHeight / 16];
       CUTLASS_PRAGMA_UNROLL
       for (int own = 0; own < 2; ++own) {
+        // 1. Start the panel's wgmmas into fresh accumulators.
         const int panel = 2 * consumer + own;
         pin<kFresh>(fresh);
         cute::warpgroup_arrive();
@@ -141,11 +144,15 @@ struct WeightsFp8 : Fp8Factors {
                               Operand::at(address + WideTile::kRowOperandOffset, slice));
         }
         cute::warpgroup_commit_batch();
+
+        // 2. While they run, read the scales, or wait for the next stage.
         if (own == 0) {
           CUTLASS_PRAGMA_UNROLL
           for (int i = 0; i < kHeight / 16; ++i) scales[i] = scales_in(stage, consumer)[4 * i + lane() % 4];
         }
-        if (own == 1 && more) next_stage = stages.wait();  // Here it costs nothing.
+        if (own == 1 && more) next_stage = stages.wait();
+
+        // 3. Scale the fresh accumulators, and promote them.
         cute::warpgroup_wait<0>();
         pin<kFresh>(fresh);
         if (own == 1) stages.release(more);

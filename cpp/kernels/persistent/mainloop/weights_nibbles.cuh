@@ -1,4 +1,4 @@
-// 4-bit weights against 16-bit `x`. They arrive in fragment order, in two boxes a stage.
+// This is the W4A16 main loop. The weights arrive in fragment order, in two boxes a stage.
 #pragma once
 
 #include "kernels/formats/nibble_loop.cuh"
@@ -46,7 +46,7 @@ struct NibbleWeights {
 
     template <TileLayout kLayout>
     CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, int step, uint8_t* stage, Barrier& barrier) const {
-      constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;  // In a box
+      constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;  // A box has so many.
       const NibbleScales& format = weights_.format;
       const int group = Codec::kUnitIsGroup ? step * kUnits : format.group_of(step * kUnits);
       CUTLASS_PRAGMA_UNROLL
@@ -83,7 +83,7 @@ struct NibbleWeights {
   }
 
  private:
-  // As `NibbleLoop` wants it. A consumer has a box, or if the boxes are gates and ups, half of each.
+  // This is a `NibbleLayout`. A consumer has a box, or if the boxes are gate and up halves, half of each.
   template <class Block>
   class Layout {
    public:

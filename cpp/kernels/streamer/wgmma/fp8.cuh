@@ -1,4 +1,5 @@
-// FP8 weights and tokens, which wgmma reads where TMA leaves them. A stage is one block of scales deep.
+// This is the wgmma streamer's W8A8 main loop. wgmma reads both operands where TMA leaves them. A stage is one block of
+// scales deep, and its accumulators are scaled and promoted to float32.
 #pragma once
 
 #include "kernels/arch/wgmma.cuh"
@@ -11,7 +12,7 @@ template <class Shape>
 struct StreamedFp8 {
   using Tokens = TokenLoader<Shape, Shape::Recipe::kXBytes>;
   static constexpr int kHalf = Shape::kChannels / 2, kValueBytes = Shape::kChannels * kLineBytes;
-  // The scales are each token's, then those of the segments of the channels, none of which crosses a half or a block.
+  // A stage has each token's scale, then one for each segment of the channels. No segment crosses a half or a block.
   static constexpr int kSegments = cute::max(2, Shape::kChannels / sm90::kPanel),
                        kSegment = Shape::kChannels / kSegments;
   static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes, kCopyingLanes = 32 * Shape::kCopiers;
@@ -140,7 +141,7 @@ struct StreamedFp8 {
   }
 
  private:
-  // The products of the scales of this thread's tokens and its channels.
+  // Multiplies the scales of this thread's tokens by those of its channels.
   template <int kCount>
   static CUTLASS_DEVICE void read_scales(const BlockScales& of_w, const float* stored, int warp,
                                          float (&scales)[kCount]) {

@@ -9,12 +9,13 @@
 namespace jax_cutlass::streamer {
 
 struct alignas(16) Job {
-  Tile tile;        // No rows end the block's work.
-  int begin, end;   // Its steps
-  int first_block;  // Under stream-K, the first that has steps of this tile
+  Tile tile;        // A tile with no rows ends the block's work.
+  int begin, end;   // The block takes these steps of the tile.
+  int first_block;  // Under stream-K, this is the first block that has steps of the tile.
 };
 
-// Nobody frees a slot. Each of several jobs has a step, so the ring of stages keeps the finder from lapping a reader.
+// Jobs pass through a ring whose slots nobody frees. If a block has several jobs, each has a step, so the ring of
+// stages keeps the finder from lapping a reader.
 class Jobs {
   static constexpr int kSlots = 16;
   static_assert(kSlots > kMaxStages + 1);
@@ -31,7 +32,7 @@ class Jobs {
     ptx::sync(2, Shape::kBlockThreads);
   }
 
-  // Calls `function(job)` for each of this block's.
+  // Finds each of this block's jobs, publishes it, and calls `function(job)`.
   template <class Shape, class Tiles, class Function>
   CUTLASS_DEVICE void find(const Params& p, const Tiles& tiles, Function function) {
     const int count = sm90::uniform(tiles.count());
@@ -53,7 +54,8 @@ class Jobs {
     }
   }
 
-  // The same in another warp. Unless the block takes one tile, that must be one which every stage waits for.
+  // Calls `function(job)` for the same jobs in another warp. Unless the block takes one tile, that must be a warp which
+  // every stage waits for.
   template <class Shape, class Function>
   CUTLASS_DEVICE void follow(const Params& p, Function function) {
     CUTLASS_PRAGMA_NO_UNROLL

@@ -1,5 +1,6 @@
-// The streamer for quantized weights on Hopper. Each of the block's first warpgroups multiplies its share of the
-// channels by all the tile's tokens with wgmma, or 64 tokens by all its channels. The warps after them load.
+// This is the warp-specialised streamer for quantized weights on Hopper. The block's first warpgroups are consumers.
+// Each multiplies its share of the channels by all the tile's tokens (swap-AB), or 64 tokens by all the channels. The
+// warps after them are producers.
 //
 // Beside wgmma a warp issues an instruction only every few cycles, and a step has few to spare. So TMA's loads and the
 // copies have a warp each, at least.
@@ -30,7 +31,7 @@ struct WgmmaParams {
   bool copies_tokens, writes_directly;
   uint64_t mark;  // See `PartialSums`.
 
-  // Whether the copying warps take part.
+  // Tells whether the copying warps take part.
   CUTLASS_DEVICE bool copies() const { return copies_tokens || Weights::kCopiesScales; }
 
   CUTLASS_DEVICE void prefetch() const {
@@ -39,7 +40,7 @@ struct WgmmaParams {
   }
 };
 
-// If it `is_early`, the ring fills with weights before the kernel takes its turn.
+// The TMA warp loads a job's stages. If it `is_early`, the ring fills with weights before the PDL wait.
 template <class Shape>
 CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Job& job, bool is_early,
                                typename WgmmaParams<Shape>::Ring& ring) {
@@ -138,6 +139,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
   const Params& p = params.p;
   constexpr int kWarps = Shape::kThreads / 32;
   const int warp = sm90::uniform(threadIdx.x / 32);
+
+  // 1. Set up the barriers, and prefetch the TMA descriptors.
   if (warp < 3 && cute::elect_one_sync()) {
     if (warp == 0) barriers.init(params.copies() ? Shape::kCopiers : 0, kWarps);
     if (warp == 1) jobs.init();
@@ -146,6 +149,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
   __syncwarp();
   if (!p.starts_early && !p.is_simple) take_turn();
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
+
+  // 2. The producers find the block's jobs, and load their stages.
   if (warp >= kWarps) {
     if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Shape::kLoaderRegisters>();
     return load_tiles(params, jobs, warp - kWarps, ring);
@@ -155,6 +160,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
   jobs.follow<Shape>(p, [&](const Job& job) __attribute__((always_inline)) {
     const Tile& tile = job.tile;
     using Direct = DirectWriter<Element, Shape>;
+
+    // 3. The consumers fetch the epilogue's terms, and run the main loop.
     const bool ends_tile = takes_one_tile<Shape>(p) || job.end == p.steps;
     if (ends_tile && (!params.writes_directly || Direct::needs_terms(p))) {
       terms.prepare(p, tile, Shape::kChannels, Shape::kThreads);
@@ -162,16 +169,20 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
     __syncwarp();
     float accumulators[Shape::kAccumulators] = {};
     params.weights.template multiply<Element>(p, job, ring, accumulators);
+
+    // 4. Under stream-K, pass the accumulators on, or add those of earlier blocks.
     if (!takes_one_tile<Shape>(p)) {
       const PartialSums<Shape> partial(p, params.mark, tile.rows);
       if (!ends_tile) return partial.leave(accumulators);
       if (job.begin > 0) partial.collect(job.first_block, accumulators);
     }
+
+    // 5. Run the epilogue.
     uint8_t* room = memory + (takes_one_tile<Shape>(p) ? 0 : params.stages * Weights::kStageBytes);
     if (params.writes_directly) return Direct::write(p, tile, terms, accumulators, room);
     write_tile<Element, Shape>(p, tile, terms, accumulators, reinterpret_cast<float*>(room));
   });
-  // Any earlier, and ptxas would take the main loops for divergent.
+  // 6. Fill the rows that no tile writes. If this came earlier, ptxas would take the main loops for divergent.
   if (p.may_miss_rows) fill_other_rows<Element>(p, TileMap(p, Shape::kTokens), blockIdx.x, gridDim.x, kWarps);
 }
 

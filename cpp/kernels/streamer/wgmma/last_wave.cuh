@@ -1,10 +1,10 @@
-// The wgmma streamer's stream-K. Blocks take whole tiles while there is one for each, and share the steps of the rest:
+// In the wgmma streamer's stream-K, blocks take whole tiles while there is one for each, and share the rest's steps:
 //
 //   last wave   |-----0-----|-----1-----|-----2-----|
 //   blocks      |   0    |   1    |   2    |   3    |
 //
-// A block starts with the k range that does not end a tile, if it has one, and leaves those accumulators in scratch
-// memory. The k range that ends a tile comes last, and adds the others' accumulators to its own. So a block waits only
+// A block starts with the range that does not end a tile, if it has one, and leaves those accumulators in scratch
+// memory. The range that ends a tile comes last, and adds the others' accumulators to its own. So a block waits only
 // for earlier blocks, which a card starts first, and for work that they do before anything else: they need not all be
 // resident at once.
 #pragma once
@@ -53,11 +53,11 @@ class LastWave {
     return last.end < p.steps ? in_wave(p, tiles, 0) : KRange{.tile = tiles};
   }
 
-  // The first of the blocks that have a k range of `tile`.
+  // Returns the first of the blocks that have a range of `tile`.
   CUTLASS_DEVICE int first_block(int tile) const { return unsigned((tile - first_tile_) * steps_) / length_; }
 
  private:
-  // This block's k range of the wave that starts at tile `first`.
+  // Returns this block's range in the wave that starts at tile `first`.
   static CUTLASS_DEVICE KRange in_wave(const Params& p, int tiles, int first) {
     if (blockIdx.x >= p.tile_blocks) return {.tile = tiles};
     if (first + p.tile_blocks <= tiles) return {first + int(blockIdx.x), 0, p.steps};
@@ -90,7 +90,7 @@ class PartialSums {
     __syncwarp();
   }
 
-  // Adds those of the blocks from `first` up to this one.
+  // Adds the accumulators of the blocks from `first` up to this one.
   CUTLASS_DEVICE void collect(int first, float (&accumulators)[Shape::kAccumulators]) const {
     const int own = first + sm90::lane();
     while (__any_sync(kAllLanes, own < blockIdx.x && ptx::load_acquire(flag(own)) != mark_)) __nanosleep(20);
@@ -113,7 +113,7 @@ class PartialSums {
   }
 
  private:
-  // It leaves out runs of 32 rows that the tile lacks.
+  // Calls `function` for each four accumulators, but leaves out runs of 32 rows that the tile lacks.
   template <class Function>
   CUTLASS_DEVICE void for_each_four(Function function) const {
     constexpr int kStrips = Shape::kWarpStrips;

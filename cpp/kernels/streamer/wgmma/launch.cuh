@@ -25,7 +25,7 @@ template <class Element, class Shape>
 void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
   using Weights = typename WgmmaParams<Shape>::Weights;
   p.shortest_run = LastWave<Shape>::shortest_run(p.steps);
-  // What CUDA keeps of a block's share, and the static variables
+  // The ring cannot have the static variables' bytes, nor those that CUDA keeps of a block's share.
   constexpr int kStaticBytes =
       sizeof(RingBarriers) + sizeof(Jobs) + sizeof(TileTerms<Element, Shape::kTokens, Shape::kChannels, true>);
   constexpr int kOtherBytes = 1024 + std::max(3, ceil_div(kStaticBytes, kStageAlignment)) * kStageAlignment;

@@ -1,4 +1,4 @@
-// The interface of the wgmma streamer's main loops, and which of them a recipe takes.
+// States the interface of the wgmma streamer's main loops, and picks a recipe's.
 #pragma once
 
 #include <concepts>

@@ -1,4 +1,4 @@
-// 4-bit weights, which wgmma takes from registers, against 16-bit tokens.
+// This is the wgmma streamer's W4A16 main loop, in which wgmma takes the dequantized weights from registers.
 #pragma once
 
 #include "kernels/formats/nibble_loop.cuh"
@@ -27,10 +27,10 @@ struct StreamedNibbles {
   static_assert(kUnits % kFewestGroups == 0, "the stage is too shallow for so many channels");
 
   sm90::NibbleMaps halves[2];
-  int groups;       // Those whose scales a stage gets
-  int scale_count;  // In a stage
+  int groups;       // A stage gets the scales of so many groups.
+  int scale_count;  // A stage holds so many scales.
 
-  // Whether no group ends inside a run.
+  // Tells whether no group ends inside a run.
   static CUTLASS_HOST_DEVICE bool has_long_groups(const NibbleScales& format) {
     return format.units_per_group % kRunUnits == 0;
   }
@@ -101,7 +101,7 @@ struct StreamedNibbles {
   }
 
  private:
-  // As `NibbleLoop` wants it. A warp's two strips are in different halves, so that it has a gate and its up half.
+  // This is a `NibbleLayout`. A warp's two strips are in different halves, so that it has a gate and its up half.
   class Layout {
     static constexpr int kApart = Shape::kThreads / 32;
 
@@ -149,8 +149,8 @@ struct StreamedNibbles {
     function.template operator()<kHeight>();
   }
 
-  // With few tokens and long groups there are fewer accumulators to scale than weights: each run's, once it is
-  // multiplied.
+  // With few tokens and long groups there are fewer accumulators to scale than weights. So this loop multiplies each
+  // run of units unscaled, and scales its accumulators.
   template <class Element, int kHeight, class Ring>
   static CUTLASS_DEVICE void scale_accumulators(const NibbleScales& format, const Layout& layout, const Job& job,
                                                 Ring& ring, float* accumulators) {

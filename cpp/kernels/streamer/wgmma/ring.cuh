@@ -1,4 +1,4 @@
-// The ring of stages between the wgmma streamer's loading warps and its consumers.
+// Defines the ring of stages between the wgmma streamer's producers and its consumers.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -12,13 +12,13 @@ namespace jax_cutlass::streamer {
 using sm90::Barrier, sm90::kLineBytes, sm90::lane;
 
 constexpr int kMaxStages = 12;
-constexpr int kStageAlignment = 8 * kLineBytes;  // The period of the swizzle
+constexpr int kStageAlignment = 8 * kLineBytes;  // The swizzle repeats after so many bytes.
 
 struct RingBarriers {
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  // For one thread: if lanes shared the barriers out, ptxas would loop over them with a fence for each.
-  // A stage is full after one thread's TMA loads and every copying lane's `cp.async`s.
+  // One thread calls this: if lanes shared the barriers out, ptxas would loop over them with a fence for each. A stage
+  // is full after one thread's TMA loads and every copying lane's `cp.async`s.
   CUTLASS_DEVICE void init(int copying_warps, int consumer_warps) {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kMaxStages; ++i) full[i].init(1 + 32 * copying_warps), empty[i].init(consumer_warps);
@@ -26,13 +26,13 @@ struct RingBarriers {
   }
 };
 
-// A warp's place in the ring. How many stages fit is known only at launch.
+// A cursor is a warp's place in the ring. How many stages fit is known only at launch.
 template <int kStageBytes>
 struct RingCursor {
   RingBarriers& barriers;
   uint8_t* memory;
   int stages;
-  bool copies_tokens;  // Whether `cp.async` writes what wgmma reads
+  bool copies_tokens;  // If so, `cp.async` writes what wgmma reads, which needs a proxy fence.
   int slot = 0;
   uint32_t phase = 0;
 
@@ -68,7 +68,7 @@ struct RingCursor {
   }
 };
 
-// A consumer's place in the ring, if it takes the next stage before it is done with the last.
+// This is the cursor of a consumer that takes the next stage before it is done with the last.
 template <class Ring>
 struct OverlappedStages {
   Ring& ring;

@@ -1,4 +1,4 @@
-// What follows from a wgmma variant: its warps, their registers, and the room for its accumulators.
+// Derives a wgmma variant's warps, their registers, and the room for its accumulators.
 #pragma once
 
 #include "kernels/arch/warpgroup.cuh"
@@ -13,14 +13,16 @@ struct WgmmaShape {
   using Recipe = R;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth,
                        kResidentBlocks = V.resident_blocks;
-  // Whether the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for many
-  // tokens is more than shared memory can deliver.
+  // Under swap-AB the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for
+  // many tokens is more than shared memory can deliver.
   static constexpr bool kIsSwapped = R::kScaling == Scaling::kGroups || kTokens < 64;
-  static constexpr int kThreads = (kIsSwapped ? kChannels / V.warp_strips : kTokens) / 16 * 32;  // Those that multiply
-  static constexpr int kAccumulators = kTokens * kChannels / kThreads;                           // Of each
+  // So many threads multiply, and each has `kAccumulators`.
+  static constexpr int kThreads = (kIsSwapped ? kChannels / V.warp_strips : kTokens) / 16 * 32;
+  static constexpr int kAccumulators = kTokens * kChannels / kThreads;
   static constexpr int kWarpStrips = V.warp_strips, kLoaders = V.loaders, kBlockThreads = kThreads + 32 * kLoaders;
   static constexpr int kHeights = kChannels > 128 ? cute::min(kTokens / 8, 8) : kTokens >= 64 ? 4 : 2;
-  static constexpr int kCopiers = kLoaders / 2;  // The first loaders. The last one issues the TMA loads.
+  // The first loaders copy by `cp.async`, and the last one issues the TMA loads.
+  static constexpr int kCopiers = kLoaders / 2;
   static constexpr int kBatch = kResidentBlocks == 1 ? kWarpStrips : 1;
   static constexpr bool kIsPersistent = V.is_persistent;
   // A tall tile's accumulators pass through their room beside the ring so many rows at a time. A narrow one takes as
@@ -39,7 +41,7 @@ struct WgmmaShape {
   static_assert(kChannels % 64 == 0 && kChannels <= 256, "channels must be a multiple of 64, up to 256");
 };
 
-// If so, its accumulators take the ring's place.
+// Tells whether a block takes only one tile. If so, its accumulators take the ring's place.
 template <class Shape>
 CUTLASS_HOST_DEVICE bool takes_one_tile(const Params& p) {
   return !Shape::kIsPersistent || p.split.divisor > 1;

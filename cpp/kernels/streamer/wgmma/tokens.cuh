@@ -6,13 +6,15 @@
 
 namespace jax_cutlass::streamer {
 
-// A dense product's come by TMA. Other rows are gathered, or fewer than a box has, so `cp.async` brings just those.
+// A dense product's rows come by TMA. Other rows are gathered, or fewer than a box has, so `cp.async` brings just
+// those.
 inline bool copies_tokens(const Params& p) { return p.gather || p.groups.sizes || p.row_groups || p.x_rows == 0; }
 
 // TMA fills with zeros more slowly than it loads, so a box is no taller than a group.
 CUTLASS_HOST_DEVICE int box_rows(const Params& p, int tokens) { return cute::min(p.equal_rows, tokens); }
 
-// A copying warp's part in that, for one tile. Eight lanes take a line, and addresses are made ready beforehand.
+// Loads one tile's rows, either way. In a copying warp, eight lanes take a line, and addresses are made ready
+// beforehand.
 template <class Shape, int kElementBytes>
 class TokenLoader {
   static constexpr int kRowBytes = Shape::kDepth * kElementBytes, kPanels = kRowBytes / kLineBytes;
@@ -32,7 +34,7 @@ class TokenLoader {
     }
   }
 
-  // It copies the tile's first `rows`. One that is dropped reads row 0, and reaches only its own results.
+  // Prepares to copy the tile's first `rows`. A dropped row reads row 0, and reaches only its own results.
   CUTLASS_DEVICE TokenLoader(const Params& p, const Tile& tile, int rows, int step) : rows_(p.x_rows > 0 ? rows : 0) {
     const int line = threadIdx.x % (32 * Shape::kCopiers) / 8, chunk = lane() % 8, pitch = p.k * kElementBytes;
     const int byte = step * kRowBytes + 16 * chunk;

@@ -1,4 +1,4 @@
-// The same table as ../variants.h, for the wgmma kernel.
+// Lists the tile shapes that the wgmma streamer is compiled for, as ../variants.h does for the other.
 #pragma once
 
 #include "kernels/streamer/variants.h"

@@ -7,8 +7,8 @@
 
 namespace jax_cutlass::streamer {
 
-// Split-K: adds up the cluster's accumulators of this block's share of the rows, in place. Returns that share as `[x,
-// y)`.
+// Under split-K, adds up the cluster's accumulators for this block's share of the rows, in place. It returns that share
+// as `[x, y)`.
 template <class Shape>
 CUTLASS_DEVICE int2 add_cluster(const Params& p, int rows, float* accumulators) {
   const int rank = __clusterRelativeBlockRank();

@@ -1,5 +1,5 @@
-// The wgmma streamer's epilogue for the common products. Each warp rounds its own accumulators, and turns them into
-// rows in memory of its own, so it waits for no other warp.
+// This is the wgmma streamer's epilogue for the common products. Each warp converts its own accumulators to 16 bits,
+// and turns them into rows in shared memory of its own, so it waits for no other warp.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>

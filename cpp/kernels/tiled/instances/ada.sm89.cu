@@ -1,4 +1,4 @@
-// The only kernels that need compute capability 8.9.
+// These are the only kernels that need compute capability 8.9, for its FP8 tensor cores.
 
 #include "kernels/tiled/kernels.cuh"
 
