@@ -1,4 +1,4 @@
-// Hopper's asynchronous matrix product.
+// Wraps wgmma, Hopper's asynchronous MMA.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
@@ -9,7 +9,7 @@
 
 namespace jax_cutlass::sm90 {
 
-// The wgmma descriptor of an operand in a stage. Its lines run along k if `kKMajor`, else each line is one k.
+// Makes the wgmma descriptor of an operand in a stage. Its lines run along k if `kKMajor`, else each line is one k.
 template <bool kKMajor>
 struct OperandDescriptor {
   static constexpr auto kMajor = kKMajor ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
@@ -31,19 +31,19 @@ struct OperandDescriptor {
   }
 };
 
-// Keeps the compiler from moving other uses of the sums to where a wgmma is in flight.
+// Keeps the compiler from moving other uses of the accumulators to where a wgmma is in flight.
 template <int kCount>
-CUTLASS_DEVICE void pin(float* sums) {
+CUTLASS_DEVICE void pin(float* accumulators) {
   CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(accumulators[i]);
 }
 
-// Starts to multiply `operands` into `sums`, or over them unless it `adds`.
+// Starts to multiply `operands` into `accumulators`, or over them unless it `adds`.
 template <class Mma, int kHeight, class... Operands>
-CUTLASS_DEVICE void wgmma(float* sums, bool adds, Operands... operands) {
+CUTLASS_DEVICE void wgmma(float* accumulators, bool adds, Operands... operands) {
   static_assert(std::extent_v<typename Mma::CRegisters> == kHeight / 2, "CUTLASS has no wgmma of this height");
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    Mma::fma(operands..., sums[kIndex]..., cute::SM90::GMMA::ScaleOut(adds));
+    Mma::fma(operands..., accumulators[kIndex]..., cute::SM90::GMMA::ScaleOut(adds));
   }(std::make_integer_sequence<int, kHeight / 2>{});
 }
 

@@ -1,26 +1,18 @@
-// What the 4-bit formats share. Each has a codec, a struct on which the kernels' loaders are templates:
-//
-//   Group<Element>        a lane's share of a group: `centred` gives exact values, and `scales` multiply their sums
-//   Scaler<Element>       gives the group's weights, scaled
-//   PlainScaler<Element>  the same in fewer instructions, for the common kind of scales
-//   kUnitIsGroup          whether every unit has scales of its own, and no zero points
-//   kMostScaleBytes       the size of a scale, and `kPlainScaleBytes` that of a common one
-//   kNeedsBFloat16        whether the scalers do, since scaled weights may be out of float16's range
-//   kUncommonBits         those of a word of scales, any of which rules out the plain scaler
-//
-// All take a unit's register `i`, from 0 to 7, out of its word `i / 4`. The register is of channel `i % 2` of the
-// lane's.
+// Holds what the 4-bit formats share: how their scales are read, and the interface of their codecs.
 #pragma once
+
+#include <concepts>
 
 #include "kernels/common/element.cuh"
 #include "kernels/formats/format.h"
 
 namespace jax_cutlass {
 
-// How to read a 4-bit weight's scales and zero points without a branch. NVFP4's two for a unit count as one.
+// This says how to read a 4-bit weight's scales and zero points without a branch. NVFP4's two scales for a unit count
+// as one.
 struct NibbleScales {
-  int bytes;              // Of one scale
-  uint32_t selectors[2];  // They move a lane's two float scales to the top of a word each.
+  int bytes;              // One scale has so many.
+  uint32_t selectors[2];  // These byte selectors move a lane's two float scales to the top of a word each.
   bool is_float16, has_zero_points;
   uint32_t units_per_group, reciprocal;
 
@@ -33,20 +25,42 @@ struct NibbleScales {
         units_per_group(ceil_div(w.group_size, kUnitDepth)),
         reciprocal(ceil_div(1u << 31, units_per_group)) {}
 
-  // How many a strip has.
+  // Returns how many scales a strip has.
   int64_t count(const Tensor& scales) const { return scales.columns() * size_of(scales.dtype) / bytes; }
 
-  // The estimate is exact or one too large.
+  // Divides by `units_per_group` through its reciprocal. The estimate is exact or one too large.
   CUTLASS_DEVICE int group_of(uint32_t unit) const {
     const uint32_t estimate = __umulhi(2 * unit, reciprocal);
     return estimate - (estimate * units_per_group > unit);
   }
 
-  // Where this lane's two channels are among a unit's 16.
+  // Returns where this lane's two channels are among a unit's 16.
   static CUTLASS_DEVICE int own_pair() { return threadIdx.x % 32 / 4 * 2; }
 };
 
-// The low or the high number of `pair`, twice. An instruction that takes it does this for nothing.
+// A codec turns a word of eight packed weights into registers of an MMA fragment. A lane has eight registers of each
+// unit. Register `i` comes from its word `i / 4`, and belongs to its channel `i % 2`.
+template <class Codec, class Mma>
+concept NibbleCodec =
+    requires(const NibbleScales& format, const void* own_scales, const void* zero_points, uint32_t word, int i) {
+      // A group gives exact values that are not yet scaled, and the scales that then multiply their accumulators.
+      {
+        typename Codec::template Group<Mma>(format, own_scales, zero_points).centred(word, i)
+      } -> std::same_as<Pair<Mma>>;
+      { typename Codec::template Group<Mma>(format, own_scales, zero_points).scales } -> std::convertible_to<float2>;
+
+      // A scaler gives scaled weights. The plain one takes fewer instructions, but only the common kind of scales.
+      { typename Codec::template Scaler<Mma>(format, own_scales, zero_points)(word, i) };
+      { typename Codec::template PlainScaler<Mma>(own_scales)(word, i) };
+
+      bool{Codec::kUnitIsGroup};       // Every unit has scales of its own, and no zero points.
+      bool{Codec::kNeedsBFloat16};     // The scalers need bfloat16, since scaled weights may be out of float16's range.
+      int{Codec::kMostScaleBytes};     // This is the size of the widest scale,
+      int{Codec::kPlainScaleBytes};    // and this is the size of a common one.
+      uint32_t{Codec::kUncommonBits};  // Any of these bits in a word of scales rules out the plain scaler.
+    };
+
+// Returns the low or the high number of `pair`, twice. An instruction that takes the result does this for nothing.
 template <class Two>
 CUTLASS_DEVICE Two twice(Two pair, int half) {
   return half ? Two{pair.y, pair.y} : Two{pair.x, pair.x};

@@ -1,9 +1,8 @@
-// The two operands of a tile, each from global memory to a stage of the ring and from there to MMA fragments.
+// Moves a tile's two operands from global memory to a stage of the ring, and from there to MMA fragments.
 //
-// The operands are swapped: weights take the MMA's 16-wide M side and tokens its N side, which is only 8 wide.
+// This is swap-AB: weights take the MMA's 16-wide M side and tokens its N side, which is only 8 wide.
 //
-// The ring knows a format only through the interface of `Operands16`: `kStageBytes`, a constructor, `load`, and
-// `multiply` or `slice`. Another format is another such class. `Shape` is a row of either family's table of variants.
+// `Shape` is a row of either family's table of variants, with a recipe. ring.cuh states the interface of operands.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +15,9 @@
 
 namespace jax_cutlass::mma {
 
-// A thread's part of its warp's sums.
+// A thread holds this part of its warp's accumulators.
 template <class Shape>
-using Sums = float[Shape::kTokenBlocks][Shape::kChannelBlocks][4];
+using Accumulators = float[Shape::kTokenBlocks][Shape::kChannelBlocks][4];
 
 // Adds the product of 16 channels and 8 tokens, over 32 bytes of k. FP8 needs compute capability 8.9.
 template <class Element>
@@ -29,7 +28,7 @@ CUTLASS_DEVICE void mma_sync(float (&d)[4], const uint32_t* a, const uint32_t* b
   Mma::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2], d[3]);
 }
 
-// A warp's fragments of 16 along k.
+// A slice is a warp's fragments for 16 along k.
 template <class Element, class Shape>
 struct Slice {
   uint32_t channels[Shape::kChannelBlocks][4], tokens[Shape::kTokenBlocks / 2][4];
@@ -48,13 +47,13 @@ struct Slice {
     return slice;
   }
 
-  CUTLASS_DEVICE void add_product_to(Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void add_product_to(Accumulators<Shape>& accumulators) const {
     CUTLASS_PRAGMA_UNROLL
     for (int t = 0; t < Shape::kTokenBlocks; ++t) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Shape::kChannelBlocks; ++i) {
         const int c = t % 2 ? Shape::kChannelBlocks - 1 - i : i;  // Each MMA shares an operand with the one before.
-        mma_sync<Element>(sums[t][c], channels[c], tokens[t / 2] + t % 2 * 2);
+        mma_sync<Element>(accumulators[t][c], channels[c], tokens[t / 2] + t % 2 * 2);
       }
     }
   }
@@ -83,13 +82,13 @@ class Tokens {
     });
   }
 
-  // The B operands of two MMAs: 8 tokens by 32 of k.
+  // Reads the B operands of two MMAs: 8 tokens by 32 of k.
   CUTLASS_DEVICE static void fragment(char* stage, int token, int k, uint32_t (&b)[4]) {
     const int lane = threadIdx.x % 32;
     Stage::template read<cute::SM75_U32x4_LDSM_N>(stage, token, lane % 8, k + lane / 8 * 8, b);
   }
 
-  // The same for 16 tokens by 16 of k.
+  // Reads the B operands of two MMAs: 16 tokens by 16 of k.
   CUTLASS_DEVICE static void two_fragments(char* stage, int token, int k, uint32_t (&b)[4]) {
     const int lane = threadIdx.x % 32;
     Stage::template read<cute::SM75_U32x4_LDSM_N>(stage, token, lane % 8 + lane / 16 * 8, k + (lane & 8), b);
@@ -101,10 +100,11 @@ class Tokens {
   int rows_[Stage::kPasses];
 };
 
-// 16-bit weights. A stage keeps the layout that they have in global memory, and ldmatrix transposes where it must.
+// Loads 16-bit weights. A stage keeps the layout that they have in global memory, and ldmatrix transposes where it
+// must.
 template <class Shape>
 class Weights16 {
-  static constexpr bool kKMajor = Shape::kPairing == Pairing::kNK;
+  static constexpr bool kKMajor = Shape::kOrder == Order::kNK;
   using Stage = StageMatrix<kKMajor ? Shape::kChannels : Shape::kDepth, kKMajor ? Shape::kDepth : Shape::kChannels,
                             Shape::kThreads, Shape::kVector>;
   static_assert(Stage::kBytes % (Shape::kThreads * Shape::kVector * sizeof(Bits16)) == 0,
@@ -142,7 +142,7 @@ class Weights16 {
     });
   }
 
-  // The A operand of one MMA: 16 channels by 16 of k.
+  // Reads the A operand of one MMA: 16 channels by 16 of k.
   CUTLASS_DEVICE static void fragment(char* stage, int channel, int k, uint32_t (&a)[4]) {
     const int lane = threadIdx.x % 32;
     if constexpr (kKMajor) {
@@ -184,7 +184,7 @@ struct Operands16 : OperandPair<Weights16<Shape>, Tokens<Shape>> {
   }
 
   // Multiplies a warp's share of a stage that has `rows` tokens.
-  CUTLASS_DEVICE void multiply(char* stage, int rows, Sums<Shape>& sums) const {
+  CUTLASS_DEVICE void multiply(char* stage, int rows, Accumulators<Shape>& accumulators) const {
     constexpr int kBlocks = Shape::kChannelBlocks;
     CUTLASS_PRAGMA_UNROLL
     for (int offset = 0; offset < Shape::kWarpDepth; offset += 32) {
@@ -201,7 +201,7 @@ struct Operands16 : OperandPair<Weights16<Shape>, Tokens<Shape>> {
         this->tokens.fragment(stage + Weights16<Shape>::kStageBytes, t * 8, k, b);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < 2 * kBlocks; ++i)
-          mma_sync<Element>(sums[t][i % kBlocks], a[i / kBlocks][i % kBlocks], b + i / kBlocks * 2);
+          mma_sync<Element>(accumulators[t][i % kBlocks], a[i / kBlocks][i % kBlocks], b + i / kBlocks * 2);
       }
     }
   }

@@ -1,17 +1,17 @@
-// The persistent, warp-specialised kernel, put together from a loader and an epilogue.
+// This is Hopper's persistent, warp-specialised grouped GEMM, put together from a loader and an epilogue.
 //
-//   warpgroup 0: two warps copy gathered rows, one issues TMA loads, and one schedules, in the cluster's first block
-//   warpgroups 1 and 2: multiply, and run the epilogue
+// Warpgroup 0 is the producer. Two of its warps copy gathered rows, one issues TMA loads, and in the cluster's first
+// block one schedules tiles. Warpgroups 1 and 2 are the consumers, which multiply and run the epilogue.
 #pragma once
 
-#include "kernels/persistent/mainloop.cuh"
+#include "kernels/arch/wgmma.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/arch/launch.h"
 #include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
-#include "kernels/persistent/backlog.cuh"
+#include "kernels/persistent/epilogue/epilogue.cuh"
 #include "kernels/persistent/scheduler.cuh"
 
 namespace jax_cutlass::persistent {
@@ -21,30 +21,27 @@ constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters == (1 + kConsumers) * (65536 / kThreads / 8 * 8),
               "setmaxnreg waits for ever if the consumers ask for more registers than the producers give up");
 
-template <class Loader, class Epilogue>
+template <class Loader, IsEpilogue Epilogue>
 struct KernelParams {
   Loader loader;
   Epilogue epilogue;
   typename Loader::Tiles::Params tiles;
   unsigned* counter;
   int lead;
-  bool next_overlaps, eager;
+  bool next_overlaps, early_release;
 };
-
-template <class Epilogue>
-concept HasInput = requires(Epilogue epilogue) { epilogue.input; };
 
 // Tells which tiles the epilogue's input follows through the stages. The loader and the consumers must agree.
 template <class Epilogue>
 CUTLASS_DEVICE auto input_test(const Epilogue& epilogue) {
-  if constexpr (HasInput<Epilogue>) {
+  if constexpr (Epilogue::kHasInput) {
     return [&epilogue, any = epilogue.has_input()](const Tile& tile) { return any && epilogue.reads_input(tile); };
   } else {
     return [](const Tile&) { return false; };
   }
 }
 
-// `kCopies`: whether this is a copying warp, or the one that issues TMA loads.
+// A producer warp loads every tile's stages. `kCopies` says whether it copies by `cp.async`, or issues the TMA loads.
 template <bool kCopies, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared) {
   TileReader<kLayout> tiles{shared};
@@ -53,7 +50,7 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
     if (kCopies && !params.loader.copies()) continue;
     params.loader.load(tile, stages);
-    if constexpr (HasInput<Epilogue>) {
+    if constexpr (Epilogue::kHasInput) {
       if (has_input(tile)) params.epilogue.input.load(tile, stages);
     }
   }
@@ -63,36 +60,41 @@ template <class Element, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
   TileReader<kLayout> tiles{shared};
   ConsumerContext context{shared, consumer, {shared, params.loader.gathers()}, {shared, consumer}, {}};
-  context.stages.eager = params.eager;
+  context.stages.early_release = params.early_release;
   const auto has_input = input_test(params.epilogue);
-  constexpr bool kDefers = Loader::kHasSpareRegisters && requires { requires Epilogue::kLeavesBacklog; };
-  [[maybe_unused]] Backlog<Element, kLayout> backlog;
-  Accumulators sums = {};
+  constexpr bool kDefers = Loader::kHasSpareRegisters && Epilogue::kDefersStores;
+  [[maybe_unused]] DeferredStore<Element, kLayout> deferred;
+  Accumulators accumulators = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
+    // 1. Start the loads of the epilogue's terms.
     typename Epilogue::template ForTile<Element, kLayout> epilogue(params.epilogue, tile, consumer);
+
+    // 2. Run the main loop, during whose first steps the last tile's deferred store leaves.
     if (tile.slices == 0 || params.epilogue.is_idle(tile, consumer)) {
       context.stages.skip(tile.steps());
       CUTLASS_PRAGMA_UNROLL
-      for (float& sum : sums) sum = 0;
+      for (float& sum : accumulators) sum = 0;
     } else {
       context.stages.stagger.lead = params.epilogue.is_idle(tile, kConsumers - 1) ? 0 : params.lead;
       if constexpr (kDefers) {
-        params.loader.template multiply<Element>(tile, consumer, context.stages, sums, [&](int step) {
-          backlog.at_step(step, params.epilogue.output, context);
+        params.loader.template multiply<Element>(tile, consumer, context.stages, accumulators, [&](int step) {
+          deferred.at_step(step, params.epilogue.output, context);
         });
       } else {
-        params.loader.template multiply<Element>(tile, consumer, context.stages, sums);
+        params.loader.template multiply<Element>(tile, consumer, context.stages, accumulators);
       }
     }
+
+    // 3. Run the epilogue.
     if constexpr (kDefers) {
-      backlog.flush(params.epilogue.output, context);
-      backlog = epilogue.finish_later(tile, sums, has_input(tile), context);
+      deferred.flush(params.epilogue.output, context);
+      deferred = epilogue.finish_later(tile, accumulators, has_input(tile), context);
     } else {
-      epilogue.finish(tile, sums, has_input(tile), context);
+      epilogue.finish(tile, accumulators, has_input(tile), context);
     }
   }
-  if constexpr (kDefers) backlog.flush(params.epilogue.output, context);
-  PieceWriter::drain();
+  if constexpr (kDefers) deferred.flush(params.epilogue.output, context);
+  StoreTileWriter::drain();
 }
 
 template <class Element, TileLayout kLayout, class Loader, class Epilogue>
@@ -100,11 +102,14 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     grouped_kernel(const __grid_constant__ KernelParams<Loader, Epilogue> params) {
   extern __shared__ __align__(1024) uint8_t memory[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
+
+  // 1. Set up the barriers in both blocks of the cluster. A kernel that shares the card first lets the next one start.
   if (params.next_overlaps) pdl_release();
   if (threadIdx.x == 0) shared.init(params.loader.copies());
   cute::cluster_sync();
   ptx::compiler_fence();
 
+  // 2. Give each warp its role, and move registers from the producers to the consumers.
   const int warp_in_block = uniform(threadIdx.x / 32);
   const int warpgroup = warp_in_block / kWarpsPerWarpgroup, warp = warp_in_block % kWarpsPerWarpgroup;
   if (warpgroup == 0) {
@@ -120,29 +125,29 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     consume_tiles<Element, kLayout>(params, shared, warpgroup - 1);
   }
-  // A block must stay while its peer may still signal it.
+  // 3. Wait for the other block, which may still signal this one's barriers.
   __syncwarp();
   cute::cluster_sync();
 }
 
 template <TileLayout kLayout, class Loader, class Epilogue>
 void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Loader, Epilogue> params) {
-  require_hopper(stream);
+  require_wgmma(stream);
   expect(plan.counter, {DType::kInt32}, {});
   const int64_t max_tiles = params.tiles.max_tiles();
   require(max_tiles <= INT_MAX, "the product has more than 2**31 tiles: split it");
   if (max_tiles == 0) return;
 
   require(plan.lead >= 0 && plan.lead <= kStages, "a consumer can lead by at most the ring of stages");
-  require(plan.spare >= 0, "a plan's spare clusters cannot be negative");
+  require(plan.reserved_clusters >= 0, "a plan's reserved clusters cannot be negative");
   params.lead = plan.lead;
   params.next_overlaps = stream.next_overlaps;
-  params.eager = plan.eager;
+  params.early_release = plan.early_release;
   params.counter = plan.counter.as<unsigned>();
   if (params.counter) enqueue_clear(stream, params.counter, sizeof(unsigned));
   const int room = device_facts(stream.device).multiprocessors / kClusterSize;
-  const int clusters = std::clamp<int64_t>(room - plan.spare, 1, max_tiles);
-  with_element<Loader>(dtype, [&]<class Element>(Element) {
+  const int clusters = std::clamp<int64_t>(room - plan.reserved_clusters, 1, max_tiles);
+  with_element<Loader::kNeedsBFloat16>(dtype, [&]<class Element>(Element) {
     enqueue(stream, "launching a grouped GEMM", grouped_kernel<Element, kLayout, Loader, Epilogue>,
             {.blocks = clusters * kClusterSize,
              .threads = kThreads,
@@ -152,7 +157,7 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   });
 }
 
-// The same, in the layout that `plan` names.
+// Launches the kernel in the layout that `plan` names.
 template <class Loader, class Epilogue>
 void launch_kernel(Stream stream, DType dtype, const Plan& plan, const KernelParams<Loader, Epilogue>& params) {
   if constexpr (Loader::kMayBeTall) {

@@ -22,11 +22,11 @@ struct Result {
 struct Params {
   const void* a;
   int rows, columns, row_tiles, column_tiles;
-  bool runs_beside, next_overlaps;
+  bool concurrent, next_overlaps;
   Result direct, transposed;
 };
 
-// Column `j` of eight rows of eight bytes.
+// Returns column `j` of eight rows of eight bytes.
 CUTLASS_DEVICE uint2 column_of(const uint2 (&rows)[kSide], int j) {
   auto two = [&](int i) {
     return __byte_perm(j < 4 ? rows[i].x : rows[i].y, j < 4 ? rows[i + 1].x : rows[i + 1].y, j & 2 ? 0x7362 : 0x5140);
@@ -47,9 +47,12 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   const int64_t first = (matrix * p.rows + row) * p.columns + column;
   const int own_rows = column < p.columns ? p.rows - row : 0;
 
-  // Beside another kernel, an extra block only waits, so that whatever waits for this one also waits for that.
-  if (p.runs_beside && blockIdx.x == gridDim.x - 1) return pdl_wait(p.next_overlaps);
-  if (!p.runs_beside) pdl_wait(p.next_overlaps);
+  // When this kernel is concurrent with the one ahead, an extra block only waits for that one. So whatever waits for
+  // this kernel waits for both.
+  if (p.concurrent && blockIdx.x == gridDim.x - 1) return pdl_wait(p.next_overlaps);
+  if (!p.concurrent) pdl_wait(p.next_overlaps);
+
+  // 1. Load this thread's 8 x 8 numbers.
   Eight<Source> own[kSide] = {};
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kSide; ++i) {
@@ -57,6 +60,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     if (i < own_rows) own[i] = *reinterpret_cast<const Eight<Source>*>(source);
   }
 
+  // 2. If the tile has one scale, find its largest magnitude.
   __shared__ uint32_t in_warp[kThreads / 32];
   uint32_t in_tile = 0;
   if (kWholeTiles) {
@@ -72,9 +76,10 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     }
   }
 
+  // 3. Quantize the rows.
   uint2 bytes[kSide];
   if (kWholeTiles || p.direct.values) {
-    float kept = 0;  // Of row `across`
+    float kept = 0;  // This becomes the scale of row `across`.
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSide; ++i) {
       uint32_t largest = in_tile;
@@ -97,6 +102,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     }
   }
 
+  // 4. Quantize the columns, and transpose them through shared memory.
   if constexpr (kTransposes) {
     // Both are indexed by a thread's column, then by `across`, which with the padding avoids bank conflicts.
     __shared__ uint32_t in_column[kSide][kThreadsPerSide];
@@ -159,11 +165,11 @@ void launch(Stream stream, const Quantize& problem) {
                       .columns = int(a.columns()),
                       .row_tiles = ceil_div(int(a.rows()), kFp8Block),
                       .column_tiles = ceil_div(int(a.columns()), kFp8Block),
-                      .runs_beside = problem.runs_beside,
+                      .concurrent = problem.concurrent,
                       .next_overlaps = stream.next_overlaps,
                       .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
                       .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
-  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.runs_beside;
+  const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.concurrent;
   require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
   auto run = [&]<class Source>(Source) {
     const auto of_tiles = transposes ? quantize_kernel<Source, true, true> : quantize_kernel<Source, false, true>;

@@ -1,4 +1,5 @@
-// The streamer's kernels. However k is divided, the parts are float32 and are added in the order of k.
+// This is the `mma.sync` streamer, the small-M grouped GEMM for every card. However k is divided, the parts are float32
+// and are added in the order of k.
 #pragma once
 
 #include "kernels/streamer/epilogue.cuh"
@@ -7,22 +8,22 @@
 
 namespace jax_cutlass::streamer {
 
-// A row of the table as a type, once it has passed the checks.
-template <Variant V, class NibbleCodec>
+// A shape is a row of the table of variants, with a recipe, as a type.
+template <Variant V, class R>
 struct Shape {
-  using Codec = NibbleCodec;
-  static constexpr Pairing kPairing = V.pairing;
+  using Recipe = R;
+  static constexpr Order kOrder = V.order();
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
   static constexpr int kThreads = V.threads(), kResidentBlocks = V.resident_blocks();
-  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kWaits = true,
-                        kTakesTransposedLayers = true;
+  static constexpr bool kHasStreamK = V.has_stream_k, kReadsWeightsOnce = true, kTakesTransposedLayers = true,
+                        kHasFp8Mma = false, kWaits = true;
   static constexpr int kTokenWarps = 1, kTokenBlockStep = 1;
-  // A warp's share of a stage, in MMAs along the channels and the tokens
+  // These give a warp's share of a stage, in MMAs along the channels and the tokens.
   static constexpr int kChannelBlocks = kChannels / kChannelWarps / 16, kTokenBlocks = kTokens / 8;
   static constexpr int kWarpDepth = kDepth / kDepthWarps;
 
-  // Where this warp's share starts
+  // These return where this warp's share starts.
   static CUTLASS_DEVICE int warp_channel() { return threadIdx.x / 32 % kChannelWarps * kChannelBlocks * 16; }
   static CUTLASS_DEVICE int warp_token() { return 0; }
   static CUTLASS_DEVICE int depth_warp() { return threadIdx.x / 32 / kChannelWarps; }
@@ -38,10 +39,10 @@ struct Shape {
   static_assert(kVector == 8 || kVector == 1, "a load is 8 elements, or 1");
 };
 
-// Split-K: each block of the cluster adds up a share of the tile, straight from the others' shared memory.
+// Under split-K, each block of the cluster adds up a share of the tile, straight from the others' shared memory.
 template <int Pitch, class Epilogue>
 CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int channels, const Epilogue& epilogue,
-                                       const float* sums) {
+                                       const float* accumulators) {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_arrive();
   __cluster_barrier_wait();
@@ -49,7 +50,7 @@ CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int ch
     float parts[kMaxSplit], sum = 0;
     CUTLASS_PRAGMA_UNROLL
     for (int rank = 0; rank < kMaxSplit; ++rank) {
-      const float* own = sums + token * Pitch + channel;
+      const float* own = accumulators + token * Pitch + channel;
       parts[rank] = rank < p.split.divisor ? *static_cast<const float*>(__cluster_map_shared_rank(own, rank)) : 0.f;
     }
     CUTLASS_PRAGMA_UNROLL
@@ -69,38 +70,46 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     stream_weights(const __grid_constant__ Params p) {
   using Loop = Mainloop<Shape, Operands>;
   extern __shared__ __align__(128) char ring[];
-  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, !is_16_bit(Shape::kPairing)> epilogue;
+  __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, Shape::Recipe::kIsQuantized> epilogue;
 
+  // 1. Find this block's first tile and its range of k. The blocks after `tile_blocks` only fill rows.
   const int block = blockIdx.x;
-  Piece piece = split_piece(p, block);
-  Tile tile = EqualTiles(p)[piece.tile];
+  KRange range = split_range(p, block);
+  Tile tile = EqualTiles(p)[range.tile];
   if (!p.is_simple || p.partials) {
     if (!p.starts_early || block >= p.tile_blocks) pdl_wait(p.next_overlaps);
     const TileMap tiles(p, Shape::kTokens);
     if (block >= p.tile_blocks) {
       return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
     }
-    if (p.partials) piece = StreamRuns(p, tiles.count()).first_piece(block);
-    if (piece.tile >= tiles.count()) return pdl_wait(p.next_overlaps);
-    tile = tiles[piece.tile];
+    if (p.partials) range = StreamRuns(p, tiles.count()).first_range(block);
+    if (range.tile >= tiles.count()) return pdl_wait(p.next_overlaps);
+    tile = tiles[range.tile];
   }
   for (;;) {
-    Loop loop(p, tile, piece, ring);
+    // 2. Start the loads, fetch the epilogue's terms behind them, and run the main loop.
+    Loop loop(p, tile, range, ring);
     epilogue.prepare(p, tile, Shape::kChannels, Shape::kThreads);
-    const float* sums = loop.run();
-    if (p.split.divisor > 1) return write_from_cluster<Loop::kSumPitch>(p, tile, Shape::kChannels, epilogue, sums);
+    const float* accumulators = loop.run();
+
+    // 3. Write the tile, if this block or its cluster has all of k.
+    if (p.split.divisor > 1)
+      return write_from_cluster<Loop::kAccumulatorPitch>(p, tile, Shape::kChannels, epilogue, accumulators);
 
     __syncthreads();
-    const auto sum = [&](int token, int channel) { return sums[token * Loop::kSumPitch + channel]; };
-    const bool is_whole = !Shape::kHasStreamK || piece.end - piece.begin == p.steps;
+    const auto sum = [&](int token, int channel) { return accumulators[token * Loop::kAccumulatorPitch + channel]; };
+    const bool is_whole = !Shape::kHasStreamK || range.end - range.begin == p.steps;
     if (is_whole) epilogue.write(p, tile, Shape::kChannels, 0, 1, sum);
     if (!Shape::kHasStreamK || !p.partials) return;
 
-    const TileMap tiles(p, Shape::kTokens);  // Made again, so that it holds no registers in the main loop
-    if (!is_whole) store_partial<Shape>(p, StreamRuns(p, tiles.count()).slot(block, piece.tile), tile.rows, sums);
-    piece = StreamRuns(p, tiles.count()).next_piece(block, piece);
-    if (piece.tile >= tiles.count()) return;
-    tile = tiles[piece.tile];
+    // 4. Under stream-K, leave a shared tile's part in scratch memory, and go on to the next range. The map is made
+    // again, so that it holds no registers in the main loop.
+    const TileMap tiles(p, Shape::kTokens);
+    if (!is_whole)
+      store_partial<Shape>(p, StreamRuns(p, tiles.count()).slot(block, range.tile), tile.rows, accumulators);
+    range = StreamRuns(p, tiles.count()).next_range(block, range);
+    if (range.tile >= tiles.count()) return;
+    tile = tiles[range.tile];
     __syncthreads();
   }
 }

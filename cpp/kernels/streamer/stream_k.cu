@@ -38,9 +38,9 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 }  // namespace
 
 void finish_shared_tiles(Stream stream, DType element, const Params& params, int tokens, int channels) {
-  const int sums = std::min(tokens, params.groups.rows) * channels;
+  const int accumulators = std::min(tokens, params.groups.rows) * channels;
   const LaunchConfig config{
-      .blocks = params.tile_blocks, .threads = kThreads, .blocks_y = ceil_div(sums, kThreads * kMostPerThread)};
+      .blocks = params.tile_blocks, .threads = kThreads, .blocks_y = ceil_div(accumulators, kThreads * kMostPerThread)};
   with_element(element, [&]<class Element>(Element) {
     enqueue(stream, "launching the streamer's second pass", finish_kernel<Element>, config, params, tokens, channels);
   });

@@ -1,4 +1,4 @@
-// What the tiled kernels are told about a call.
+// Defines what the tiled kernels are told about a call.
 #pragma once
 
 #include "kernels/tiled/schedule.cuh"
@@ -6,7 +6,7 @@
 
 namespace jax_cutlass::tiled {
 
-// With these, the sums are the gradient of the activation of `pre`, and `out` takes that activation, scaled.
+// With these, the accumulators are the gradient of the activation of `pre`, and `out` takes that activation, scaled.
 struct Derivative {
   FloatArray d_pre;
   float* row_dots;  // [strips, rows]
@@ -16,12 +16,12 @@ struct Derivative {
 struct ProductParams : Params {
   Edges edges;
   int strips;
-  const void* second_w;  // The weights of a second `k` columns of x, or null
-  uint8_t* written;      // Marks the rows that a unique scatter reaches.
+  const void* second_w;  // These weights multiply a second `k` columns of x, unless this is null.
+  uint8_t* written;      // This marks the rows that a unique scatter reaches.
   Derivative derivative;
 };
 
-// A factor of a sum of outer products. Work row `i` is its row `index[i]`, or `i`.
+// This is a factor of a sum of outer products. Work row `i` is its row `index[i]`, or `i`.
 struct OuterFactor {
   const void* data;
   const int* index;
@@ -42,7 +42,7 @@ struct GradientParams {
 };
 
 // Finds the variant's kernel and launches it. Files in instances/ instantiate these.
-template <class Element, Pairing F, class Codec>
+template <class Element, class R, Order O, bool kNativeFp8>
 void launch_product(Stream stream, const Plan& plan, const ProductParams& params, int blocks);
 template <class Element>
 void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks);

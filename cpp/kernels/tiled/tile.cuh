@@ -1,4 +1,4 @@
-// A block's work on one tile, from the first load to the last store.
+// Does a block's work on one tile, from the first load to the last store.
 #pragma once
 
 #include "kernels/arch/launch.h"
@@ -11,10 +11,10 @@ namespace jax_cutlass::tiled {
 template <class Element, class Shape>
 struct TileWork {
   using Operands =
-      std::conditional_t<Shape::kPairing == Pairing::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
+      std::conditional_t<Shape::kOrder == Order::kOuter, OuterOperands<Element, Shape>, OperandsOf<Element, Shape>>;
   using Terms = typename Epilogue<Element, Shape>::Terms;
 
-  // The sums take the ring's place once it has drained.
+  // The accumulators take the ring's place once it has drained.
   static constexpr int kSharedBytes =
       cute::max(Shape::kStages * Operands::kStageBytes, Epilogue<Element, Shape>::kSharedBytes);
   static_assert(kSharedBytes + sizeof(Terms) + 128 <= kMaxSharedBytes,
@@ -24,24 +24,31 @@ struct TileWork {
   char* shared;
 
   CUTLASS_DEVICE void product(const ProductParams& p, const Tile& tile) const {
+    // 1. Fetch the epilogue's terms.
     terms.template prepare<Shape::kWaits>(p, tile, Shape::kChannels, Shape::kThreads, tile.group >= 0);
-    Sums<Shape> sums = {};
+
+    // 2. Run the main loop, once for each weight along k. Rows in no group skip it.
+    Accumulators<Shape> accumulators = {};
     const int steps = ceil_div(p.k, Shape::kDepth);
-    if constexpr (Shape::kIs16Bit) {
+    if constexpr (!Shape::Recipe::kIsQuantized) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int part = 0; tile.group >= 0 && part < 1 + bool(p.second_w); ++part) {
         Params own = p;
         own.x = static_cast<const Element*>(p.x) + part * p.k;
         own.w = part ? p.second_w : p.w;
-        Ring<Shape, Operands>(shared, 0, steps, own, tile).start().multiply_slices(tile.rows, sums);
+        Ring<Shape, Operands>(shared, 0, steps, own, tile).start().multiply_slices(tile.rows, accumulators);
       }
     } else if (tile.group >= 0) {
-      Ring<Shape, Operands>(shared, 0, steps, p, tile).start().multiply_stages(tile.rows - Shape::warp_token(), sums);
+      Ring<Shape, Operands>(shared, 0, steps, p, tile)
+          .start()
+          .multiply_stages(tile.rows - Shape::warp_token(), accumulators);
     }
-    Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
+
+    // 3. Run the epilogue.
+    Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
   }
 
-  // Over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
+  // Sums over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
   CUTLASS_DEVICE void outer_product(const OuterProduct& product, const Tile& tile, int2 rows) const {
     ProductParams p{};  // What stays 0 here leaves no code.
     p.n = product.b.columns;
@@ -49,15 +56,15 @@ struct TileWork {
     p.alpha = product.alpha;
     p.out = product.out;
     terms.template prepare<Shape::kWaits>(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
-    Sums<Shape> sums = {};
+    Accumulators<Shape> accumulators = {};
     Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
         .start()
-        .multiply_slices(tile.rows, sums);
-    Epilogue<Element, Shape>(p, tile, terms, shared).write(sums);
+        .multiply_slices(tile.rows, accumulators);
+    Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
   }
 };
 
-// Tile `id` of an output that has `rows` rows.
+// Returns tile `id` of an output that has `rows` rows.
 template <class Shape>
 CUTLASS_DEVICE Tile dense_tile(unsigned id, int rows, int strips) {
   const TileIndex index = rasterize(id, ceil_div(rows, Shape::kTokens), strips);

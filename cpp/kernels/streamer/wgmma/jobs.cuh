@@ -9,12 +9,13 @@
 namespace jax_cutlass::streamer {
 
 struct alignas(16) Job {
-  Tile tile;        // No rows end the block's work.
-  int begin, end;   // Its steps
-  int first_block;  // Under stream-K, the first that has steps of this tile
+  Tile tile;        // A tile with no rows ends the block's work.
+  int begin, end;   // The block takes these steps of the tile.
+  int first_block;  // Under stream-K, this is the first block that has steps of the tile.
 };
 
-// Nobody frees a slot. Each of several jobs has a step, so the ring of stages keeps the finder from lapping a reader.
+// Jobs pass through a ring whose slots nobody frees. If a block has several jobs, each has a step, so the ring of
+// stages keeps the finder from lapping a reader.
 class Jobs {
   static constexpr int kSlots = 16;
   static_assert(kSlots > kMaxStages + 1);
@@ -31,17 +32,17 @@ class Jobs {
     ptx::sync(2, Shape::kBlockThreads);
   }
 
-  // Calls `function(job)` for each of this block's.
+  // Finds each of this block's jobs, publishes it, and calls `function(job)`.
   template <class Shape, class Tiles, class Function>
   CUTLASS_DEVICE void find(const Params& p, const Tiles& tiles, Function function) {
     const int count = sm90::uniform(tiles.count());
     const bool streams = Shape::kIsPersistent && p.partials;
-    Piece piece = streams ? LastWave<Shape>::first_piece(p, count) : split_piece(p, blockIdx.x);
+    KRange range = streams ? LastWave<Shape>::first_range(p, count) : split_range(p, blockIdx.x);
     CUTLASS_PRAGMA_NO_UNROLL
     for (unsigned turn = 0;; ++turn) {
-      Job job{.begin = piece.begin, .end = piece.end};
-      if (sm90::uniform(piece.tile) < count) job.tile = tiles[piece.tile];
-      if (streams && piece.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(piece.tile);
+      Job job{.begin = range.begin, .end = range.end};
+      if (sm90::uniform(range.tile) < count) job.tile = tiles[range.tile];
+      if (streams && range.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(range.tile);
       job = uniform(job);
       if (turn == 0) wait_for_setup<Shape>();
       if (cute::elect_one_sync()) jobs_[turn % kSlots] = job, found_[turn % kSlots].arrive();
@@ -49,11 +50,12 @@ class Jobs {
       if (job.tile.rows == 0) return;
       function(job);
       if (takes_one_tile<Shape>(p)) return;
-      piece = streams ? LastWave<Shape>::next_piece(p, count, piece) : Piece{piece.tile + int(gridDim.x), 0, p.steps};
+      range = streams ? LastWave<Shape>::next_range(p, count, range) : KRange{range.tile + int(gridDim.x), 0, p.steps};
     }
   }
 
-  // The same in another warp. Unless the block takes one tile, that must be one which every stage waits for.
+  // Calls `function(job)` for the same jobs in another warp. Unless the block takes one tile, that must be a warp which
+  // every stage waits for.
   template <class Shape, class Function>
   CUTLASS_DEVICE void follow(const Params& p, Function function) {
     CUTLASS_PRAGMA_NO_UNROLL

@@ -1,4 +1,4 @@
-// The same table as ../variants.h, for the wgmma kernel.
+// Lists the tile shapes that the wgmma streamer is compiled for, as ../variants.h does for the other.
 #pragma once
 
 #include "kernels/streamer/variants.h"
@@ -6,7 +6,7 @@
 namespace jax_cutlass::streamer {
 
 struct WgmmaVariant {
-  Pairing pairing;
+  Recipe recipe;
   int tokens, channels, depth, resident_blocks;
   bool is_persistent;
   int warp_strips, loaders;
