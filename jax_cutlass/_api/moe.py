@@ -87,8 +87,8 @@ def moe(
       expert_ids: integers, `[..., top_k]`. Ids may repeat. One that names no expert adds nothing.
       gates: floats, `[..., top_k]`.
       activation: "swiglu", "geglu" or a `SwiGLU`, which are gated; "gelu" (the tanh form), "relu", "relu2" (its square)
-        or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused
-        and is traced anew at each call outside `jax.jit`.
+        or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
+        Unless that function or the caller is jitted, each call on a mesh compiles anew.
       bias_in: `[e, w_in.shape[-1]]`, or a pair.
       bias_out: `[e, h]`.
       transpose_w: whether the weights have their last two axes swapped, as PyTorch stores them: `w_in` is then
@@ -109,8 +109,8 @@ def moe(
     transpose_w = flag("transpose_w", transpose_w)
     options = Options(function, wants_fp8(quantize), transpose_w, implementation, jax.default_matmul_precision.value)
     experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
-    # A function may close over values that change between calls, so no trace of it is kept.
-    run = _moe if callable(function) else _cached_moe
+    # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
+    run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe
     return run(options, Exchange(exchange, capacity_factor, implementation), bound_axes(axis_name), tokens, experts)
 
 

@@ -19,9 +19,15 @@ def layer(**options):
     return jc.moe(x, ones(2, 16, 16, spec="d"), ones(2, 8, 16, spec="d"), ids, ones(8, 2, spec="d"), **options)
 
 
+@jax.jit
+def first_half(pre):
+    return pre[:, :8]
+
+
 CALLS = {
     "moe": layer,
     "all_to_all": lambda: layer(exchange="all_to_all"),
+    "jitted activation": lambda: layer(activation=first_half),
     "choose_experts": lambda: jc.choose_experts(ones(8, 4, spec="d"), 2),
     "gradient": lambda: jax.grad(lambda a: jc.choose_experts(a, 2)[0].sum())(ones(8, 4, spec="d")),
     "route": lambda: jc.route(ones(8, 2, spec="d", dtype=np.int32), 4),
