@@ -18,7 +18,7 @@ void enqueue_kernel(Stream stream, const void* kernel, const LaunchConfig& confi
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {unsigned(config.cluster_size), 1, 1};
   }
-  if (config.waits && stream.overlap != Overlap::kNone && device_facts(stream.device).runs_hopper_code()) {
+  if (config.waits && stream.overlap != Overlap::kNone && device_facts(stream.device).has_pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
