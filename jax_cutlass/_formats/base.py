@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
@@ -13,6 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, partition_spec, spec_of
+from jax_cutlass._formats import flax_state
 from jax_cutlass._formats.format import Format
 from jax_cutlass._formats.indexing import leading_key, take
 
@@ -54,20 +56,23 @@ class Quantized(abc.ABC):
     uneven_lengths: tuple[int | None, int | None] = static()
     """The lengths of the rows and of `k`, where they end in a partial block. Such an axis cannot be split."""
 
+    def __post_init__(self) -> None:
+        flax_state.register_if_imported(type(self))
+
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the float array."""
+        """The shape of the float array."""
         *leading, rows, k = self._stored_shape()
         return (*leading, *self._logical(rows, k))
 
     @property
     def ndim(self) -> int:
-        """That of the float array."""
+        """The rank of the float array."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Of all the leaves."""
+        """The size of all the leaves, in bytes."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
@@ -77,13 +82,7 @@ class Quantized(abc.ABC):
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
         """The float array. It is computed in float32, and then rounded to `dtype`."""
-
-        def local(share: Self) -> Array:
-            return share._oriented(share._dequantize_stored()).astype(dtype)
-
-        array = self._checked()
-        spec = partition_spec(*logical_spec(array))
-        return on_shards(local, [array], [leaf_specs(array, spec)], spec)
+        return _dequantized(self._checked(), jnp.dtype(dtype))
 
     def partition_spec(self, spec: PartitionSpec) -> Self:
         """A `PartitionSpec` for each leaf, from one for the logical axes. A `NamedSharding` gives `NamedSharding`s.
@@ -105,7 +104,8 @@ class Quantized(abc.ABC):
 
     def __repr__(self) -> str:
         if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self) or [None]) or not self._has_its_axes():
-            fields = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
+            names = (field.name for field in dataclasses.fields(self) if field.repr)
+            fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
             return f"{type(self).__name__}({fields})"
         return f"{type(self).__name__}(shape={self.shape}, {self._options()}, contract_axis={self.contract_axis})"
 
@@ -124,13 +124,23 @@ class Quantized(abc.ABC):
                     f"{self!r} cannot be split {shards} ways along its axis of length {length}: a shard would end "
                     f"inside a block of {block}. Split another axis, or quantize after splitting."
                 )
-        return self._leaf_specs(lambda *last: partition_spec(*leading, *last), rows, k)
+        return self._specs_with_stand_ins(lambda *last: partition_spec(*leading, *last), rows, k)
+
+    def _specs_with_stand_ins(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
+        return self._leaf_specs(spec, rows, k)
+
+    def _check_stand_ins(self) -> None:  # noqa: B027
+        """Raises if the leaves say that they were saved from an array of another structure."""
+
+    def _with_stand_ins(self) -> Self:
+        """This array as users get it. `_checked` leaves the stand-ins out, since no kernel reads them."""
+        return self
 
     def _check_splits_k(self) -> None:  # noqa: B027
         """Raises if `k` cannot be split at all."""
 
     def _with_lengths(self, rows: int, k: int) -> Self:
-        """With the `uneven_lengths` that go with these."""
+        """This array with the `uneven_lengths` that go with these lengths."""
         rows_block, k_block = self._blocks()
         return dataclasses.replace(
             self, uneven_lengths=(rows if rows % rows_block else None, k if k % k_block else None)
@@ -182,7 +192,7 @@ class Quantized(abc.ABC):
         return (rows, k) if self.contract_axis == -1 else (k, rows)
 
     def _oriented(self, array: Array) -> Array:
-        """The same for an array's last axes."""
+        """Puts an array's last two axes from stored order into logical order, or back."""
         return array if self.contract_axis == -1 else array.mT
 
     def _k_order(self) -> Array | None:
@@ -203,12 +213,12 @@ class Quantized(abc.ABC):
         """The values, and the other tensors of a `Factor` in C++."""
 
     def _weight_buffers(self) -> tuple[Array, dict[str, Array | None]]:
-        """The same, for a stack of weights."""
+        """What `_buffers` gives, when this array is a stack of weights."""
         return self._buffers()
 
     @abc.abstractmethod
     def _attributes(self) -> dict[str, int]:
-        """That struct's integers."""
+        """The integers of a `Factor` in C++."""
 
     @abc.abstractmethod
     def _leading(self) -> tuple[int, ...]: ...
@@ -240,6 +250,15 @@ class Quantized(abc.ABC):
 
     @abc.abstractmethod
     def _options(self) -> str: ...
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _dequantized(array: Quantized, dtype: jnp.dtype) -> Array:
+    def local(share: Quantized) -> Array:
+        return share._oriented(share._dequantize_stored()).astype(dtype)
+
+    spec = partition_spec(*logical_spec(array))
+    return on_shards(local, [array], [leaf_specs(array, spec)], spec)
 
 
 def logical_spec(operand: Any) -> tuple[MeshAxes, ...]:

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
-from jax_cutlass._formats import nibbles
+from jax_cutlass._formats import nibbles, stand_ins
 from jax_cutlass._formats.base import ceil_div, dtypes
 from jax_cutlass._formats.format import FP4
 from jax_cutlass._formats.fp8 import E4M3, LARGEST_E4M3, SMALLEST_SCALE
@@ -33,12 +33,13 @@ _STORED_BITS = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
 """Where the bits of each of a half-word's four codes are stored, counting from the start of that half and wrapping."""
 
 
-@jax.tree_util.register_dataclass
+@stand_ins.register
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fp4Array(Nibbles):
     """E2M1 floats, with a scale for each group along `k`. Make one with `quantize_fp4` or `from_parts`."""
 
     _format = FP4
+    _tagged_leaf = "global_scale_v1"
 
     global_scale_v1: Any
 
@@ -84,17 +85,17 @@ class Fp4Array(Nibbles):
 
     @property
     def format(self) -> Literal["mxfp4", "nvfp4"]:
-        """As `quantize_fp4` takes it."""
+        """The name of the format, as `quantize_fp4` takes it."""
         return "mxfp4" if self.global_scale_v1 is None else "nvfp4"
 
     @property
     def group_size(self) -> int:
-        """32 for MXFP4, and 16 for NVFP4."""
+        """The length of a group along `k`: 32 for MXFP4, and 16 for NVFP4."""
         return _MX_GROUP if self.format == "mxfp4" else _NV_GROUP
 
     @property
     def g_idx(self) -> None:
-        """None, since the rows are always in order."""
+        """This is always None, since the rows are in order."""
         return None
 
     def _stored_parts(self) -> tuple[Array, Array]:
@@ -105,14 +106,18 @@ class Fp4Array(Nibbles):
 
     def _with_parts(self, *parts: Any) -> Self:
         codes, scales = parts
-        return dataclasses.replace(_packed(codes.mT, scales.mT, self.global_scale_v1), contract_axis=self.contract_axis)
+        packed = _packed(codes.mT, scales.mT, self.global_scale_v1)
+        return dataclasses.replace(packed, contract_axis=self.contract_axis, _is_bare=self._is_bare)
 
     def _dequantize_stored(self) -> Array:
-        codes, scales = self._stored_parts()
-        scales = jnp.repeat(scales, self.group_size, -1)[..., : codes.shape[-1]]
+        self._check_whole_blocks()
+        n, k = self._stored_shape()[-2:]
+        # Decoding before the codes are put in order lets XLA make one kernel of it all, with no temporaries.
+        codes, scales = _codes(self.packed_v1), nibbles.by_nibble(self.scales_v1)
         if self.format == "mxfp4":
-            return _decoded(codes, scales)
-        return _decoded(codes, E8M0_BIAS) * scales.view(E4M3).astype(jnp.float32) * self.global_scale_v1[..., None]
+            return nibbles.as_matrix(_decoded(codes, scales), n, k)
+        scaled = _decoded(codes, E8M0_BIAS) * scales.view(E4M3).astype(jnp.float32)
+        return nibbles.as_matrix(scaled, n, k) * self.global_scale_v1[..., None]
 
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
         scales = {"scales": lax.collapse(self.scales_v1, 2), "channel_scales": self.global_scale_v1}
@@ -182,7 +187,7 @@ def _quantize_mxfp4(w: Array) -> Fp4Array:
 
 @jax.jit
 def _global_scale(w: Array) -> Array:
-    """The one that gives the largest group of each matrix the largest scale."""
+    """The global scale that gives the largest group of each matrix the largest scale."""
     magnitudes = jnp.abs(w.astype(jnp.float32))
     largest = jnp.where(jnp.isfinite(magnitudes), magnitudes, 0).max((-2, -1), initial=0)
     return jnp.maximum(largest / (_MAGNITUDES[-1] * LARGEST_E4M3), SMALLEST_SCALE)
@@ -223,6 +228,13 @@ def _move_bits(words: Array, *, back: bool = False) -> Array:
     return functools.reduce(operator.or_, rotated).view(jnp.int32)
 
 
+def _codes(words: Array) -> Array:
+    """The eight codes of each word. Each is taken straight from its bits, so that XLA keeps no copy of the words."""
+    places = np.concatenate([_STORED_BITS, np.add(_STORED_BITS, 16) % 32]).astype(np.int32).T
+    bits = (words[..., None] >> np.expand_dims(place, tuple(range(words.ndim))) & 1 for place in places)
+    return functools.reduce(operator.or_, (bit << place for place, bit in enumerate(bits)))
+
+
 def _encoded(real: Array) -> Array:
     """The nearest codes. Ties go to the even one, and NaN to 0."""
     magnitude, codes = jnp.abs(real), jnp.zeros_like(real, jnp.uint8)
@@ -250,7 +262,7 @@ def _as_codes(values: Any) -> Array:
 
 
 def _as_global_scale(value: Any, leading: tuple[int, ...], n: int) -> Array:
-    """As it is stored: `[..., 1]` or `[..., n]`."""
+    """The global scale in the shape in which it is stored, `[..., 1]` or `[..., n]`."""
     value = 1.0 if value is None else float(value) if isinstance(value, int) else value
     scale = check.float_array("global_scale", value).astype(jnp.float32)
     if scale.shape == leading:

@@ -20,7 +20,7 @@ Block = tuple[int, int | None]
 BLOCK = 128
 WEIGHT_BLOCK, ACTIVATION_BLOCK = (BLOCK, BLOCK), (1, BLOCK)
 CHANNEL_BLOCK = (1, None)
-"""All of k: a weight's channel, or an activation's token."""
+"""This block spans all of k, so it is a weight's channel or an activation's token."""
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 FP8_DTYPES = (E4M3, jnp.dtype(jnp.float8_e5m2))
 
@@ -133,8 +133,9 @@ class Fp8Array(Quantized):
 
     def _dequantize_stored(self) -> Array:
         self._check_whole_blocks()
-        blocks = _in_blocks(self.values_v1.astype(jnp.float32), self.block)
-        return _unblocked(blocks * _stored_scales(self.scales_v1, self.block)[..., None, :, None], self.values_v1.shape)
+        rows, k = self.values_v1.shape[-2:]
+        scales = _stored_scales(self.scales_v1, self.block).repeat(self.block[0], -2).repeat(self.block[1] or 1, -1)
+        return self.values_v1.astype(jnp.float32) * scales[..., :rows, :k]
 
     def _options(self) -> str:
         return f"block={self.block}"
@@ -159,7 +160,7 @@ def check_blocks(name: str, shape: tuple[int, ...], block: Any, contract_axis: A
 
 
 def scales_shape(stored: tuple[int, ...], block: Block) -> tuple[int, ...]:
-    """That of the stored scales, for values of the `stored` shape."""
+    """The shape of the stored scales, for values of the `stored` shape."""
     *leading, rows, k = stored
     blocks = _blocks_along(k, block)
     return (*leading, ceil_div(rows, BLOCK), blocks) if block == WEIGHT_BLOCK else (*leading, blocks, rows)
@@ -190,7 +191,7 @@ def as_matrix(x: Fp8Array) -> Fp8Array:
 
 
 def activation_block(operand: Any) -> Block:
-    """That of an activation which is as finely scaled along `k` as `operand` is, or will be once it is quantized."""
+    """The block of an activation that is as finely scaled along `k` as `operand` is, or will be once quantized."""
     return CHANNEL_BLOCK if isinstance(operand, Fp8Array) and operand.block == CHANNEL_BLOCK else ACTIVATION_BLOCK
 
 

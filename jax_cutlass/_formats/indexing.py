@@ -1,6 +1,8 @@
 """Indexes the leading axes of a quantized array's leaves."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -44,18 +46,38 @@ def take(leaf: Any, key: Key) -> Any:
     leaf = jnp.asarray(leaf)
     if not any(spec_of(leaf)):
         return leaf[key]
-    mesh = mesh_of(jax.typeof(leaf))
+    # Arrays and integers are the program's arguments, and the rest of the key is static.
+    static = tuple(map(_static, key))
+    return _take_sharded(leaf, [entry for entry, fixed in zip(key, static, strict=True) if fixed is Ellipsis], static)
+
+
+def _static(entry: Any) -> Any:
+    """An index in hashable form, or `...` for integers. A mask must be static, since it decides the result's shape."""
+    if entry is None or isinstance(entry, bool):
+        return entry
+    if isinstance(entry, slice):
+        return slice, *(end if end is None else operator.index(end) for end in (entry.start, entry.stop, entry.step))
+    if getattr(entry, "dtype", None) == np.bool_:
+        return np.bool_, entry.shape, np.asarray(entry).tobytes()
+    return Ellipsis
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _take_sharded(leaf: jax.Array, integers: list[Any], static: Key) -> jax.Array:
+    remaining = iter(integers)
+
+    def entry(fixed: Any) -> Any:
+        if not isinstance(fixed, tuple):
+            return next(remaining) if fixed is Ellipsis else fixed
+        return slice(*fixed[1:]) if fixed[0] is slice else np.frombuffer(fixed[2], np.bool_).reshape(fixed[1])
+
+    key, mesh = tuple(map(entry, static)), mesh_of(jax.typeof(leaf))
     shape = jax.eval_shape(lambda: jnp.zeros(leaf.shape, leaf.dtype)[key]).shape
     kept = zip(_remaining(spec_of(leaf), key, len(shape)), shape, strict=True)
     spec = partition_spec(*(() if n % math.prod(mesh.shape[axis] for axis in axes) else axes for axes, n in kept))
-
-    def taken(leaf: jax.Array) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(mesh):
-            options: Any = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, spec)}
-            return jax.sharding.auto_axes(lambda leaf: leaf[key], **options)(leaf)
-
-    # Outside jit, that needs a current mesh.
-    return (jax.jit(taken) if jax.sharding.get_abstract_mesh().empty else taken)(leaf)
+    with jax.sharding.use_abstract_mesh(mesh):
+        options: Any = {"axes": mesh.explicit_axes, "out_sharding": NamedSharding(mesh, spec)}
+        return jax.sharding.auto_axes(lambda leaf: leaf[key], **options)(leaf)
 
 
 def _remaining(spec: tuple[MeshAxes, ...], key: Key, rank: int) -> list[MeshAxes]:
@@ -78,7 +100,7 @@ def _as_index(entry: Any) -> Any:
 
 
 def _holds_known_integers(entry: Any) -> bool:
-    """JAX's arrays are clamped instead, as JAX does it, so that the host never waits for one."""
+    """Whether an index can be checked on the host. A JAX array is clamped instead, so that nothing waits for it."""
     return isinstance(entry, int | np.integer | np.ndarray) and np.asarray(entry).dtype.kind in "iu"
 
 

@@ -1,5 +1,6 @@
 """INT4 weights."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,26 +14,27 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
-from jax_cutlass._formats import nibbles
+from jax_cutlass._formats import nibbles, stand_ins
 from jax_cutlass._formats.base import WHOLE_CHANNEL, ceil_div, static
 from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
-from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
+from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, MIDDLE, WIDE_INTEGERS, Nibbles
 
-_MIDDLE = 8
+_MADE_FROM_PARTS = "packed_v1", "scales_v1", "zero_points_v1", "uneven_lengths"
 
 
-@jax.tree_util.register_dataclass
+@stand_ins.register
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Int4Array(Nibbles):
     """4-bit integers, with a scale for each group along `k`. Make one with `quantize_int4` or `from_parts`."""
 
     _format = INT4
+    _tagged_leaf = "order_v1"
 
     zero_points_v1: Any
     order_v1: Any
     group_size: int | None = static()
-    """None if a channel is one group."""
+    """The length of a group along `k`, or None if a channel is one group."""
 
     @classmethod
     def from_parts(
@@ -78,8 +80,37 @@ class Int4Array(Nibbles):
     @property
     def g_idx(self) -> Array | None:
         """`[..., k]`: each row's group, or None if they are in order."""
+        self._check_stand_ins()
         order = self._restored("order_v1", jnp.int32, WIDE_INTEGERS)
         return None if order is None else jnp.argsort(order).astype(jnp.int32) // self._blocks()[1]
+
+    def _reconciled(self, trusted: bool) -> Self:
+        eights = self._stand_ins.get("zero_points_v1")
+        if not trusted and stand_ins.is_unread(self.order_v1, self.group_size):
+            self._check_groups_of_order()
+        stand_ins.mark_read(self.order_v1, self.group_size)
+        if not trusted and stand_ins.is_unread(eights, MIDDLE) and self._would_change_values(eights):
+            array = copy.copy(self)
+            vars(array).update(zero_points_v1=eights, _stand_ins=dict(self._stand_ins))
+            del array._stand_ins["zero_points_v1"]
+            return array
+        stand_ins.mark_read(eights, MIDDLE)
+        return self
+
+    def _check_groups_of_order(self) -> None:
+        """An order leaves no room for a tag. But rows ascend within a group, so it falls only where a group ends."""
+        rows = stand_ins.local_rows(self.order_v1)
+        spacing = int(np.gcd.reduce(np.flatnonzero((rows[:, 1:] < rows[:, :-1]).any(0)) + 1))
+        if self.group_size and spacing % DEPTH == 0 and spacing % self.group_size:
+            raise self._foreign_leaves(f"order_v1 has groups that end at multiples of {spacing}")
+
+    def _would_change_values(self, zero_points: Any) -> bool:
+        """Whether some differ from 8 where it matters. It does not under a scale of 0, as after `jnp.zeros_like`."""
+        differs = stand_ins.local_rows(zero_points) != MIDDLE
+        if not differs.any() or not stand_ins.has_numbers(self.scales_v1):
+            return False
+        scales = stand_ins.local_rows(self.scales_v1)
+        return scales.shape != differs.shape or bool(scales[differs].any())
 
     def _stored_parts(self) -> tuple[Array, Array, Array | None]:
         self._check_whole_blocks()
@@ -90,13 +121,13 @@ class Int4Array(Nibbles):
     def _with_parts(self, *parts: Any) -> Self:
         values, scales, zero_points = jax.tree.map(jnp.matrix_transpose, parts)
         packed = _packed(values, scales, zero_points, None, self.group_size)
-        return dataclasses.replace(packed, order_v1=self.order_v1, contract_axis=self.contract_axis)
+        return dataclasses.replace(self, **{name: getattr(packed, name) for name in _MADE_FROM_PARTS})
 
     def _zero_points(self) -> Array:
-        """The leaf, or one of eights if there is none."""
+        """The leaf of zero points, which is all eights if the array is symmetric."""
         if self.zero_points_v1 is not None:
             return self.zero_points_v1
-        eights = jnp.full((1, self._stored_shape()[-2]), _MIDDLE, jnp.uint8)
+        eights = jnp.full((1, self._stored_shape()[-2]), MIDDLE, jnp.uint8)
         return jnp.broadcast_to(nibbles.by_strip(eights), self.scales_v1.shape)
 
     def _unsorted(self, stored: Array) -> Array:
@@ -111,14 +142,14 @@ class Int4Array(Nibbles):
         def spread(per_group: Array) -> Array:
             return jnp.repeat(per_group.astype(jnp.float32), self.group_size or k, -1)[..., :k]
 
-        centred = values.astype(jnp.float32) - (_MIDDLE if zero_points is None else spread(zero_points))
+        centred = values.astype(jnp.float32) - (MIDDLE if zero_points is None else spread(zero_points))
         return self._unsorted(centred * spread(scales))
 
     def _k_order(self) -> Array | None:
         return self.order_v1
 
     def _with_k_order(self, order: Array) -> Self:
-        """For an array that was made from rows in `row_order`. Unlike a `g_idx`, that may be traced."""
+        """This array, which was made from rows in `row_order`, with that order. Unlike `g_idx`, it may be traced."""
         return dataclasses.replace(self, order_v1=order)
 
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
@@ -183,8 +214,8 @@ def quantize_int4(w: ArrayLike, *, group_size: int | None = 128, symmetric: bool
     if w.ndim < 2:
         raise ValueError(f"w must have shape [..., k, n], got {w.shape}.")
     size = _group_size(group_size, w.shape[-2])
-    local = functools.partial(_quantize, size=size, symmetric=symmetric)
-    return nibbles.quantize_shards(local, without_gradient("quantize_int4", w), splits_k=size is not None)
+    w = without_gradient("quantize_int4", w)
+    return nibbles.quantize_shards(_quantize, w, options=(size, symmetric), splits_k=size is not None)
 
 
 @functools.partial(jax.jit, static_argnames=("size", "symmetric"))
@@ -207,7 +238,7 @@ def _quantize(w: Array, size: int | None, symmetric: bool) -> Int4Array:
     def level(real: Array) -> Array:
         return jnp.clip(jnp.round(jnp.nan_to_num(real)), 0, 15)
 
-    middle = jnp.full_like(low, _MIDDLE) if symmetric else level(-low / divisors)
+    middle = jnp.full_like(low, MIDDLE) if symmetric else level(-low / divisors)
     values = level(jnp.round(groups / divisors[..., None, :]) + middle[..., None, :]).astype(jnp.uint8)
     return _packed(nibbles.ungrouped(values, k), stored, None if symmetric else middle.astype(jnp.uint8), None, size)
 

@@ -1,4 +1,4 @@
-"""`stack` and `concatenate`."""
+"""Joins float or quantized arrays, with `stack` and `concatenate`."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ def concatenate(arrays: Iterable[Any], axis: int) -> Any:
     if not isinstance(parts[0], Quantized):
         return jnp.concatenate(parts, axis)
     parts = [part for part in parts if part.shape[axis]] or parts[:1]
-    return parts[0] if len(parts) == 1 else _join(parts, axis)
+    return parts[0]._with_stand_ins() if len(parts) == 1 else _join(parts, axis)
 
 
 def _parts(arrays: Iterable[Any]) -> list[Any]:
@@ -59,7 +59,7 @@ def _parts(arrays: Iterable[Any]) -> list[Any]:
 
 
 def _in_one_dtype(parts: list[Any]) -> list[Any]:
-    """JAX's own promotion would round integers to a float dtype."""
+    """Casts floats to a common dtype. Others are refused, since JAX's promotion would round integers to floats."""
     dtypes = {part.dtype for part in parts}
     if len(dtypes) == 1:
         return parts
@@ -81,7 +81,7 @@ def _check_shapes(parts: Sequence[Any], axis: int | None) -> None:
 
 
 def _join(parts: list[Any], axis: int | None) -> Any:
-    """Along a logical `axis`, or a new one. On an explicit mesh, the result is sharded like the first sharded part."""
+    """Joins along a logical `axis`, or a new one. The result is sharded like the first explicitly sharded part."""
     form = common_form(parts, _stored_axis(parts[0], axis))
     sharded = next((part for part in parts if any(logical_spec(part))), None)
     if sharded is None:
@@ -101,7 +101,10 @@ def _joined_on(parts: list[Any], form: Any, axis: int | None, mesh: AbstractMesh
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _joined(parts: list[Any], form: Callable[[list[Any]], list[Any]], axis: int | None) -> Any:
-    parts = form(parts)
+    return _joined_leaves(form(parts), axis)._with_stand_ins()
+
+
+def _joined_leaves(parts: list[Any], axis: int | None) -> Any:
     if axis is None:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
     along = _stored_axis(parts[0], axis)

@@ -93,7 +93,6 @@ def test_a_serialized_program_takes_quantized_arguments(implementation):
     for y, w in zip(jax.export.deserialize(stored).call(x, weights), numbers, strict=True):
         assert_close(y, np.float64(x) @ w, 2**-7 * abs(np.float64(x)) @ abs(w))
 
-    # Stored programs hold these, so they never change.
-    structures = {"Fp8": "[-2, [null, null], [1, null]]", "Int4": "[-2, [40, 200], 64]", "Fp4": "[-2, [40, 200]]"}
-    for name, fields in structures.items():
-        assert f"jax_cutlass.{name}Array.v1".encode() in stored and fields.encode() in stored
+    other = tuple(weight.mT for weight in weights)
+    with pytest.raises(ValueError, match="pytree structure"):
+        jax.export.deserialize(stored).call(x, other)

@@ -251,3 +251,14 @@ def test_decoding_gpt_oss_copies_neither_weights_nor_cache(compiler):
     assert unsafe_sharing(compiled.text) == []
     assert compiled.reused_bytes == cache_bytes
     assert compiled.temporary_bytes < cache_bytes / 3  # The longer layer's keys are nearly half of it.
+
+
+def dequantizing(format, shape):
+    quantize = {"mxfp4": jc.quantize_fp4, "int4": jc.quantize_int4, "fp8": jc.quantize_fp8}[format]
+    return compile_for_h100(jax.jit(lambda w: w.dequantize(jnp.bfloat16)), jax.eval_shape(quantize, bf16(*shape)))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "int4", "fp8"])
+@pytest.mark.parametrize("shape", [(8, 4096, 2048), (8, 4090, 2040)])
+def test_dequantizing_needs_little_more_than_its_result(compiler, format, shape):
+    assert compiler(dequantizing, format, shape).temporary_bytes <= 16 * MIB
