@@ -8,13 +8,54 @@ import dataclasses
 import warnings
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec
 
 from jax_cutlass._formats import Quantized
 
 
 class QuantizedWeight(nnx.Variable):
-    """Holds a quantized array. It is no `nnx.Param`, so gradients and optimisers leave it out."""
+    """Holds a quantized array. It is no `nnx.Param`, so gradients and optimisers leave it out.
+
+    A sharding annotation names the logical axes. `nnx.eval_shape` and `nnx.get_partition_spec` apply it to each leaf.
+    """
+
+    def __init__(self, value: Any, **metadata: Any) -> None:
+        eager_sharding = metadata.pop("eager_sharding", None)
+        super().__init__(value, eager_sharding=False, **metadata)  # Flax would give every leaf the logical axes.
+        self.set_metadata(eager_sharding=nnx.using_eager_sharding() if eager_sharding is None else eager_sharding)
+
+    @property
+    def sharding(self) -> Any:
+        """The sharding of each leaf, or None if one is abstract and has none."""
+        leaves, structure = jax.tree.flatten(self.get_raw_value())
+        shardings = [leaf.sharding for leaf in leaves]
+        return None if None in shardings else jax.tree.unflatten(structure, shardings)
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype that `dequantize` gives by default. `nnx.eval_shape` asks every variable for one."""
+        return getattr(self.get_raw_value(), "dtype", jnp.dtype(jnp.float32))
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        """Under a mesh, `nnx.eval_shape` sets one abstract float array, whose sharding is passed on to the leaves."""
+        held = self.get_raw_value()
+        if isinstance(held, Quantized) and isinstance(value, jax.ShapeDtypeStruct) and value.sharding is not None:
+            value = jax.tree.map(
+                lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+                held,
+                held.partition_spec(value.sharding),
+            )
+        super().set_value(value, **options)
+
+    def replace(self, *value: Any, **metadata: Any) -> Any:  # type: ignore[override]
+        """`nnx.get_partition_spec` puts in a spec for the logical axes, which becomes one for each leaf."""
+        held = self.get_raw_value()
+        if isinstance(held, Quantized) and value and isinstance(value[0], PartitionSpec) and any(value[0]):
+            value = (held.partition_spec(value[0]),)
+        return super().replace(*value, **metadata)
 
 
 @dataclasses.dataclass(frozen=True)

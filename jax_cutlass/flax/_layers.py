@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jax_cutlass import choose_experts, grouped_matmul, matmul, moe
+from jax_cutlass import choose_experts, dot_general, grouped_matmul, matmul, moe
 from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._api.factors import is_master_weight
+from jax_cutlass._api.router_logits import router_logits
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
@@ -24,14 +25,32 @@ class MoEAux(NamedTuple):
     """What `MoE` returns beside its output. With `axis_name`, both fields cover the tokens of all shards."""
 
     balance_loss: jax.Array
-    """float32 scalar: num_experts * sum(share of slots * mean router probability), 1 when the load is even."""
+    """A float32 scalar, num_experts * sum(share of slots * mean router probability), which is 1 for an even load."""
     group_sizes: jax.Array
-    """int32 [num_experts]: how many slots each expert got."""
+    """How many slots each expert got, as int32 [num_experts]."""
 
 
 def apply_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
     x, kernel, bias = _promoted(layer, x, *_parameters(layer), layer.quantize)
     return matmul(x, kernel, bias=bias, out_sharding=out_sharding, **_kernel_options(layer))
+
+
+def apply_converted_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
+    """Multiplies and then adds the bias, as `nnx.Linear` does, so that the result has the same dtype."""
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer), None)
+    dimensions, options = (((x.ndim - 1,), (0,)), ((), ())), (layer.precision, layer.preferred_element_type)
+    y = dot_general(x, kernel, dimensions, *options, out_sharding=out_sharding, implementation=layer.implementation)
+    return _with_bias(y, bias)
+
+
+def apply_router(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
+    kernel, bias = _parameters(layer)
+    logits = router_logits(x, kernel, out_sharding=out_sharding)
+    return _with_bias(logits, None if bias is None else bias.astype(logits.dtype))
+
+
+def _with_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
 
 
 def apply_grouped_linear(layer: Any, x: jax.Array, group_sizes: jax.Array, options: dict[str, Any]) -> jax.Array:
@@ -43,6 +62,7 @@ def apply_grouped_linear(layer: Any, x: jax.Array, group_sizes: jax.Array, optio
 def add_moe_sublayers(
     layer: Any,
     *,
+    router: Callable[..., Any],
     linear: Callable[..., Any],
     grouped_linear: Callable[..., Any],
     container: Callable[..., Any],
@@ -80,7 +100,7 @@ def add_moe_sublayers(
 
     # Rounded logits tie and flip choices, so the router works in float32, which is XLA's job.
     router_options = options(FEATURES, None) | {"dtype": jnp.float32, "quantize": None, "implementation": "xla"}
-    layer.router = linear(layer.features, layer.num_experts, **router_options)
+    layer.router = router(layer.features, layer.num_experts, **router_options)
     add_projections(layer, experts, layer.hidden_features, EXPERTS)
     layer.shared = (
         container(lambda owner: add_projections(owner, linear, layer.shared_features))
@@ -178,9 +198,9 @@ def _parameters(layer: Any) -> tuple[Any, Any]:
 
 
 def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, quantize: str | None) -> Any:
-    """All in the layer's dtype, by Flax's rules. Quantized weights stay as they are, and then `x` sets the default.
+    """Casts the operands to the layer's dtype, by Flax's rules. Beside a quantized weight, `x` sets the default.
 
-    So do float32 kernels that will be rounded to FP8, which need no 16-bit copy.
+    Quantized weights stay as they are. So do float32 kernels that will be rounded to FP8, which need no 16-bit copy.
     """
     leaves, structure = jax.tree.flatten((x, kernels, biases), is_leaf=_is_quantized)
     floats = tuple(None if isinstance(leaf, Quantized) else leaf for leaf in leaves)

@@ -55,6 +55,11 @@ class Linear(_Layer):
         return _layers.apply_linear(self, x, out_sharding)
 
 
+class _Router(Linear):
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _layers.apply_router(self, x, out_sharding)
+
+
 class GroupedLinear(_Layer):
     """The Linen twin of `jax_cutlass.flax.GroupedLinear`."""
 
@@ -106,6 +111,7 @@ class MoE(_Layer):
         shards = jax.lax.axis_size(bound_axes(self._active_axis_name()))
         _layers.add_moe_sublayers(
             self,
+            router=_Router,
             linear=Linear,
             grouped_linear=GroupedLinear,
             container=_SharedExpert,

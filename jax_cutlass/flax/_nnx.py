@@ -76,6 +76,21 @@ class Linear(_Layer):
         return _layers.apply_linear(self, x, out_sharding)
 
 
+class ConvertedLinear(Linear):
+    """What `quantize_model` makes of an `nnx.Linear` that has either of these settings."""
+
+    precision: jax.lax.PrecisionLike = None
+    preferred_element_type: DTypeLike | None = None
+
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _layers.apply_converted_linear(self, x, out_sharding)
+
+
+class _Router(Linear):
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _layers.apply_router(self, x, out_sharding)
+
+
 class GroupedLinear(_Layer):
     """A linear map per group, on `grouped_matmul`: `kernel` [groups, in, out] and `bias` [groups, out].
 
@@ -171,6 +186,7 @@ class MoE(_Layer):
         self.capacity_factor = capacity_factor
         _layers.add_moe_sublayers(
             self,
+            router=functools.partial(_Router, rngs=rngs),
             linear=functools.partial(Linear, rngs=rngs),
             grouped_linear=functools.partial(GroupedLinear, rngs=rngs),
             container=_SharedExpert,

@@ -1,14 +1,16 @@
-"""`quantize_model`."""
+"""Converts the linear layers of an NNX model to quantized kernels."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax import lax
 
-from jax_cutlass import quantize_fp4, quantize_fp8, quantize_int4
+from jax_cutlass import dot_general, quantize_fp4, quantize_fp8, quantize_int4
 from jax_cutlass.flax._kernel_format import QuantizedWeight, format_of
-from jax_cutlass.flax._nnx import GroupedLinear, Linear
+from jax_cutlass.flax._nnx import ConvertedLinear, GroupedLinear, Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -19,6 +21,7 @@ _QUANTIZERS: dict[str, Callable[..., Any]] = {
     "mxfp4": quantize_fp4,
     "nvfp4": functools.partial(quantize_fp4, format="nvfp4"),
 }
+_FOR_FLOATS = "ref", "hijax", "on_get_value", "on_set_value", "on_create_value"
 
 
 def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = None, **options: Any) -> Model:
@@ -26,7 +29,8 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
 
     Args:
         model: Its `Linear` and `GroupedLinear` layers are converted, those inside `MoE` too, and so are Flax's own
-            `nnx.Linear` layers, which become this library's. A kernel that is quantized already keeps its format.
+            `nnx.Linear` layers, which become this library's and keep their settings. One with a custom `dot_general` or
+            `promote_dtype` is left alone. A kernel that is quantized already keeps its format.
         format: "int4", "fp8", "mxfp4" or "nvfp4". "fp4" is "mxfp4", as in `quantize_fp4`.
         where: An NNX filter, which is given each such layer and its path. By default, all but those named `router`.
         **options: For `quantize_int4` or `quantize_fp8`, such as `group_size` or `block`.
@@ -39,14 +43,13 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
     chosen = _is_no_router if where is None else nnx.filterlib.to_predicate(where)
 
     def convert(path: Any, node: Any) -> Any:
-        # A subclass of Flax's layer may do more than multiply.
-        if not (type(node) is nnx.Linear or isinstance(node, Linear | GroupedLinear)) or not chosen(path, node):
+        if not (_only_multiplies(node) or isinstance(node, Linear | GroupedLinear)) or not chosen(path, node):
             return node
         layer: Any = _as_ours(node) if type(node) is nnx.Linear else node
         if format_of(node.kernel) is None:
-            layer.kernel = QuantizedWeight(quantize(node.kernel[...]))
+            layer.kernel = QuantizedWeight(quantize(node.kernel[...]), **_annotations(node.kernel))
         elif not isinstance(node.kernel, QuantizedWeight):
-            layer.kernel = QuantizedWeight(node.kernel.get_value())
+            layer.kernel = QuantizedWeight(node.kernel.get_value(), **_annotations(node.kernel))
         layer._kernel_format = format_of(layer.kernel, path)
         return layer
 
@@ -57,8 +60,30 @@ def _is_no_router(path: Any, layer: Any) -> bool:
     return path[-1:] != ("router",)
 
 
+def _annotations(kernel: Any) -> dict[str, Any]:
+    """A kernel's metadata, without what is about the float array: its hooks, and whether it is held in a `jax.Ref`."""
+    metadata = kernel.get_metadata() if isinstance(kernel, nnx.Variable) else {}
+    return {name: value for name, value in metadata.items() if name not in _FOR_FLOATS}
+
+
+def _only_multiplies(node: Any) -> bool:
+    """Whether `node` is Flax's own layer. A subclass, or a function of the user's, may do more than multiply."""
+    if type(node) is not nnx.Linear or node.promote_dtype is not promote_dtype:
+        return False
+    function, options = _dot_of(node)
+    return function in (lax.dot_general, dot_general) and set(options) <= {"implementation"}
+
+
+def _dot_of(layer: nnx.Linear) -> tuple[Any, dict[str, Any]]:
+    dot = layer.dot_general
+    return (dot.func, dot.keywords) if isinstance(dot, functools.partial) else (dot, {})
+
+
 def _as_ours(layer: nnx.Linear) -> Linear:
-    sizes, options = (layer.in_features, layer.out_features), {"dtype": layer.dtype, "param_dtype": layer.param_dtype}
-    ours = nnx.eval_shape(lambda: Linear(*sizes, use_bias=layer.use_bias, rngs=nnx.Rngs(0), **options))  # type: ignore[arg-type]
-    ours.bias = layer.bias
+    sizes = layer.in_features, layer.out_features
+    kind = Linear if layer.precision is None and layer.preferred_element_type is None else ConvertedLinear
+    ours = nnx.eval_shape(lambda: kind(*sizes, rngs=nnx.Rngs(0), **_dot_of(layer)[1]))
+    for name, value in vars(layer).items():  # They include the bias, and whatever the model has added to the layer.
+        if name not in ("kernel", "dot_general", "promote_dtype") and not name.startswith("_pytree__"):
+            setattr(ours, name, value)
     return ours
