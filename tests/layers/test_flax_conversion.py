@@ -70,7 +70,17 @@ def test_an_abstract_model_on_a_mesh_keeps_its_annotations(kind, format):
     wanted = kernel.partition_spec(NamedSharding(mesh, P(None, "model")))
     named = nnx.get_named_sharding(nnx.state(concrete), mesh)[0]["kernel"].get_value()
     for leaf, *shardings in zip(*map(jax.tree.leaves, (kernel, wanted, named)), strict=True):
-        assert len({sharding.shard_shape(leaf.shape) for sharding in (leaf.sharding, *shardings)}) == 1
+        if abstract[0].bias.sharding is not None:  # On Auto axes, Flax 0.12.4 gives no abstract array a sharding.
+            shardings.append(leaf.sharding)
+        assert len({sharding.shard_shape(leaf.shape) for sharding in shardings}) == 1
+
+
+def test_the_host_reads_no_leaf_between_steps(monkeypatch):
+    model, step = jc.flax.quantize_model(linear(dtype=jnp.bfloat16), "int4"), nnx.jit(lambda model: model(X))
+    first = step(model)
+    monkeypatch.setattr(jax, "device_get", lambda _: pytest.fail("a leaf was read"))
+    for _ in range(3):
+        np.testing.assert_array_equal(step(model), first)
 
 
 def test_a_linen_layer_runs_from_serialized_parameters():
