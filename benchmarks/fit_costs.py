@@ -19,6 +19,7 @@ from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
 from jax_cutlass._cuda.plans.variants import WgmmaVariant
 from jax_cutlass._cuda.plans.wgmma_streamer import COMMON, COSTS, CommonCosts, Costs, estimate
+from jax_cutlass._formats.recipes import RECIPES
 
 TIMED_PLANS = Path(__file__).with_name("timed_plans.csv")
 
@@ -26,7 +27,7 @@ Times = Mapping[StreamerPlan[WgmmaVariant], float]
 
 
 def save(card: str, sizes: Sizes, times: Times) -> None:
-    case = card, sizes.w.name, sizes.m, sizes.k, sizes.n, sizes.groups
+    case = card, sizes.w.call_name, sizes.m, sizes.k, sizes.n, sizes.groups
     with TIMED_PLANS.open("a", newline="") as file:
         rows = ((*case, *p.variant[:4], p.split, p.stream_blocks, round(time, 1)) for p, time in times.items())
         csv.writer(file, lineterminator="\n").writerows(rows)
@@ -40,7 +41,7 @@ def timed_cases() -> list[tuple[Sizes, Times]]:
             variant = by_tile[tuple(tile)]
             sizes = Sizes(int(m), int(k), int(n), int(groups), int(groups) if groups != "1" else None)
             plan = StreamerPlan(variant, int(split), int(stream_blocks))
-            cases[card, format, sizes.with_pairing(variant.pairing)][plan] = float(time)
+            cases[card, format, sizes.under(RECIPES[variant.recipe])][plan] = float(time)
     return [(sizes, times) for (_, _, sizes), times in cases.items()]
 
 

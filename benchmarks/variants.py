@@ -28,10 +28,13 @@ from jax_cutlass._cuda.plans import streamer, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._cuda.plans.variants import STREAMER
+from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8
 from jax_cutlass._product import Product, ProductOperands
 
 REPEATS = 4
 TOLERANCE = 0.01
+_FORMATS = {format.name: format for format in W4A16.weights}
 
 Operands = dict[str, Any]
 
@@ -50,7 +53,7 @@ def _operand_sets(sizes: Sizes) -> list[Operands]:
     shared = {"x": jnp.asarray((rng.standard_normal((m, k)) / math.sqrt(k)).astype(jnp.bfloat16))}
     if sizes.num_sizes:
         shared["group_sizes"] = jnp.asarray(models.group_sizes(models.Model(m, k, n, g, top_k=1)))
-    if sizes.pairing == "fp8 both":
+    if sizes.recipe == W8A8:
         shared["x"] = jc.quantize_fp8(shared["x"], block=(1, 128))
     first = _weight(0, sizes)
     copies = min(MAX_COPIES, COLD_BYTES // first.nbytes + 1)
@@ -58,7 +61,7 @@ def _operand_sets(sizes: Sizes) -> list[Operands]:
 
 
 _QUANTIZERS: dict[str, Callable[[Array], Any]] = {
-    "fp8": jc.quantize_fp8,
+    "block fp8": jc.quantize_fp8,
     "int4": jc.quantize_int4,
     **{name: functools.partial(jc.quantize_fp4, format=name) for name in ("mxfp4", "nvfp4")},
 }
@@ -71,9 +74,9 @@ def _weight(seed: int, sizes: Sizes) -> Any:
     return w.mT if sizes.transpose_w else w
 
 
-def _checked_stream(plan: StreamerPlan, sets: list[Operands], expected: Array) -> Stream:
+def _checked_stream(plan: StreamerPlan, sizes: Sizes, sets: list[Operands], expected: Array) -> Stream:
     def calls(sets: list[Operands], _: object) -> list[Array]:
-        product = Product(out_dtype=jnp.dtype(jnp.bfloat16), transpose_w=plan.variant.pairing != "kn")
+        product = Product(out_dtype=jnp.dtype(jnp.bfloat16), transpose_w=sizes.transpose_w)
         return [multiply(product, ProductOperands(**{"group_sizes": None} | each), plan) for each in sets]
 
     stream = Stream(jax.jit(calls).lower(sets, [None]).compile(), sets, [None])
@@ -90,12 +93,12 @@ def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, fl
     """Each plan's median microseconds, once its result has been checked."""
     sets = _operand_sets(sizes)
     first = {"group_sizes": jnp.array([sizes.m])} | sets[0]
-    options = {"transpose_w": sizes.pairing != "kn", "out_dtype": jnp.float32, "implementation": "xla"}
+    options = {"transpose_w": sizes.transpose_w, "out_dtype": jnp.float32, "implementation": "xla"}
     floats = {name: array.dequantize() if hasattr(array, "dequantize") else array for name, array in first.items()}
     floats |= {name: floats[name].astype(jnp.float32) for name in "xw"}
     expected = jc.grouped_matmul(**floats, **options)
     with ThreadPoolExecutor(8) as compilers:
-        streams = list(compilers.map(lambda plan: _checked_stream(plan, sets, expected), plans))
+        streams = list(compilers.map(lambda plan: _checked_stream(plan, sizes, sets, expected), plans))
 
     def run() -> None:
         for stream, _ in itertools.product(streams, range(REPEATS)):
@@ -114,8 +117,9 @@ def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, fl
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
-    formats = ["kn", "nk", "fp8 both", *_QUANTIZERS]
-    parser.add_argument("--format", choices=formats, default="kn", help="of the weights, and for 'fp8 both' of x too")
+    parser.add_argument("--recipe", choices=sorted({row.recipe for row in STREAMER}), default="w16a16")
+    parser.add_argument("--format", choices=_FORMATS, help="of the weights, if it is not the recipe's first")
+    parser.add_argument("--transpose-w", action="store_true", help="store 16-bit weights as [n, k]")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
     parser.add_argument("--save", action="store_true", help="add the wgmma plans to those that the costs are fitted to")
     args = parser.parse_args()
@@ -124,7 +128,7 @@ def main() -> None:
 
     gpu = this_gpu()
     for sizes in args.shapes:
-        sizes = sizes.with_pairing(args.format)
+        sizes = sizes._replace(transpose_w=args.transpose_w).under(RECIPES[args.recipe], _FORMATS.get(args.format))
         plans: list[StreamerPlan] = [*streamer.all_plans(sizes, gpu)]
         chosen: StreamerPlan = streamer.plan(sizes, gpu)
         if wgmma_streamer.takes(sizes, gpu):

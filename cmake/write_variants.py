@@ -7,9 +7,6 @@ from typing import Any
 
 TABLES = ("STREAMER", "WGMMA", "TILED")
 
-# The C++ rows have a recipe in the place of a pairing, and end with `transpose_w` where that is true.
-RECIPES = {"kn": "w16a16", "nk": "w16a16", "fp8": "w8a16", "fp8 both": "w8a8", "nibbles": "w4a16"}
-
 
 def literal(value: str | int) -> str:
     """Spells a recipe as its constant in cpp/kernels/formats/recipes.h, such as `kPlainW8A8` for "plain w8a8"."""
@@ -17,10 +14,7 @@ def literal(value: str | int) -> str:
 
 
 def initializer(row: Any) -> str:
-    fields = row._asdict()
-    if pairing := fields.pop("pairing", None):
-        fields = {"recipe": RECIPES[pairing]} | fields | ({"transpose_w": True} if pairing == "nk" else {})
-    return "{" + ", ".join(f".{field} = {literal(value)}" for field, value in fields.items()) + "},\n"
+    return "{" + ", ".join(f".{field} = {literal(value)}" for field, value in row._asdict().items()) + "},\n"
 
 
 def main() -> None:

@@ -1,13 +1,15 @@
-"""A product, as it goes from a public function to a launch: its static options, and its arrays."""
+"""Describes a grouped GEMM and a layer, from the public function to the launch: the static options, and the arrays."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_cutlass._activations import Activation
-from jax_cutlass._formats import halves
+from jax_cutlass._formats import Halves, format_of, halves, needs_float_copy
+from jax_cutlass._formats.recipes import W16A16, Quantization, Recipe, recipes_for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,8 +18,8 @@ class Arithmetic:
 
     out_dtype: jnp.dtype
     deterministic: bool = True
-    quantize: bool = False
-    """Whether float factors are rounded to FP8. Derivatives pass straight through the rounding."""
+    quantize: Quantization = None
+    """What float factors are quantized to, if anything. Derivatives pass straight through that."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,7 @@ class Product(Arithmetic):
 
     transpose_w: bool = False
     num_rows: int | None = None
-    """The result's rows, if there is a scatter."""
+    """The number of the result's rows, if there is a scatter."""
     unique_indices: bool = False
     skips_tail: bool = False
     """Whether, with no scatter, the results' rows that are in no group may hold anything instead of 0."""
@@ -34,13 +36,13 @@ class Product(Arithmetic):
     activation: Activation | None = None
     """With it, the results are `(activation(pre), pre)` for `pre = x[gather] @ w[group] + bias[group]`."""
     keep_preactivation: bool = False
-    """If not, that `pre` is None."""
+    """Whether `pre` is stored. If not, it comes as None."""
     derives: bool = False
     """Whether `x[gather] @ w[group]` is instead the gradient of `row_scale * activation(pre)`.
 
     The results are then the gradient of `pre`, that scaled activation, and the gradient of `row_scale`.
     """
-    rounds: bool = False
+    quantize_output: bool = False
     """Whether the activation comes as an `Fp8Array`, or that gradient as one too, in a fourth result.
 
     A gated gradient's halves are each padded to whole blocks, as is any FP8 `x` against two parts.
@@ -51,12 +53,18 @@ class Product(Arithmetic):
         """Whether the weight and the bias have a gate half and an up half, side by side or as a pair."""
         return self.activation is not None and self.activation.gated and not self.derives
 
+    def recipes(self, operands: "ProductOperands") -> tuple[Recipe, ...]:
+        """Returns the recipes that may run this product. The portable path takes the first."""
+        if needs_float_copy(operands.w, self.transpose_w):
+            return (W16A16,)
+        return recipes_for(format_of(operands.x), format_of(operands.w), self.quantize)
+
     def has_two_parts(self, w: Any) -> bool:
         """Whether `w` is a pair that stands for its concatenation along k."""
         return isinstance(w, tuple) and not self.has_halves
 
     def columns(self, w: Any) -> int:
-        """The result's."""
+        """Returns the width of the result."""
         n = halves(w)[0].shape[-2 if self.transpose_w else -1]
         return n // 2 if self.has_halves and not isinstance(w, tuple) else n
 
@@ -104,3 +112,20 @@ class WeightGradientOperands(NamedTuple):
     @property
     def m(self) -> int:
         return (self.a if self.a_index is None else self.a_index).shape[0]
+
+
+class Tokens(NamedTuple):
+    """`x` is `[..., h]`; `expert_ids`, which are int32, and `gates` are `[..., top_k]`."""
+
+    x: Array
+    expert_ids: Array
+    gates: Array
+
+
+class Experts(NamedTuple):
+    """`moe`'s weights. `bias_in` is a pair exactly when `w_in` is."""
+
+    w_in: Any
+    w_out: Any
+    bias_in: Halves | None
+    bias_out: Array | None

@@ -20,11 +20,12 @@ from jax_cutlass._api.dimensions import (
     of_kind,
     result_labels,
 )
-from jax_cutlass._api.factors import check_contraction, factor, wants_fp8
+from jax_cutlass._api.factors import check_contraction, check_quantize, factor
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core import arguments as check
-from jax_cutlass._formats import float_dtype, logical_spec, meets_fp8
+from jax_cutlass._formats import float_dtype, format_of, logical_spec
+from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
@@ -56,8 +57,8 @@ def matmul(
     if x.ndim == 0:
         raise ValueError("x must have shape [..., k], got a scalar.")
     check.with_rank("w", w, 2, f"{'[n, k]' if transpose_w else '[k, n]'} (use jax.vmap for a batch of weights)")
-    in_fp8 = wants_fp8(quantize) and meets_fp8(w)
-    n, scale_dtype = check_contraction(x, w, transpose_w, in_fp8), accumulator(float_dtype(x))
+    quantization = applicable(check_quantize(quantize), format_of(w))
+    n, scale_dtype = check_contraction(x, w, transpose_w, quantization), accumulator(float_dtype(x))
     if bias is not None:
         bias = check.with_shape("bias", check.float_array("bias", bias), (n,), "[n]")
     if c is not None:
@@ -67,7 +68,7 @@ def matmul(
     kernel = GroupedProduct(
         implementation=implementation,
         out_dtype=check.result_dtype(out_dtype, float_dtype(x)),
-        quantize=in_fp8,
+        quantize=quantization,
     )
     labels = labels_of(x.ndim, (x.ndim - 1,), (), "m"), labels_of(2, (int(transpose_w),), (), "n")
     return _dense(*labels, canonical_sharding(out_sharding, x.ndim, x, w), kernel, operands)

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._core import arguments as check
-from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Quantized, is_float
+from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Quantized, format_of, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK
+from jax_cutlass._formats.recipes import Quantization, recipes_for
 
 
 def factor(name: str, value: Any) -> Any:
@@ -18,13 +19,13 @@ def factor(name: str, value: Any) -> Any:
     return array if array.dtype in FP8_DTYPES else check.float_array(name, array)
 
 
-def wants_fp8(quantize: Any) -> bool:
+def check_quantize(quantize: Any) -> Quantization:
     if quantize not in (None, "fp8"):
         raise ValueError(
             f'quantize must be "fp8" or None, got {quantize!r}. For 4 bits, pass quantize_int4(w) or '
             "quantize_fp4(w) as w."
         )
-    return quantize is not None
+    return quantize
 
 
 def is_master_weight(x: Any, w: Any) -> bool:
@@ -33,7 +34,7 @@ def is_master_weight(x: Any, w: Any) -> bool:
 
 
 def check_kinds(
-    x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x", quantize: bool = False
+    x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x", quantize: Quantization = None
 ) -> None:
     """Checks that some kernel multiplies these kinds of array."""
     if isinstance(x, Quantized) and not isinstance(x, Fp8Array):
@@ -58,7 +59,7 @@ def check_kinds(
         )
 
 
-def check_contraction(x: Any, w: Any, transpose_w: bool, quantize: bool) -> int:
+def check_contraction(x: Any, w: Any, transpose_w: bool, quantize: Quantization) -> int:
     """Checks that `x` and `w` can be multiplied, and returns the result's width `n`."""
     k, n = w.shape[:-3:-1] if transpose_w else w.shape[-2:]
     if x.shape[-1] != k:
@@ -72,14 +73,14 @@ def check_contraction(x: Any, w: Any, transpose_w: bool, quantize: bool) -> int:
 
 
 def _check_quantized_weight(x_name: str, x: Any, name: str, w: Quantized, transpose_w: bool) -> None:
-    if not (is_float(x) or (isinstance(x, Fp8Array) and isinstance(w, Fp8Array))):
-        kind = "an Fp8Array" if isinstance(x, Fp8Array) else x.dtype
-        raise TypeError(
-            f"{name} is an {type(w).__name__}, which cannot multiply {x_name} as {kind}: pass {x_name} in 16 bits."
-        )
     if isinstance(w, Fp8Array) and w.block == ACTIVATION_BLOCK:
         raise ValueError(
             f"{name} has block={w.block}, which is for activations: quantize it with block=(128, 128) or (1, None)."
+        )
+    if not recipes_for(format_of(x), format_of(w), None):
+        kind = "an Fp8Array" if isinstance(x, Fp8Array) else x.dtype
+        raise TypeError(
+            f"{name} is an {type(w).__name__}, which cannot multiply {x_name} as {kind}: pass {x_name} in 16 bits."
         )
     if w.contract_axis != (-1 if transpose_w else -2):
         raise ValueError(

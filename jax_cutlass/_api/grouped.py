@@ -9,12 +9,13 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass._api.factors import check_contraction, check_kinds, factor, wants_fp8
+from jax_cutlass._api.factors import check_contraction, check_kinds, check_quantize, factor
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import group_edges
-from jax_cutlass._formats import Quantized, float_dtype, logical_spec, meets_fp8
+from jax_cutlass._formats import Quantized, float_dtype, format_of, logical_spec
+from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
@@ -84,8 +85,8 @@ def grouped_matmul(
     transpose_w = check.flag("transpose_w", transpose_w)
     x = check.with_rank("x", factor("x", x), 2, "[rows, k]")
     w = check.with_rank("w", factor("w", w), 3, "[g, n, k]" if transpose_w else "[g, k, n]")
-    in_fp8 = wants_fp8(quantize) and meets_fp8(w)
-    g, n, scale_dtype = w.shape[0], check_contraction(x, w, transpose_w, in_fp8), accumulator(float_dtype(x))
+    quantization = applicable(check_quantize(quantize), format_of(w))
+    g, n, scale_dtype = w.shape[0], check_contraction(x, w, transpose_w, quantization), accumulator(float_dtype(x))
     group_sizes, group_offset = _groups(group_sizes, group_offset, "w", g)
 
     if gather is not None:
@@ -106,7 +107,7 @@ def grouped_matmul(
     kernel = GroupedProduct(
         implementation=implementation,
         out_dtype=check.result_dtype(out_dtype, float_dtype(x)),
-        quantize=in_fp8,
+        quantize=quantization,
         num_rows=None if scatter is None else num_rows,
         unique_indices=check.flag("unique_indices", unique_indices),
         deterministic=check.flag("deterministic", deterministic),

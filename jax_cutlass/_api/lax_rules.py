@@ -15,6 +15,7 @@ from jax_cutlass._api.factors import factor
 from jax_cutlass._core import Implementation
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import FP8_DTYPES, Quantized, float_dtype, format_of
+from jax_cutlass._formats.recipes import W8A8
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.grouped import GroupedProduct
 
@@ -56,7 +57,7 @@ def like_lax(
 
     precision = _preset(precision)
     asked = _preset(jax.default_matmul_precision.value) if precision is None else precision
-    is_narrow = format_of(rhs).is_fp8 if is_quantized else all(dtype.itemsize == 1 for dtype in dtypes)
+    is_narrow = format_of(rhs) in W8A8.weights if is_quantized else all(dtype.itemsize == 1 for dtype in dtypes)
     if is_narrow and asked in (*_ANY_FP8, lax.DotAlgorithm(dtypes[0], dtypes[1], jnp.float32)):
         asked = precision = lax.Precision.DEFAULT  # No path rounds these factors any further.
     options = {} if precision is None else {"precision": precision}

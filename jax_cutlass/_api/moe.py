@@ -13,15 +13,16 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_cutlass._activations import Activation, ActivationLike, as_activation
-from jax_cutlass._api.factors import check_kinds, factor, wants_fp8
+from jax_cutlass._api.factors import check_kinds, check_quantize, factor
 from jax_cutlass._core import Implementation, launch, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import Halves, Quantized, halves
+from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.exchange import Exchange, ExchangeName
 from jax_cutlass._rules.float16 import needs_widening, widened
 from jax_cutlass._rules.layer import run_experts
-from jax_cutlass._rules.layer_forward import Experts, Options, Tokens
+from jax_cutlass._rules.layer_forward import Options
 from jax_cutlass._rules.moe_sharding import AxisName, bound_axes, run_sharded
 from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.route import Route, RouteOperands
@@ -107,7 +108,9 @@ def moe(
     function = as_activation(activation)
     tokens = _tokens(x, expert_ids, gates)
     transpose_w = flag("transpose_w", transpose_w)
-    options = Options(function, wants_fp8(quantize), transpose_w, implementation, jax.default_matmul_precision.value)
+    options = Options(
+        function, check_quantize(quantize), transpose_w, implementation, jax.default_matmul_precision.value
+    )
     experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
     # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
     run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe

@@ -4,8 +4,8 @@ from jax_cutlass._core import extension
 from jax_cutlass._core.choice import FallbackWarning
 from jax_cutlass._core.collectives import vary_together
 from jax_cutlass._core.explain import explain
-from jax_cutlass._core.kernel import Composite, Implementation, Kernel, Pair, PairOperands, unless_16_bit
-from jax_cutlass._core.primitive import inlined, launch, products_saveable
+from jax_cutlass._core.kernel import Composite, Implementation, Kernel, unless_16_bit
+from jax_cutlass._core.primitive import launch, products_saveable
 from jax_cutlass._core.sharding import on_shards, spec_of
 
 __all__ = [
@@ -13,10 +13,7 @@ __all__ = [
     "FallbackWarning",
     "Implementation",
     "Kernel",
-    "Pair",
-    "PairOperands",
     "explain",
-    "inlined",
     "launch",
     "on_shards",
     "products_saveable",

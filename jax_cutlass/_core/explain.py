@@ -1,6 +1,7 @@
 """Reports what each call in a function would run."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -100,18 +101,42 @@ def _is_auto_sharded(equation: JaxprEqn, meshes: list[AbstractMesh]) -> bool:
     return any(map(has_auto_axes, meshes if own_mesh.empty else [own_mesh]))
 
 
-def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
-    kernel = equation.params["kernel"]
-    operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
-    shapes = " ".join(
+def _shapes(operands: Any) -> str:
+    return " ".join(
         f"{jax.tree_util.keystr(path, simple=True, separator='.')}={leaf.dtype}[{','.join(map(str, leaf.shape))}]"
         for path, leaf in jax.tree.leaves_with_path(operands)
     )
+
+
+def _steps(kernel: Composite, operands: Any, on_cuda: bool, auto_sharded: bool) -> list[Call]:
+    """Lists the launches of a composite's one call, or else its steps, with the reason why they are apart."""
+    found: list[Any] = []
+    if on_cuda and not auto_sharded:
+        jax.eval_shape(lambda operands: found.append(kernel.launches(operands)), operands)
+    launches = found[0] if found else None
+    if launches and not isinstance(launches, str):
+        return [
+            Call(launch.label[0], _shapes(OrderedDict(launch.operands)), "cutlass", launch.label[1], reason)
+            for i, launch in enumerate(launches, 1)
+            for reason in [f"launch {i} of {len(launches)} in the layer's one call"]
+        ]
+    steps = [eqn for eqn in _equations(jax.make_jaxpr(kernel.steps)(operands).jaxpr) if eqn.primitive is kernel_p]
+    records = [record for step in steps for record in _records(step, on_cuda, auto_sharded)]
+    if launches:
+        records[0] = dataclasses.replace(
+            records[0], reason=f"{records[0].reason}; the layer is several calls: {launches}"
+        )
+    return records
+
+
+def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
+    kernel = equation.params["kernel"]
+    operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
+    shapes = _shapes(operands)
     if isinstance(kernel, Remark) and (row := kernel.row()):
         return [Call(kernel.name, shapes, "xla", *row)]
     if isinstance(kernel, Composite):
-        steps = [eqn for eqn in _equations(jax.make_jaxpr(kernel.steps)(operands).jaxpr) if eqn.primitive is kernel_p]
-        return [record for step in steps for record in _records(step, on_cuda, auto_sharded)]
+        return _steps(kernel, operands, on_cuda, auto_sharded)
     choice = choose(kernel, operands, on_cuda=on_cuda, auto_sharded=auto_sharded)
     reason = choice.reason
     if choice.obstacle and choice.implementation == "cutlass":

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, final
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Literal, TypeVar, final
 
 import jax
 import jax.numpy as jnp
@@ -103,36 +104,15 @@ class Composite(Kernel[Operands]):
     def value_and_jvp(self, operands: Operands, tangents: Operands) -> tuple[Any, Any]:
         """The results and their tangents, together, so that the first can keep what the second needs."""
 
+    def launches(self, operands: Operands) -> Sequence[Any] | str | None:
+        """Returns the launches of the one custom call that it is on a GPU, or why it is several, or else None."""
+        return None
+
     def portable(self, operands: Operands) -> Any:
         return self.steps(operands)
 
     def cuda(self, operands: Operands) -> Any:
         return self.steps(operands)
-
-
-class PairOperands(NamedTuple):
-    first: Any
-    second: Any
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Pair(Kernel[PairOperands]):
-    """Two independent kernels that share the card.
-
-    They go their own ways under vmap or a derivative, and where only one's results are used, as in a recomputation.
-    """
-
-    first: Kernel
-    second: Kernel
-
-    def results(self, operands: PairOperands) -> tuple[Any, Any]:
-        return self.first.results(operands.first), self.second.results(operands.second)
-
-    def portable(self, operands: PairOperands) -> tuple[Any, Any]:
-        return self.first.portable(operands.first), self.second.portable(operands.second)
-
-    def unsupported(self, operands: PairOperands) -> str | None:
-        return self.first.unsupported(operands.first) or self.second.unsupported(operands.second)
 
 
 def unless_16_bit(dtype: DTypeLike) -> str | None:

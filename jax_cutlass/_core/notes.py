@@ -1,8 +1,9 @@
 """Lets the CUDA paths say what they launch, for `explain`."""
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,12 +16,19 @@ def note(text: object, *, when: object = True) -> None:
         notes.append(str(text))
 
 
-def describe(function: Callable[..., Any], *operands: Any) -> str:
-    """The notes that `function` takes while it is traced on operands of these shapes."""
+@contextlib.contextmanager
+def taking_notes() -> Iterator[list[str]]:
+    """Yields the list of the notes that are taken inside."""
     notes: list[str] = []
     token = _notes.set(notes)
     try:
-        jax.eval_shape(functools.partial(function), *operands)  # A new function, so that no cached trace serves.
+        yield notes
     finally:
         _notes.reset(token)
+
+
+def describe(function: Callable[..., Any], *operands: Any) -> str:
+    """Returns the notes that `function` takes while it is traced on operands of these shapes."""
+    with taking_notes() as notes:
+        jax.eval_shape(functools.partial(function), *operands)  # A new function, so that no cached trace serves.
     return ", ".join(notes)

@@ -1,24 +1,23 @@
 """The one JAX primitive behind every operation. A `Kernel` record supplies each of its rules."""
 
-import contextvars
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
-from jax_cutlass._core.kernel import Composite, Kernel, Operands, Pair
+from jax_cutlass._core.kernel import Composite, Kernel, Operands
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
 
 kernel_p = Primitive("jax_cutlass")
@@ -33,31 +32,15 @@ _UNSEEN_MESH = (
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-_inlining = contextvars.ContextVar("inlining", default=False)
-
-
 def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
     """Runs `kernel` under any JAX transformation. No operand may be sharded over an explicit mesh axis."""
     leaves, tree = jax.tree.flatten(vary_together(operands))
     shapes = abstract_operands(tree, leaves)
     if kernel.implementation == "cutlass" and (reason := kernel.refusal(shapes)):
         raise ValueError(f'implementation="cutlass" cannot run {kernel.name}: {reason}.')
-    if _inlining.get():
-        choice = choose(kernel, shapes, on_cuda=True, auto_sharded=False)
-        if choice.implementation == "cutlass" and not (choice.obstacle or kernel.warning):
-            return kernel.cuda(operands)
     return jax.tree.unflatten(
         jax.tree.structure(kernel.results(shapes)), kernel_p.bind(*leaves, kernel=kernel, tree=tree)
     )
-
-
-def inlined(steps: Callable[[Operands], Any], operands: Operands) -> Any:
-    """`steps(operands)` while lowering for CUDA, with each launch that takes the kernels replaced by its body."""
-    token = _inlining.set(True)
-    try:
-        return steps(operands)
-    finally:
-        _inlining.reset(token)
 
 
 def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
@@ -123,8 +106,6 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
     if not any(mapped):
         results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
         return results, [None] * len(results)
-    if isinstance(kernel, Pair):
-        return _apart(functools.partial(_batch, _), kernel, tree, leaves, axes)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
@@ -148,9 +129,7 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
 
 
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, tree: PyTreeDef) -> Any:
-    if isinstance(kernel, Pair):
-        return _apart(_jvp, kernel, tree, leaves, tangents)
-    if all(isinstance(tangent, ad.Zero) for tangent in tangents):  # Such as one side of a pair
+    if all(isinstance(tangent, ad.Zero) for tangent in tangents):
         results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
         return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     operands = tree.unflatten(map(jnp.asarray, leaves))
@@ -175,36 +154,6 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, kernel: Kernel, tree: Py
     ]
 
 
-def _sides(pair: Pair, tree: PyTreeDef) -> list[tuple[slice, dict[str, Any]]]:
-    """For each of its kernels, which leaves are its operands, and the primitive's parameters."""
-    first, second = tree.children()
-    return [
-        (slice(first.num_leaves), {"kernel": pair.first, "tree": first}),
-        (slice(first.num_leaves, None), {"kernel": pair.second, "tree": second}),
-    ]
-
-
-def _apart(rule: Callable[..., Any], pair: Pair, tree: PyTreeDef, *by_leaf: Sequence[Any]) -> tuple[list[Any], ...]:
-    """Applies a rule to each of the kernels, with its own part of every list, and joins the lists that they return."""
-    sides = [rule(*(entries[own] for entries in by_leaf), **params) for own, params in _sides(pair, tree)]
-    return tuple([*first, *second] for first, second in zip(*sides, strict=True))
-
-
-def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
-    equation = arguments[-1]  # Later versions of JAX pass more before it.
-    kernel, tree, count = equation.params["kernel"], equation.params["tree"], len(equation.invars)
-    if not any(used):
-        return [False] * count, None
-    if isinstance(kernel, Pair):
-        operands = abstract_operands(tree, [variable.aval for variable in equation.invars])
-        split = len(jax.tree.leaves(kernel.first.results(operands.first)))
-        for (reads, params), writes in zip(_sides(kernel, tree), (slice(split), slice(split, None)), strict=True):
-            if sum(used[writes]) == sum(used):
-                alone = equation.replace(invars=equation.invars[reads], outvars=equation.outvars[writes], params=params)
-                return [i in range(count)[reads] for i in range(count)], alone
-    return [True] * count, equation
-
-
 kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
 kernel_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
@@ -212,4 +161,3 @@ mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platfo
 batching.fancy_primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
 ad.primitive_transposes[kernel_p] = _transpose
-partial_eval.dce_rules[kernel_p] = _drop_unused

@@ -4,18 +4,17 @@ They take any size, 0 included, and lower with neither a GPU nor the extension. 
 bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 """
 
-from jax_cutlass._cuda.call import TARGET
-from jax_cutlass._cuda.chain import in_one_call
+from jax_cutlass._cuda.call import TARGET, call
 from jax_cutlass._cuda.column_sums import column_sums
+from jax_cutlass._cuda.decode import decode_launches
 from jax_cutlass._cuda.dtypes import term_dtype
 from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.padding import pad_halves, unpad_halves
-from jax_cutlass._cuda.plans.choose import beats_xla, rounds_x
+from jax_cutlass._cuda.plans.choose import always_quantizes_x, beats_xla
 from jax_cutlass._cuda.plans.gpu import this_gpu
-from jax_cutlass._cuda.plans.persistent import prefers_copied_rows, spare_clusters
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
-from jax_cutlass._cuda.products import activate_and_quantize, multiply, sizes_of
+from jax_cutlass._cuda.products import multiply, sizes_of
 from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, route
 from jax_cutlass._cuda.weight_gradient import weight_gradient
@@ -24,22 +23,20 @@ __all__ = [
     "MAX_RANKED_EXPERTS",
     "TARGET",
     "Sizes",
-    "activate_and_quantize",
+    "always_quantizes_x",
     "beats_xla",
+    "call",
     "choose_experts",
     "column_sums",
     "combine",
+    "decode_launches",
     "fuses_activation",
-    "in_one_call",
     "multi_product",
     "multiply",
     "pad_halves",
-    "prefers_copied_rows",
     "quantize",
-    "rounds_x",
     "route",
     "sizes_of",
-    "spare_clusters",
     "term_dtype",
     "this_gpu",
     "unpad_halves",

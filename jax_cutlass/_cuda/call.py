@@ -1,16 +1,15 @@
 """Emits the custom call that `cpp/ffi/call.h` reads, which enqueues one launch or several."""
 
-import contextvars
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jax_cutlass._cuda.fences import UNSEEN, fences, own_operand, own_result
+from jax_cutlass._cuda.alias_barriers import UNSEEN, alias_barriers, own_operand, own_result
 
 TARGET = "jax_cutlass_launches_v2"
 
@@ -18,7 +17,7 @@ Attributes = Mapping[str, int | float | str]
 
 
 class Overlap(enum.IntEnum):
-    """What of a launch may run before the last one has ended: `Overlap` in `cpp/kernels/common/types.h`."""
+    """Says how much of a launch may run before the one ahead has ended: see cpp/kernels/arch/pdl.cuh."""
 
     SETUP = 1
     ALL_BUT_ROWS = 2
@@ -26,8 +25,9 @@ class Overlap(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Launch:
-    """Buffers that are None are left out. An operand may be a result of an earlier launch of the same call.
+    """One operation of a call.
 
+    Buffers that are None are left out. An operand may be a `Result` of an earlier launch of the same call.
     `out` takes the place of an operand `c` of its shape and dtype.
     """
 
@@ -35,9 +35,13 @@ class Launch:
     operands: Mapping[str, "Array | Result | None"]
     results: Mapping[str, ShapeDtypeStruct | None]
     attributes: Attributes = dataclasses.field(default_factory=dict)
+    label: tuple[str, str] = ("", "")
+    """The `op` and `kernel` of its row in `explain`, if it is one of a layer's list."""
 
     def __getitem__(self, name: str) -> "Result":
-        return Result(self, name)
+        written = self.results[name]
+        assert written is not None, name
+        return Result(self, name, written.shape, written.dtype)
 
     def having(self, **attributes: int) -> "Launch":
         return dataclasses.replace(self, attributes={**self.attributes, **attributes})
@@ -45,30 +49,25 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """What a launch will have written."""
+    """Stands for the array that a launch will have written, as an operand of a later launch of the same call."""
 
     launch: Launch
     name: str
+    shape: tuple[int, ...] = dataclasses.field(compare=False)
+    dtype: np.dtype = dataclasses.field(compare=False)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
-recorder: contextvars.ContextVar[Callable[[Launch], dict[str, Array]] | None]
-recorder = contextvars.ContextVar("recorder", default=None)
-"""If there is one, it stands in for `call`."""
+    def reshape(self, shape: tuple[int, ...]) -> "Result":
+        """Only leading axes of length 1 may come or go, since the launches see the shape as it was written."""
+        assert (1, 1, 1, *shape)[-3:] == (1, 1, 1, *self.shape)[-3:], (shape, self.shape)
+        return dataclasses.replace(self, shape=shape)
 
 
 def call(*launches: Launch) -> dict[str, Array]:
-    """Enqueues the launches in order, and returns the last one's results. The others' are scratch."""
-    if record := recorder.get():
-        return record(*launches)
-    return _enqueue(launches, launches[-1:])[0]
-
-
-def call_together(*launches: Launch) -> list[dict[str, Array]]:
-    """Enqueues launches of which none can write over what another reads, and returns each one's results."""
-    return _enqueue(launches, launches)
-
-
-def _enqueue(launches: Sequence[Launch], shown: Sequence[Launch]) -> list[dict[str, Array]]:
+    """Enqueues the launches in order, and returns the last one's results. The others' results are scratch."""
     last = launches[-1]
     operands = {
         (launch, name): operand
@@ -77,34 +76,36 @@ def _enqueue(launches: Sequence[Launch], shown: Sequence[Launch]) -> list[dict[s
         if operand is not None and not isinstance(operand, Result)
     }
     results = {
-        launch[name]: shape for launch in launches for name, shape in launch.results.items() if shape is not None
+        (launch, name): shape for launch in launches for name, shape in launch.results.items() if shape is not None
     }
-    places = {key: place for place, key in enumerate([*operands, *results])}
+    places = {("read", *key): place for place, key in enumerate(operands)}
+    places |= {("written", *key): place for place, key in enumerate(results, len(operands))}
 
-    fenced = set()
-    for launch in shown:
-        seen = {key: shape for key, shape in results.items() if key.launch is launch and key.name not in UNSEEN}
-        read = {key: array for key, array in operands.items() if key[0] is launch or key[0] not in shown}
-        fenced |= fences(launch.operation, read, seen)
+    seen = {key: shape for key, shape in results.items() if key[0] is last and key[1] not in UNSEEN}
+    guarded_operands, guarded_results = alias_barriers(last.operation, operands, seen)
     aliases = {}
-    c, out = operands.get((last, "c")), results.get(last["out"])
+    c, out = operands.get((last, "c")), results.get((last, "out"))
     if c is not None and out is not None and (c.shape, c.dtype) == (out.shape, out.dtype):
-        aliases[places[last, "c"]] = places[last["out"]] - len(operands)
-        fenced.add((last, "c"))
+        aliases[places["read", last, "c"]] = places["written", last, "out"] - len(operands)
+        guarded_operands.add((last, "c"))
 
     arrays = jax.ffi.ffi_call(TARGET, list(results.values()), input_output_aliases=aliases)(
-        *(own_operand(array) if key in fenced else array for key, array in operands.items()),
+        *(own_operand(array) if key in guarded_operands else array for key, array in operands.items()),
         **{f"launch{i}": _description(launch, places) for i, launch in enumerate(launches)},
     )
-    written = {key: own_result(array) if key in fenced else array for key, array in zip(results, arrays, strict=True)}
-    return [{key.name: array for key, array in written.items() if key.launch is launch} for launch in shown]
+    return {
+        name: own_result(array) if (launch, name) in guarded_results else array
+        for (launch, name), array in zip(results, arrays, strict=True)
+        if launch is last
+    }
 
 
 def _description(launch: Launch, places: Mapping[Any, int]) -> dict[str, Any]:
     reads = {
-        name: operand if isinstance(operand, Result) else (launch, name) for name, operand in launch.operands.items()
+        name: ("written", operand.launch, operand.name) if isinstance(operand, Result) else ("read", launch, name)
+        for name, operand in launch.operands.items()
     }
-    writes = {name: launch[name] for name in launch.results}
+    writes = {name: ("written", launch, name) for name in launch.results}
 
     def listed(keys: Mapping[str, Any]) -> str:
         return " ".join(f"{name}:{places[key]}" for name, key in keys.items() if key in places)

@@ -11,19 +11,19 @@ from jax_cutlass._formats import is_float
 
 
 def element_of(x: Any, out_dtype: DTypeLike) -> jnp.dtype:
-    """That of a product's tokens, or else, with FP8 factors, that of its result."""
-    if is_float(x) and x.dtype.itemsize == 2:
+    """Returns the element of a product: the dtype of a 16-bit `x`, or else the one that suits the result."""
+    if x is not None and is_float(x) and x.dtype.itemsize == 2:
         return x.dtype
     return jnp.dtype(jnp.float16 if out_dtype == jnp.float16 else jnp.bfloat16)
 
 
 def kernel_dtype(dtype: DTypeLike, element: DTypeLike) -> jnp.dtype:
-    """What stands for `dtype` in a kernel that multiplies `element`s. It reads and writes those and float32."""
+    """Returns what stands for `dtype` in a kernel that multiplies `element`s. It reads and writes those and float32."""
     return jnp.dtype(element if dtype == element else jnp.float32)
 
 
 def term_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """That in which to store rows whose sum has `dtype`. In float16 a row can overflow or vanish, and the sum not."""
+    """Returns the dtype for rows whose sum has `dtype`. In float16 a row can overflow or vanish, and the sum not."""
     return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
 
 

@@ -1,75 +1,80 @@
 """Brings a product's factors, of any format, into the forms that the kernels take."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cutlass._activations import Activation
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, in_range, iota, sizes_or_equal
 from jax_cutlass._cuda.dtypes import element_of
 from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
-from jax_cutlass._cuda.quantize import as_fp8, dequantize, quantize
-from jax_cutlass._formats import (
-    FLOAT,
-    FP8,
-    PLAIN_FP8,
-    Fp8Array,
-    Quantized,
-    format_of,
-    halves,
-    is_float,
-    needs_float_copy,
-)
-from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK
+from jax_cutlass._cuda.quantize import dequantize, quantize
+from jax_cutlass._formats import Fp8Array, Quantized, format_of, halves, is_float, needs_float_copy
+from jax_cutlass._formats.format import FLOAT
+from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK, Block
+from jax_cutlass._formats.recipes import W4A16, W8A8, Recipe, recipes_for
 from jax_cutlass._product import Product, ProductOperands
 
+Quantizer = Callable[[Any, Block, tuple[int, ...]], tuple[Fp8Array, ...]]
 
-def prepare(product: Product, operands: ProductOperands, gpu: Gpu) -> tuple[Product, ProductOperands]:
-    """The same product, with factors that some family on this card takes. Quantized weights then have k last."""
+
+def prepare(
+    product: Product, operands: ProductOperands, recipe: Recipe, gpu: Gpu, quantizer: Quantizer = quantize
+) -> tuple[Product, ProductOperands]:
+    """Returns the same product, with its factors converted to the formats that `recipe` reads."""
     x, w = operands.x, operands.w
-    if format_of(w) == PLAIN_FP8 and not gpu.runs_hopper_code:
-        note("on copies widened to 16 bits")
-        x, w = (factor.astype(element_of(x, product.out_dtype)) for factor in (x, w))
     if needs_float_copy(w, product.transpose_w):
         note("on a dequantized copy of w")
         w = jax.tree.map(lambda part: dequantize(part, x.dtype), w, is_leaf=lambda part: isinstance(part, Quantized))
         product = dataclasses.replace(product, transpose_w=False)
-    elif product.quantize or format_of(w) != FLOAT:
-        w, product = _k_last(product, w), dataclasses.replace(product, transpose_w=True)
-    if format_of(w) == FP8 and product.has_two_parts(w):
+    elif recipe.needs_k_last:
+        w, product = _k_last(product, w, recipe, quantizer), dataclasses.replace(product, transpose_w=True)
+    elif not is_float(w):
+        note("on copies widened to 16 bits")
+        x, w = (factor.astype(element_of(x, product.out_dtype)) for factor in (x, w))
+    if format_of(w) in W8A8.weights and product.has_two_parts(w):
         x = pad_halves(x, BLOCK) if is_float(x) else x
-        w = w if gpu.runs_hopper_code else _joined_along_k(w)
-    if format_of(w) == FP8 and is_float(x) and (product.quantize or x.dtype.itemsize > 2):
-        x = as_fp8(x)
+        w = _joined_along_k(w) if joins_parts(recipe, gpu) else w
+    if recipe.x_block and is_float(x):
+        note("x quantized first")
+        (x,) = quantizer(x, recipe.x_block, (-1,))
     operands = operands._replace(x=x, w=w)
-    if isinstance(w, Quantized) and w._k_order() is not None and 0 not in (operands.num_groups, *x.shape):
+    if has_row_order(w) and 0 not in (operands.num_groups, *x.shape):
         operands = _in_stored_order(operands)
     return product, operands
 
 
-def fuses_activation(w_in: Any, activation: Activation) -> bool:
-    """Whether the kernels can apply the activation to a product with this weight, `[g, k, n]`, or this pair."""
-    first = halves(w_in)[0]
-    if not isinstance(first, Quantized):
-        return True
-    if any(half._k_order() is not None for half in halves(w_in)):
+def joins_parts(recipe: Recipe, gpu: Gpu) -> bool:
+    """Whether a pair of weights along k is copied into one. Only the persistent kernel takes FP8 ones apart."""
+    return recipe.weights == W8A8.weights and not gpu.has_wgmma
+
+
+def has_row_order(w: Any) -> bool:
+    """Whether a weight, or either of a pair, stores its rows out of order, as with `g_idx`."""
+    return any(isinstance(half, Quantized) and half._k_order() is not None for half in halves(w))
+
+
+def fuses_activation(product: Product, w: Any) -> bool:
+    """Whether the kernels can apply the product's activation, given this weight or pair."""
+    if has_row_order(w):
         return False
-    if isinstance(w_in, tuple):  # One kernel reads both halves in one way.
-        kinds = [(jax.tree.structure(half), [leaf.dtype for leaf in jax.tree.leaves(half)]) for half in w_in]
-        return kinds[0] == kinds[1]
-    return not activation.gated or first.shape[2] % (2 * format_of(first).half_multiple) == 0
+    if isinstance(w, tuple):  # One kernel reads both halves in one way.
+        kinds = [(jax.tree.structure(half), [leaf.dtype for leaf in jax.tree.leaves(half)]) for half in w]
+        return is_float(w) or kinds[0] == kinds[1]
+    stored = recipes_for(FLOAT, format_of(w), product.quantize)[0].stored_as(format_of(w))
+    return not product.has_halves or product.columns(w) % stored.half_multiple == 0
 
 
-def factor_buffers(product: Product, x: Any, w: Any, multiple: int) -> dict[str, Array | None]:
-    """A launch's operands for prepared factors. 16-bit ones are padded to `multiple`."""
+def factor_buffers(product: Product, x: Any, w: Any, recipe: Recipe, multiple: int) -> dict[str, Array | None]:
+    """Returns a launch's operands for prepared factors. 16-bit ones are padded to `multiple`."""
     has_two_parts = product.has_two_parts(w)
     weights = dict(zip(("w", "w_rest" if has_two_parts else "w_up"), halves(w), strict=False))
-    if format_of(w) == FLOAT:
+    if not recipe.needs_k_last:
         if product.has_halves and not isinstance(w, tuple):
             weights = {"w": pad_halves(w, multiple, -2 if product.transpose_w else -1)}
         x = pad_halves(x, multiple) if has_two_parts else pad(x, multiple)
@@ -81,10 +86,9 @@ def factor_buffers(product: Product, x: Any, w: Any, multiple: int) -> dict[str,
         others: dict[str, Array | None] = {}
         if isinstance(factor, Quantized):
             values, others = factor._buffers() if name == "x" else factor._weight_buffers()
-        # A 16-bit x must be as long as the padded rows of FP8 weights.
-        buffers[name] = pad(values, 16 if format_of(w).is_fp8 else 8)
+        buffers[name] = pad(values, recipe.row_multiple)
         # 4-bit weights are stored with the channels of a padded result, but for those channels' own scales.
-        if format_of(w).bits == 4 and (overall := others.get("channel_scales")) is not None and overall.shape[1] > 1:
+        if recipe == W4A16 and (overall := others.get("channel_scales")) is not None and overall.shape[1] > 1:
             others["channel_scales"] = pad(overall, multiple)
         buffers |= {f"{name}_{leaf}": array for leaf, array in others.items()}
     return buffers
@@ -94,21 +98,18 @@ def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
     attributes: dict[str, int | str] = {}
     for role, factor in (("x", x), ("w", halves(w)[0])):
         own = factor._attributes() if isinstance(factor, Quantized) else {}
-        attributes[f"{role}_format"] = format_of(factor).name
+        attributes[f"{role}_format"] = format_of(factor).call_name
         attributes |= {f"{role}_{name}": value for name, value in own.items()}
     return attributes
 
 
-def _k_last(product: Product, w: Any) -> Any:
-    """A weight or a pair as `[g, n, k]`, in the order that the quantized kernels read.
-
-    A float weight is quantized to FP8.
-    """
+def _k_last(product: Product, w: Any, recipe: Recipe, quantizer: Quantizer) -> Any:
+    """Returns a weight or a pair as `[g, n, k]`, which the quantized kernels read. It quantizes a float one."""
     parts, axis = halves(w), -1 if product.transpose_w else -2
     first = parts[0]
-    if is_float(first):
+    if recipe.w_block and is_float(first):
         note("w quantized first")
-        parts = tuple(quantize(part, WEIGHT_BLOCK, (axis,))[0] for part in parts)
+        parts = tuple(quantizer(part, recipe.w_block, (axis,))[0] for part in parts)
     elif not isinstance(first, Quantized):
         note("on a transposed copy of w, since FP8 needs k last", when=not product.transpose_w)
     elif first.contract_axis != axis:
@@ -119,14 +120,14 @@ def _k_last(product: Product, w: Any) -> Any:
 
 
 def _joined_along_k(parts: tuple[Fp8Array, ...]) -> Fp8Array:
-    """With each part padded to whole blocks."""
+    """Joins the parts, each padded to whole blocks."""
     note("on a joined copy of w")
     values = jnp.concatenate([pad(part.values_v1, BLOCK) for part in parts], -1)
     return Fp8Array._from_stored(values, jnp.concatenate([part.scales_v1 for part in parts], -1), WEIGHT_BLOCK, -1)
 
 
 def _in_stored_order(operands: ProductOperands) -> ProductOperands:
-    """With the work rows of `x` gathered, and each one's columns in the order of its group's weight."""
+    """Gathers the work rows of `x`, with each one's columns in the order of its group's weight."""
     note("x permuted first, for g_idx")
     x, gather, order, groups = operands.x, operands.gather, operands.w._k_order(), operands.num_groups
     if groups == 1:

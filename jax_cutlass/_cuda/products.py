@@ -1,4 +1,4 @@
-"""The one path from a `Product` to a launch, in any family and format."""
+"""The one path from a `Product`, a grouped GEMM, to its launch, in any family and under any recipe."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,105 +9,98 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
-from jax_cutlass._cuda.call import Launch, Overlap, call, call_together
+from jax_cutlass._cuda.call import Launch, call
 from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
 from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import choose_plan
-from jax_cutlass._cuda.plans.gpu import this_gpu
-from jax_cutlass._cuda.plans.persistent import PersistentPlan, spare_clusters
+from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._cuda.prepare import factor_attributes, factor_buffers, prepare
-from jax_cutlass._cuda.quantize import as_fp8, quantize, quantizing
+from jax_cutlass._cuda.prepare import Quantizer, factor_attributes, factor_buffers, joins_parts, prepare
+from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import scatter_in_order
-from jax_cutlass._formats import FP8, Fp8Array, format_of, halves
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, WEIGHT_BLOCK, scales_shape
+from jax_cutlass._formats import Fp8Array, format_of, halves, needs_float_copy
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, scales_shape
+from jax_cutlass._formats.recipes import Recipe
 from jax_cutlass._product import Product, ProductOperands
 
 
 def multiply(product: Product, operands: ProductOperands, plan: Plan | None = None) -> Any:
-    """The results that `Product` describes. Tests and benchmarks may name the `plan`."""
-    epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
-    return epilogue(_plan(product, operands, plan))
-
-
-def activate_and_quantize(
-    product: Product, operands: ProductOperands, weight: Array, contract_axes: tuple[int, ...]
-) -> tuple[Any, tuple[Fp8Array, ...]]:
-    """An activated FP8 product, and another weight in FP8, which gets the multiprocessors that the product leaves."""
-    run = _plan(product, operands, None)
-    spare = spare_clusters(sizes_of(run.product, run.operands), weight.size, this_gpu())
-    if not (spare and isinstance(run.plan, PersistentPlan)):
-        note("w_out quantized after it")
-        return _activated(run), quantize(weight, WEIGHT_BLOCK, contract_axes)
-    note(f"w_out quantized beside it, on {2 * spare} multiprocessors")
-    first, (second, read) = run.describe(_activated_shapes(run)), quantizing(weight, WEIGHT_BLOCK, contract_axes)
-    results, rounded = call_together(first.having(spare=spare), second.having(overlap=Overlap.SETUP, runs_beside=True))
-    return _activated_results(run, results), read(rounded)
-
-
-def _plan(product: Product, operands: ProductOperands, plan: Plan | None) -> "_Planned":
+    """Returns the results that `Product` describes. Tests and benchmarks may name the `plan`."""
     gpu = this_gpu()
-    product, operands = prepare(product, operands, gpu)
-    _note_fusions(product, operands)
-    plan = plan or choose_plan(sizes_of(product, operands), gpu)
-    if format_of(operands.w) == FP8 and not plan.takes_float_x:
-        operands = operands._replace(x=as_fp8(operands.x))
-    if plan.needs_sizes:
-        operands = operands._replace(group_sizes=sizes_or_equal(operands.group_sizes, operands.num_groups, operands.m))
-    note(plan)
-    return _Planned(product, operands, plan, element_of(operands.x, product.out_dtype))
+    epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
+    return epilogue(PlannedProduct.of(product, operands, plan or plan_of(product, operands, gpu), gpu))
 
 
-def sizes_of(product: Product, operands: ProductOperands) -> Sizes:
-    x, w = operands.x, operands.w
+def plan_of(product: Product, operands: ProductOperands, gpu: Gpu) -> Plan:
+    return choose_plan([sizes_of(product, operands, recipe, gpu) for recipe in product.recipes(operands)], gpu)
+
+
+def sizes_of(product: Product, operands: ProductOperands, recipe: Recipe, gpu: Gpu) -> Sizes:
+    """Returns the sizes that the kernel will see, once `prepare` has converted the factors for `recipe`."""
+    w, element = operands.w, element_of(None if recipe.x_block else operands.x, product.out_dtype)
+    k, has_two_parts = halves(w)[0].shape[2 if product.transpose_w else 1], product.has_two_parts(w)
+    if has_two_parts and joins_parts(recipe, gpu):
+        k, has_two_parts = 2 * aligned(k, BLOCK), False
     return Sizes(
         m=operands.m,
-        k=halves(w)[0].shape[2 if product.transpose_w else 1],
+        k=k,
         n=product.columns(w) * (1 + product.has_halves),
         groups=operands.num_groups,
-        num_sizes=None if operands.group_sizes is None else len(operands.group_sizes),
-        w=format_of(w),
-        x=format_of(x),
-        transpose_w=product.transpose_w,
+        num_sizes=None if operands.group_sizes is None else operands.group_sizes.shape[0],
+        transpose_w=product.transpose_w and not needs_float_copy(w, product.transpose_w),
         role="linear" if product.activation is None else "derivative" if product.derives else "activated",
         gated=product.has_halves,
-        has_two_parts=product.has_two_parts(w),
+        has_two_parts=has_two_parts,
         gathers=operands.gather is not None,
         scatter_rows=None if operands.scatter is None else product.num_rows,
         has_unique_scatter=operands.scatter is not None and product.unique_indices,
         has_c=operands.c is not None,
-        has_float32_out=product.out_dtype != element_of(x, product.out_dtype),
-        is_float16=element_of(x, product.out_dtype) == jnp.float16,
-    )
+        has_float32_out=product.out_dtype != element,
+        is_float16=element == jnp.float16,
+    ).under(recipe, format_of(w))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Planned:
+class PlannedProduct:
+    """A product with its plan, and with its factors as the plan's recipe reads them."""
+
     product: Product
     operands: ProductOperands
     plan: Plan
     element: jnp.dtype
+
+    @classmethod
+    def of(
+        cls, product: Product, operands: ProductOperands, plan: Plan, gpu: Gpu, quantizer: Quantizer = quantize
+    ) -> "PlannedProduct":
+        product, operands = prepare(product, operands, plan.recipe, gpu, quantizer)
+        _note_fusions(product, operands)
+        note(plan)
+        if plan.needs_sizes:
+            sizes = sizes_or_equal(operands.group_sizes, operands.num_groups, operands.m)
+            operands = operands._replace(group_sizes=sizes)
+        return cls(product, operands, plan, element_of(operands.x, product.out_dtype))
 
     @property
     def n(self) -> int:
         return self.product.columns(self.operands.w)
 
     def matrix(self, rows: int, dtype: Any, halves: int = 1) -> ShapeDtypeStruct:
-        """A result as the kernel writes it, with each half padded."""
+        """Returns the shape of a result as the kernel writes it, with each half padded."""
         return ShapeDtypeStruct((rows, halves * aligned(self.n, self.plan.multiple)), dtype)
 
-    def rounded(self, name: str, columns: int) -> dict[str, ShapeDtypeStruct]:
-        """The results with which the epilogue rounds rows to FP8, or none if it cannot or need not."""
-        if not (self.product.rounds and self.plan.rounds and self.n % 16 == 0):
+    def fp8_results(self, name: str, columns: int) -> dict[str, ShapeDtypeStruct]:
+        """Returns the results in which the epilogue leaves rows as FP8, or none if it cannot or need not."""
+        if not (self.product.quantize_output and self.plan.quantizes_output and self.n % 16 == 0):
             return {}
-        note("fused rounding to FP8")
+        note("fused quantizing to FP8")
         shape = self.operands.m, columns
         scales = ShapeDtypeStruct(scales_shape(shape, ACTIVATION_BLOCK), jnp.float32)
         return {name: ShapeDtypeStruct(shape, E4M3), "scales": scales}
 
     def padded(self, array: Array | None, *, has_halves: bool = False) -> Array | None:
-        """An operand that spans the result's columns, as the kernel reads it."""
+        """Returns an operand that spans the result's columns, as the kernel reads it."""
         if array is None:
             return None
         array = as_kernel_dtype(array, self.element)
@@ -116,12 +109,10 @@ class _Planned:
     def launch(self, results: Mapping[str, ShapeDtypeStruct | None], **more: Any) -> dict[str, Array]:
         return call(self.describe(results, **more))
 
-    def describe(
-        self, results: Mapping[str, ShapeDtypeStruct | None], *, atomic: bool = False, **more: Array | None
-    ) -> Launch:
-        """`more` has the operands that depend on the epilogue."""
+    def describe(self, results: Mapping[str, ShapeDtypeStruct | None], *, atomic: bool = False, **more: Any) -> Launch:
+        """Returns the launch. `more` has the operands that depend on the epilogue."""
         product, operands, plan = self.product, self.operands, self.plan
-        buffers = factor_buffers(product, operands.x, operands.w, plan.multiple)
+        buffers = factor_buffers(product, operands.x, operands.w, plan.recipe, plan.multiple)
         buffers |= {name: getattr(operands, name) for name in ("group_sizes", "group_offset", "gather", "row_scale")}
         is_joined = product.has_halves and not isinstance(operands.bias, tuple)
         for name, half in zip(("bias", "bias_up"), halves(operands.bias), strict=False):
@@ -137,7 +128,7 @@ class _Planned:
         return Launch("product", buffers | {"alpha": operands.alpha} | more, {**results, **plan.scratch}, attributes)
 
 
-def _linear(run: _Planned) -> Array:
+def _linear(run: PlannedProduct) -> Array:
     product, plan, m = run.product, run.plan, run.operands.m
     scatter, c, beta = run.operands.scatter, run.padded(run.operands.c), run.operands.beta
     num_rows = m if scatter is None or product.num_rows is None else product.num_rows
@@ -162,46 +153,39 @@ def _linear(run: _Planned) -> Array:
     return result[:, : run.n].astype(product.out_dtype)
 
 
-def _activated(run: _Planned) -> tuple[Any, Array | None]:
-    return _activated_results(run, run.launch(_activated_shapes(run)))
-
-
-def _activated_shapes(run: _Planned) -> dict[str, ShapeDtypeStruct | None]:
-    m, halves = run.operands.m, 1 + run.product.has_halves
-    pre = run.matrix(m, run.element, halves) if run.product.keep_preactivation else None
-    return {"out": run.matrix(m, run.element), "pre": pre, **run.rounded("out", run.n)}
-
-
-def _activated_results(run: _Planned, results: dict[str, Array]) -> tuple[Any, Array | None]:
+def _activated(run: PlannedProduct) -> tuple[Any, Array | None]:
+    m, has_halves = run.operands.m, run.product.has_halves
+    pre = run.matrix(m, run.element, 1 + has_halves) if run.product.keep_preactivation else None
+    results = run.launch({"out": run.matrix(m, run.element), "pre": pre, **run.fp8_results("out", run.n)})
     out: Any = results["out"][:, : run.n]
-    if run.product.rounds:
-        out = _as_tokens(out, results["scales"]) if "scales" in results else _rounded_after(out)
-    return out, _unpadded(results["pre"], run.n, run.product.has_halves) if "pre" in results else None
+    if run.product.quantize_output:
+        out = _as_tokens(out, results["scales"]) if "scales" in results else _quantized_after(out)
+    return out, _unpadded(results["pre"], run.n, has_halves) if "pre" in results else None
 
 
-def _derivative(run: _Planned) -> tuple[Any, ...]:
+def _derivative(run: PlannedProduct) -> tuple[Any, ...]:
     m, gated = run.operands.m, run.operands.pre.shape[1] != run.n
     shapes = {
         "d_pre": run.matrix(m, run.element, 1 + gated),
         "out": run.matrix(m, run.element),
         "row_dots": ShapeDtypeStruct((run.plan.row_dot_parts(run.n), m), jnp.float32),
     }
-    shapes |= run.rounded("rounded_d_pre", 2 * aligned(run.n, BLOCK) if gated else run.n)
+    shapes |= run.fp8_results("rounded_d_pre", 2 * aligned(run.n, BLOCK) if gated else run.n)
     results = run.launch(shapes, pre=run.padded(run.operands.pre, has_halves=gated))
-    d_pre, rounded = _unpadded(results["d_pre"], run.n, gated), None
+    d_pre, in_fp8 = _unpadded(results["d_pre"], run.n, gated), None
     if "scales" in results:
-        rounded = _as_tokens(results["rounded_d_pre"], results["scales"])
-    elif run.product.rounds:
-        rounded = _rounded_after(pad_halves(d_pre, BLOCK) if gated else d_pre)
-    return d_pre, results["out"][:, : run.n], results["row_dots"].sum(0), rounded
+        in_fp8 = _as_tokens(results["rounded_d_pre"], results["scales"])
+    elif run.product.quantize_output:
+        in_fp8 = _quantized_after(pad_halves(d_pre, BLOCK) if gated else d_pre)
+    return d_pre, results["out"][:, : run.n], results["row_dots"].sum(0), in_fp8
 
 
 def _as_tokens(values: Array, scales: Array) -> Fp8Array:
     return Fp8Array._from_stored(values, scales, ACTIVATION_BLOCK, -1)
 
 
-def _rounded_after(rows: Array) -> Fp8Array:
-    note("then rounded to FP8")
+def _quantized_after(rows: Array) -> Fp8Array:
+    note("then quantized to FP8")
     return quantize(rows, ACTIVATION_BLOCK, (-1,))[0]
 
 

@@ -1,50 +1,60 @@
 """Quantizes to FP8, and widens weights again."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jax_cutlass._core.notes import note
 from jax_cutlass._cuda.call import Launch, call
 from jax_cutlass._cuda.padding import aligned, pad
-from jax_cutlass._formats import Fp8Array, Quantized, is_float
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, E4M3, Block, scales_shape
+from jax_cutlass._formats import Fp8Array, Quantized
+from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, E4M3, Block, scales_shape
+from jax_cutlass._formats.recipes import W4A16
 
 
 def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp8Array, ...]:
     """`a`, `[..., rows, columns]`, quantized along each of `contract_axes`, in one pass."""
     if block == CHANNEL_BLOCK:
         return tuple(_quantize_rows(a if axis == -1 else a.mT, axis) for axis in contract_axes)
-    launch, read = quantizing(a, block, contract_axes)
-    return read(call(launch))
+    launch = quantize_launch(a, block, contract_axes)
+    return quantized_arrays(a.shape, call(launch), block, contract_axes)
 
 
-def quantizing(
-    a: Array, block: Block, contract_axes: tuple[int, ...]
-) -> tuple[Launch, Callable[[dict[str, Array]], tuple[Fp8Array, ...]]]:
-    """The launch for blocks of 128, and the function that makes the arrays from its results."""
-    leading, (rows, columns) = a.shape[:-2], a.shape[-2:]
-    matrices = pad(a.reshape(math.prod(leading), rows, columns), axes=2 if -2 in contract_axes else 1)
-    prefixes, results = {-1: "", -2: "transposed_"}, {}
+_PREFIXES = {-1: "", -2: "transposed_"}
+
+
+def quantize_launch(a: Any, block: Block, contract_axes: tuple[int, ...]) -> Launch:
+    """Returns the launch that quantizes `a` in blocks of 128."""
+    matrices = pad(a.reshape((math.prod(a.shape[:-2]), *a.shape[-2:])), axes=2 if -2 in contract_axes else 1)
+    results = {}
     for axis in contract_axes:
-        stored = matrices.shape if axis == -1 else (len(matrices), *matrices.shape[:0:-1])
-        results[f"{prefixes[axis]}values"] = ShapeDtypeStruct(stored, E4M3)
-        results[f"{prefixes[axis]}scales"] = ShapeDtypeStruct(scales_shape(stored, block), jnp.float32)
+        stored = _stored(matrices.shape, axis)
+        results[f"{_PREFIXES[axis]}values"] = ShapeDtypeStruct(stored, E4M3)
+        results[f"{_PREFIXES[axis]}scales"] = ShapeDtypeStruct(scales_shape(stored, block), jnp.float32)
+    return Launch("quantize", {"a": matrices}, results, {"block_rows": block[0]})
 
-    def array(out: dict[str, Array], axis: int) -> Fp8Array:
-        stored = (*leading, rows, columns) if axis == -1 else (*leading, columns, rows)
-        values, scales = (
-            out[prefixes[axis] + name][:, : shape[-2], : shape[-1]].reshape(shape)
-            for name, shape in (("values", stored), ("scales", scales_shape(stored, block)))
-        )
+
+def quantized_arrays(
+    shape: tuple[int, ...], results: Any, block: Block, contract_axes: tuple[int, ...]
+) -> tuple[Fp8Array, ...]:
+    """Makes the arrays from that launch's `results`. If nothing was padded, those may be the launch itself."""
+
+    def unpadded(leaf: Any, shape: tuple[int, ...]) -> Any:
+        return (leaf if leaf.shape[1:] == shape[-2:] else leaf[:, : shape[-2], : shape[-1]]).reshape(shape)
+
+    def array(axis: int) -> Fp8Array:
+        stored, prefix = _stored(shape, axis), _PREFIXES[axis]
+        values = unpadded(results[f"{prefix}values"], stored)
+        scales = unpadded(results[f"{prefix}scales"], scales_shape(stored, block))
         return Fp8Array._from_stored(values, scales, block, axis)
 
-    launch = Launch("quantize", {"a": matrices}, results, {"block_rows": block[0]})
-    return launch, lambda out: tuple(array(out, axis) for axis in contract_axes)
+    return tuple(map(array, contract_axes))
+
+
+def _stored(shape: tuple[int, ...], contract_axis: int) -> tuple[int, ...]:
+    return shape if contract_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
 
 def _quantize_rows(stored: Array, contract_axis: int) -> Fp8Array:
@@ -62,18 +72,10 @@ def _quantize_rows(stored: Array, contract_axis: int) -> Fp8Array:
 def dequantize(w: Quantized, dtype: DTypeLike) -> Array:
     """A stack of weights as 16-bit `[g, n, k]`. XLA widens FP8 as fast as a kernel would."""
     stored = w if w.contract_axis == -1 else w.mT
-    if w._format.bits != 4 or w._k_order() is not None:
+    if w._format not in W4A16.weights or w._k_order() is not None:
         return stored.dequantize(dtype)
     (groups, n, k), (values, others) = stored.shape, w._buffers()
     operands = {"w": values} | {f"w_{name}": array for name, array in others.items()}
-    attributes: dict[str, int | str] = {"w_format": w._format.name, "w_group_size": w._attributes()["group_size"]}
+    attributes: dict[str, int | str] = {"w_format": w._format.call_name, "w_group_size": w._attributes()["group_size"]}
     out = ShapeDtypeStruct((groups, n, aligned(k, 8)), dtype)
     return call(Launch("dequantize", operands, {"out": out}, attributes))["out"][..., :k]
-
-
-def as_fp8(x: Any) -> Any:
-    """An activation, quantized unless it is already."""
-    if not is_float(x):
-        return x
-    note("x quantized first")
-    return quantize(x, ACTIVATION_BLOCK, (-1,))[0]

@@ -1,5 +1,7 @@
 """Chooses experts, sorts slots by expert, and sums rows back into their tokens."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
@@ -38,32 +40,29 @@ def route_blocks(num_slots: int) -> int:
     return 1 if num_slots <= _MAX_RECOUNTED_SLOTS else min(ceil_div(num_slots, _SLOTS_PER_BLOCK), _MAX_BLOCKS)
 
 
-def needs_no_sort(shape: tuple[int, ...]) -> bool:
-    """Whether ids of this shape are one token's, whose slots share no weights, and fit in a warp's lanes."""
-    return shape[0] == 1 and 0 < shape[1] <= 32
-
-
 def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array, Array, Array]:
     """`(order, tokens, position, group_sizes)`. `position` is shaped like the ids, and is -1 for one of no expert."""
-    shape, expert_ids = expert_ids.shape, expert_ids.ravel()
-    if num_experts > MAX_COUNTED_EXPERTS:
-        note(f"XLA's sort, for more than {MAX_COUNTED_EXPERTS} experts")
-        _, order, edges = sort_rows(expert_ids, num_experts)
-        places = jnp.arange(len(order), dtype=jnp.int32)
-        position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
-        return order, order // top_k, position.reshape(shape), jnp.diff(edges)
-    note(f"counting sort, {'one launch' if route_blocks(len(expert_ids)) == 1 else 'two launches'}")
-    note("left out if the layer is one call", when=needs_no_sort(shape))
-    slots = ShapeDtypeStruct(expert_ids.shape, jnp.int32)
+    if num_experts <= MAX_COUNTED_EXPERTS:
+        out = call(route_launch(expert_ids, num_experts, top_k))
+        return out["order"], out["tokens"], out["position"], out["group_sizes"]
+    note(f"XLA's sort, for more than {MAX_COUNTED_EXPERTS} experts")
+    _, order, edges = sort_rows(expert_ids.ravel(), num_experts)
+    places = jnp.arange(len(order), dtype=jnp.int32)
+    position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
+    return order, order // top_k, position.reshape(expert_ids.shape), jnp.diff(edges)
+
+
+def route_launch(expert_ids: Array, num_experts: int, top_k: int) -> Launch:
+    blocks, slots = route_blocks(expert_ids.size), ShapeDtypeStruct((expert_ids.size,), jnp.int32)
+    note(f"counting sort, {'one launch' if blocks == 1 else 'two launches'}")
     shapes = {
         "order": slots,
         "tokens": slots,
-        "position": ShapeDtypeStruct(shape, jnp.int32),
+        "position": ShapeDtypeStruct(expert_ids.shape, jnp.int32),
         "group_sizes": ShapeDtypeStruct((num_experts,), jnp.int32),
-        "histograms": ShapeDtypeStruct((route_blocks(len(expert_ids)), num_experts + 1), jnp.int32),
+        "histograms": ShapeDtypeStruct((blocks, num_experts + 1), jnp.int32),
     }
-    out = call(Launch("route", {"expert_ids": expert_ids}, shapes, {"top_k": top_k}))
-    return out["order"], out["tokens"], out["position"], out["group_sizes"]
+    return Launch("route", {"expert_ids": expert_ids.ravel()}, shapes, {"top_k": top_k})
 
 
 def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
@@ -76,11 +75,13 @@ def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
 
 def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
     """`out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
+    return call(combine_launch(rows, position, gates, out_dtype))["out"][:, : rows.shape[1]]
+
+
+def combine_launch(rows: Any, position: Any, gates: Array | None, out_dtype: DTypeLike) -> Launch:
     note("ordered row sum")
-    n = rows.shape[1]
-    out = ShapeDtypeStruct((len(position), aligned(n)), out_dtype)
-    operands = {"rows": pad(rows), "position": position, "gates": gates}
-    return call(Launch("combine", operands, {"out": out}))["out"][:, :n]
+    out = ShapeDtypeStruct((position.shape[0], aligned(rows.shape[1])), out_dtype)
+    return Launch("combine", {"rows": pad(rows), "position": position, "gates": gates}, {"out": out})
 
 
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:

@@ -1,6 +1,6 @@
 """The launch of a grouped product's weight gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -12,8 +12,10 @@ from jax_cutlass._cuda.call import Launch, call
 from jax_cutlass._cuda.dtypes import kernel_dtype
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._cuda.plans.choose import choose_plan
-from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
+from jax_cutlass._cuda.plans.persistent import prefers_copied_rows
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+from jax_cutlass._cuda.routing import combine
 from jax_cutlass._product import WeightGradientOperands
 
 
@@ -22,7 +24,7 @@ class _Factor(NamedTuple):
     gather: Array | None
     start: int
     stop: int
-    """With `start`, the columns that are used."""
+    """The columns from `start` up to here are used."""
 
 
 def weight_gradient(
@@ -31,9 +33,13 @@ def weight_gradient(
     num_groups: int,
     b_columns: tuple[int, int] | None,
     transposed: bool,
+    may_copy_rows: bool,
     out_dtype: DTypeLike,
 ) -> Array:
     """`out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad index."""
+    gpu = this_gpu()
+    if may_copy_rows:
+        operands = _with_copied_rows(operands, num_groups, gpu)
     m, factors = (
         operands.m,
         [
@@ -45,7 +51,7 @@ def weight_gradient(
     group_sizes = sizes_or_equal(operands.group_sizes, num_groups, m)
     k, n = a.stop - a.start, b.stop - b.start
     sizes = Sizes(m, k, n, num_groups, len(group_sizes), role="weight gradient", gathers=a.gather is not None)
-    plan = choose_plan(sizes, this_gpu())
+    plan = choose_plan([sizes], gpu)
     note(plan)
     note("ragged k, in 16 bits")
     note("fused gather", when=a.gather is not None or b.gather is not None)
@@ -67,6 +73,20 @@ def weight_gradient(
     if plan.splits > 1:
         gradient = gradient.reshape(num_groups, plan.splits, *gradient.shape[1:]).sum(1)
     return gradient[:, :, :n].astype(out_dtype)
+
+
+def _with_copied_rows(operands: WeightGradientOperands, num_groups: int, gpu: Gpu) -> WeightGradientOperands:
+    """Gathers a factor's rows first, where that is faster. XLA merges the copies that a pair's two halves make."""
+    for name, other in ("a", operands.b), ("b", operands.a):
+        rows, index = getattr(operands, name), getattr(operands, f"{name}_index")
+        if index is not None and prefers_copied_rows(operands.m, other.shape[1], num_groups, gpu):
+            note("on a gathered copy")
+            copy: dict[str, Any] = {
+                name: combine(rows, index[:, None], None, out_dtype=rows.dtype),
+                f"{name}_index": None,
+            }
+            operands = operands._replace(**copy)
+    return operands
 
 
 def _split_groups(edges: Array, splits: int) -> dict[str, Array]:

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_cutlass._formats.base import Quantized, leaf_specs, logical_spec
-from jax_cutlass._formats.format import FLOAT, FORMATS, FP8, PLAIN_FP8, Format
+from jax_cutlass._formats.format import FLOAT, FLOATS, PLAIN_FP8, WIDE_FLOAT, Format
 from jax_cutlass._formats.fp4 import Fp4Array
 from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
@@ -17,11 +17,7 @@ Halves = Array | tuple[Array, Array]
 """An array, or a (gate, up) pair that stands for its concatenation along the last axis."""
 
 __all__ = [
-    "FLOAT",
-    "FORMATS",
-    "FP8",
     "FP8_DTYPES",
-    "PLAIN_FP8",
     "Format",
     "Fp4Array",
     "Fp8Array",
@@ -35,34 +31,28 @@ __all__ = [
     "is_float",
     "leaf_specs",
     "logical_spec",
-    "meets_fp8",
     "needs_float_copy",
 ]
 
 
 def format_of(operand: Any) -> Format:
-    """That of an array, a quantized one, or a pair."""
+    """Returns the format of an array, a quantized array, or a pair."""
     first = halves(operand)[0]
     if isinstance(first, Quantized):
         return first._format
-    return PLAIN_FP8 if first.dtype in FP8_DTYPES else FLOAT
+    return PLAIN_FP8 if first.dtype in FP8_DTYPES else WIDE_FLOAT if first.dtype.itemsize > 2 else FLOAT
 
 
 def is_float(operand: Any) -> bool:
     """Whether `operand` is a plain array of 16 bits or more, or a pair of them."""
-    return format_of(operand) == FLOAT
-
-
-def meets_fp8(w: Any) -> bool:
-    """Whether `quantize="fp8"` rounds what this weight, or pair, multiplies."""
-    return format_of(w) in (FLOAT, FP8)
+    return format_of(operand) in FLOATS
 
 
 def needs_float_copy(w: Any, transpose_w: bool) -> bool:
     """Whether a product is a gradient, which sums over the channels of a weight that cannot be stored that way."""
     axis = -1 if transpose_w else -2
     return any(
-        isinstance(half, Quantized) and half.contract_axis != axis and not half._transposes for half in halves(w)
+        isinstance(half, Quantized) and half.contract_axis != axis and not half._format.transposes for half in halves(w)
     )
 
 

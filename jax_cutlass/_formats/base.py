@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -48,8 +48,6 @@ class Quantized(abc.ABC):
 
     Lengths come from the leaves, so that they are local inside `shard_map`.
     """
-
-    _format: ClassVar[Format]
 
     contract_axis: int = static()
     """Which logical axis is `k`: -1 or -2."""
@@ -200,12 +198,11 @@ class Quantized(abc.ABC):
         return None
 
     @property
-    def _transposes(self) -> bool:
-        """Whether `_along_other_axis` exists. A format's flag can hold for only some of its arrays."""
-        return self._format.transposes
+    @abc.abstractmethod
+    def _format(self) -> Format: ...
 
     def _along_other_axis(self) -> Self:
-        """A copy that is stored for summing over the other axis, if it `_transposes`."""
+        """A copy that is stored for summing over the other axis, if its format `transposes`."""
         raise NotImplementedError(f"{self._format.name} weights cannot be transposed.")
 
     @abc.abstractmethod

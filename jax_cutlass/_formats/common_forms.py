@@ -131,8 +131,8 @@ class _Fp8Form:
 
     @classmethod
     def of(cls, parts: Sequence[Fp8Array], along: int | None) -> Self:
-        _check_one_contract_axis([part for part in parts if not part._transposes])
-        axis = next((part for part in parts if not part._transposes), parts[0]).contract_axis
+        _check_one_contract_axis([part for part in parts if not part._format.transposes])
+        axis = next((part for part in parts if not part._format.transposes), parts[0]).contract_axis
         if along is not None and axis != parts[0].contract_axis:
             along = ROWS + K - along
         shapes = [part.shape[-2:][:: 1 if axis == -1 else -1] for part in parts]

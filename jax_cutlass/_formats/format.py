@@ -1,4 +1,4 @@
-"""What the rest of the package knows of a factor's format. cpp/kernels/formats/format.h has the same names."""
+"""How a factor of a product is stored. `recipes.py` says how each format is multiplied."""
 
 import dataclasses
 
@@ -7,23 +7,24 @@ import dataclasses
 class Format:
     name: str
     bits: int
+    call_name: str
+    """The name in a custom call, from cpp/kernels/formats/format.h. Formats that share one differ in their scales."""
     half_multiple: int = 1
     """The kernels take a gate half and an up half side by side only if each is a multiple of this wide."""
     transposes: bool = True
-    """Whether a gradient can sum over the other axis in this format. If not, it takes a dequantized copy."""
+    """Whether the gradient of `x` can sum over the other axis in this format. If not, it takes a dequantized copy."""
     fits_float16: bool = True
-    """Whether its scaled weights do. If not, only the kernels that scale float32 sums take float16 tokens."""
-
-    @property
-    def is_fp8(self) -> bool:
-        """Whether such a weight runs on the FP8 tensor cores, against tokens of the same format."""
-        return self.bits == 8
+    """Whether scaled weights fit in float16. If not, only the kernels that scale accumulators take a float16 `x`."""
 
 
-FLOAT = Format("float", bits=16)
-PLAIN_FP8 = Format("plain fp8", bits=8)
-FP8 = Format("fp8", bits=8, half_multiple=64)
-INT4 = Format("int4", bits=4, half_multiple=16, transposes=False)
-FP4 = Format("fp4", bits=4, half_multiple=16, transposes=False, fits_float16=False)
+FLOAT = Format("float", 16, "float")
+WIDE_FLOAT = Format("wide float", 32, "float")
+PLAIN_FP8 = Format("plain fp8", 8, "plain fp8")
+BLOCK_FP8 = Format("block fp8", 8, "fp8", half_multiple=64)
+ROW_FP8 = Format("row fp8", 8, "fp8", transposes=False)
+CHANNEL_FP8 = Format("channel fp8", 8, "fp8", half_multiple=64, transposes=False)
+INT4 = Format("int4", 4, "int4", half_multiple=16, transposes=False)
+MXFP4 = Format("mxfp4", 4, "fp4", half_multiple=16, transposes=False, fits_float16=False)
+NVFP4 = Format("nvfp4", 4, "fp4", half_multiple=16, transposes=False, fits_float16=False)
 
-FORMATS = {format.name: format for format in (FLOAT, PLAIN_FP8, FP8, INT4, FP4)}
+FLOATS = FLOAT, WIDE_FLOAT

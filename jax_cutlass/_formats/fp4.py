@@ -18,7 +18,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import nibbles, stand_ins
 from jax_cutlass._formats.base import ceil_div, dtypes
-from jax_cutlass._formats.format import FP4
+from jax_cutlass._formats.format import MXFP4, NVFP4, Format
 from jax_cutlass._formats.fp8 import E4M3, LARGEST_E4M3, SMALLEST_SCALE
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
@@ -38,7 +38,6 @@ _STORED_BITS = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
 class Fp4Array(Nibbles):
     """E2M1 floats, with a scale for each group along `k`. Make one with `quantize_fp4` or `from_parts`."""
 
-    _format = FP4
     _tagged_leaf = "global_scale_v1"
 
     global_scale_v1: Any
@@ -87,6 +86,10 @@ class Fp4Array(Nibbles):
     def format(self) -> Literal["mxfp4", "nvfp4"]:
         """The name of the format, as `quantize_fp4` takes it."""
         return "mxfp4" if self.global_scale_v1 is None else "nvfp4"
+
+    @property
+    def _format(self) -> Format:
+        return MXFP4 if self.format == "mxfp4" else NVFP4
 
     @property
     def group_size(self) -> int:

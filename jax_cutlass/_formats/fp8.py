@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats.base import WHOLE_CHANNEL, Quantized, ceil_div, dtypes, pad_to, static
-from jax_cutlass._formats.format import FP8
+from jax_cutlass._formats.format import BLOCK_FP8, CHANNEL_FP8, ROW_FP8, Format
 
 Block = tuple[int, int | None]
 
@@ -32,8 +32,6 @@ SMALLEST_SCALE = 2.0**-100
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fp8Array(Quantized):
     """An array of e4m3 values, with a float32 scale for each block. Make one with `quantize_fp8` or `from_parts`."""
-
-    _format = FP8
 
     values_v1: Any
     scales_v1: Any
@@ -83,11 +81,11 @@ class Fp8Array(Quantized):
         )
 
     @property
-    def _transposes(self) -> bool:
-        return self.block == WEIGHT_BLOCK
+    def _format(self) -> Format:
+        return {WEIGHT_BLOCK: BLOCK_FP8, ACTIVATION_BLOCK: ROW_FP8, CHANNEL_BLOCK: CHANNEL_FP8}[self.block]
 
     def _along_other_axis(self) -> Self:
-        assert self._transposes, "only square blocks are the same along both axes"
+        assert self._format.transposes, "only square blocks are the same along both axes"
         return self._from_stored(self.values_v1.mT, self.scales_v1.mT, self.block, -3 - self.contract_axis)
 
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:

@@ -43,17 +43,17 @@ class _ActivatedKernel(Product, DotKernel[ProductOperands]):
     def unsupported(self, operands: ProductOperands) -> str | None:
         return unless_16_bit(operands.x.dtype)
 
-    def _rounded(self, rows: Array) -> Fp8Array:
-        """It has no derivative: `multiply_rounded` passes that by."""
+    def _in_fp8(self, rows: Array) -> Fp8Array:
+        """Quantizes a result for the next product. That has no derivative: `multiply_prequantized` passes that by."""
         rows = lax.stop_gradient(rows)
         rows = _cuda.pad_halves(rows, BLOCK) if self.derives and self.activation.gated else rows
         return quantize_blocks(rows, ACTIVATION_BLOCK, -1)
 
-    def _rounded_shapes(self, rows: ShapeDtypeStruct) -> Fp8Array:
-        return jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape, leaf.dtype), jax.eval_shape(self._rounded, rows))
+    def _in_fp8_shapes(self, rows: ShapeDtypeStruct) -> Fp8Array:
+        return jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape, leaf.dtype), jax.eval_shape(self._in_fp8, rows))
 
     def _plain(self) -> GroupedProduct:
-        """The product without its epilogue, and unrounded."""
+        """Returns the product without its epilogue, with a result in the accumulator's dtype."""
         shared = {name: getattr(self, name) for name in ("implementation", "precision", "quantize", "transpose_w")}
         return GroupedProduct(out_dtype=accumulator(self.out_dtype), **shared)
 
@@ -65,13 +65,13 @@ class ActivatedProduct(_ActivatedKernel):
     def results(self, operands: ProductOperands) -> tuple[Any, ShapeDtypeStruct | None]:
         m, i = operands.m, self.columns(operands.w)
         act, pre = (ShapeDtypeStruct((m, n), self.out_dtype) for n in (i, i * (1 + self.has_halves)))
-        return self._rounded_shapes(act) if self.rounds else act, pre if self.keep_preactivation else None
+        return self._in_fp8_shapes(act) if self.quantize_output else act, pre if self.keep_preactivation else None
 
     def unfused(self, operands: ProductOperands) -> tuple[Any, Array | None]:
         pre = preactivation(self._plain(), operands)
         act = self.activation.apply(pre).astype(self.out_dtype)
         kept = pre.astype(self.out_dtype) if self.keep_preactivation else None
-        return self._rounded(act) if self.rounds else act, kept
+        return self._in_fp8(act) if self.quantize_output else act, kept
 
 
 def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:
@@ -92,7 +92,12 @@ class ActivationGradient(_ActivatedKernel):
 
     def results(self, operands: ProductOperands) -> tuple[Any, ...]:
         scaled = ShapeDtypeStruct((operands.m, self.columns(operands.w)), self.out_dtype)
-        return operands.pre, scaled, operands.row_scale, self._rounded_shapes(operands.pre) if self.rounds else None
+        return (
+            operands.pre,
+            scaled,
+            operands.row_scale,
+            self._in_fp8_shapes(operands.pre) if self.quantize_output else None,
+        )
 
     def unfused(self, operands: ProductOperands) -> tuple[Any, ...]:
         """The first two results have the dtype of `pre`."""
@@ -101,5 +106,5 @@ class ActivationGradient(_ActivatedKernel):
         scale = jnp.where(iota(len(pre)) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
         act, pull = jax.vjp(self.activation.apply, pre.astype(scale.dtype))
         d_pre = pull(scale * d_act)[0].astype(pre.dtype)
-        rounded = self._rounded(d_pre) if self.rounds else None
-        return d_pre, (scale * act).astype(pre.dtype), (d_act * act).sum(1), rounded
+        in_fp8 = self._in_fp8(d_pre) if self.quantize_output else None
+        return d_pre, (scale * act).astype(pre.dtype), (d_act * act).sum(1), in_fp8

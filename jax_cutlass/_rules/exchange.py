@@ -18,8 +18,8 @@ from jax_cutlass._core.remark import Remark, RemarkOperands
 from jax_cutlass._core.rounds import sum_over_rounds
 from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.float16 import read_from, unwidened
-from jax_cutlass._rules.layer_forward import Experts, Tokens
 from jax_cutlass._rules.move_rows import MoveOperands, MoveRows
 from jax_cutlass._rules.portable import accumulator
 from jax_cutlass._rules.route import Route, RouteOperands, Routes

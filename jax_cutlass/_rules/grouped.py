@@ -1,6 +1,5 @@
 """The grouped product and its weight gradient. The derivatives of each are made of the two."""
 
-import abc
 import dataclasses
 import functools
 import operator
@@ -17,8 +16,9 @@ from jax_cutlass._core.kernel import Operands
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._core.sharding import has_auto_axes
-from jax_cutlass._formats import FLOAT, PLAIN_FP8, Quantized, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, WEIGHT_BLOCK, quantize_blocks
+from jax_cutlass._formats import Quantized, halves, is_float
+from jax_cutlass._formats.fp8 import BLOCK, quantize_blocks
+from jax_cutlass._formats.recipes import PLAIN_W8A8, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules import merging, portable
 from jax_cutlass._rules.dot import DENSE, DotKernel
@@ -30,19 +30,17 @@ from jax_cutlass._rules.portable import accumulator, addend
 class _GroupedKernel(DotKernel[Operands]):
     """What the two kernels share. A derivative inherits the options declared here."""
 
-    beside_fp8: bool = False
-    """Whether this is a term of an FP8 product's derivative that has no FP8 factors itself."""
     widened: bool = False
     """Whether float32 factors are copies of float16 ones, made so that their gradients are float32."""
 
     def unsupported(self, operands: Any) -> str | None:
-        return None if self._is_fp8(operands) else self._unless_multiplied(operands[0].dtype)
+        return self._unless_multiplied(operands[0].dtype)
 
     def _element(self, dtype: DTypeLike) -> jnp.dtype:
         if self.widened:
             return jnp.dtype(jnp.float16)
         # The FP8 kernels take wide floats, so the rest of their derivatives must too.
-        if (self.quantize or self.beside_fp8) and jnp.dtype(dtype).itemsize > 2:
+        if self.quantize and jnp.dtype(dtype).itemsize > 2:
             return jnp.dtype(jnp.bfloat16)
         return super()._element(dtype)
 
@@ -57,13 +55,6 @@ class _GroupedKernel(DotKernel[Operands]):
         # On Auto axes XLA sums a dot between devices in the dtype of its result.
         is_a_part = self.widened and has_auto_axes(jax.sharding.get_abstract_mesh())
         return super()._dot(subscripts, a, b, final=final and not is_a_part)
-
-    def is_dense(self, operands: Any) -> bool:
-        return operands.group_sizes is None and not self.quantize and format_of(operands[1]) in (FLOAT, PLAIN_FP8)
-
-    @abc.abstractmethod
-    def _is_fp8(self, operands: Operands) -> bool:
-        """Whether both factors are FP8, or will be made so."""
 
     def _derive(self, kind: type["_GroupedKernel"], **options: Any) -> Any:
         inherited = {field.name: getattr(self, field.name) for field in dataclasses.fields(_GroupedKernel)}
@@ -80,17 +71,23 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         rows = operands.m if operands.scatter is None else self.num_rows
         return ShapeDtypeStruct((rows, self.columns(operands.w)), self.out_dtype)
 
+    def unsupported(self, operands: ProductOperands) -> str | None:
+        return None if self._is_fp8(operands) else super().unsupported(operands)
+
+    def is_dense(self, operands: ProductOperands) -> bool:
+        return operands.group_sizes is None and not self.quantize and not isinstance(halves(operands.w)[0], Quantized)
+
     def prefers_xla(self, operands: ProductOperands) -> str | None:
-        if operands.group_sizes is not None or self.quantize or isinstance(halves(operands.w)[0], Quantized):
+        if not self.is_dense(operands):
             return None
         operands = self._narrow(operands)
-        needs_copies = operands.num_groups == 1 and operands.x.dtype.itemsize > 2
-        return DENSE if needs_copies or not _cuda.beats_xla(_cuda.sizes_of(self, operands), _cuda.this_gpu()) else None
+        gpu, needs_copies = _cuda.this_gpu(), operands.num_groups == 1 and operands.x.dtype.itemsize > 2
+        sizes = _cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu)
+        return DENSE if needs_copies or not _cuda.beats_xla(sizes, gpu) else None
 
     def _is_fp8(self, operands: ProductOperands) -> bool:
-        if needs_float_copy(operands.w, self.transpose_w):
-            return False
-        return self.quantize if is_float(operands.w) else format_of(operands.w).is_fp8
+        """Whether the FP8 tensor cores may multiply these factors, which they take in any float dtype."""
+        return self.recipes(operands)[0].mma == "fp8"
 
     def cuda(self, operands: ProductOperands) -> Array:
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
@@ -155,8 +152,9 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         if tangents.bias is not None:  # With k = 0, the product is its bias.
             groups, n = bias.shape
             empty = {"x": jnp.zeros((x.shape[0], 0), self._dtype(x)), "w": jnp.zeros((groups, 0, n), self._dtype(x))}
-            beside_fp8 = self.beside_fp8 or self._is_fp8(operands)
-            plain = dataclasses.replace(self, transpose_w=False, quantize=False, beside_fp8=beside_fp8)
+            # Only `quantize` lets the kernels take the wide floats that an FP8 product does.
+            is_wide = self._is_fp8(operands) and self._dtype(x).itemsize > 2
+            plain = dataclasses.replace(self, transpose_w=False, quantize="fp8" if is_wide else None)
             terms.append(launch(plain, bare._replace(bias=tangents.bias, **empty)))
         if tangents.row_scale is not None or tangents.alpha is not None:
             scales = [] if tangents.row_scale is None else [_scaled(tangents.row_scale, alpha)]
@@ -244,15 +242,15 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def _portable_factors(self, operands: ProductOperands) -> tuple[Array, Any]:
         """The numbers that the kernels multiply: `x` as floats, and `w` still quantized, for `_as_float`."""
-        if is_float(operands.w) and not self.quantize:
-            return operands.x, operands.w
-        x, parts = operands.x, halves(operands.w)
-        if self._is_fp8(operands) and is_float(x):
-            x = quantize_blocks(_cuda.pad_halves(x, BLOCK) if len(parts) == 2 else x, ACTIVATION_BLOCK, -1)
-        if is_float(parts[0]):
-            parts = tuple(quantize_blocks(part, WEIGHT_BLOCK, -1) for part in parts)
+        x, parts, recipe = operands.x, halves(operands.w), self.recipes(operands)[0]
+        if recipe == W16A16 and is_float(operands.w):
+            return x, operands.w
+        if recipe.x_block and is_float(x):
+            x = quantize_blocks(_cuda.pad_halves(x, BLOCK) if len(parts) == 2 else x, recipe.x_block, -1)
+        if recipe.w_block and is_float(parts[0]):
+            parts = tuple(quantize_blocks(part, recipe.w_block, -1) for part in parts)
         # Bfloat16 holds plain FP8 exactly, and has the faster dot.
-        x = _in_dtype(x, jnp.bfloat16 if format_of(x) == PLAIN_FP8 else accumulator(self._dtype(operands.x)))
+        x = _in_dtype(x, jnp.bfloat16 if recipe == PLAIN_W8A8 else accumulator(self._dtype(operands.x)))
         return _cuda.unpad_halves(x, parts[0].shape[2 if self.transpose_w else 1]) if len(parts) == 2 else x, parts
 
     def _as_float(self, w: Any, dtype: DTypeLike) -> Array:
@@ -275,12 +273,17 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightGradient(_GroupedKernel[WeightGradientOperands]):
-    """`out[j] = alpha * sum of outer(a[a_index[i]], b[b_index[i], b_columns])` over the work rows `i` of group `j`."""
+    """`out[j] = alpha * sum of outer(a[a_index[i]], b[b_index[i], b_columns])` over the work rows `i` of group `j`.
+
+    It stays in 16 bits under `quantize`: with an FP8 scale for 128 channels, a small channel would become 0.
+    """
 
     name = "weight_gradient"
 
     num_groups: int
     b_columns: tuple[int, int] | None = None
+    may_copy_rows: bool = False
+    """Whether the indices are all valid, so that a card on which a gathered copy is faster may make one."""
     transposed: bool = False
     """Whether each `out[j]` is transposed. Without `b_columns`, swapping the factors does the same."""
 
@@ -297,10 +300,6 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
     def is_dense(self, operands: WeightGradientOperands) -> bool:
         return operands.group_sizes is None and not (self.quantize and operands.a.dtype.itemsize > 2)
 
-    def _is_fp8(self, operands: WeightGradientOperands) -> bool:
-        """The FP8 kernels give one factor a scale for 128 channels, under which a small channel would become 0."""
-        return False
-
     def cuda(self, operands: WeightGradientOperands) -> Array:
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         element = self._element(operands.a.dtype)
@@ -313,6 +312,7 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
             num_groups=self.num_groups,
             b_columns=self.b_columns,
             transposed=self.transposed,
+            may_copy_rows=self.may_copy_rows,
             out_dtype=self.out_dtype,
         )
 

@@ -11,8 +11,10 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
 from jax_cutlass._core import Composite, launch, unless_16_bit, vary_together
+from jax_cutlass._core.choice import choose
 from jax_cutlass._core.rows import in_range, iota
-from jax_cutlass._rules.layer_forward import Experts, Options, Tokens, fused, unfused
+from jax_cutlass._product import Experts, ProductOperands, Tokens
+from jax_cutlass._rules.layer_forward import Options, down_product, fused, unfused, up_product
 from jax_cutlass._rules.layer_tangent import LayerTangent, TangentOperands
 from jax_cutlass._rules.merging import stacked
 
@@ -50,8 +52,26 @@ class Layer(Composite[LayerOperands]):
     def steps(self, operands: LayerOperands) -> Array:
         return fused(self.options, *operands, keep=False)[0]
 
+    def launches(self, operands: LayerOperands) -> list[Any] | str | None:
+        if self.implementation == "xla":
+            return None
+        tokens, experts = self.options.narrow(*operands)
+        up, down = up_product(self.options, tokens, experts.w_in), down_product(self.options, tokens, experts.w_out)
+        sizes = ShapeDtypeStruct(experts.w_out.shape[:1], jnp.int32)
+        choices = [
+            choose(product, own, on_cuda=True, auto_sharded=False)
+            for product, own in [
+                (up, ProductOperands(tokens.x, experts.w_in, sizes)),
+                (down, ProductOperands(tokens.x, experts.w_out, sizes)),
+            ]
+        ]
+        if any(choice.implementation != "cutlass" or choice.obstacle for choice in choices):
+            return "a product takes the portable path"
+        return _cuda.decode_launches(up, down, tokens, experts, operands.tokens.x.dtype, _cuda.this_gpu())
+
     def cuda(self, operands: LayerOperands) -> Array:
-        return _cuda.in_one_call(self.steps, LayerOperands(*self.options.narrow(*operands)))
+        launches = self.launches(operands)
+        return _cuda.call(*launches)["out"] if isinstance(launches, list) else self.steps(operands)
 
     def value_and_jvp(self, operands: LayerOperands, tangents: LayerOperands) -> tuple[Array, Array]:
         y, residuals = fused(self.options, *operands, keep=True)

@@ -7,44 +7,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, PairOperands, launch
+from jax_cutlass._core import Implementation, launch
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import fuses_activation, rounds_x, sizes_of, spare_clusters, term_dtype, this_gpu
-from jax_cutlass._formats import Fp8Array, Halves, halves, is_float, meets_fp8
+from jax_cutlass._cuda import always_quantizes_x, fuses_activation, term_dtype
+from jax_cutlass._formats import Fp8Array, format_of, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
-from jax_cutlass._product import ProductOperands
+from jax_cutlass._formats.recipes import Quantization, applicable, recipes_for
+from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.activated import ActivatedProduct, preactivation
-from jax_cutlass._rules.beside import ProductBesideQuantize
 from jax_cutlass._rules.float16 import unwidened
 from jax_cutlass._rules.grouped import GroupedProduct
 from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.prequantized import multiply_prequantized
 from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
-from jax_cutlass._rules.rounded import multiply_rounded
 from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
-
-
-class Tokens(NamedTuple):
-    """`x` is `[..., h]`; `expert_ids`, which are int32, and `gates` are `[..., top_k]`."""
-
-    x: Array
-    expert_ids: Array
-    gates: Array
-
-
-class Experts(NamedTuple):
-    """`moe`'s weights. `bias_in` is a pair exactly when `w_in` is."""
-
-    w_in: Any
-    w_out: Any
-    bias_in: Halves | None
-    bias_out: Array | None
 
 
 class Options(NamedTuple):
     activation: Any
     """An `Activation`, or a function."""
-    quantize: bool
-    """Whether float weights, and what they or FP8 ones multiply, are rounded to FP8."""
+    quantize: Quantization
     transpose_w: bool
     """Whether float weights have their last two axes swapped. Quantized ones never do, since theirs swap for free."""
     implementation: Implementation
@@ -70,8 +52,8 @@ class Options(NamedTuple):
     def is_transposed(self, w: Any) -> bool:
         return self.transpose_w and is_float(w)
 
-    def rounds_for(self, w: Any) -> bool:
-        return self.quantize and meets_fp8(w)
+    def quantize_for(self, w: Any) -> Quantization:
+        return applicable(self.quantize, format_of(w))
 
     def of_product(self) -> dict[str, Any]:
         return {"implementation": self.implementation, "precision": self.precision}
@@ -91,18 +73,35 @@ def skips_tail(dtype: Any) -> bool:
     return dtype == jnp.bfloat16 and not (jax.debug_nans.value or jax.debug_infs.value)
 
 
-def takes_rounded_rows(options: Options, tokens: Tokens, w: Any) -> bool:
-    """Whether the product before the one with this weight should round the rows between them to FP8."""
-    first, slots = halves(w)[0], tokens.expert_ids.size
-    has_blocks = first.block == WEIGHT_BLOCK if isinstance(first, Fp8Array) else options.quantize and is_float(first)
-    if not (has_blocks and tokens.x.dtype == jnp.bfloat16):
+def takes_prequantized_rows(options: Options, tokens: Tokens, w: Any) -> bool:
+    """Whether the product before the one with this weight should quantize the rows between them in its epilogue."""
+    recipes, slots = recipes_for(format_of(tokens.x), format_of(w), options.quantize), tokens.expert_ids.size
+    # The backward pass multiplies by a dequantized copy of any other weight.
+    if tokens.x.dtype != jnp.bfloat16 or not format_of(w).transposes:
         return False
-    return options.quantize or (has_static_sizes(tokens.expert_ids) and rounds_x(slots, first.shape[0]))
+    return always_quantizes_x(recipes, slots if isinstance(slots, int) else 0, jax.tree.leaves(w)[0].shape[0])
 
 
 def product_with(options: Options, w: Any, dtype: Any, **more: Any) -> GroupedProduct:
-    more |= {"quantize": options.rounds_for(w), "transpose_w": options.is_transposed(w), "widened": options.widened}
+    more |= {"quantize": options.quantize_for(w), "transpose_w": options.is_transposed(w), "widened": options.widened}
     return GroupedProduct(**options.of_product(), out_dtype=dtype, **more)
+
+
+def up_product(options: Options, tokens: Tokens, w_in: Any, **more: bool) -> ActivatedProduct:
+    return ActivatedProduct(
+        **options.of_product(),
+        out_dtype=tokens.x.dtype,
+        quantize=options.quantize_for(w_in),
+        transpose_w=options.is_transposed(w_in),
+        activation=options.activation,
+        skips_tail=skips_tail(tokens.x.dtype),
+        **more,  # type: ignore[arg-type]
+    )
+
+
+def down_product(options: Options, tokens: Tokens, w_out: Any) -> GroupedProduct:
+    dtype = options.element(tokens.x)
+    return product_with(options, w_out, term_dtype(dtype), skips_tail=skips_tail(dtype))
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
@@ -136,52 +135,31 @@ def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOper
 
 
 def down(
-    options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, rounded: Fp8Array | None = None
+    options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, prequantized: Fp8Array | None = None
 ) -> Array:
-    dtype = options.element(tokens.x)
     operands = ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
-    product = product_with(options, experts.w_out, term_dtype(dtype), skips_tail=skips_tail(dtype))
-    rows = multiply_rounded(product, operands, rounded)
+    rows = multiply_prequantized(down_product(options, tokens, experts.w_out), operands, prequantized)
     combine = Combine(implementation=options.implementation, out_dtype=options.summand(tokens.x))
     return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
-def _quantizer(options: Options, keep: bool) -> Quantize:
-    """It reads a weight once, for the forward pass (-2) and, if there is to be one, the backward pass (-1)."""
-    axes = tuple(-3 - axis if options.transpose_w else axis for axis in (-2, -1)[: 1 + keep])
-    return Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
-
-
-def _for_each_pass(options: Options, w: Any, keep: bool, stored: Any = None) -> list[Any]:
-    """A weight as each pass multiplies by it. `stored` may hold the quantizer's results already."""
+def _for_each_pass(options: Options, w: Any, keep: bool) -> list[Any]:
+    """Returns a weight as the forward pass multiplies by it and, if it is to `keep` that, as the backward pass does."""
     if isinstance(w, tuple):
         return list(zip(*(_for_each_pass(options, half, keep) for half in w), strict=True))
     if not (options.quantize and is_float(w)):
         return [w] * (1 + keep)
-    stored = stored or launch(_quantizer(options, keep), QuantizeOperands(w))
-    return [version.mT if options.transpose_w else version for version in stored]
-
-
-def has_static_sizes(*arrays: Any) -> bool:
-    return all(isinstance(size, int) for leaf in jax.tree.leaves(arrays) for size in leaf.shape)
-
-
-def _quantizes_beside(up: ActivatedProduct, operands: ProductOperands, experts: Experts) -> bool:
-    """Whether `w_out` should be rounded during the first product, whose FP8 factors must be temporaries."""
-    weights = *halves(experts.w_in), experts.w_out
-    if not (up.quantize and up.keep_preactivation and has_static_sizes(operands, weights)):
-        return False
-    if not all(is_float(w) and w.dtype.itemsize <= 4 for w in weights):
-        return False
-    return spare_clusters(sizes_of(up, operands), experts.w_out.size, this_gpu()) > 0
+    axes = tuple(-3 - axis if options.transpose_w else axis for axis in (-2, -1)[: 1 + keep])
+    quantize = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
+    return [version.mT if options.transpose_w else version for version in launch(quantize, QuantizeOperands(w))]
 
 
 class Residuals(NamedTuple):
     tokens: Tokens
     experts: Experts
-    """As they were given, but never `widened`."""
+    """The weights as they were given, but never `widened`."""
     factors: Experts
-    """As the backward pass multiplies by them."""
+    """The weights as the backward pass multiplies by them."""
     routes: Routes
     pre: Any
 
@@ -191,26 +169,15 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     tokens, experts = options.narrow(tokens, experts)
     routes, w_in = route(options, tokens, experts), _for_each_pass(options, experts.w_in, keep)
     operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
-    fuses = fuses_activation(operands.w, options.activation)
-    up = ActivatedProduct(
-        **options.of_product(),
-        out_dtype=tokens.x.dtype,
-        quantize=options.rounds_for(operands.w),
-        transpose_w=options.is_transposed(operands.w),
-        activation=options.activation,
-        keep_preactivation=keep,
-        rounds=fuses and takes_rounded_rows(options, tokens, experts.w_out),
-        skips_tail=skips_tail(tokens.x.dtype),
-    )
-    if fuses and _quantizes_beside(up, operands, experts):
-        pair = ProductBesideQuantize(implementation=options.implementation, first=up, second=_quantizer(options, keep))
-        (act, pre), stored = launch(pair, PairOperands(operands, QuantizeOperands(experts.w_out)))
-    else:
-        (act, pre), stored = launch(up, operands) if fuses else up.unfused(operands), None
-    w_out = _for_each_pass(options, experts.w_out, keep, stored)
+    fuses = fuses_activation(up_product(options, tokens, operands.w), operands.w)
+    quantize_output = fuses and takes_prequantized_rows(options, tokens, experts.w_out)
+    up = up_product(options, tokens, operands.w, keep_preactivation=keep, quantize_output=quantize_output)
+    act, pre = launch(up, operands) if fuses else up.unfused(operands)
+    w_out = _for_each_pass(options, experts.w_out, keep)
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
-    rounded = None
-    if up.rounds and pre is not None:  # A second derivative needs the floats. XLA drops them from any other program.
-        act, rounded = options.activation.apply(pre.astype(jnp.float32)).astype(pre.dtype), act
-    return down(options, act, tokens, passes[0], routes, rounded), Residuals(tokens, experts, passes[-1], routes, pre)
+    prequantized = None
+    if quantize_output and keep:  # A second derivative needs the floats. XLA drops them from any other program.
+        act, prequantized = options.activation.apply(pre.astype(jnp.float32)).astype(pre.dtype), act
+    y = down(options, act, tokens, passes[0], routes, prequantized)
+    return y, Residuals(tokens, experts, passes[-1], routes, pre)

@@ -9,36 +9,32 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core import Composite, launch
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import prefers_copied_rows, term_dtype, this_gpu
+from jax_cutlass._cuda import term_dtype
 from jax_cutlass._formats import halves, is_float
 from jax_cutlass._formats.fp8 import BLOCK
-from jax_cutlass._product import ProductOperands, WeightGradientOperands
+from jax_cutlass._product import Experts, ProductOperands, Tokens, WeightGradientOperands
 from jax_cutlass._rules.activated import ActivationGradient, preactivation
 from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
 from jax_cutlass._rules.float16 import narrowed, widened
 from jax_cutlass._rules.grouped import BiasGradient, GroupedProduct, WeightGradient
 from jax_cutlass._rules.layer_forward import (
-    Experts,
     Options,
     Residuals,
-    Tokens,
     down,
-    has_static_sizes,
     product_with,
     skips_tail,
-    takes_rounded_rows,
+    takes_prequantized_rows,
     up_operands,
 )
-from jax_cutlass._rules.move_rows import MoveOperands, MoveRows
 from jax_cutlass._rules.portable import accumulator
-from jax_cutlass._rules.rounded import multiply_rounded
+from jax_cutlass._rules.prequantized import multiply_prequantized
 from jax_cutlass._rules.route import Combine, CombineOperands
 
 
 class TangentOperands(NamedTuple):
     residuals: Any
     tangents: Any
-    """Those of the tokens and of the experts, with None for each leaf that is not perturbed."""
+    """The tangents of the tokens and of the experts, with None for each leaf that is not perturbed."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,22 +81,22 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     dy, row_gates = dy.astype(x.dtype), take_rows(gates.ravel(), order)
     of_rows: dict[str, Any] = shared | {"skips_tail": skips_tail(x.dtype)}
-    # The gradient is rounded half by half, so a joined weight's blocks must end where its halves do.
+    # The gradient is quantized half by half, so a joined weight's blocks must end where its halves do.
     has_own_blocks = isinstance(w_in, tuple) or not options.activation.gated or pre.shape[1] % (2 * BLOCK) == 0
     gradient = ActivationGradient(
         **of_rows,
         out_dtype=x.dtype,
-        quantize=options.rounds_for(factors.w_out),
+        quantize=options.quantize_for(factors.w_out),
         transpose_w=not options.is_transposed(factors.w_out),
         activation=options.activation,
-        rounds=has_own_blocks and takes_rounded_rows(options, residuals.tokens, factors.w_in),
+        quantize_output=has_own_blocks and takes_prequantized_rows(options, residuals.tokens, factors.w_in),
     )
     operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
     if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
-        d_pre, gated_act, d_row_gates, rounded = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
+        d_pre, gated_act, d_row_gates, in_fp8 = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
         row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)
     else:
-        d_pre, gated_act, d_row_gates, rounded = launch(gradient, operands)
+        d_pre, gated_act, d_row_gates, in_fp8 = launch(gradient, operands)
     (d_pre, d_pre_unit), (gated_act, act_unit) = narrowed(d_pre, x.dtype), narrowed(gated_act, x.dtype)
 
     def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
@@ -111,6 +107,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
             out_dtype=options.summand(parameter),
             num_groups=len(parameter),
             b_columns=columns,
+            may_copy_rows=True,
             transposed=options.transpose_w,
         )
         return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows))
@@ -132,19 +129,10 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         sums = launch(kernel, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
         return tuple(jnp.split(sums, 2, 1)) if isinstance(bias, tuple) else sums
 
-    def by_slot(name: str, weight: Any, rows: Array, other: Array) -> dict[str, Any]:
-        """A weight gradient's factor, given a row for each token. Both halves of a pair share a copy."""
-        sizes = other.shape[0], other.shape[1], group_sizes.shape[0]
-        is_worth_it = has_static_sizes(x, other, group_sizes) and prefers_copied_rows(*sizes, this_gpu())
-        if not (is_worth_it and rows.dtype.itemsize == 2 and any(map(is_float, halves(weight)))):
-            return {name: rows, f"{name}_index": tokens}
-        move = MoveRows(implementation=options.implementation)
-        return {name: launch(move, MoveOperands(rows, tokens[:, None], position))}
-
     gate_column, gate_unit = narrowed(row_gates[:, None], x.dtype)
     d_experts = Experts(
-        w_in=gradient_of_halves(w_in, **by_slot("a", w_in, x, d_pre)),
-        w_out=gradient_of(w_out, a=gated_act, alpha=act_unit, **by_slot("b", w_out, dy, gated_act)),
+        w_in=gradient_of_halves(w_in, a=x, a_index=tokens),
+        w_out=gradient_of(w_out, a=gated_act, alpha=act_unit, b=dy, b_index=tokens),
         bias_in=gradient_of_bias(bias_in, b=d_pre, alpha=d_pre_unit),
         bias_out=gradient_of_bias(bias_out, gate_column, b=dy, b_index=tokens, alpha=gate_unit),
     )
@@ -152,10 +140,10 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     product = GroupedProduct(
         **of_rows,
         out_dtype=term_dtype(x.dtype),
-        quantize=options.rounds_for(factors.w_in),
+        quantize=options.quantize_for(factors.w_in),
         transpose_w=not options.is_transposed(factors.w_in),
     )
-    d_rows = multiply_rounded(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit), rounded)
+    d_rows = multiply_prequantized(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit), in_fp8)
     combine = Combine(implementation=options.implementation, out_dtype=options.summand(x))
     dx = launch(combine, CombineOperands(d_rows, position))
 

@@ -44,7 +44,7 @@ def test_a_scatter_whose_rows_crowd_into_a_few(out_dtype, poison_memory):
     ids=str,
 )
 def test_few_tiles_share_their_sums(problem, note, poison_memory):
-    if not this_gpu().runs_hopper_code:
+    if not this_gpu().has_wgmma:
         pytest.skip("only Hopper's large kernel splits")
     function = differentiated.__wrapped__(**problem.options, implementation="cutlass")
     for style in ("ragged", "wild"):

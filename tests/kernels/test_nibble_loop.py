@@ -16,14 +16,14 @@ from jax_cutlass._cuda.plans.variants import WGMMA
 
 pytestmark = pytest.mark.gpu
 
-PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.pairing == "nibbles"}
+PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.recipe == "w4a16"}
 PLANS |= {"wide": PersistentPlan(wide=True, dynamic=False), "tall": PersistentPlan(wide=False, dynamic=False)}
 WIDEST = next(name for name in PLANS if "-256-" in name)
 
 
 @pytest.fixture(autouse=True)
 def on_hopper():
-    if not this_gpu().runs_hopper_code:
+    if not this_gpu().has_wgmma:
         pytest.skip("wgmma is Hopper's")
 
 

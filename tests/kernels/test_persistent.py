@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 def assert_exact(plan, sizes, k, n):
-    if not this_gpu().runs_hopper_code:
+    if not this_gpu().has_wgmma:
         pytest.skip("needs Hopper")
     rng = np.random.default_rng(k)
     x, w = rng.integers(-1, 2, (sum(sizes), k)), rng.integers(-1, 2, (len(sizes), k, n))
@@ -46,4 +46,4 @@ def test_results_leave_during_the_next_tile(wide, k):
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("k", [24, 64, pytest.param(344, marks=pytest.mark.simulated)])
 def test_stages_are_freed_eagerly(wide, k):
-    assert_exact(PersistentPlan(wide, dynamic=True, eager=True), [250, 0, 3, 130, 33, 256, 1], k=k, n=256 + 56)
+    assert_exact(PersistentPlan(wide, dynamic=True, early_release=True), [250, 0, 3, 130, 33, 256, 1], k=k, n=256 + 56)

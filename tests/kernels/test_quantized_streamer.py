@@ -22,18 +22,18 @@ def tile_of(variant):
 
 
 def first_wgmma_variant(problem):
-    return next(v for v in WGMMA if v.pairing == ("fp8 both" if problem.has("fp8") else "nibbles"))
+    return next(v for v in WGMMA if v.recipe == ("w8a8" if problem.has("fp8") else "w4a16"))
 
 
 def skip_unless_it_runs(variant):
-    if variant in WGMMA and not this_gpu().runs_hopper_code:
+    if variant in WGMMA and not this_gpu().has_wgmma:
         pytest.skip("wgmma is Hopper's")
 
 
 def partitions(variant):
     skip_unless_it_runs(variant)
     plans = [StreamerPlan(variant), *[StreamerPlan(variant, stream_blocks=5)] * variant.has_stream_k]
-    return plans + [StreamerPlan(variant, split=3)] * this_gpu().runs_hopper_code
+    return plans + [StreamerPlan(variant, split=3)] * this_gpu().has_wgmma
 
 
 def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
@@ -52,15 +52,15 @@ def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in STREAMER if v.pairing not in ("kn", "nk")], ids=tile_of)
+@pytest.mark.parametrize("variant", [v for v in STREAMER if v.recipe != "w16a16"], ids=tile_of)
 def test_every_streamer_variant_and_partition(variant, poison_memory):
     formats = {
-        "fp8": ["fp8", "fp8 channel"],
-        "fp8 both": ["fp8 x8", "fp8 channel x8 token"],
-        "nibbles": ["int4 g32 zeros scales32", "int4 fp16", "mxfp4 fp16", "nvfp4 apart"],
+        "w8a16": ["fp8", "fp8 channel"],
+        "w8a8": ["fp8 x8", "fp8 channel x8 token"],
+        "w4a16": ["int4 g32 zeros scales32", "int4 fp16", "mxfp4 fp16", "nvfp4 apart"],
     }
     plans = partitions(variant)
-    for features in formats[variant.pairing]:
+    for features in formats[variant.recipe]:
         sizes = 2 * variant.tokens + 13, 7 * variant.depth - 48, 2 * variant.channels - 8, 3
         check_streamer(Problem(*sizes, f"{features} gather bias out32"), plans, poison_memory)
 
@@ -71,12 +71,12 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
     """Rings wrap around, tiles are partial along every dimension, and each of INT4's loops runs."""
     plans = partitions(variant)
     grouped, dense = {
-        "fp8 both": (["fp8 x8"], ["fp8 x128 fp16", "fp8 channel x8 token"]),
-        "nibbles": (
+        "w8a8": (["fp8 x8"], ["fp8 x128 fp16", "fp8 channel x8 token"]),
+        "w4a16": (
             ["int4 g96 zeros scales32", "int4 g32", "mxfp4", "nvfp4 apart"],
             ["int4 g384", "int4 zeros fp16 scales16"],
         ),
-    }[variant.pairing]
+    }[variant.recipe]
     k, n = 14 * 128 - 48, variant.channels + 24
     for features in grouped:
         check_streamer(Problem(variant.tokens + 13, k, n, 3, f"{features} gather bias out32"), plans, poison_memory)
@@ -104,16 +104,16 @@ def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
 @pytest.mark.parametrize("variant", WGMMA, ids=tile_of)
 def test_warps_write_plain_results_themselves(variant, poison_memory):
     """Without and with terms for the channels."""
-    formats = {"fp8 both": ["fp8 x8 fp16", "fp8 channel x8 token bias"], "nibbles": ["mxfp4", "nvfp4 apart bias"]}
-    for features in formats[variant.pairing]:
+    formats = {"w8a8": ["fp8 x8 fp16", "fp8 channel x8 token bias"], "w4a16": ["mxfp4", "nvfp4 apart bias"]}
+    for features in formats[variant.recipe]:
         problem = Problem(2 * variant.tokens + 13, 7 * 128 - 48, 2 * variant.channels - 24, 3, features)
         check_streamer(problem, partitions(variant)[:-1], poison_memory)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in WGMMA if (v.pairing, v.channels) != ("fp8 both", 192)], ids=tile_of)
+@pytest.mark.parametrize("variant", [v for v in WGMMA if (v.recipe, v.channels) != ("w8a8", 192)], ids=tile_of)
 def test_every_wgmma_variant_fuses_a_gate(variant, poison_memory):
-    rng, is_fp8 = np.random.default_rng(0), variant.pairing == "fp8 both"
+    rng, is_fp8 = np.random.default_rng(0), variant.recipe == "w8a8"
     sizes, k, n = np.int32([variant.tokens + 3, 0, 5]), 5 * 128, variant.channels - 8
     x = x_numbers = rng.standard_normal((9, k)).astype(jnp.bfloat16)
     if is_fp8:
@@ -144,7 +144,7 @@ def test_stream_k_with_any_number_of_blocks(features, poison_memory):
 @pytest.mark.gpu
 def test_stream_k_reuses_its_scratch():
     """A flag that one call left raised would let the next add sums that are not there yet."""
-    variant = next(v for v in WGMMA if v.pairing == "nibbles")
+    variant = next(v for v in WGMMA if v.recipe == "w4a16")
     skip_unless_it_runs(variant)
     rng, plan = np.random.default_rng(0), StreamerPlan(variant, stream_blocks=40)
     w, numbers = random_weight(rng, np.ones((1, 4096, 256)), "int4")

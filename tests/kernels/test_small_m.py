@@ -22,12 +22,14 @@ EVERYTHING = "gather row_scale bias alpha c beta offset"
 def partitions(variant):
     """Whole tiles; stream-K with runs longer and shorter than a tile; split-K with a few blocks, and with too many."""
     plans = [StreamerPlan(variant), StreamerPlan(variant, stream_blocks=3), StreamerPlan(variant, stream_blocks=50)]
-    return plans + [StreamerPlan(variant, split=split) for split in (3, 8) if this_gpu().runs_hopper_code]
+    return plans + [StreamerPlan(variant, split=split) for split in (3, 8) if this_gpu().has_wgmma]
 
 
 def variant_for(transpose_w, k, n):
     aligned = k % 8 == 0 and (transpose_w or n % 8 == 0)
-    return next(v for v in STREAMER if (v.pairing, v.vector) == ("nk" if transpose_w else "kn", 8 if aligned else 1))
+    return next(
+        v for v in STREAMER if (v.recipe, v.transpose_w, v.vector) == ("w16a16", transpose_w, 8 if aligned else 1)
+    )
 
 
 def check_product(problem, plans, poison_memory, styles=STYLES):
@@ -56,13 +58,13 @@ def _with_equal_groups(problem, arrays):
 
 
 @pytest.mark.parametrize(
-    "variant", [v for v in STREAMER if v.pairing in ("kn", "nk")], ids=lambda v: "-".join(map(str, v[:4]))
+    "variant", [v for v in STREAMER if v.recipe == "w16a16"], ids=lambda v: "-".join(map(str, (*v[1:4], v.transpose_w)))
 )
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_every_variant_and_partition(variant, dtype, poison_memory):
     # A ring that wraps around, groups of several tiles, and a partial tile along every dimension.
     short = 8 if variant.vector == 8 else 5
-    features = f"gather bias {dtype}" + " transposed" * (variant.pairing == "nk")
+    features = f"gather bias {dtype}" + " transposed" * variant.transpose_w
     problem = Problem(2 * variant.tokens + 13, 7 * variant.depth - short, 2 * variant.channels - short, 3, features)
     check_product(problem, partitions(variant), poison_memory, ("ragged", "one group"))
 

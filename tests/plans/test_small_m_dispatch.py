@@ -15,14 +15,15 @@ from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
 from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_UNEVEN_ROWS
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
+from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8, W16A16
 
-A100, RTX_4090 = Gpu(108, "8.0"), Gpu(128, "8.9")
-PAIRINGS = sorted({variant.pairing for variant in variants.STREAMER})
+A100, RTX_4090 = Gpu.of(108, "8.0"), Gpu.of(128, "8.9")
+KINDS = sorted({(variant.recipe, variant.transpose_w) for variant in variants.STREAMER})
 
 
 @pytest.mark.parametrize("table", [variants.STREAMER, variants.WGMMA], ids=["mma", "wgmma"])
-def test_a_pairing_and_a_tile_name_one_variant(table):
-    assert len({row[:4] for row in table}) == len(table)
+def test_a_recipe_and_a_tile_name_one_variant(table):
+    assert len({(*row[:4], getattr(row, "transpose_w", None)) for row in table}) == len(table)
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])
@@ -73,15 +74,15 @@ def test_the_crossover_counts_every_devices_groups(extra_rows, kernel):
     def shard(x, w, sizes, offset):
         return jc.grouped_matmul(x, w, sizes, group_offset=offset)
 
-    x = bf16(16 * MAX_UNEVEN_ROWS[16] + extra_rows, 512)
+    x = bf16(16 * MAX_UNEVEN_ROWS[W16A16] + extra_rows, 512)
     assert kernel in launches(shard, x, bf16(2, 512, 8192), int32(16), int32())
 
 
-@pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=str)
+@pytest.mark.parametrize("gpu", [H100, A100, RTX_4090], ids=["H100", "A100", "RTX 4090"])
 def test_plans_fit_their_gpu_and_fill_it(gpu):
-    for m, n, k, pairing in itertools.product([1, 32], [64, 1000, 4097, 20000], [32768, 65537], PAIRINGS):
-        plan = streamer.plan(Sizes(m, k, n).with_pairing(pairing), gpu)
-        assert plan.variant.pairing == pairing and plan.variant.tokens >= m
+    for m, n, k, (recipe, transpose_w) in itertools.product([1, 32], [64, 1000, 4097, 20000], [32768, 65537], KINDS):
+        plan = streamer.plan(Sizes(m, k, n, transpose_w=transpose_w).under(RECIPES[recipe]), gpu)
+        assert plan.recipe.name == recipe and plan.variant.tokens >= m
         assert plan.split == 1 or gpu == H100
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels)
         assert blocks >= 0.45 * gpu.multiprocessors, (m, n, k, plan)
@@ -103,8 +104,8 @@ def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize,
 
 
 def test_wgmma_plans_fill_the_card_with_clusters_that_fit():
-    for m, n, pairing in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], ["fp8 both", "nibbles"]):
-        plan = wgmma_streamer.plan(Sizes(m, 16384, n).with_pairing(pairing), H100)
+    for m, n, recipe in itertools.product([1, 32, 100], [2048, 4096, 7168, 12288], [W8A8, W4A16]):
+        plan = wgmma_streamer.plan(Sizes(m, 16384, n).under(recipe), H100)
         blocks = plan.stream_blocks or plan.split * -(-n // plan.variant.channels) * -(-m // plan.variant.tokens)
         assert 0.6 * H100.multiprocessors <= blocks <= plan.variant.resident_blocks * H100.multiprocessors, (m, n, plan)
 

@@ -217,8 +217,6 @@ def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):
 
 
 def compile_scanned_fp8_training():
-    """Its experts have enough rows for `w_out` to be quantized beside the first product, from a slice of the stack."""
-
     def loss(weights, x, ids, gates):
         def layer(x, own):
             return jc.moe(x, *own, ids, gates, quantize="fp8", **FORCED), None
@@ -232,9 +230,9 @@ def compile_scanned_fp8_training():
     return compile_for_h100(jax.jit(step, donate_argnums=0), weights, bf16(1024, 512), int32(1024, 2), bf16(1024, 2))
 
 
-def test_quantizing_beside_a_product_shares_no_buffer_unsafely(compiler):
+def test_a_scanned_fp8_step_shares_no_buffer_unsafely(compiler):
     text = compiler(compile_scanned_fp8_training).text
-    assert "runs_beside" in text
+    assert "transposed_values" in text
     assert unsafe_sharing(text) == []
 
 

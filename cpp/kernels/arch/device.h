@@ -14,7 +14,7 @@ struct DeviceFacts {
   // the PTX for Ampere and Ada, so they have only the last.
   bool has_wgmma;           // The kernels that use wgmma also load by TMA.
   bool has_clusters;        // Blocks can read each other's shared memory.
-  bool has_pdl;             // PDL is programmatic dependent launch: see overlap.cuh.
+  bool has_pdl;             // PDL is programmatic dependent launch: see pdl.cuh.
   bool has_vector_atomics;  // One atomic instruction adds four floats.
   bool has_fp8_mma;         // `mma.sync` takes FP8.
 };

@@ -14,10 +14,10 @@ struct Variant {
   Recipe recipe;
   int tokens, channels, depth, stages, channel_warps, depth_warps, vector;
   bool has_stream_k;
-  bool transpose_w = false;  // Only 16-bit weights come in either order.
+  bool transpose_w;
 
   constexpr int threads() const { return 32 * channel_warps * depth_warps; }
-  constexpr Order order() const { return transpose_w || recipe.is_quantized() ? Order::kNK : Order::kKN; }
+  constexpr Order order() const { return transpose_w ? Order::kNK : Order::kKN; }
 
   // Returns how many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared
   // memory has room for.

@@ -1,12 +1,12 @@
-"""Chooses a family. Their cost models share no unit, so these are the measured crossovers between them."""
+"""Chooses a recipe and a family. The families' cost models share no unit, so measured crossovers decide."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jax_cutlass._cuda.plans import persistent, streamer, tiled, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats import FP8
+from jax_cutlass._formats.recipes import W4A16, W8A8, W8A16, W16A16, Recipe
 
 MAX_DENSE_ROWS = 16
 """Up to this many rows, the streamer beats XLA at a plain dense product."""
@@ -17,17 +17,17 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {16: 16, 8: 32, 4: 100}
-"""On Hopper it does up to this many in the average of uneven groups, by the bits of a weight.
+MAX_UNEVEN_ROWS = {W16A16: 16, W8A8: 32, W4A16: 100}
+"""On Hopper it does up to this many in the average of uneven groups, by recipe.
 
 A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.
 """
 
-MAX_FUSED_ROWS = {16: 16, 8: 48, 4: 512}
-"""The same with a gather or an activation, which slow the persistent kernel more than the streamer."""
+MAX_FUSED_ROWS = {W16A16: 16, W8A8: 48, W4A16: 512}
+"""These hold instead with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23
-"""Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than the launch that rounds x costs."""
+"""Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than quantizing x costs."""
 
 MAX_SEARCH = 2**23
 """The streamer compares each row of a unique scatter's result with each index. Past this many, it loses."""
@@ -36,15 +36,17 @@ MAX_TINY_ROWS = 64
 """With more groups than the streamer takes, and up to this many rows in the average one, the groups are tiny."""
 
 
-def choose_plan(sizes: Sizes, gpu: Gpu) -> Plan:
-    if sizes.w == FP8 and gpu.runs_hopper_code and _is_worth_rounding_x(sizes):
-        sizes = sizes._replace(x=FP8)
-    return next(family for family in _in_order(sizes, gpu) if family.takes(sizes, gpu)).plan(sizes, gpu)
+def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
+    """Plans a product, given its sizes under each of the recipes that it permits."""
+    if any(sizes.recipe == W8A16 and not (gpu.has_wgmma and _is_worth_quantizing_x(sizes)) for sizes in candidates):
+        candidates = sorted(candidates, key=lambda sizes: sizes.recipe != W8A16)
+    families = ((family, sizes) for sizes in candidates for family in _in_order(sizes, gpu))
+    return next(family.plan(sizes, gpu) for family, sizes in families if family.takes(sizes, gpu))
 
 
-def rounds_x(rows: int, groups: int) -> bool:
-    """Whether an FP8 weight's product would round so many rows, whatever its other sizes."""
-    return rows > MAX_MEAN_ROWS * groups
+def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> bool:
+    """Whether `choose_plan` would quantize so many rows on every card, whatever the product's other sizes."""
+    return recipes[0].x_block is not None and (len(recipes) == 1 or rows > MAX_MEAN_ROWS * groups)
 
 
 def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
@@ -69,31 +71,31 @@ def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
 
 def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     if wgmma_streamer.takes(sizes, gpu):
-        if _outruns_persistent(sizes, MAX_EQUAL_ROWS) or _fills_the_card_better(sizes, gpu):
+        if _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS) or _fills_the_card_better(sizes, gpu):
             yield wgmma_streamer
     elif sizes.mean_rows <= MAX_MEAN_ROWS:
         ties = not sizes.is_quantized and sizes.is_aligned and persistent.takes(sizes, gpu)
-        if not ties or _outruns_persistent(sizes, MAX_MEAN_ROWS):
+        if not ties or _outruns_persistent(sizes, gpu, MAX_MEAN_ROWS):
             yield streamer
     elif _leaves_tiles_few(sizes, gpu):
         yield streamer
 
 
-def _outruns_persistent(sizes: Sizes, most_equal_rows: int) -> bool:
-    by_bits = MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS
-    most_rows = by_bits[sizes.w.bits] if sizes.is_uneven else most_equal_rows
-    return sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes)
+def _outruns_persistent(sizes: Sizes, gpu: Gpu, most_equal_rows: int) -> bool:
+    by_recipe = MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS
+    most_rows = by_recipe[sizes.recipe] if sizes.is_uneven else most_equal_rows
+    return sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes, gpu)
 
 
 def _fills_the_card_better(sizes: Sizes, gpu: Gpu) -> bool:
     """Against equal groups of 4-bit weights the two multiply about as fast, so the tiles' fit to the card decides."""
-    if sizes.w.bits != 4 or sizes.is_uneven or sizes.mean_rows > MAX_FUSED_ROWS[4]:
+    if sizes.recipe != W4A16 or sizes.is_uneven or sizes.mean_rows > MAX_FUSED_ROWS[W4A16]:
         return False
     streaming = wgmma_streamer.microseconds(wgmma_streamer.plan(sizes, gpu), sizes, gpu)
-    return streaming < 0.95 * persistent.nibble_microseconds(sizes)
+    return streaming < 0.95 * persistent.w4a16_microseconds(sizes, gpu)
 
 
-def _is_worth_rounding_x(sizes: Sizes) -> bool:
+def _is_worth_quantizing_x(sizes: Sizes) -> bool:
     if not sizes.is_uneven:
         return sizes.mean_rows > MAX_MEAN_ROWS
     return sizes.mean_rows > MAX_EXACT_ROWS or sizes.weight_bytes_read > MAX_EXACT_BYTES

@@ -15,36 +15,44 @@ forced_capability = jax.make_user_context(default_value=None)
 
 class Gpu(NamedTuple):
     multiprocessors: int
-    compute_capability: str
+    shared_bytes: int
+    """The shared memory of one multiprocessor."""
+    has_fp8: bool
+    has_wgmma: bool
+    """Whether it runs the kernels that are compiled for sm_90a, with wgmma and TMA. Later cards do not."""
+    has_clusters: bool
+    """Whether the code that it runs has thread block clusters. Later cards run Ada's code, which has none."""
+    has_pdl: bool
+    """Whether that code has programmatic dependent launch."""
+    outruns_mma_sync: bool
+    """Whether it has faster tensor-core instructions than any kernel here uses, which XLA's own dots do use."""
 
-    @property
-    def runs_hopper_code(self) -> bool:
-        """Whether kernels may use wgmma, TMA and clusters. Later cards run the code for Ampere and Ada instead."""
-        return self.compute_capability == "9.0"
-
-    @property
-    def outruns_mma_sync(self) -> bool:
-        """Whether it has faster tensor-core instructions than any kernel here uses, which XLA's own dots do use."""
-        return extension.version(self.compute_capability) > (9, 0)
-
-    @property
-    def has_fp8(self) -> bool:
-        return extension.version(self.compute_capability) >= (8, 9)
-
-    @property
-    def shared_bytes(self) -> int:
-        """Of one multiprocessor."""
-        return {"8.0": 164, "9.0": 228}.get(self.compute_capability, 100) * 1024
+    @classmethod
+    def of(cls, multiprocessors: int, compute_capability: str) -> "Gpu":
+        capability = extension.version(compute_capability)
+        is_hopper = capability == (9, 0)
+        return cls(
+            multiprocessors,
+            shared_bytes={"8.0": 164, "9.0": 228}.get(compute_capability, 100) * 1024,
+            has_fp8=capability >= (8, 9),
+            has_wgmma=is_hopper,
+            has_clusters=is_hopper,
+            has_pdl=is_hopper,
+            outruns_mma_sync=capability > (9, 0),
+        )
 
 
-H100 = Gpu(132, "9.0")
+H100 = Gpu.of(132, "9.0")
 
 
 def this_gpu() -> Gpu:
-    """Of several kinds of card, one whose code runs on them all. Lowering needs none, and then assumes an H100."""
+    """Returns the card to plan for. Call it only at lowering, since one trace may be lowered for several platforms.
+
+    Among several kinds of card, it takes one whose code runs on them all. With no card, it assumes an H100.
+    """
     found = [
-        Gpu(getattr(device, "core_count", H100.multiprocessors), device.compute_capability)
+        Gpu.of(getattr(device, "core_count", H100.multiprocessors), device.compute_capability)
         for device in extension.cuda_devices()
     ]
-    gpu = min(found, key=lambda gpu: (gpu.has_fp8, gpu.runs_hopper_code), default=H100)
-    return gpu._replace(compute_capability=forced_capability.value or gpu.compute_capability)
+    gpu = min(found, key=lambda gpu: (gpu.has_fp8, gpu.has_wgmma), default=H100)
+    return Gpu.of(gpu.multiprocessors, forced_capability.value) if forced_capability.value else gpu

@@ -8,21 +8,21 @@ from jax import ShapeDtypeStruct
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
-from jax_cutlass._formats import FLOAT, FP8, Format
+from jax_cutlass._cuda.plans.tiles import equal_row_tiles, packed_row_tiles
 from jax_cutlass._formats.base import ceil_div
+from jax_cutlass._formats.format import FLOAT, Format
+from jax_cutlass._formats.recipes import PLAIN_W8A8, W4A16, W8A8, W16A16, Recipe
 
 TILE = 256
 """The side of the output tile that a cluster of two blocks computes."""
 
-_FEW_TILES = 66  # One for each cluster of an H100.
 _FP8_TILE_ROWS = 224
 _FEWEST_STEPS = 8
 _LEAD = 2
-_EAGER_ROWS, _EAGER_GATHERED_ROWS = 96, 768  # With more in a group, a lead gains as much.
+_EARLY_ROWS, _EARLY_GATHERED_ROWS = 96, 768  # With more in a group, a lead gains as much.
 # What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
 _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
-_FLOPS_PER_WEIGHT = 480  # What a multiprocessor does in FP8 in the time that it takes to quantize one.
 _COLUMNS_FOR_COPY = 5000
 _NIBBLE_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
@@ -34,13 +34,14 @@ class PersistentPlan(Plan):
     """Whether each block of a cluster takes half the tile's rows, rather than half its columns."""
     dynamic: bool
     """Whether clusters claim tiles from a counter, which evens out unequal tiles but must first be cleared."""
+    recipe: Recipe = W16A16
     format: Format = FLOAT
     splits: int = 1
     unswapped: bool = False
-    """Whether an FP8 product's rows take the M side of wgmma."""
+    """Whether an FP8 product's rows take the M side of wgmma. The other main loops are swap-AB."""
     lead: int = 0
     """The steps by which one consumer ends a tile of 16-bit weights before the other, so that their epilogues hide."""
-    eager: bool = False
+    early_release: bool = False
     """Whether a stage of 16-bit weights is freed before the next is waited for, which pays where loads come late."""
 
     family = "persistent"
@@ -51,7 +52,7 @@ class PersistentPlan(Plan):
         return {"counter": ShapeDtypeStruct((1,), jnp.int32)} if self.dynamic else {}
 
     @property
-    def rounds(self) -> bool:
+    def quantizes_output(self) -> bool:
         return self.unswapped
 
     def row_dot_parts(self, n: int) -> int:
@@ -60,47 +61,39 @@ class PersistentPlan(Plan):
 
     @property
     def attributes(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("wide", "unswapped", "lead", "eager")}
+        return {"wide": self.wide, "unswapped": self.unswapped, "lead": self.lead, "eager": self.early_release}
 
     def __str__(self) -> str:
-        if self.format.is_fp8:
+        if self.recipe.mma == "fp8":
             return f"sm90 wgmma fp8 {128 if self.unswapped else 112}x256x128"
-        kind = "" if self.format == FLOAT else f"{self.format.name} "
+        kind = "" if self.format == FLOAT else f"{self.format.call_name} "
         return f"sm90 wgmma {kind}{'128x256' if self.wide else '256x128'}x64"
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.runs_hopper_code and sizes.suits_wgmma
+    return gpu.has_wgmma and sizes.suits_wgmma and sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16)
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
     if sizes.role == "weight gradient":
         tiles = sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE)
-        splits = _count_splits(tiles, int(sizes.mean_rows) // 64, _STEPS_PER_ROW_SPLIT)
+        splits = _count_splits(tiles, int(sizes.mean_rows) // 64, _STEPS_PER_ROW_SPLIT, gpu)
         # The operand that is gathered is the one that a cluster's blocks do not share.
-        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _FEW_TILES, splits=splits, lead=_LEAD)
+        return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _count_clusters(gpu), splits=splits, lead=_LEAD)
     # Gathered rows cannot be multicast, and a thread of a gated activation uses both halves.
-    wide = sizes.gathers or sizes.role != "linear" or sizes.w.is_fp8
-    dynamic, scatters = _count_tiles(sizes, TILE) > _FEW_TILES, sizes.scatter_rows is not None
+    wide = sizes.gathers or sizes.role != "linear" or sizes.recipe.mma == "fp8"
+    dynamic, scatters = _count_tiles(sizes, TILE) > _count_clusters(gpu), sizes.scatter_rows is not None
     splits = 1
     if sizes.role == "linear" and not (scatters or sizes.has_two_parts):
-        rows, depth = (_FP8_TILE_ROWS, 128) if sizes.w.is_fp8 else (TILE, 64)
+        rows, depth = (_FP8_TILE_ROWS, 128) if sizes.recipe.mma == "fp8" else (TILE, 64)
         cost = _STEPS_PER_LAUNCH if sizes.is_quantized else _STEPS_PER_16_BIT_SPLIT
-        splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost)
+        splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost, gpu)
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
-    unswapped = is_plain and splits == 1 and sizes.w == FP8
+    unswapped = is_plain and splits == 1 and sizes.recipe == W8A8
     if sizes.is_quantized:
-        return PersistentPlan(wide, dynamic, sizes.w, splits, unswapped)
-    eager = sizes.mean_rows <= (_EAGER_GATHERED_ROWS if sizes.gathers else _EAGER_ROWS)
-    return PersistentPlan(wide, dynamic, splits=splits, lead=0 if eager else _LEAD, eager=eager)
-
-
-def spare_clusters(sizes: Sizes, weights: int, gpu: Gpu) -> int:
-    """How many an FP8 product should leave to a kernel that quantizes so many weights, so that both end together."""
-    if not gpu.runs_hopper_code or not weights or sizes.mean_rows < _BUSY_ROWS:
-        return 0
-    clusters, work = gpu.multiprocessors // 2, _FLOPS_PER_WEIGHT * weights
-    return min(round(clusters * work / (work + 2 * sizes.m * sizes.k * sizes.n)), clusters // 5)
+        return PersistentPlan(wide, dynamic, sizes.recipe, sizes.w, splits, unswapped)
+    is_early = sizes.mean_rows <= (_EARLY_GATHERED_ROWS if sizes.gathers else _EARLY_ROWS)
+    return PersistentPlan(wide, dynamic, splits=splits, lead=0 if is_early else _LEAD, early_release=is_early)
 
 
 def prefers_copied_rows(rows: int, columns: int, groups: int, gpu: Gpu) -> bool:
@@ -108,26 +101,30 @@ def prefers_copied_rows(rows: int, columns: int, groups: int, gpu: Gpu) -> bool:
 
     A gather slows them by 8%, so this depends on the `columns` of the other factor.
     """
-    return gpu.runs_hopper_code and columns >= _COLUMNS_FOR_COPY and rows >= _BUSY_ROWS * groups > 0
+    return gpu.has_wgmma and columns >= _COLUMNS_FOR_COPY and rows >= _BUSY_ROWS * groups > 0
 
 
-def has_few_tiles(sizes: Sizes) -> bool:
+def has_few_tiles(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether half the clusters would have none."""
-    return 2 * _count_tiles(sizes, TILE) <= _FEW_TILES
+    return 2 * _count_tiles(sizes, TILE) <= _count_clusters(gpu)
 
 
-def nibble_microseconds(sizes: Sizes) -> float:
+def w4a16_microseconds(sizes: Sizes, gpu: Gpu) -> float:
     """About how long equal groups of 4-bit weights take. Dequantizing leaves a short tile little quicker."""
-    tiles = sizes.groups * ceil_div(sizes.m // sizes.groups, TILE) * ceil_div(sizes.n, TILE)
+    tiles = equal_row_tiles(sizes, TILE) * ceil_div(sizes.n, TILE)
     step = _NIBBLE_STEP * min(max(sizes.mean_rows / TILE, 0.8), 1)
-    return _NIBBLE_LAUNCH + ceil_div(tiles, _FEW_TILES) * ceil_div(sizes.k, 64) * step
+    return _NIBBLE_LAUNCH + ceil_div(tiles, _count_clusters(gpu)) * ceil_div(sizes.k, 64) * step
+
+
+def _count_clusters(gpu: Gpu) -> int:
+    return gpu.multiprocessors // 2
 
 
 def _count_tiles(sizes: Sizes, rows: int) -> int:
-    return max(ceil_div(sizes.m, rows), min(sizes.groups, sizes.m)) * ceil_div(sizes.n, TILE)
+    return packed_row_tiles(sizes, rows) * ceil_div(sizes.n, TILE)
 
 
-def _count_splits(tiles: int, steps: int, cost: int) -> int:
-    """More than one where too few tiles would leave most of the card idle, and it saves more steps than its `cost`."""
-    splits = max(1, min(_FEW_TILES // max(tiles, 1), steps // _FEWEST_STEPS))
+def _count_splits(tiles: int, steps: int, cost: int, gpu: Gpu) -> int:
+    """Splits k where too few tiles would leave most of the card idle, if that saves more steps than its `cost`."""
+    splits = max(1, min(_count_clusters(gpu) // max(tiles, 1), steps // _FEWEST_STEPS))
     return splits if steps - steps // splits >= cost else 1

@@ -8,6 +8,7 @@ from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+from jax_cutlass._formats.recipes import Recipe
 
 NARROW_LOADS = f"narrow loads for sizes that are not multiples of {ALIGNMENT}"
 
@@ -24,18 +25,15 @@ class Plan(abc.ABC):
     max_unique_rows: ClassVar[float] = math.inf
     """With more work rows, a unique scatter is run as an atomic one."""
 
+    recipe: Recipe
+    """The arithmetic that the planner has picked."""
     multiple: int = 1
-    """What 16-bit rows are padded to a multiple of."""
+    """Rows of 16-bit numbers are padded to a multiple of this."""
     splits: int = 1
     """In how many parts along k, or a weight gradient's rows, the result comes, for XLA to add up."""
 
     @property
-    def takes_float_x(self) -> bool:
-        """Against FP8 weights."""
-        return False
-
-    @property
-    def rounds(self) -> bool:
+    def quantizes_output(self) -> bool:
         """Whether an activation, or its derivative, can leave its result in FP8."""
         return False
 
@@ -54,10 +52,10 @@ class Plan(abc.ABC):
 
 
 class Family(Protocol):
-    """A module of this package."""
+    """A family of kernels is a module of this package."""
 
     def takes(self, sizes: Sizes, gpu: Gpu) -> bool:
-        """Whether it can run the product at all."""
+        """Returns whether the family can run the product at all."""
 
     def plan(self, sizes: Sizes, gpu: Gpu) -> Plan:
-        """Its fastest way to."""
+        """Returns the family's fastest way to run it."""

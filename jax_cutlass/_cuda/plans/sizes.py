@@ -3,7 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
-from jax_cutlass._formats import FLOAT, FORMATS, FP8, Format
+from jax_cutlass._formats.format import FLOAT, Format
+from jax_cutlass._formats.recipes import W16A16, Recipe
 
 ALIGNMENT = 8
 """Rows of a multiple of this many elements start on 16-byte boundaries, for TMA and for vector loads."""
@@ -17,8 +18,9 @@ class Sizes(NamedTuple):
     groups: int = 1
     num_sizes: int | None = None
     """The length of `group_sizes`, which covers other devices' groups too. None if the groups are equal."""
+    recipe: Recipe = W16A16
     w: Format = FLOAT
-    x: Format = FLOAT
+    """The format in which the kernel reads the weights, which is one of the recipe's."""
     transpose_w: bool = False
     role: Literal["linear", "activated", "derivative", "weight gradient"] = "linear"
     """What the epilogue does. In a weight gradient the weights are the result, summed over the rows."""
@@ -27,27 +29,20 @@ class Sizes(NamedTuple):
     """Whether the weights come as a pair along k."""
     gathers: bool = False
     scatter_rows: int | None = None
-    """The result's rows, if there is a scatter."""
+    """The number of the result's rows, if there is a scatter."""
     has_unique_scatter: bool = False
     has_c: bool = False
     has_float32_out: bool = False
     is_float16: bool = False
 
-    @property
-    def pairing(self) -> str:
-        """As the tables of variants spell it."""
-        if self.w == FLOAT:
-            return "nk" if self.transpose_w else "kn"
-        return "nibbles" if self.w.bits == 4 else "fp8 both" if self.x == FP8 else self.w.name
-
-    def with_pairing(self, pairing: str) -> "Sizes":
-        """It may be a 4-bit format's name too. "nibbles" stands for INT4."""
-        w = FORMATS.get(pairing.removesuffix(" both").replace("nibbles", "int4"), FLOAT)
-        return self._replace(w=w, x=w if pairing.endswith(" both") else FLOAT, transpose_w=pairing != "kn")
+    def under(self, recipe: Recipe, w: Format | None = None) -> "Sizes":
+        """Returns these sizes as `recipe` multiplies weights that come as `w`, by default its usual format."""
+        w = recipe.stored_as(w or self.w)
+        return self._replace(recipe=recipe, w=w, transpose_w=self.transpose_w or recipe.needs_k_last)
 
     @property
     def is_quantized(self) -> bool:
-        return self.w != FLOAT
+        return self.recipe != W16A16
 
     @property
     def suits_wgmma(self) -> bool:

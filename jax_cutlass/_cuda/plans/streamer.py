@@ -11,8 +11,9 @@ from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.variants import StreamerVariant, WgmmaVariant
-from jax_cutlass._formats import FLOAT, Format
 from jax_cutlass._formats.base import ceil_div
+from jax_cutlass._formats.format import FLOAT, Format
+from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8, W8A16, Recipe
 
 MAX_SCANNED_GROUPS = 1024
 """Every block reads all of `group_sizes`, so it must be short."""
@@ -37,8 +38,8 @@ class StreamerPlan(Plan, Generic[Variant]):
     max_unique_rows = MAX_SEARCHED_ROWS
 
     @property
-    def takes_float_x(self) -> bool:
-        return self.variant.pairing != "fp8 both"
+    def recipe(self) -> Recipe:  # type: ignore[override]
+        return RECIPES[self.variant.recipe]
 
     @property
     def scratch(self) -> dict[str, ShapeDtypeStruct]:
@@ -56,7 +57,7 @@ class StreamerPlan(Plan, Generic[Variant]):
 
     def __str__(self) -> str:
         variant = self.variant
-        kind = "wgmma " * isinstance(variant, WgmmaVariant) + f"{self.format.name} " * (self.format != FLOAT)
+        kind = "wgmma " * isinstance(variant, WgmmaVariant) + f"{self.format.call_name} " * (self.format != FLOAT)
         notes = [
             f"small-m streamer {kind}{variant.tokens}x{variant.channels}x{variant.depth}",
             NARROW_LOADS if isinstance(variant, StreamerVariant) and variant.vector == 1 else "",
@@ -69,16 +70,16 @@ class StreamerPlan(Plan, Generic[Variant]):
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
     is_empty = 0 in (sizes.m, sizes.k, sizes.n, sizes.groups, sizes.num_sizes, sizes.scatter_rows)
     is_forward = sizes.role in ("linear", "activated") and not sizes.has_two_parts
-    is_compiled = any(variant.pairing == sizes.pairing for variant in variants.STREAMER)
+    is_compiled = any(variant.recipe == sizes.recipe.name for variant in variants.STREAMER)
     return not is_empty and is_forward and is_compiled and (sizes.num_sizes or 0) <= MAX_SCANNED_GROUPS
 
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[StreamerVariant]]:
     """Every variant that takes these sizes, under each partition that is worth a try."""
-    kind = sizes.pairing, ALIGNMENT if sizes.is_aligned else 1
+    kind = sizes.recipe.name, sizes.transpose_w, ALIGNMENT if sizes.is_aligned else 1
     plans = []
-    for variant in (variant for variant in variants.STREAMER if (variant.pairing, variant.vector) == kind):
-        plans += [StreamerPlan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.runs_hopper_code else (1,))]
+    for variant in (row for row in variants.STREAMER if (row.recipe, row.transpose_w, row.vector) == kind):
+        plans += [StreamerPlan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.has_clusters else (1,))]
         per_multiprocessor = sorted({1, _resident_blocks(sizes, variant, gpu)}) if variant.has_stream_k else []
         plans += [StreamerPlan(variant, stream_blocks=blocks * gpu.multiprocessors) for blocks in per_multiprocessor]
     return [dataclasses.replace(plan, format=sizes.w) for plan in plans]
@@ -91,7 +92,7 @@ def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[StreamerVariant]:
     heights = sorted({plan.variant.tokens for plan in plans})
     tokens = next((height for height in heights if height >= rows), heights[-1])
     # A layer keeps to four launches wherever clusters can do stream-K's job.
-    one_launch = sizes.is_ragged and gpu.runs_hopper_code
+    one_launch = sizes.is_ragged and gpu.has_clusters
     plans = [plan for plan in plans if plan.variant.tokens == tokens and not (one_launch and plan.launches > 1)]
     return min(plans, key=lambda plan: estimate(plan, sizes, gpu))
 
@@ -109,7 +110,7 @@ _SECTOR_BYTES = 128  # Blocks that are out of step fetch this much of a row, how
 _ISSUE_RATE = 4800  # Instructions, given 8 warps
 _LARGE_CLUSTER = 1.0  # What quantized tiles lose besides, in clusters of more than two
 # What a 16 x 16 fragment of quantized weights takes: some instructions, and more for each 8 tokens.
-_INSTRUCTIONS = {"fp8": (20, 4), "fp8 both": (10, 10), "nibbles": (16, 4)}
+_INSTRUCTIONS = {W8A16: (20, 4), W8A8: (10, 10), W4A16: (16, 4)}
 
 
 def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> float:
@@ -127,13 +128,13 @@ def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> flo
     block_steps = ceil_div(tiles * steps, blocks)
 
     depth, channels = min(variant.depth, sizes.k), min(variant.channels, sizes.n)
-    weight_bytes, token_bytes = sizes.w.bits / 8, sizes.x.bits / 8
+    weight_bytes, token_bytes = sizes.w.bits / 8, sizes.recipe.x[0].bits / 8
     l2_bytes = depth * (weight_bytes * channels + token_bytes * rows / row_tiles)
     memory_bytes = weight_bytes * depth * channels / row_tiles * (_OUT_OF_STEP if plan.stream_blocks else 1)
-    if sizes.pairing == "kn" and (sizes.gated or plan.split > 1 or plan.stream_blocks or blocks > gpu.multiprocessors):
+    if not sizes.transpose_w and (sizes.gated or plan.split > 1 or plan.stream_blocks or blocks > gpu.multiprocessors):
         memory_bytes *= max(1, _SECTOR_BYTES / (variant.channels * (1 if sizes.gated else 2)))
 
-    fixed, for_tokens = _INSTRUCTIONS.get(variant.pairing, (0, 0))
+    fixed, for_tokens = _INSTRUCTIONS.get(sizes.recipe, (0, 0))
     instructions = depth * channels / 256 * (fixed + for_tokens * math.ceil(rows / row_tiles / 8))
 
     def wave(blocks: int) -> float:
@@ -157,9 +158,9 @@ def _warps(variant: StreamerVariant) -> int:
 def _resident_blocks(sizes: Sizes, variant: StreamerVariant, gpu: Gpu) -> int:
     """How many blocks a multiprocessor holds, by its shared memory and the kernel's bound on registers."""
     stages = min(variant.stages, ceil_div(sizes.k, variant.depth))
-    weight_bytes, token_bytes = sizes.w.bits / 8, sizes.x.bits / 8
-    weight_bytes += 5 / 32 * (sizes.w.bits == 4)  # Room for the scales of the shortest groups
+    weight_bytes, token_bytes = sizes.w.bits / 8, sizes.recipe.x[0].bits / 8
+    weight_bytes += 5 / 32 * (sizes.recipe == W4A16)  # Room for the scales of the shortest groups
     shared_bytes = stages * variant.depth * (weight_bytes * variant.channels + token_bytes * variant.tokens) + 2048
-    quantized_warps = 8 if not gpu.runs_hopper_code else 12 if variant.has_stream_k else 16
+    quantized_warps = 8 if not gpu.has_wgmma else 12 if variant.has_stream_k else 16
     by_registers = (quantized_warps if sizes.is_quantized else 16) // _warps(variant)
     return min(int(gpu.shared_bytes // shared_bytes), by_registers)

@@ -10,9 +10,11 @@ from jax_cutlass._cuda.plans import variants
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+from jax_cutlass._cuda.plans.tiles import padded_row_tiles
 from jax_cutlass._cuda.plans.variants import TiledVariant
-from jax_cutlass._formats import PLAIN_FP8
 from jax_cutlass._formats.base import ceil_div
+from jax_cutlass._formats.format import FLOAT, Format
+from jax_cutlass._formats.recipes import W4A16, W8A8, W16A16, Recipe
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
 MAX_NARROW_ROWS, MAX_NARROW_SIDE = 48, 256
@@ -26,8 +28,10 @@ _LOAD_COST = 64  # What loading one row of a stage costs, in multiplications of 
 class TiledPlan(Plan):
     variant: TiledVariant
     num_sizes: int
-    arithmetic: str = ""
-    """Nothing for 16 bits, or else the weights' format, or "widened fp8"."""
+    recipe: Recipe = W16A16
+    format: Format = FLOAT
+    widens: bool = False
+    """Whether FP8 factors are widened in registers, for a card with no FP8 tensor cores."""
     multiple: int = 1
     on_hopper: bool = False
 
@@ -43,30 +47,31 @@ class TiledPlan(Plan):
     @property
     def attributes(self) -> dict[str, int]:
         tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "vector")}
-        return tile | {"native_fp8": self.arithmetic == "fp8", "on_hopper": self.on_hopper}
+        return tile | {"native_fp8": self.recipe.mma == "fp8" and not self.widens, "on_hopper": self.on_hopper}
 
     def __str__(self) -> str:
-        name = " ".join(filter(None, ["tiled mma.sync", self.arithmetic, "x".join(map(str, self.variant[:3]))]))
+        kind = "widened " * self.widens + f"{self.format.call_name} " * (self.recipe != W16A16)
+        name = f"tiled mma.sync {kind}{'x'.join(map(str, self.variant[:3]))}"
         return name + f", {NARROW_LOADS}" * (self.variant.vector == 1)
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return sizes.w != PLAIN_FP8
+    return sizes.recipe in (W16A16, W8A8, W4A16)
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> TiledPlan:
     if sizes.role == "weight gradient":
         return _fastest(sizes, gpu, lambda tokens: sizes.groups * ceil_div(sizes.k, tokens), round(sizes.mean_rows))
     if sizes.is_quantized:
-        arithmetic = "widened fp8" if sizes.w.is_fp8 and not gpu.has_fp8 else sizes.w.name
-        return TiledPlan(_quantized_variant(), _num_sizes(sizes), arithmetic)
-    return _fastest(sizes, gpu, lambda tokens: _row_tiles(sizes, tokens), sizes.k)
+        widens = sizes.recipe.mma == "fp8" and not gpu.has_fp8
+        return TiledPlan(_quantized_variant(), _num_sizes(sizes), sizes.recipe, sizes.w, widens)
+    return _fastest(sizes, gpu, lambda tokens: padded_row_tiles(sizes, tokens), sizes.k)
 
 
 def fills(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a quantized product has tiles for enough of the card. These kernels do not split k."""
     variant = _quantized_variant()
-    return 3 * _row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) > gpu.multiprocessors
+    return 3 * padded_row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) > gpu.multiprocessors
 
 
 def _quantized_variant() -> TiledVariant:
@@ -87,7 +92,7 @@ def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int
     if sizes.role == ("activated" if sizes.transpose_w else "derivative"):
         fitting = [variant for variant in fitting if variant.tokens > _TINY_TOKENS]
     variant = min(fitting, key=cost)
-    return TiledPlan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1, on_hopper=gpu.runs_hopper_code)
+    return TiledPlan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1, on_hopper=gpu.has_wgmma)
 
 
 def is_worth_padding(sizes: Sizes) -> bool:
@@ -100,10 +105,3 @@ def is_worth_padding(sizes: Sizes) -> bool:
 
 def _num_sizes(sizes: Sizes) -> int:
     return sizes.groups if sizes.num_sizes is None else sizes.num_sizes
-
-
-def _row_tiles(sizes: Sizes, tokens: int) -> int:
-    """About how many there are. A ragged group's last is half empty."""
-    if not sizes.is_ragged:
-        return sizes.groups * ceil_div(round(sizes.mean_rows), tokens)
-    return round(sizes.groups * max(min(sizes.mean_rows, 1), sizes.mean_rows / tokens + 0.5 * min(sizes.mean_rows, 1)))

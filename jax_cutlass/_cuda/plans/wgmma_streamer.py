@@ -2,25 +2,27 @@
 
 import functools
 import math
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import NamedTuple
 
 from jax_cutlass._cuda.plans import streamer, variants
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
+from jax_cutlass._cuda.plans.tiles import routed_row_tiles
 from jax_cutlass._cuda.plans.variants import WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
+from jax_cutlass._formats.recipes import W8A8
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.runs_hopper_code and sizes.suits_wgmma and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
+    return gpu.has_wgmma and sizes.suits_wgmma and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
 
 
 def _variants(sizes: Sizes) -> list[WgmmaVariant]:
-    own = [variant for variant in variants.WGMMA if variant.pairing == sizes.pairing]
+    own = [variant for variant in variants.WGMMA if variant.recipe == sizes.recipe.name]
     # Halves of 96 channels would cross FP8's blocks of scales.
-    return [variant for variant in own if not (sizes.gated and sizes.w.is_fp8 and variant.channels == 192)]
+    return [variant for variant in own if not (sizes.gated and sizes.recipe == W8A8 and variant.channels == 192)]
 
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[WgmmaVariant]]:
@@ -44,7 +46,7 @@ def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
 def _suits_uneven_groups(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> bool:
     """A split's blocks take one tile each, so they must be few."""
     variant = plan.variant
-    blocks = _row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) * plan.split
+    blocks = routed_row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) * plan.split
     fits = plan.split == 1 or blocks <= 1.6 * variant.resident_blocks * gpu.multiprocessors
     return fits and variant.tokens <= max(16, 32 * sizes.mean_rows)
 
@@ -54,62 +56,62 @@ def microseconds(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> fl
 
 
 class Costs(NamedTuple):
-    """A variant's times. A step is one stage of k."""
+    """The microseconds that one variant takes. A step is one stage of k."""
 
     lone_step: float
-    """In a block that has a multiprocessor to itself."""
+    """A step takes this long in a block that has a multiprocessor to itself."""
     shared_step: float
-    """What a step takes out of a multiprocessor that several blocks share."""
+    """A step occupies a multiprocessor that several blocks share for this long."""
     row_step: float
-    """What each of the tile's rows adds to both."""
+    """Each of the tile's rows adds this to both."""
     tile: float
-    """To write a tile of no rows and start the next."""
+    """Writing a tile of no rows and starting the next takes this long."""
     launch: float
 
 
 class CommonCosts(NamedTuple):
     byte: float
-    """For a multiprocessor to read it from memory, when they all do."""
+    """A multiprocessor reads a byte from memory in this time, when they all do."""
     reach: float
-    """How many multiprocessors' share of that rate one block can draw."""
+    """One block can draw this many multiprocessors' share of that rate."""
     scan: float
-    """To find the first tile of uneven groups, and its rows."""
+    """Finding the first tile of uneven groups, and its rows, takes this long."""
     sum: float
-    """To write it."""
+    """Writing one accumulator takes this long."""
     split_sum: float
-    """To add it up across a cluster, besides."""
+    """Reducing one accumulator across a cluster adds this."""
     cluster: float
     peer: float
     next_wave: float
-    """For a block to take another's place."""
+    """A block takes another's place in this time."""
     passing: float
-    """For stream-K to pass sums on to the block that ends their tile. It grows slowly with the number of parts."""
+    """Stream-K passes accumulators to the block that ends their tile in this time. It grows slowly with the parts."""
     part_sum: float
-    """For that block to fetch one of them."""
+    """That block fetches one accumulator in this time."""
 
 
 # Microseconds, from `python -m benchmarks.fit_costs`
 COSTS = {
-    ("fp8 both", 16, 64, 128): Costs(0.0369, 0.131, 0.000211, 0.259, 1.87),
-    ("fp8 both", 32, 64, 128): Costs(0.0284, 0.129, 0.000193, 0.201, 2.22),
-    ("fp8 both", 32, 128, 128): Costs(0.0569, 0.228, 0.000888, 0.464, 2.43),
-    ("fp8 both", 64, 64, 128): Costs(0.015, 0.126, 0.000448, 0.168, 2.84),
-    ("fp8 both", 64, 128, 128): Costs(0.0719, 0.237, 0.00105, 0.72, 2.68),
-    ("fp8 both", 128, 64, 128): Costs(0.152, 0.22, 3.3e-05, 1.47, 2.24),
-    ("fp8 both", 128, 128, 128): Costs(0.306, 0.0909, 0.000174, 0.543, 3.1),
-    ("fp8 both", 128, 192, 128): Costs(0.398, 0.398, 2.7e-05, 0.0491, 3.49),
-    ("nibbles", 16, 64, 128): Costs(0.19, 0.0857, 0.00581, 0.415, 2.61),
-    ("nibbles", 16, 128, 256): Costs(0.391, 0.371, 0.0157, 0.0207, 3.73),
-    ("nibbles", 32, 64, 128): Costs(0.223, 0.132, 0.0026, 0.5, 2.75),
-    ("nibbles", 32, 128, 128): Costs(0.254, 0.241, 0.00432, 0.259, 3.54),
-    ("nibbles", 64, 128, 128): Costs(0.125, 0.296, 0.00278, 0.723, 3.73),
-    ("nibbles", 128, 128, 128): Costs(0.42, 0.346, 0.00133, 1.1, 2.73),
-    ("nibbles", 64, 192, 128): Costs(0.336, 0.313, 0.00423, 0.249, 3.87),
-    ("nibbles", 128, 192, 128): Costs(0.387, 0.368, 0.0031, 1.8, 2.69),
-    ("nibbles", 16, 256, 128): Costs(0.395, 0.333, 0.013, 0.47, 3.38),
-    ("nibbles", 48, 256, 128): Costs(0.356, 0.338, 0.00649, 0.23, 4.31),
-    ("nibbles", 64, 256, 128): Costs(0.436, 0.407, 0.00536, 0.172, 4.13),
-    ("nibbles", 128, 256, 64): Costs(0.281, 0.263, 0.00194, 0.938, 3.74),
+    ("w8a8", 16, 64, 128): Costs(0.0369, 0.131, 0.000211, 0.259, 1.87),
+    ("w8a8", 32, 64, 128): Costs(0.0284, 0.129, 0.000193, 0.201, 2.22),
+    ("w8a8", 32, 128, 128): Costs(0.0569, 0.228, 0.000888, 0.464, 2.43),
+    ("w8a8", 64, 64, 128): Costs(0.015, 0.126, 0.000448, 0.168, 2.84),
+    ("w8a8", 64, 128, 128): Costs(0.0719, 0.237, 0.00105, 0.72, 2.68),
+    ("w8a8", 128, 64, 128): Costs(0.152, 0.22, 3.3e-05, 1.47, 2.24),
+    ("w8a8", 128, 128, 128): Costs(0.306, 0.0909, 0.000174, 0.543, 3.1),
+    ("w8a8", 128, 192, 128): Costs(0.398, 0.398, 2.7e-05, 0.0491, 3.49),
+    ("w4a16", 16, 64, 128): Costs(0.19, 0.0857, 0.00581, 0.415, 2.61),
+    ("w4a16", 16, 128, 256): Costs(0.391, 0.371, 0.0157, 0.0207, 3.73),
+    ("w4a16", 32, 64, 128): Costs(0.223, 0.132, 0.0026, 0.5, 2.75),
+    ("w4a16", 32, 128, 128): Costs(0.254, 0.241, 0.00432, 0.259, 3.54),
+    ("w4a16", 64, 128, 128): Costs(0.125, 0.296, 0.00278, 0.723, 3.73),
+    ("w4a16", 128, 128, 128): Costs(0.42, 0.346, 0.00133, 1.1, 2.73),
+    ("w4a16", 64, 192, 128): Costs(0.336, 0.313, 0.00423, 0.249, 3.87),
+    ("w4a16", 128, 192, 128): Costs(0.387, 0.368, 0.0031, 1.8, 2.69),
+    ("w4a16", 16, 256, 128): Costs(0.395, 0.333, 0.013, 0.47, 3.38),
+    ("w4a16", 48, 256, 128): Costs(0.356, 0.338, 0.00649, 0.23, 4.31),
+    ("w4a16", 64, 256, 128): Costs(0.436, 0.407, 0.00536, 0.172, 4.13),
+    ("w4a16", 128, 256, 64): Costs(0.281, 0.263, 0.00194, 0.938, 3.74),
 }
 COMMON = CommonCosts(
     byte=4.41e-05,
@@ -126,23 +128,6 @@ COMMON = CommonCosts(
 
 _CLUSTER_PACKING = 0.85  # Clusters of more than two blocks cannot use every multiprocessor.
 _MOST_PARTS, _PASSING_WEIGHTS = 12, 96 * 1024  # As in cpp/kernels/streamer/wgmma/last_wave.cuh
-_POPULARITY = 0.45  # The standard deviation of the logarithm of an expert's share of the rows
-_QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)]
-
-
-@functools.lru_cache(1024)
-def _uneven_row_tiles(mean_rows: float, tokens: int) -> float:
-    """How many tiles the average group has beyond its first, if chance and a router's preferences spread the rows."""
-    spread = math.sqrt(_POPULARITY**2 + math.log1p(1 / mean_rows))
-    rows = (mean_rows * math.exp(spread * (quantile - spread / 2)) for quantile in _QUANTILES)
-    return sum(int(count / tokens) for count in rows) / len(_QUANTILES)
-
-
-def _row_tiles(sizes: Sizes, tokens: int) -> float:
-    """Of all the groups together."""
-    if sizes.is_uneven:
-        return sizes.busy_groups + sizes.groups * _uneven_row_tiles(sizes.mean_rows, tokens)
-    return sizes.groups * math.ceil(sizes.mean_rows / tokens)
 
 
 def _overlapped(*times: float) -> float:
@@ -170,9 +155,9 @@ class _Load(NamedTuple):
     """What the busiest multiprocessor does."""
 
     block_steps: float
-    """In one of its blocks, and those that take its place."""
+    """The steps of one of its blocks, and of those that take its place."""
     steps: float
-    """In all of them."""
+    """The steps of all its blocks."""
     waves: float
     parts: float = 0
     """How many other blocks' sums it fetches under stream-K."""
@@ -197,7 +182,7 @@ def _load_of(plan: StreamerPlan[WgmmaVariant], tiles: int, steps: int, gpu: Gpu)
 
 @functools.lru_cache(2**14)
 def _expected_load(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> _Load:
-    row_tiles = _row_tiles(sizes, plan.variant.tokens)
+    row_tiles = routed_row_tiles(sizes, plan.variant.tokens)
     tiles, steps = (
         math.ceil(row_tiles) * ceil_div(sizes.n, plan.variant.channels),
         ceil_div(sizes.k, plan.variant.depth),
@@ -210,7 +195,7 @@ def _expected_load(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> 
 def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Costs, common: CommonCosts) -> float:
     """About how long `plan` takes."""
     variant, load = plan.variant, _expected_load(plan, sizes, gpu)
-    row_tiles = _row_tiles(sizes, variant.tokens)
+    row_tiles = routed_row_tiles(sizes, variant.tokens)
     rows = sizes.groups * sizes.mean_rows / row_tiles
     sums = rows * variant.channels
     blocks = math.ceil(row_tiles) * ceil_div(sizes.n, variant.channels) * plan.split * (1 + load.parts)

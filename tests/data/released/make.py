@@ -142,10 +142,8 @@ def choose_experts(p):
 
 def streamer_plan(p, sizes, _):
     word, table = ("mma", variants.STREAMER) if p.has("mma") else ("wgmma", variants.WGMMA)
-    pairing = sizes.pairing
-    if sizes.w.is_fp8:
-        pairing = "fp8 both" if p.has("wgmma", "x1", "x128", "token") else "fp8"
-    variant = next(v for v in table if (v.pairing, f"{v.tokens}x{v.channels}x{v.depth}") == (pairing, p.words[word]))
+    rows = (v for v in table if (v.recipe, getattr(v, "transpose_w", True)) == (sizes.recipe.name, sizes.transpose_w))
+    variant = next(v for v in rows if f"{v.tokens}x{v.channels}x{v.depth}" == p.words[word])
     return StreamerPlan(variant, int(p.words.get("split", 1)), 5 * p.has("stream"), sizes.w)
 
 
@@ -154,14 +152,19 @@ def forced(p):
     yield gpu.forced_capability(p.capability)
     yield gpu.forced_family("large" if p.has("large") else None)
     if p.has("dynamic"):
-        yield mock.patch.object(persistent, "_FEW_TILES", 0)
+        yield mock.patch.object(persistent, "_count_clusters", lambda gpu: 0)
     if p.has("halved"):
         yield mock.patch.object(persistent, "_count_splits", lambda *_: 2)
     if p.has("tile"):
         tiles = [v for v in variants.TILED if f"{v.tokens}x{v.channels}x{v.vector}" == p.words["tile"]]
         yield mock.patch.object(variants, "TILED", tiles)
     if p.has("mma", "wgmma"):
-        family = SimpleNamespace(takes=lambda *_: True, plan=functools.partial(streamer_plan, p))
+        family = SimpleNamespace(
+            takes=lambda sizes, _: (
+                (sizes.recipe.name == "w8a8") == (sizes.w.bits == 8 and p.has("wgmma", "x1", "x128", "token"))
+            ),
+            plan=functools.partial(streamer_plan, p),
+        )
         yield mock.patch.object(choose, "_in_order", lambda *_: [family])
 
 

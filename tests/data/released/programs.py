@@ -23,11 +23,10 @@ LAYER, ODD_LAYER, WHOLE_LAYER = f"{EXPERTS} h=40 i=16", f"{EXPERTS} h=19 i=13", 
 ONE_TOKEN = "t=1 e=5 top=4 h=40 i=16"
 
 _FORMATS = {
-    "kn": ["", "fp16"],
-    "nk": ["transposed fp16", "transposed"],
-    "fp8": ["fp8", "fp8 channel fp16"],
-    "fp8 both": ["fp8 x1", "fp8 channel token", "fp8 x128 fp16"],
-    "nibbles": ["int4 group=64 zeros scales32", "nvfp4 apart", "mxfp4", "int4 fp16 scales16", "nvfp4", "int4 group=0"],
+    "w16a16": ["", "fp16"],
+    "w8a16": ["fp8", "fp8 channel fp16"],
+    "w8a8": ["fp8 x1", "fp8 channel token", "fp8 x128 fp16"],
+    "w4a16": ["int4 group=64 zeros scales32", "nvfp4 apart", "mxfp4", "int4 fp16 scales16", "nvfp4", "int4 group=0"],
 }
 _OPTIONS = [f"{ALL} unique", "equal bias", "gather bias32 c32 out32", f"{ALL} atomic", "row_scale scatter offset1"]
 
@@ -35,7 +34,7 @@ _OPTIONS = [f"{ALL} unique", "equal bias", "gather bias32 c32 out32", f"{ALL} at
 def _streamer_variants():
     """Each row, with stream-K if it has that. The formats and the options take turns."""
     for table, rows in (("mma", variants.STREAMER), ("wgmma", variants.WGMMA)):
-        formats = {pairing: itertools.cycle(own) for pairing, own in _FORMATS.items()}
+        formats = {recipe: itertools.cycle(own) for recipe, own in _FORMATS.items()}
         for i, (variant, options) in enumerate(zip(rows, itertools.cycle(_OPTIONS), strict=False)):
             short = 5 if getattr(variant, "vector", 8) == 1 else 0
             steps = 7 if table == "wgmma" and variant.has_stream_k else 2
@@ -44,7 +43,8 @@ def _streamer_variants():
             card = ("9.0", "8.0", "8.9")[i % 3] if table == "mma" and variant.has_stream_k else "9.0"
             tile = f"{table}={variant.tokens}x{variant.channels}x{variant.depth}"
             partition = "stream" if variant.has_stream_k else f"split={1 + i % 3}"
-            yield f"{card} product {sizes} {next(formats[variant.pairing])} {options} {tile} {partition}"
+            order = "transposed " * (variant.recipe == "w16a16" and variant.transpose_w)
+            yield f"{card} product {sizes} {next(formats[variant.recipe])} {order}{options} {tile} {partition}"
 
 
 def _tiled_variants():
@@ -104,7 +104,7 @@ def _layers():
     yield f"9.0 moe {ODD_LAYER} large dynamic relu bias32 fp16 grad"
     yield f"9.0 moe {LAYER} large swiglu pair fp8 channel"
     yield f"8.9 moe {LAYER} large swiglu pair train grad"
-    yield "9.0 moe t=384 e=1 top=1 h=40 i=128 large swiglu pair train grad"  # w_out is quantized beside a product.
+    yield "9.0 moe t=384 e=1 top=1 h=40 i=128 large swiglu pair train grad"
     yield "9.0 moe t=0 e=2 top=2 h=16 i=8 swiglu pair grad"
 
 

@@ -18,15 +18,23 @@ UNSEEN = {"pre", "counter", "edges", "written", "partials", "histograms", "row_d
 _MAY_COPY_OPERANDS = {"weight_gradient", "quantize", "quantize_rows", "route", "choose_experts"}
 
 
-def fences(operation: str, operands: Mapping[Any, Array], results: Mapping[Any, ShapeDtypeStruct]) -> set[Any]:
-    """The buffers to fence: each result, or else, where that copies less, the operands that it could land on."""
-    fenced: set[Any] = set()
+def alias_barriers(
+    operation: str, operands: Mapping[Any, Array], results: Mapping[Any, ShapeDtypeStruct]
+) -> tuple[set[Any], set[Any]]:
+    """Returns the operands and the results that need a barrier.
+
+    Each result gets one or, where that copies less, the operands that it could land on do.
+    """
+    on_operands: set[Any] = set()
+    on_results = set()
     for name, result in results.items():
         # Slices and bitcasts keep the width of an element.
         rivals = {key: array for key, array in operands.items() if array.dtype.itemsize == result.dtype.itemsize}
-        is_cheaper = operation in _MAY_COPY_OPERANDS and sum(array.size for array in rivals.values()) <= result.size
-        fenced |= rivals.keys() if is_cheaper else {name}
-    return fenced
+        if operation in _MAY_COPY_OPERANDS and sum(array.size for array in rivals.values()) <= result.size:
+            on_operands |= rivals.keys()
+        else:
+            on_results.add(name)
+    return on_operands, on_results
 
 
 def own_operand(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Rows that one product's epilogue rounds to FP8 for the next, which spares a pass over them."""
+"""Multiplies rows that the last product's epilogue has already quantized, which spares a pass over them."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,21 +11,23 @@ from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.grouped import GroupedProduct
 
 
-def multiply_rounded(product: GroupedProduct, operands: ProductOperands, rounded: Fp8Array | None) -> Array:
-    """The product, given its `x` as it would round it. Only derivatives then read `x` itself."""
-    if rounded is None:
+def multiply_prequantized(product: GroupedProduct, operands: ProductOperands, prequantized: Fp8Array | None) -> Array:
+    """Returns the product, given its `x` as it would quantize it. Only derivatives then read `x` itself."""
+    if prequantized is None:
         return launch(product, operands)
-    return launch(_Rounded(implementation=product.implementation, product=product), _Operands(operands, rounded))
+    return launch(
+        _Prequantized(implementation=product.implementation, product=product), _Operands(operands, prequantized)
+    )
 
 
 class _Operands(NamedTuple):
     plain: Any
-    rounded: Any
+    prequantized: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Rounded(Composite[_Operands]):
-    name = "rounded_product"
+class _Prequantized(Composite[_Operands]):
+    name = "prequantized_product"
 
     product: GroupedProduct
 
@@ -33,7 +35,7 @@ class _Rounded(Composite[_Operands]):
         return self.product.results(operands.plain)
 
     def steps(self, operands: _Operands) -> Array:
-        return launch(self.product, operands.plain._replace(x=operands.rounded))
+        return launch(self.product, operands.plain._replace(x=operands.prequantized))
 
     def value_and_jvp(self, operands: _Operands, tangents: _Operands) -> tuple[Array, Array]:
         return launch(self, operands), self.product.jvp(operands.plain, tangents.plain)

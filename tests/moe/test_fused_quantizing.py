@@ -62,9 +62,9 @@ def test_the_activation_is_rounded_as_a_pass_of_its_own_would(i, activation, dty
     w = tuple(random_fp8(rng, np.ones((len(SIZES), H, i)), (128, 128), -2)[0] for _ in range(1 + function.gated))
     operands = ProductOperands(x, w if function.gated else w[0], SIZES, gather)
     options = {"implementation": "cutlass", "activation": function, "out_dtype": jnp.dtype(dtype)}
-    kernel = functools.partial(ActivatedProduct, **options, quantize=True, keep_preactivation=True)
+    kernel = functools.partial(ActivatedProduct, **options, quantize="fp8", keep_preactivation=True)
     with forced_family("large"):
-        (act, pre), (rounded, same_pre) = (run(kernel(rounds=rounds), operands) for rounds in (False, True))
+        (act, pre), (rounded, same_pre) = (run(kernel(quantize_output=rounds), operands) for rounds in (False, True))
     assert_rounded(rounded, act)
     assert_same_bits(same_pre, pre)
 
@@ -84,7 +84,7 @@ def test_the_derivative_matches_float64_and_its_rounded_copy(implementation, i, 
 
     scale[live:] = np.nan
     options = {"implementation": implementation, "activation": function, "out_dtype": jnp.dtype(dtype)}
-    kernel = ActivationGradient(**options, transpose_w=False, rounds=True)
+    kernel = ActivationGradient(**options, transpose_w=False, quantize_output=True)
     *results, rounded = run(kernel, ProductOperands(dy, w, SIZES, gather, row_scale=scale, pre=pre))
     assert_all_close(results, expected, dtype, epsilons=3)
     padded = [np.pad(half, [(0, 0), (0, -i % 128)]) for half in np.split(results[0], 2, 1)]
@@ -121,7 +121,7 @@ def test_explain_names_the_fused_rounding():
         layer = functools.partial(jc.moe, quantize="fp8", implementation="cutlass")
         return jax.vjp(lambda x: layer(x, w_in, w_out, ids, gates), x)[1](x)
 
-    fused = [record.op for record in jc.explain(forced, *gpt_oss()) if "fused rounding to FP8" in record.kernel]
+    fused = [record.op for record in jc.explain(forced, *gpt_oss()) if "fused quantizing to FP8" in record.kernel]
     assert fused == ["activated_product", "activation_gradient"]
 
 
