@@ -22,14 +22,14 @@ from jax_cutlass._api.dimensions import (
 )
 from jax_cutlass._api.factors import check_contraction, check_quantize, factor
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
-from jax_cutlass._core import Implementation, launch
+from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import float_dtype, format_of, logical_spec
 from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.grouped import GroupedProduct
-from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
-from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.products.grouped import GroupedProduct
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.sharding.products import Layout, OutSharding, canonical_sharding
 
 
 def matmul(
@@ -65,13 +65,13 @@ def matmul(
         c = check.with_shape("c", check.float_array("c", c), (*x.shape[:-1], n), "that of the result")
     scales = check.scalar_unless_one("alpha", alpha, scale_dtype), check.scalar_unless_one("beta", beta, scale_dtype)
     operands = ProductOperands(x, w, None, bias=bias, alpha=scales[0], c=c, beta=None if c is None else scales[1])
-    kernel = GroupedProduct(
+    op = GroupedProduct(
         implementation=implementation,
         out_dtype=check.result_dtype(out_dtype, float_dtype(x)),
         quantize=quantization,
     )
     labels = labels_of(x.ndim, (x.ndim - 1,), (), "m"), labels_of(2, (int(transpose_w),), (), "n")
-    return _dense(*labels, canonical_sharding(out_sharding, x.ndim, x, w), kernel, operands)
+    return _dense(*labels, canonical_sharding(out_sharding, x.ndim, x, w), op, operands)
 
 
 def dot_general(
@@ -104,7 +104,7 @@ def _dense(
     x_labels: Labels,
     w_labels: Labels,
     out_sharding: NamedSharding | None,
-    kernel: GroupedProduct,
+    op: GroupedProduct,
     operands: ProductOperands,
 ) -> Array:
     out_labels = result_labels(x_labels, w_labels)
@@ -118,7 +118,7 @@ def _dense(
         for label in out_labels:
             layout.split(label, axes.get(label, ()))
 
-    def local(kernel: GroupedProduct, share: ProductOperands) -> Array:
+    def local(op: GroupedProduct, share: ProductOperands) -> Array:
         transpose_w = has_k_last(w_labels)
         x, w = as_rows(share.x, x_labels, ("batch", "m"), "k"), as_weights(share.w, w_labels, ("batch",))
         rows, n = x.shape[0], w.shape[1 if transpose_w else 2]
@@ -129,8 +129,8 @@ def _dense(
             c=None if share.c is None else share.c.reshape(rows, n),
         )
         sizes = dict(zip(x_labels + w_labels, share.x.shape + share.w.shape, strict=True))
-        out = launch(dataclasses.replace(kernel, transpose_w=transpose_w), merged)
+        out = bind(dataclasses.replace(op, transpose_w=transpose_w), merged)
         return out.reshape([sizes[label] for label in out_labels])
 
     labels = ProductOperands(x_labels, w_labels, None, bias=of_kind(w_labels, "n"), c=out_labels)
-    return layout.run(local, kernel, operands, labels)
+    return layout.run(local, op, operands, labels)

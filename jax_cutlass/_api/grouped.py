@@ -11,15 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._api.factors import check_contraction, check_kinds, check_quantize, factor
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
-from jax_cutlass._core import Implementation, launch
+from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import group_edges
 from jax_cutlass._formats import Quantized, float_dtype, format_of, logical_spec
 from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.grouped import GroupedProduct
-from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
-from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.products.grouped import GroupedProduct
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.sharding.products import Layout, OutSharding, canonical_sharding
 
 
 def grouped_matmul(
@@ -104,7 +104,7 @@ def grouped_matmul(
     if c is not None:
         check.with_shape("c", c, (num_rows, n), "that of the result")
 
-    kernel = GroupedProduct(
+    op = GroupedProduct(
         implementation=implementation,
         out_dtype=check.result_dtype(out_dtype, float_dtype(x)),
         quantize=quantization,
@@ -127,7 +127,7 @@ def grouped_matmul(
         None if c is None else scales[1],
         group_offset,
     )
-    return _grouped(canonical_sharding(out_sharding, 2, x, w), kernel, operands)
+    return _grouped(canonical_sharding(out_sharding, 2, x, w), op, operands)
 
 
 def ragged_dot(
@@ -192,12 +192,12 @@ def _result_rows(num_rows: Any, m: int, scatter: Array | None, c: Array | None) 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _grouped(out_sharding: NamedSharding | None, kernel: GroupedProduct, operands: ProductOperands) -> Array:
+def _grouped(out_sharding: NamedSharding | None, op: GroupedProduct, operands: ProductOperands) -> Array:
     # Indices are global, so the rows that they point into ("x rows" and "out rows") are whole on every device.
     out_labels = ("m" if operands.scatter is None else "out rows", "n")
     labels = ProductOperands(
         x=("m" if operands.gather is None else "x rows", "k"),
-        w=("g", "n", "k") if kernel.transpose_w else ("g", "k", "n"),
+        w=("g", "n", "k") if op.transpose_w else ("g", "k", "n"),
         group_sizes=("all groups",),
         gather=("m",),
         scatter=("m",),
@@ -214,7 +214,7 @@ def _grouped(out_sharding: NamedSharding | None, kernel: GroupedProduct, operand
     layout.split("m", row_axes)
     layout.split("n", w_axes["n"])
 
-    def local(kernel: GroupedProduct, share: ProductOperands) -> Array:
+    def local(op: GroupedProduct, share: ProductOperands) -> Array:
         sizes, offset = share.group_sizes, share.group_offset
         if layout["m"]:
             edges = group_edges(sizes, None, len(sizes), operands.m) - lax.axis_index(layout["m"]) * share.m
@@ -222,6 +222,6 @@ def _grouped(out_sharding: NamedSharding | None, kernel: GroupedProduct, operand
         if layout["g"]:
             first = 0 if offset is None else jnp.clip(offset, -operands.num_groups, len(sizes))
             offset = first + lax.axis_index(layout["g"]) * share.num_groups
-        return launch(kernel, share._replace(group_sizes=sizes, group_offset=offset))
+        return bind(op, share._replace(group_sizes=sizes, group_offset=offset))
 
-    return layout.run(local, kernel, operands, labels, rows="m")
+    return layout.run(local, op, operands, labels, rows="m")

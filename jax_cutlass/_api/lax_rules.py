@@ -17,7 +17,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import FP8_DTYPES, Quantized, float_dtype, format_of
 from jax_cutlass._formats.recipes import W8A8
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.grouped import GroupedProduct
+from jax_cutlass._rules.products.grouped import GroupedProduct
 
 Preset = lax.DotAlgorithmPreset
 

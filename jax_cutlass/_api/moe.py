@@ -14,18 +14,18 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._activations import Activation, ActivationLike, as_activation
 from jax_cutlass._api.factors import check_kinds, check_quantize, factor
-from jax_cutlass._core import Implementation, launch, on_shards
+from jax_cutlass._core import Implementation, bind, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import Halves, Quantized, halves
 from jax_cutlass._product import Experts, Tokens
-from jax_cutlass._rules.exchange import Exchange, ExchangeName
-from jax_cutlass._rules.float16 import needs_widening, widened
-from jax_cutlass._rules.layer import run_experts
-from jax_cutlass._rules.layer_forward import Options
-from jax_cutlass._rules.moe_sharding import AxisName, bound_axes, run_sharded
-from jax_cutlass._rules.portable import accumulator
-from jax_cutlass._rules.route import Route, RouteOperands
+from jax_cutlass._rules.moe.forward import Options
+from jax_cutlass._rules.moe.layer import run_experts
+from jax_cutlass._rules.moe.route import Route, RouteOperands
+from jax_cutlass._rules.products.float16 import needs_widening, widened
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.sharding.exchange import Exchange, ExchangeName
+from jax_cutlass._rules.sharding.moe import AxisName, bound_axes, run_sharded
 
 
 class Routing(NamedTuple):
@@ -46,14 +46,14 @@ def route(expert_ids: ArrayLike, num_experts: int, *, implementation: Implementa
     `[0, num_experts)` is in no group. On an explicit mesh the sort is global and its results are replicated: call it
     inside `shard_map` to route each shard's tokens apart.
     """
-    kernel = Route(implementation=implementation, num_experts=count("num_experts", num_experts))
-    return _route(kernel, _expert_ids(expert_ids))
+    op = Route(implementation=implementation, num_experts=count("num_experts", num_experts))
+    return _route(op, _expert_ids(expert_ids))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _route(kernel: Route, expert_ids: Array) -> Routing:
+def _route(op: Route, expert_ids: Array) -> Routing:
     def local(ids: Array) -> Routing:
-        routes = launch(kernel, RouteOperands(ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])))
+        routes = bind(op, RouteOperands(ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])))
         return Routing(routes.order, routes.tokens, routes.group_sizes)
 
     return on_shards(local, [expert_ids], [PartitionSpec()], PartitionSpec())

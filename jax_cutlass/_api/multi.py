@@ -10,16 +10,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._api.dense import matmul
-from jax_cutlass._core import Implementation, launch, spec_of
+from jax_cutlass._core import Implementation, bind, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import Quantized
-from jax_cutlass._rules.float16 import needs_widening
-from jax_cutlass._rules.multi import MultiOperands, MultiProduct
+from jax_cutlass._rules.products.float16 import needs_widening
+from jax_cutlass._rules.products.multi import MultiOperands, MultiProduct
 
 # Past either of these, a launch costs little beside the product, and a kernel that is chosen for its sizes is faster.
 MAX_SHARED_WORK, MAX_SHARED_SIDE = 2**29, 4096
 
-_launch = jax.jit(launch, static_argnums=0, inline=True)
+_bind = jax.jit(bind, static_argnums=0, inline=True)
 
 
 def multi_matmul(
@@ -45,9 +45,9 @@ def multi_matmul(
         else:
             outs[i] = matmul(x, w, out_dtype=out_dtype, implementation=implementation)
     for dtype, places in by_dtype.items():
-        kernel = MultiProduct(implementation=implementation, out_dtype=check.result_dtype(out_dtype, dtype))
+        op = MultiProduct(implementation=implementation, out_dtype=check.result_dtype(out_dtype, dtype))
         matrices = tuple(lax.collapse(lefts[i], 0, -1) for i in places)
-        products = _launch(kernel, MultiOperands(matrices, tuple(rights[i] for i in places)))
+        products = _bind(op, MultiOperands(matrices, tuple(rights[i] for i in places)))
         for i, product in zip(places, products, strict=True):
             outs[i] = product.reshape(*lefts[i].shape[:-1], product.shape[1])
     return [outs[i] for i in range(len(lefts))]

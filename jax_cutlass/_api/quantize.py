@@ -6,12 +6,12 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_cutlass._core import Implementation, launch, on_shards, spec_of
+from jax_cutlass._core import Implementation, bind, on_shards, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import mesh_of, partition_spec, reshard
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK, Fp8Array, check_blocks
 from jax_cutlass._formats.gradients import without_gradient
-from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
 
 
 def quantize_fp8(
@@ -33,18 +33,18 @@ def quantize_fp8(
     """
     a = check.float_array("a", a)
     block, axis = check_blocks("a", a.shape, block, contract_axis)
-    kernel = Quantize(implementation=implementation, block=block, contract_axes=(axis,))
-    return _quantize(kernel, without_gradient("quantize_fp8", a))
+    op = Quantize(implementation=implementation, block=block, contract_axes=(axis,))
+    return _quantize(op, without_gradient("quantize_fp8", a))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _quantize(kernel: Quantize, a: Array) -> Fp8Array:
-    block, (axis,) = kernel.block, kernel.contract_axes
+def _quantize(op: Quantize, a: Array) -> Fp8Array:
+    block, (axis,) = op.block, op.contract_axes
 
     def local(share: Array) -> Fp8Array:
-        return launch(kernel, QuantizeOperands(share))[0]
+        return bind(op, QuantizeOperands(share))[0]
 
-    (whole,) = kernel.results(QuantizeOperands(jax.ShapeDtypeStruct(a.shape, a.dtype)))  # type: ignore[arg-type]
+    (whole,) = op.results(QuantizeOperands(jax.ShapeDtypeStruct(a.shape, a.dtype)))  # type: ignore[arg-type]
     mesh, axes = mesh_of(jax.typeof(a)), list(spec_of(a))
     wanted = whole._specs_on(mesh, partition_spec(*axes))
     gathers_k = block[1] is None and bool(axes[axis])  # Its one scale depends on every shard.

@@ -26,14 +26,14 @@ from jax_cutlass._api.dimensions import (
 )
 from jax_cutlass._api.grouped import checked_offset
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
-from jax_cutlass._core import Implementation, launch
+from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import group_edges
 from jax_cutlass._formats import Quantized, logical_spec
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
-from jax_cutlass._rules.grouped import GroupedProduct
-from jax_cutlass._rules.layout import Layout, OutSharding, canonical_sharding
-from jax_cutlass._rules.merging import MergedRows
+from jax_cutlass._rules.products.batching import MergedRows
+from jax_cutlass._rules.products.grouped import GroupedProduct
+from jax_cutlass._rules.sharding.products import Layout, OutSharding, canonical_sharding
 
 
 def ragged_dot_general(
@@ -150,7 +150,7 @@ def _check_sizes(sizes: Array, dimensions: _Dimensions, lhs: Any, rhs: Any, *, h
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _ragged(
-    dimensions: _Dimensions, out_sharding: NamedSharding | None, kernel: GroupedProduct, operands: ProductOperands
+    dimensions: _Dimensions, out_sharding: NamedSharding | None, op: GroupedProduct, operands: ProductOperands
 ) -> Array:
     x_axes = dict(zip(dimensions.x, logical_spec(operands.x), strict=True))
     w_axes = dict(zip(dimensions.w, logical_spec(operands.w), strict=True))
@@ -165,10 +165,10 @@ def _ragged(
             layout.split(label, axes.get(label, ()))
     size_labels = (*(dimensions.outer if operands.group_sizes.ndim > 1 else ()), "all groups")
     labels = ProductOperands(dimensions.x, dimensions.w, size_labels)
-    return layout.run(functools.partial(_local, dimensions, layout), kernel, operands, labels, dimensions.ragged)
+    return layout.run(functools.partial(_local, dimensions, layout), op, operands, labels, dimensions.ragged)
 
 
-def _local(dimensions: _Dimensions, layout: Layout, kernel: GroupedProduct, share: ProductOperands) -> Array:
+def _local(dimensions: _Dimensions, layout: Layout, op: GroupedProduct, share: ProductOperands) -> Array:
     """One launch, on one device's share."""
     lengths = dict(zip(dimensions.x + dimensions.w, share.x.shape + share.w.shape, strict=True))
     if dimensions.mode == "k":
@@ -179,14 +179,14 @@ def _local(dimensions: _Dimensions, layout: Layout, kernel: GroupedProduct, shar
         b = as_rows(share.w, dimensions.w, ("batch", "k"), "n")
         num_groups = math.prod(lengths[label] for label in of_kind(dimensions.out, GROUPS, "batch"))
         operands = WeightGradientOperands(a, b, sizes, index, index, group_offset=offset)
-        out = launch(kernel.weight_gradient(num_groups), operands)
+        out = bind(op.weight_gradient(num_groups), operands)
     else:
         x = as_rows(share.x, dimensions.x, ("batch", "m"), "k")
         w = as_weights(share.w, dimensions.w, (GROUPS, "batch") if dimensions.groups_first else ("batch", GROUPS))
-        kernel = dataclasses.replace(kernel, transpose_w=has_k_last(dimensions.w))
+        op = dataclasses.replace(op, transpose_w=has_k_last(dimensions.w))
         if index is not None:
-            kernel = dataclasses.replace(kernel, num_rows=x.shape[0], unique_indices=True)
-        out = launch(kernel, ProductOperands(x, w, sizes, index, index, group_offset=offset))
+            op = dataclasses.replace(op, num_rows=x.shape[0], unique_indices=True)
+        out = bind(op, ProductOperands(x, w, sizes, index, index, group_offset=offset))
     return out.reshape([lengths[label] for label in dimensions.out])
 
 

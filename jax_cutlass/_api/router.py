@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import Implementation, on_shards, spec_of, vary_together
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import partition_spec
-from jax_cutlass._rules.choose import GROUP_RANKS, SCORES, ChooseExperts, ChooseOperands, choose
+from jax_cutlass._rules.moe.top_k import GROUP_RANKS, SCORES, ChooseExperts, ChooseOperands, choose
 
 
 def choose_experts(
@@ -64,7 +64,7 @@ def choose_experts(
         raise ValueError(f'group_rank must be "top2" or "max", got {group_rank!r}.')
     if not isinstance(scale, numbers.Real):
         raise TypeError(f"scale must be a Python number, got {scale!r}: to trace it, multiply the gates yourself.")
-    kernel = ChooseExperts(
+    op = ChooseExperts(
         implementation=implementation,
         top_k=check.count("top_k", top_k),
         score=score,
@@ -74,32 +74,32 @@ def choose_experts(
         normalize=check.flag("normalize", normalize),
         scale=float(scale),
     )
-    _check_counts(kernel, experts)
+    _check_counts(op, experts)
     if expert_ids is not None:
-        shape = *logits.shape[:-1], kernel.top_k
+        shape = *logits.shape[:-1], op.top_k
         expert_ids = check.with_shape("expert_ids", check.index_array("expert_ids", expert_ids), shape, "[..., top_k]")
-    return _choose(kernel, logits, bias, expert_ids)
+    return _choose(op, logits, bias, expert_ids)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _choose(kernel: ChooseExperts, logits: Array, bias: Array | None, expert_ids: Array | None) -> tuple[Array, Array]:
+def _choose(op: ChooseExperts, logits: Array, bias: Array | None, expert_ids: Array | None) -> tuple[Array, Array]:
     def local(logits: Array, bias: Array | None, given: Array | None) -> tuple[Array, Array]:
         leading = logits.shape[:-1]
         logits, given = jax.tree.map(lambda array: array.reshape(math.prod(leading), array.shape[-1]), (logits, given))
         operands = ChooseOperands(logits.astype(jnp.float32) if logits.itemsize > 4 else logits, bias, given)
-        gates, ids = choose(kernel, vary_together(operands))
-        return gates.reshape(*leading, kernel.top_k), ids.reshape(*leading, kernel.top_k)
+        gates, ids = choose(op, vary_together(operands))
+        return gates.reshape(*leading, op.top_k), ids.reshape(*leading, op.top_k)
 
     spec = partition_spec(*spec_of(logits)[:-1], ())
     specs = [spec, None if bias is None else PartitionSpec(), None if expert_ids is None else spec]
     return on_shards(local, [logits, bias, expert_ids], specs, spec)
 
 
-def _check_counts(kernel: ChooseExperts, experts: int) -> None:
-    groups, top_groups = kernel.num_groups, kernel.top_groups
+def _check_counts(op: ChooseExperts, experts: int) -> None:
+    groups, top_groups = op.num_groups, op.top_groups
     if groups == 0 or experts % groups:
         raise ValueError(f"num_groups must divide the {experts} experts into equal runs, got {groups}.")
     if not 1 <= top_groups <= groups:
         raise ValueError(f"top_groups must be from 1 to num_groups, {groups}, got {top_groups}.")
-    if kernel.top_k > (eligible := experts // groups * top_groups):
-        raise ValueError(f"top_k must be at most the {eligible} experts that take part, got {kernel.top_k}.")
+    if op.top_k > (eligible := experts // groups * top_groups):
+        raise ValueError(f"top_k must be at most the {eligible} experts that take part, got {op.top_k}.")

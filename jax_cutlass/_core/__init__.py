@@ -4,17 +4,17 @@ from jax_cutlass._core import extension
 from jax_cutlass._core.choice import FallbackWarning
 from jax_cutlass._core.collectives import vary_together
 from jax_cutlass._core.explain import explain
-from jax_cutlass._core.kernel import Composite, Implementation, Kernel, unless_16_bit
-from jax_cutlass._core.primitive import launch, products_saveable
+from jax_cutlass._core.op import Composite, Implementation, Op, unless_16_bit
+from jax_cutlass._core.primitive import bind, products_saveable
 from jax_cutlass._core.sharding import on_shards, spec_of
 
 __all__ = [
     "Composite",
     "FallbackWarning",
     "Implementation",
-    "Kernel",
+    "Op",
+    "bind",
     "explain",
-    "launch",
     "on_shards",
     "products_saveable",
     "spec_of",

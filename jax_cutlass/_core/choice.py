@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jax_cutlass._core import extension
-from jax_cutlass._core.kernel import Composite, Kernel
+from jax_cutlass._core.op import Composite, Op
 
 
 class FallbackWarning(UserWarning):
@@ -19,26 +19,26 @@ class Choice(NamedTuple):
     """Whether `reason` keeps the kernels from a caller who expects them: an error if forced, else a warning."""
 
 
-def choose(kernel: Kernel, operands: Any, *, on_cuda: bool, auto_sharded: bool) -> Choice:
+def choose(op: Op, operands: Any, *, on_cuda: bool, auto_sharded: bool) -> Choice:
     """The implementation for one call. Lowering and `explain` both ask here, so that they agree."""
-    if isinstance(kernel, Composite):
+    if isinstance(op, Composite):
         return Choice("xla", "each of its steps is chosen for")
-    if kernel.implementation == "xla":
+    if op.implementation == "xla":
         return Choice("xla", "requested")
-    forced = kernel.implementation == "cutlass"
+    forced = op.implementation == "cutlass"
     if not on_cuda:
         return Choice("cutlass" if forced else "xla", "the call is not on a CUDA device", obstacle=forced)
 
     # With no device here, the program is being lowered for another machine, which is assumed to run the kernels.
     unavailable = extension.unavailable_reason() if extension.cuda_devices() else None
-    unsupported = kernel.refusal(operands)
+    unsupported = op.refusal(operands)
     if any(jax.export.is_symbolic_dim(size) for leaf in jax.tree.leaves(operands) for size in leaf.shape):
         reason = "the kernels are chosen from static shapes, and these are symbolic: export each size on its own"
-        return Choice("cutlass" if forced else "xla", reason, obstacle=forced or not kernel.is_dense(operands))
+        return Choice("cutlass" if forced else "xla", reason, obstacle=forced or not op.is_dense(operands))
     if not forced and not unsupported:
-        if auto_sharded and kernel.is_dense(operands):
+        if auto_sharded and op.is_dense(operands):
             return Choice("xla", "an auto-sharded dense product, which XLA partitions")
-        if preference := kernel.prefers_xla(operands):
+        if preference := op.prefers_xla(operands):
             return Choice("xla", preference)
     if obstacle := unavailable or unsupported:
         return Choice("cutlass" if forced else "xla", obstacle, obstacle=True)

@@ -10,11 +10,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_cutlass._core import extension
+from jax_cutlass._core.annotation import Annotation, AutoSplit
 from jax_cutlass._core.choice import choose
-from jax_cutlass._core.kernel import Composite
 from jax_cutlass._core.notes import describe
-from jax_cutlass._core.primitive import abstract_operands, kernel_p
-from jax_cutlass._core.remark import AutoSplit, Remark
+from jax_cutlass._core.op import Composite
+from jax_cutlass._core.primitive import abstract_operands, op_p
 from jax_cutlass._core.rounds import rounds_p
 from jax_cutlass._core.sharding import has_auto_axes
 
@@ -69,7 +69,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     return Explanation(
         dataclasses.replace(record, reason=f"{record.reason}; {_AUTO_SPLIT}") if id(eqn) in split else record
         for eqn in equations
-        if eqn.primitive is kernel_p
+        if eqn.primitive is op_p
         for record in _records(eqn, on_cuda, _is_auto_sharded(eqn, meshes))
     )
 
@@ -92,7 +92,7 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 def _split_over_auto_axes(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     for jaxpr in jaxprs_in_params(equation.params):
-        if any(isinstance(inner.params.get("kernel"), AutoSplit) for inner in jaxpr.eqns):
+        if any(isinstance(inner.params.get("op"), AutoSplit) for inner in jaxpr.eqns):
             yield from _equations(jaxpr)
 
 
@@ -108,11 +108,11 @@ def _shapes(operands: Any) -> str:
     )
 
 
-def _steps(kernel: Composite, operands: Any, on_cuda: bool, auto_sharded: bool) -> list[Call]:
+def _steps(op: Composite, operands: Any, on_cuda: bool, auto_sharded: bool) -> list[Call]:
     """Lists the launches of a composite's one call, or else its steps, with the reason why they are apart."""
     found: list[Any] = []
     if on_cuda and not auto_sharded:
-        jax.eval_shape(lambda operands: found.append(kernel.launches(operands)), operands)
+        jax.eval_shape(lambda operands: found.append(op.launches(operands)), operands)
     launches = found[0] if found else None
     if launches and not isinstance(launches, str):
         return [
@@ -120,7 +120,7 @@ def _steps(kernel: Composite, operands: Any, on_cuda: bool, auto_sharded: bool) 
             for i, launch in enumerate(launches, 1)
             for reason in [f"launch {i} of {len(launches)} in the layer's one call"]
         ]
-    steps = [eqn for eqn in _equations(jax.make_jaxpr(kernel.steps)(operands).jaxpr) if eqn.primitive is kernel_p]
+    steps = [eqn for eqn in _equations(jax.make_jaxpr(op.steps)(operands).jaxpr) if eqn.primitive is op_p]
     records = [record for step in steps for record in _records(step, on_cuda, auto_sharded)]
     if launches:
         records[0] = dataclasses.replace(
@@ -130,20 +130,20 @@ def _steps(kernel: Composite, operands: Any, on_cuda: bool, auto_sharded: bool) 
 
 
 def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
-    kernel = equation.params["kernel"]
+    op = equation.params["op"]
     operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
     shapes = _shapes(operands)
-    if isinstance(kernel, Remark) and (row := kernel.row()):
-        return [Call(kernel.name, shapes, "xla", *row)]
-    if isinstance(kernel, Composite):
-        return _steps(kernel, operands, on_cuda, auto_sharded)
-    choice = choose(kernel, operands, on_cuda=on_cuda, auto_sharded=auto_sharded)
+    if isinstance(op, Annotation) and (row := op.row()):
+        return [Call(op.name, shapes, "xla", *row)]
+    if isinstance(op, Composite):
+        return _steps(op, operands, on_cuda, auto_sharded)
+    choice = choose(op, operands, on_cuda=on_cuda, auto_sharded=auto_sharded)
     reason = choice.reason
     if choice.obstacle and choice.implementation == "cutlass":
         reason = f"will raise: {reason}"
-    if auto_sharded and not (choice.implementation == "xla" and kernel.is_dense(operands)):
+    if auto_sharded and not (choice.implementation == "xla" and op.is_dense(operands)):
         reason = f"{reason}; {_AUTO_SHARDED}"
     launched = "portable"
     if choice.implementation == "cutlass":
-        launched = "none" if choice.obstacle and kernel.refusal(operands) else describe(kernel.cuda, operands)
-    return [Call(kernel.name, shapes, choice.implementation, launched, reason)]
+        launched = "none" if choice.obstacle and op.refusal(operands) else describe(op.cuda, operands)
+    return [Call(op.name, shapes, choice.implementation, launched, reason)]

@@ -1,4 +1,4 @@
-"""The one JAX primitive behind every operation. A `Kernel` record supplies each of its rules."""
+"""The one JAX primitive behind every operation. A `Op` record supplies each of its rules."""
 
 import functools
 import warnings
@@ -17,11 +17,11 @@ from jax.tree_util import PyTreeDef
 
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
-from jax_cutlass._core.kernel import Composite, Kernel, Operands
+from jax_cutlass._core.op import Composite, Op, Operands
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
 
-kernel_p = Primitive("jax_cutlass")
-kernel_p.multiple_results = True
+op_p = Primitive("jax_cutlass")
+op_p.multiple_results = True
 
 _UNSEEN_MESH = (
     "jax_cutlass saw no mesh while this program was traced, so XLA all-gathers the operands of its calls and every "
@@ -32,21 +32,19 @@ _UNSEEN_MESH = (
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-def launch(kernel: Kernel[Operands], operands: Operands) -> Any:
-    """Runs `kernel` under any JAX transformation. No operand may be sharded over an explicit mesh axis."""
+def bind(op: Op[Operands], operands: Operands) -> Any:
+    """Runs `op` under any JAX transformation. No operand may be sharded over an explicit mesh axis."""
     leaves, tree = jax.tree.flatten(vary_together(operands))
     shapes = abstract_operands(tree, leaves)
-    if kernel.implementation == "cutlass" and (reason := kernel.refusal(shapes)):
-        raise ValueError(f'implementation="cutlass" cannot run {kernel.name}: {reason}.')
-    return jax.tree.unflatten(
-        jax.tree.structure(kernel.results(shapes)), kernel_p.bind(*leaves, kernel=kernel, tree=tree)
-    )
+    if op.implementation == "cutlass" and (reason := op.refusal(shapes)):
+        raise ValueError(f'implementation="cutlass" cannot run {op.name}: {reason}.')
+    return jax.tree.unflatten(jax.tree.structure(op.results(shapes)), op_p.bind(*leaves, op=op, tree=tree))
 
 
 def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that keeps the results of this library's products and of XLA's own dots."""
-    if primitive is kernel_p:
-        return params["kernel"].is_worth_saving
+    if primitive is op_p:
+        return params["op"].is_worth_saving
     policies = jax.checkpoint_policies.dots_saveable, jax.checkpoint_policies.save_only_these_names("moe_preactivation")
     return any(policy(primitive, *args, **params) for policy in policies)
 
@@ -56,34 +54,34 @@ def abstract_operands(tree: PyTreeDef, leaves: Sequence[Any]) -> Any:
     return tree.unflatten([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
 
 
-def _abstract_eval(*avals: ShapedArray, kernel: Kernel, tree: PyTreeDef) -> list[ShapedArray]:
+def _abstract_eval(*avals: ShapedArray, op: Op, tree: PyTreeDef) -> list[ShapedArray]:
     if any(axis is not None for aval in avals for axis in aval.sharding.spec.partitions):
-        raise ValueError(f"{kernel.name} takes unsharded operands, got {avals}: call it inside jax.shard_map.")
+        raise ValueError(f"{op.name} takes unsharded operands, got {avals}: call it inside jax.shard_map.")
     sharding = NamedSharding(mesh_of(*avals), PartitionSpec())
     varying = ManualAxisType(varying=frozenset().union(*(aval.manual_axis_type.varying for aval in avals)))
     return [
         ShapedArray(result.shape, result.dtype, sharding=sharding, manual_axis_type=varying)
-        for result in jax.tree.leaves(kernel.results(abstract_operands(tree, avals)))
+        for result in jax.tree.leaves(op.results(abstract_operands(tree, avals)))
     ]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, kernel: Kernel, tree: PyTreeDef, on_cuda: bool) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef, on_cuda: bool) -> Any:
     mesh = mesh_of(*ctx.avals_in)
     auto_sharded = _count_partitions(ctx) > 1 if mesh.empty else has_auto_axes(mesh)
-    choice = choose(kernel, abstract_operands(tree, ctx.avals_in), on_cuda=on_cuda, auto_sharded=auto_sharded)
+    choice = choose(op, abstract_operands(tree, ctx.avals_in), on_cuda=on_cuda, auto_sharded=auto_sharded)
     if choice.obstacle and choice.implementation == "cutlass":
-        raise RuntimeError(f'implementation="cutlass" cannot run {kernel.name}: {choice.reason}.')
+        raise RuntimeError(f'implementation="cutlass" cannot run {op.name}: {choice.reason}.')
     if choice.obstacle:
         remedy = 'Pass implementation="xla" to accept that.'
         _warn_once_per_program(
             ctx, FallbackWarning(f"jax_cutlass takes its slower portable path: {choice.reason}. {remedy}")
         )
-    if kernel.warning:
-        _warn_once_per_program(ctx, UserWarning(kernel.warning))
+    if op.warning:
+        _warn_once_per_program(ctx, UserWarning(op.warning))
     if auto_sharded and mesh.empty and choice.implementation == "cutlass":
         _warn_once_per_program(ctx, UserWarning(_UNSEEN_MESH))
-    joins_steps = isinstance(kernel, Composite) and on_cuda and not auto_sharded
-    body = kernel.cuda if choice.implementation == "cutlass" or joins_steps else kernel.portable
+    joins_steps = isinstance(op, Composite) and on_cuda and not auto_sharded
+    body = op.cuda if choice.implementation == "cutlass" or joins_steps else op.portable
     # The body is local to a device. Hiding which manual axes vary spares its loops from casting their carries.
     ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in])
     with jax.sharding.use_abstract_mesh(mesh):
@@ -101,23 +99,23 @@ def _warn_once_per_program(ctx: mlir.LoweringRuleContext, warning: Warning) -> N
         warnings.warn(warning, stacklevel=1)
 
 
-def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel, tree: PyTreeDef) -> Any:
+def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, op: Op, tree: PyTreeDef) -> Any:
     mapped = [axis is not None for axis in axes]
     if not any(mapped):
-        results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+        results = op_p.bind(*leaves, op=op, tree=tree)
         return results, [None] * len(results)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
     def element(leaves: Sequence[jax.Array], index: jax.Array) -> Any:
-        return launch(kernel, tree.unflatten(a[index] if axis else a for a, axis in zip(leaves, mapped, strict=True)))
+        return bind(op, tree.unflatten(a[index] if axis else a for a, axis in zip(leaves, mapped, strict=True)))
 
     def local(*leaves: jax.Array) -> list[jax.Array]:
         if len(leaves[first]) == 0:  # There is no element to run, nor to take one's operands from.
             one = (jax.ShapeDtypeStruct(a.shape[axis:], a.dtype) for a, axis in zip(leaves, mapped, strict=True))
-            shapes = jax.tree.leaves(kernel.results(tree.unflatten(one)))
+            shapes = jax.tree.leaves(op.results(tree.unflatten(one)))
             return [jnp.zeros_like(leaves[first], each.dtype, (0, *each.shape)) for each in shapes]
-        results = kernel.batch(tree.unflatten(leaves), tree.unflatten(mapped), len(leaves[first]))
+        results = op.batch(tree.unflatten(leaves), tree.unflatten(mapped), len(leaves[first]))
         if results is NotImplemented:
             results = lax.map(functools.partial(element, leaves), jnp.arange(len(leaves[first])))
         return jax.tree.leaves(results)
@@ -128,36 +126,36 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, kernel:
     return results, [0] * len(results)
 
 
-def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, tree: PyTreeDef) -> Any:
+def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: PyTreeDef) -> Any:
     if all(isinstance(tangent, ad.Zero) for tangent in tangents):
-        results = kernel_p.bind(*leaves, kernel=kernel, tree=tree)
+        results = op_p.bind(*leaves, op=op, tree=tree)
         return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     operands = tree.unflatten(map(jnp.asarray, leaves))
     perturbed = tree.unflatten([None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents])
-    if isinstance(kernel, Composite):
-        return tuple(map(jax.tree.leaves, kernel.value_and_jvp(operands, perturbed)))
-    return kernel_p.bind(*leaves, kernel=kernel, tree=tree), jax.tree.leaves(kernel.jvp(operands, perturbed))
+    if isinstance(op, Composite):
+        return tuple(map(jax.tree.leaves, op.value_and_jvp(operands, perturbed)))
+    return op_p.bind(*leaves, op=op, tree=tree), jax.tree.leaves(op.jvp(operands, perturbed))
 
 
-def _transpose(cotangents: Sequence[Any], *leaves: Any, kernel: Kernel, tree: PyTreeDef) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, tree: PyTreeDef) -> list[Any]:
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(leaves)
     operands = tree.unflatten(
         jax.ShapeDtypeStruct(leaf.aval.shape, leaf.aval.dtype) if ad.is_undefined_primal(leaf) else jnp.asarray(leaf)
         for leaf in leaves
     )
-    results = jax.tree.unflatten(jax.tree.structure(kernel.results(operands)), map(ad.instantiate_zeros, cotangents))
+    results = jax.tree.unflatten(jax.tree.structure(op.results(operands)), map(ad.instantiate_zeros, cotangents))
     return [
         cotangent
-        for field, operand in zip(kernel.transpose(operands, results), operands, strict=True)
+        for field, operand in zip(op.transpose(operands, results), operands, strict=True)
         for cotangent in (field if isinstance(field, tuple) else [field] * len(jax.tree.leaves(operand)))
     ]
 
 
-kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
-kernel_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
-mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")
-batching.fancy_primitive_batchers[kernel_p] = _batch
-ad.primitive_jvps[kernel_p] = _jvp
-ad.primitive_transposes[kernel_p] = _transpose
+op_p.def_impl(functools.partial(xla.apply_primitive, op_p))
+op_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(op_p, functools.partial(_lower, on_cuda=False))
+mlir.register_lowering(op_p, functools.partial(_lower, on_cuda=True), platform="cuda")
+batching.fancy_primitive_batchers[op_p] = _batch
+ad.primitive_jvps[op_p] = _jvp
+ad.primitive_transposes[op_p] = _transpose

@@ -16,7 +16,7 @@ from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._api.factors import is_master_weight
 from jax_cutlass._api.router_logits import router_logits
 from jax_cutlass._formats import Quantized
-from jax_cutlass._rules.moe_sharding import AxisName, bound_axes
+from jax_cutlass._rules.sharding.moe import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
 from jax_cutlass.flax._kernel_format import check_format
 

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._activations import ActivationLike
 from jax_cutlass._core import Implementation
-from jax_cutlass._rules.exchange import ExchangeName
-from jax_cutlass._rules.moe_sharding import AxisName
+from jax_cutlass._rules.sharding.exchange import ExchangeName
+from jax_cutlass._rules.sharding.moe import AxisName
 from jax_cutlass.flax import _layers
 from jax_cutlass.flax._initializers import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Initializer, per_matrix
 from jax_cutlass.flax._kernel_format import KernelFormat, format_of

@@ -10,9 +10,9 @@ from product_oracle import assert_close
 from quantized_problems import block_counts, random_fp8, random_int4, spread
 
 import jax_cutlass as jc
-from jax_cutlass._core import launch
+from jax_cutlass._core import bind
 from jax_cutlass._formats.fp8 import _reciprocal
-from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
 
 E4M3 = jnp.float8_e4m3fn
 
@@ -54,7 +54,7 @@ def test_quantizing_gives_numpys_bits(quantizer, shape, dtype, block, poison_mem
 
     @jax.jit
     def quantize(a):
-        both = launch(Quantize(implementation=quantizer, block=block, contract_axes=(-1, -2)), QuantizeOperands(a))
+        both = bind(Quantize(implementation=quantizer, block=block, contract_axes=(-1, -2)), QuantizeOperands(a))
         apart = [jc.quantize_fp8(a, block=block, contract_axis=axis, implementation=quantizer) for axis in (-1, -2)]
         return [array.to_parts() for array in (*both, *apart)]
 

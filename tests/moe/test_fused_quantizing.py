@@ -13,10 +13,10 @@ from quantized_problems import exact_in_fp8, random_fp8
 
 import jax_cutlass as jc
 from jax_cutlass._activations import as_activation
-from jax_cutlass._core import launch
+from jax_cutlass._core import bind
 from jax_cutlass._cuda.plans.gpu import forced_family
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.activated import ActivatedProduct, ActivationGradient
+from jax_cutlass._rules.products.activated import ActivatedProduct, ActivationGradient
 
 # A tile of each height, a group of several, and 21 rows in none.
 SIZES, ROWS, H = np.int32([5, 0, 130, 290, 70]), 516, 144
@@ -37,7 +37,7 @@ each_layer = pytest.mark.parametrize(
 
 
 def run(kernel, operands):
-    return jax.device_get(jax.jit(functools.partial(launch, kernel))(operands))
+    return jax.device_get(jax.jit(functools.partial(bind, kernel))(operands))
 
 
 def assert_rounded(got, rows):

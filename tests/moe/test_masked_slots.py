@@ -7,8 +7,8 @@ from moe_oracle import assert_all_close, assert_same_bits, make_problem, routing
 from product_lowering import custom_calls
 
 from jax_cutlass._cuda.plans.gpu import forced_family
-from jax_cutlass._rules.activated import ActivatedProduct, ActivationGradient
-from jax_cutlass._rules.grouped import GroupedProduct
+from jax_cutlass._rules.products.activated import ActivatedProduct, ActivationGradient
+from jax_cutlass._rules.products.grouped import GroupedProduct
 
 
 def gradient(layer):

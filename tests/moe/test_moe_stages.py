@@ -9,13 +9,13 @@ import pytest
 from moe_oracle import activate, assert_all_close, make_problem, routings
 
 from jax_cutlass._activations import as_activation
-from jax_cutlass._core import launch
+from jax_cutlass._core import bind
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.activated import (
+from jax_cutlass._rules.moe.route import Combine, CombineOperands, Route, RouteOperands, Routes
+from jax_cutlass._rules.products.activated import (
     ActivatedProduct,
     ActivationGradient,
 )
-from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
 
 LAYERS = {
     "one tile": {"tokens": (16,), "h": 64, "i": 64, "e": 1},
@@ -42,7 +42,7 @@ def exact(halves):
 
 
 def run(kernel, operands):
-    return jax.jit(functools.partial(launch, kernel))(operands)
+    return jax.jit(functools.partial(bind, kernel))(operands)
 
 
 @pytest.mark.parametrize("tokens", [16, 3000])

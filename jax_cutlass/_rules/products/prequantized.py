@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 from jax import Array, ShapeDtypeStruct
 
-from jax_cutlass._core import Composite, launch
+from jax_cutlass._core import Composite, bind
 from jax_cutlass._formats import Fp8Array
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.grouped import GroupedProduct
+from jax_cutlass._rules.products.grouped import GroupedProduct
 
 
 def multiply_prequantized(product: GroupedProduct, operands: ProductOperands, prequantized: Fp8Array | None) -> Array:
     """Returns the product, given its `x` as it would quantize it. Only derivatives then read `x` itself."""
     if prequantized is None:
-        return launch(product, operands)
-    return launch(
+        return bind(product, operands)
+    return bind(
         _Prequantized(implementation=product.implementation, product=product), _Operands(operands, prequantized)
     )
 
@@ -35,7 +35,7 @@ class _Prequantized(Composite[_Operands]):
         return self.product.results(operands.plain)
 
     def steps(self, operands: _Operands) -> Array:
-        return launch(self.product, operands.plain._replace(x=operands.prequantized))
+        return bind(self.product, operands.plain._replace(x=operands.prequantized))
 
     def value_and_jvp(self, operands: _Operands, tangents: _Operands) -> tuple[Array, Array]:
-        return launch(self, operands), self.product.jvp(operands.plain, tangents.plain)
+        return bind(self, operands), self.product.jvp(operands.plain, tangents.plain)

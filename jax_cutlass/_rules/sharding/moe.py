@@ -12,9 +12,9 @@ from jax_cutlass._core.collectives import psum
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import halves, leaf_specs, logical_spec
 from jax_cutlass._product import Experts, Tokens
-from jax_cutlass._rules.auto_axes import free_auto_axes, marked, missing_rows, padded
-from jax_cutlass._rules.exchange import Exchange, Layer
-from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
+from jax_cutlass._rules.sharding.exchange import Exchange, Layer
 
 AxisName = str | MeshAxes
 

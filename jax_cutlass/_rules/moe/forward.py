@@ -7,20 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, launch
+from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import always_quantizes_x, fuses_activation, term_dtype
 from jax_cutlass._formats import Fp8Array, format_of, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._formats.recipes import Quantization, applicable, recipes_for
 from jax_cutlass._product import Experts, ProductOperands, Tokens
-from jax_cutlass._rules.activated import ActivatedProduct, preactivation
-from jax_cutlass._rules.float16 import unwidened
-from jax_cutlass._rules.grouped import GroupedProduct
-from jax_cutlass._rules.portable import accumulator
-from jax_cutlass._rules.prequantized import multiply_prequantized
-from jax_cutlass._rules.quantize import Quantize, QuantizeOperands
-from jax_cutlass._rules.route import Combine, CombineOperands, Route, RouteOperands, Routes
+from jax_cutlass._rules.moe.route import Combine, CombineOperands, Route, RouteOperands, Routes
+from jax_cutlass._rules.products.activated import ActivatedProduct, preactivation
+from jax_cutlass._rules.products.float16 import unwidened
+from jax_cutlass._rules.products.grouped import GroupedProduct
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.products.prequantized import multiply_prequantized
+from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
 
 
 class Options(NamedTuple):
@@ -60,8 +60,8 @@ class Options(NamedTuple):
 
 
 def route(options: Options, tokens: Tokens, experts: Experts) -> Routes:
-    kernel = Route(implementation=options.implementation, num_experts=experts.w_out.shape[0])
-    routes = launch(kernel, RouteOperands(tokens.expert_ids))
+    op = Route(implementation=options.implementation, num_experts=experts.w_out.shape[0])
+    routes = bind(op, RouteOperands(tokens.expert_ids))
     return jax.tree.map(lambda array: checkpoint_name(array, "moe_routing"), routes)
 
 
@@ -140,7 +140,7 @@ def down(
     operands = ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
     rows = multiply_prequantized(down_product(options, tokens, experts.w_out), operands, prequantized)
     combine = Combine(implementation=options.implementation, out_dtype=options.summand(tokens.x))
-    return launch(combine, CombineOperands(rows, routes.position, tokens.gates))
+    return bind(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
 def _for_each_pass(options: Options, w: Any, keep: bool) -> list[Any]:
@@ -151,7 +151,7 @@ def _for_each_pass(options: Options, w: Any, keep: bool) -> list[Any]:
         return [w] * (1 + keep)
     axes = tuple(-3 - axis if options.transpose_w else axis for axis in (-2, -1)[: 1 + keep])
     quantize = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
-    return [version.mT if options.transpose_w else version for version in launch(quantize, QuantizeOperands(w))]
+    return [version.mT if options.transpose_w else version for version in bind(quantize, QuantizeOperands(w))]
 
 
 class Residuals(NamedTuple):
@@ -172,7 +172,7 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     fuses = fuses_activation(up_product(options, tokens, operands.w), operands.w)
     quantize_output = fuses and takes_prequantized_rows(options, tokens, experts.w_out)
     up = up_product(options, tokens, operands.w, keep_preactivation=keep, quantize_output=quantize_output)
-    act, pre = launch(up, operands) if fuses else up.unfused(operands)
+    act, pre = bind(up, operands) if fuses else up.unfused(operands)
     w_out = _for_each_pass(options, experts.w_out, keep)
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None

@@ -15,10 +15,10 @@ from jax_cutlass._core.collectives import psum, psum_scatter
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard, sum_unreduced
 from jax_cutlass._formats import Quantized, float_dtype, leaf_specs
 from jax_cutlass._product import ProductOperands
-from jax_cutlass._rules.auto_axes import free_auto_axes, marked, missing_rows, padded
-from jax_cutlass._rules.float16 import needs_widening, widened
-from jax_cutlass._rules.grouped import GroupedProduct
-from jax_cutlass._rules.portable import accumulator, addend
+from jax_cutlass._rules.products.float16 import needs_widening, widened
+from jax_cutlass._rules.products.grouped import GroupedProduct
+from jax_cutlass._rules.products.portable import accumulator, addend
+from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
 
 OutSharding = NamedSharding | PartitionSpec | None
 Labels = Sequence[Hashable]
@@ -82,7 +82,7 @@ class Layout:
     def run(
         self,
         local: Callable[[GroupedProduct, ProductOperands], Array],
-        kernel: GroupedProduct,
+        op: GroupedProduct,
         operands: ProductOperands,
         labels: ProductOperands,
         rows: Hashable = None,
@@ -91,19 +91,19 @@ class Layout:
 
         `rows` labels a grouped product's work rows, which are split over the mesh's `Auto` axes too.
         """
-        kernel, operands = _with_room_for_sums(kernel, operands)
+        op, operands = _with_room_for_sums(op, operands)
         missing = None if rows is None else self._split_over_auto_axes(rows, operands, labels)
         if missing is None:
-            return self._as_asked(self._run(local, kernel, operands, labels))
+            return self._as_asked(self._run(local, op, operands, labels))
 
-        def on_some_rows(kernel: GroupedProduct, share: ProductOperands) -> Array:
-            return local(kernel, share._replace(group_sizes=marked(share.group_sizes)))
+        def on_some_rows(op: GroupedProduct, share: ProductOperands) -> Array:
+            return local(op, share._replace(group_sizes=marked(share.group_sizes)))
 
         operands = ProductOperands._make(
             padded(operand, names.index(rows), missing) if _has(operand, names, rows) else operand
             for operand, names in zip(operands, labels, strict=True)
         )
-        out = self._run(on_some_rows, kernel, operands, labels)
+        out = self._run(on_some_rows, op, operands, labels)
         if missing and rows in self._out_labels:
             out = lax.slice_in_dim(out, 0, -missing, axis=self._out_labels.index(rows))
         return self._as_asked(out)
@@ -128,7 +128,7 @@ class Layout:
     def _run(
         self,
         local: Callable[[GroupedProduct, ProductOperands], Array],
-        kernel: GroupedProduct,
+        op: GroupedProduct,
         operands: ProductOperands,
         labels: ProductOperands,
     ) -> Array:
@@ -139,7 +139,7 @@ class Layout:
         )
         if not summed:
             out_spec = partition_spec(*(self[label] for label in self._out_labels))
-            return on_shards(lambda share: local(kernel, share), [operands], [specs], out_spec)
+            return on_shards(lambda share: local(op, share), [operands], [specs], out_spec)
 
         scattered = self._scattered(summed)
         asked = () if self._out_sharding is None or operands.c is not None else self._out_sharding.spec.unreduced
@@ -150,7 +150,7 @@ class Layout:
         bias_axes = sum((axes for label, axes in self._axes.items() if label in labels.x and label in labels.w), ())
         # Shards that differ only in their groups fill different rows, so their sum is exact in any dtype.
         exact = summed == self["g"] and operands.scatter is None and operands.c is None
-        partial = kernel if exact else dataclasses.replace(kernel, out_dtype=accumulator(float_dtype(operands.x)))
+        partial = op if exact else dataclasses.replace(op, out_dtype=accumulator(float_dtype(operands.x)))
 
         def sum_of_shares(share: ProductOperands) -> Array:
             if bias_axes and share.bias is not None:
@@ -159,7 +159,7 @@ class Layout:
             for dimension, axes in enumerate(scattered):
                 out = psum_scatter(out, axes, dimension) if axes else out
             out = psum(out, tuple(axis for axis in summed if axis not in sum(scattered, unreduced)))
-            return out[None].astype(kernel.out_dtype) if unreduced else out
+            return out[None].astype(op.out_dtype) if unreduced else out
 
         no_addend = {"c": None, "beta": None}
         shares = [operands._replace(**no_addend)], [specs._replace(**no_addend)]
@@ -168,7 +168,7 @@ class Layout:
         out = on_shards(sum_of_shares, *shares, out_spec)
         if operands.c is not None:
             out += addend(reshard(operands.c, mesh_of(jax.typeof(out)), out_spec).astype(out.dtype), operands.beta)
-        return out.astype(kernel.out_dtype)
+        return out.astype(op.out_dtype)
 
     def _wanted(self) -> list[MeshAxes]:
         if self._out_sharding is None:
@@ -188,15 +188,15 @@ class Layout:
         return out if asked is None else reshard(out, asked.mesh.abstract_mesh, asked.spec)
 
 
-def _with_room_for_sums(kernel: GroupedProduct, operands: ProductOperands) -> tuple[GroupedProduct, ProductOperands]:
+def _with_room_for_sums(op: GroupedProduct, operands: ProductOperands) -> tuple[GroupedProduct, ProductOperands]:
     """The same product, with float16 operands in float32 if their gradients may be summed between devices."""
     if not needs_widening(operands.x, operands):
-        return kernel, operands
+        return op, operands
     varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(operands)]
     # `c` is split like the result, so it can stay as it is, and be updated in place, unless shard_map shares it.
     shares_c = operands.c is not None and jax.typeof(operands.c).manual_axis_type.varying != set().union(*varying)
     wide = widened(operands)
-    return dataclasses.replace(kernel, widened=True), wide if shares_c else wide._replace(c=operands.c)
+    return dataclasses.replace(op, widened=True), wide if shares_c else wide._replace(c=operands.c)
 
 
 def _has(operand: Any, names: Labels | None, label: Hashable) -> bool:

@@ -12,17 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, launch, vary_together
+from jax_cutlass._core import Implementation, bind, vary_together
+from jax_cutlass._core.annotation import Annotation, AnnotationOperands
 from jax_cutlass._core.collectives import all_gather, psum_scatter
-from jax_cutlass._core.remark import Remark, RemarkOperands
 from jax_cutlass._core.rounds import sum_over_rounds
 from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._product import Experts, Tokens
-from jax_cutlass._rules.float16 import read_from, unwidened
-from jax_cutlass._rules.move_rows import MoveOperands, MoveRows
-from jax_cutlass._rules.portable import accumulator
-from jax_cutlass._rules.route import Route, RouteOperands, Routes
+from jax_cutlass._rules.moe.move_rows import MoveOperands, MoveRows
+from jax_cutlass._rules.moe.route import Route, RouteOperands, Routes
+from jax_cutlass._rules.products.float16 import read_from, unwidened
+from jax_cutlass._rules.products.portable import accumulator
 
 Layer = Callable[[Tokens, Experts], Array]
 ExchangeName = Literal["all_gather", "all_to_all"] | None
@@ -56,7 +56,7 @@ class Exchange:
         shape = tokens.x.shape
         tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
         plan = self._plan(tokens, lax.axis_size(token_axes), lax.axis_size(expert_axes))
-        tokens = tokens._replace(expert_ids=launch(plan, RemarkOperands(tokens.expert_ids)))
+        tokens = tokens._replace(expert_ids=bind(plan, AnnotationOperands(tokens.expert_ids)))
         if plan.capacity is None:
             return _by_all_gather(layer, tokens, experts, token_axes, expert_axes).reshape(shape)
         exchange = _AllToAll(layer, token_axes, expert_axes, plan.capacity, self.implementation, self.widened)
@@ -84,7 +84,7 @@ class Exchange:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Plan(Remark):
+class _Plan(Annotation):
     """Which exchange runs. It rides on the ids, for `explain` to find."""
 
     name = "exchange"
@@ -98,10 +98,10 @@ class _Plan(Remark):
     def row(self) -> tuple[str, str]:
         sent = f"sends {self.elements * self.bytes_sent} bytes forward"
         if self.capacity is None:
-            kernel = f"all_gather among {self.peers} shards, {sent}"
+            op = f"all_gather among {self.peers} shards, {sent}"
         else:
-            kernel = f"all_to_all of {self.capacity} rows to each of {self.peers} shards, {sent} in a round"
-        return kernel, self.reason
+            op = f"all_to_all of {self.capacity} rows to each of {self.peers} shards, {sent} in a round"
+        return op, self.reason
 
 
 def _on_own_experts(layer: Layer, tokens: Tokens, experts: Experts, expert_axes: MeshAxes) -> Array:
@@ -134,7 +134,7 @@ class _AllToAll:
         held = experts.w_out.shape[0]
         peer = self._peer_of(tokens.expert_ids, held)
         route = Route(implementation=self.implementation, num_experts=lax.axis_size(self.token_axes))
-        routes = Routes._make(checkpoint_name(array, "moe_routing") for array in launch(route, RouteOperands(peer)))
+        routes = Routes._make(checkpoint_name(array, "moe_routing") for array in bind(route, RouteOperands(peer)))
         tokens = tokens._replace(expert_ids=tokens.expert_ids % max(held, 1))
         # The biases are small, so their gradients can afford float32 through the rounds and between devices.
         biases = {"bias_in": experts.bias_in, "bias_out": experts.bias_out}
@@ -177,12 +177,12 @@ class _AllToAll:
         move = MoveRows(implementation=self.implementation)
         gates = MoveOperands(tokens.gates.ravel()[:, None], slots[:, None], places.ravel()[:, None])
         sent = Tokens(
-            x=launch(move, MoveOperands(tokens.x, owners, places)),
+            x=bind(move, MoveOperands(tokens.x, owners, places)),
             expert_ids=take_rows(tokens.expert_ids.ravel(), slots, fill=-1)[:, None],
-            gates=launch(MoveRows(implementation="xla"), gates),
+            gates=bind(MoveRows(implementation="xla"), gates),
         )
         results = self.layer(Tokens._make(map(self._swap, sent)), experts)
-        return launch(move, MoveOperands(self._swap(results), places, owners))
+        return bind(move, MoveOperands(self._swap(results), places, owners))
 
     def _pairs(self, first: Any, peer: Array, routes: Routes) -> tuple[Array, Array]:
         """Each buffer row's slot and each slot's buffer row, or -1. Each peer is sent its slots from `first` on."""

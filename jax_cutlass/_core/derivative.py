@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._core.kernel import Operands
+from jax_cutlass._core.op import Operands
 
 
 def value_and_jvp(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> tuple[Any, Any]:
@@ -21,5 +21,5 @@ def value_and_jvp(equivalent: Callable[[Operands], Any], operands: Operands, tan
 
 
 def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> Any:
-    """`Kernel.jvp`, by differentiating `equivalent`."""
+    """`Op.jvp`, by differentiating `equivalent`."""
     return value_and_jvp(equivalent, operands, tangents)[1]

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Kernel, launch
+from jax_cutlass._core import Op, bind
 from jax_cutlass._core.rows import in_range
-from jax_cutlass._rules.merging import stacked
+from jax_cutlass._rules.products.batching import stacked
 
 
 def _log_sqrt_softplus(logits: Array) -> Array:
@@ -45,7 +45,7 @@ class ChooseOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ChooseExperts(Kernel[ChooseOperands]):
+class ChooseExperts(Op[ChooseOperands]):
     """`(gates, expert_ids)`, by the rules of `choose_experts`. Differentiate it through `choose`."""
 
     name = "choose_experts"
@@ -84,7 +84,7 @@ class ChooseExperts(Kernel[ChooseOperands]):
         if mapped.bias:
             return NotImplemented
         logits, ids = jax.tree.map(functools.partial(stacked, size=size), operands[::2], mapped[::2])
-        results = launch(self, ChooseOperands(logits, operands.bias, ids))
+        results = bind(self, ChooseOperands(logits, operands.bias, ids))
         return tuple(result.reshape(size, operands.logits.shape[-2], self.top_k) for result in results)
 
     def gates(self, logits: Array, ids: Array) -> Array:
@@ -112,14 +112,14 @@ class ChooseExperts(Kernel[ChooseOperands]):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def choose(kernel: ChooseExperts, operands: ChooseOperands) -> tuple[Array, Array]:
-    return launch(kernel, operands)
+def choose(op: ChooseExperts, operands: ChooseOperands) -> tuple[Array, Array]:
+    return bind(op, operands)
 
 
 @choose.defjvp
-def _choose_jvp(kernel: ChooseExperts, primals: Any, tangents: Any) -> Any:
-    gates, ids = choose(kernel, *primals)
-    _, d_gates = jax.jvp(lambda logits: kernel.gates(logits, ids), (primals[0].logits,), (tangents[0].logits,))
+def _choose_jvp(op: ChooseExperts, primals: Any, tangents: Any) -> Any:
+    gates, ids = choose(op, *primals)
+    _, d_gates = jax.jvp(lambda logits: op.gates(logits, ids), (primals[0].logits,), (tangents[0].logits,))
     return (gates, ids), (d_gates, jax.custom_derivatives.zero_from_primal(ids))
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from jax_cutlass._core import launch
-from jax_cutlass._core.remark import AutoSplit, RemarkOperands
+from jax_cutlass._core import bind
+from jax_cutlass._core.annotation import AnnotationOperands, AutoSplit
 from jax_cutlass._core.sharding import MeshAxes, has_auto_axes
 
 
@@ -48,4 +48,4 @@ def padded(array: Array, dimension: int, missing: int, fill: int = 0) -> Array:
 
 def marked(indices: Array) -> Array:
     """Passes on one device's indices, and has lowering and `explain` say what became of the weights."""
-    return launch(AutoSplit(), RemarkOperands(indices))
+    return bind(AutoSplit(), AnnotationOperands(indices))

@@ -7,17 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jax_cutlass._core import Composite, launch
+from jax_cutlass._core import Composite, bind
+from jax_cutlass._core.derivative import jvp_through, value_and_jvp
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import term_dtype
 from jax_cutlass._formats import halves, is_float
 from jax_cutlass._formats.fp8 import BLOCK
 from jax_cutlass._product import Experts, ProductOperands, Tokens, WeightGradientOperands
-from jax_cutlass._rules.activated import ActivationGradient, preactivation
-from jax_cutlass._rules.derivative import jvp_through, value_and_jvp
-from jax_cutlass._rules.float16 import narrowed, widened
-from jax_cutlass._rules.grouped import BiasGradient, GroupedProduct, WeightGradient
-from jax_cutlass._rules.layer_forward import (
+from jax_cutlass._rules.moe.forward import (
     Options,
     Residuals,
     down,
@@ -26,9 +23,12 @@ from jax_cutlass._rules.layer_forward import (
     takes_prequantized_rows,
     up_operands,
 )
-from jax_cutlass._rules.portable import accumulator
-from jax_cutlass._rules.prequantized import multiply_prequantized
-from jax_cutlass._rules.route import Combine, CombineOperands
+from jax_cutlass._rules.moe.route import Combine, CombineOperands
+from jax_cutlass._rules.products.activated import ActivationGradient, preactivation
+from jax_cutlass._rules.products.float16 import narrowed, widened
+from jax_cutlass._rules.products.grouped import BiasGradient, GroupedProduct, WeightGradient
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.products.prequantized import multiply_prequantized
 
 
 class TangentOperands(NamedTuple):
@@ -96,13 +96,13 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         d_pre, gated_act, d_row_gates, in_fp8 = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
         row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)
     else:
-        d_pre, gated_act, d_row_gates, in_fp8 = launch(gradient, operands)
+        d_pre, gated_act, d_row_gates, in_fp8 = bind(gradient, operands)
     (d_pre, d_pre_unit), (gated_act, act_unit) = narrowed(d_pre, x.dtype), narrowed(gated_act, x.dtype)
 
     def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
         if not is_float(parameter):
             return None
-        kernel = WeightGradient(
+        op = WeightGradient(
             **shared,
             out_dtype=options.summand(parameter),
             num_groups=len(parameter),
@@ -110,7 +110,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
             may_copy_rows=True,
             transposed=options.transpose_w,
         )
-        return launch(kernel, WeightGradientOperands(group_sizes=group_sizes, **rows))
+        return bind(op, WeightGradientOperands(group_sizes=group_sizes, **rows))
 
     def gradient_of_halves(parameter: Any, **rows: Any) -> Any:
         rows |= {"b": d_pre, "alpha": d_pre_unit}
@@ -124,9 +124,9 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         if bias is None:
             return None
         like, weighted = halves(bias)[0], weights is not None
-        kernel = BiasGradient(**shared, out_dtype=like.dtype, num_groups=len(like), weighted=weighted)
+        op = BiasGradient(**shared, out_dtype=like.dtype, num_groups=len(like), weighted=weighted)
         a = jnp.ones((len(order), 1), x.dtype) if weights is None else weights
-        sums = launch(kernel, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
+        sums = bind(op, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
         return tuple(jnp.split(sums, 2, 1)) if isinstance(bias, tuple) else sums
 
     gate_column, gate_unit = narrowed(row_gates[:, None], x.dtype)
@@ -145,7 +145,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     )
     d_rows = multiply_prequantized(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit), in_fp8)
     combine = Combine(implementation=options.implementation, out_dtype=options.summand(x))
-    dx = launch(combine, CombineOperands(d_rows, position))
+    dx = bind(combine, CombineOperands(d_rows, position))
 
     d_gates = take_rows(d_row_gates, position.ravel()).reshape(gates.shape)
     if bias_out is not None and len(bias_out):

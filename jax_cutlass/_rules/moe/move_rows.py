@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Kernel, launch, unless_16_bit
+from jax_cutlass._core import Op, bind, unless_16_bit
 from jax_cutlass._core.rows import iota
-from jax_cutlass._rules.merging import stacked
-from jax_cutlass._rules.route import Combine, CombineOperands
+from jax_cutlass._rules.moe.route import Combine, CombineOperands
+from jax_cutlass._rules.products.batching import stacked
 
 
 class MoveOperands(NamedTuple):
@@ -25,7 +25,7 @@ class MoveOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MoveRows(Kernel[MoveOperands]):
+class MoveRows(Op[MoveOperands]):
     """With both indices at hand, neither it nor its gradient needs a scatter."""
 
     name = "move_rows"
@@ -45,10 +45,10 @@ class MoveRows(Kernel[MoveOperands]):
         return _cuda.combine(operands.rows, operands.sources, None, out_dtype=operands.rows.dtype)
 
     def jvp(self, operands: MoveOperands, tangents: MoveOperands) -> Array:
-        return launch(self, operands._replace(rows=tangents.rows))
+        return bind(self, operands._replace(rows=tangents.rows))
 
     def transpose(self, operands: MoveOperands, cotangents: Array) -> MoveOperands:
-        d_rows = launch(self, MoveOperands(cotangents, operands.targets, operands.sources))
+        d_rows = bind(self, MoveOperands(cotangents, operands.targets, operands.sources))
         return MoveOperands(d_rows, None, None)  # type: ignore[arg-type]
 
     def batch(self, operands: MoveOperands, mapped: Any, size: int) -> Array:
@@ -61,5 +61,5 @@ class MoveRows(Kernel[MoveOperands]):
 
         sources = merged(operands.sources, mapped.sources, num_rows)
         targets = merged(operands.targets, mapped.targets, num_results)
-        moved = launch(self, MoveOperands(stack(operands.rows, mapped.rows), sources, targets))
+        moved = bind(self, MoveOperands(stack(operands.rows, mapped.rows), sources, targets))
         return moved.reshape(size, num_results, operands.rows.shape[-1])

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
-from jax_cutlass._core import Composite, launch
+from jax_cutlass._core import Composite, bind
+from jax_cutlass._core.derivative import value_and_jvp
 from jax_cutlass._core.sharding import mesh_of
 from jax_cutlass._formats import Quantized
-from jax_cutlass._rules.derivative import value_and_jvp
 
 _LARGEST_EXPONENT = 15
 
@@ -79,7 +79,7 @@ def _exponent(values: Array) -> Array:
     return jnp.clip(jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))[1], -100, 127)
 
 
-def linear_pullback(kernel: Any, operands: Any, cotangents: Any) -> Any:
+def linear_pullback(op: Any, operands: Any, cotangents: Any) -> Any:
     """`kernel.pull_back(operands, cotangents)` as one operation, which JAX can transpose in turn.
 
     The unit cancels, so the whole is linear. But JAX transposes step by step, and the unit comes from a maximum.
@@ -87,8 +87,8 @@ def linear_pullback(kernel: Any, operands: Any, cotangents: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
     linear = tuple(leaf if isinstance(leaf, ShapeDtypeStruct) else None for leaf in leaves)
     known = tuple(leaf if shape is None else None for leaf, shape in zip(leaves, linear, strict=True))
-    pullback = _Pullback(implementation=kernel.implementation, kernel=kernel, tree=tree, linear=linear)
-    gradients = launch(pullback, _PullbackOperands(known, cotangents))
+    pullback = _Pullback(implementation=op.implementation, op=op, tree=tree, linear=linear)
+    gradients = bind(pullback, _PullbackOperands(known, cotangents))
     return operands._make(field if jax.tree.leaves(field) else None for field in gradients)
 
 
@@ -102,7 +102,7 @@ class _PullbackOperands(NamedTuple):
 class _Pullback(Composite[_PullbackOperands]):
     name = "float16_pullback"
 
-    kernel: Any
+    op: Any
     tree: Any
     linear: tuple[ShapeDtypeStruct | None, ...]
     """For each leaf of the kernel's operands, the shape of its gradient, if it gets one."""
@@ -128,7 +128,7 @@ class _Pullback(Composite[_PullbackOperands]):
 
     def batch(self, operands: _PullbackOperands, mapped: _PullbackOperands, size: int) -> Any:
         axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)
-        return launch(dataclasses.replace(self, batches=((size, axes), *self.batches)), operands)
+        return bind(dataclasses.replace(self, batches=((size, axes), *self.batches)), operands)
 
     def transpose(self, operands: _PullbackOperands, cotangents: Any) -> _PullbackOperands:
         """A linear function is its own derivative anywhere, and at zero the unit is 1."""

@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_cutlass._core import launch
-from jax_cutlass._core.kernel import Operands
+from jax_cutlass._core import bind
+from jax_cutlass._core.op import Operands
 from jax_cutlass._core.rows import group_edges, in_range, iota, locate, sizes_or_equal, take_rows
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
-from jax_cutlass._rules.portable import addend
+from jax_cutlass._rules.products.portable import addend
 
 
-def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, size: int) -> Array:
+def product(op: Any, operands: ProductOperands, mapped: ProductOperands, size: int) -> Array:
     """`GroupedProduct.batch`. Mapped weights become more groups, and anything else becomes more rows."""
     own_weights = any(jax.tree.leaves(mapped.w))
     dense = operands.group_sizes is None
     one = _element(operands, mapped)
-    num_rows, n = kernel.results(one).shape
+    num_rows, n = op.results(one).shape
     stack = functools.partial(stacked, size=size)
 
     x, w, _, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
@@ -32,7 +32,7 @@ def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, siz
     c = stack(c, mapped.c or mapped.beta)
     if dense and not mapped.alpha and (own_weights or one.num_groups == 1):
         merged = ProductOperands(stack(x, mapped.x), w, None, bias=bias, alpha=alpha, c=c, beta=beta)
-        return launch(kernel, merged).reshape(size, num_rows, n)
+        return bind(op, merged).reshape(size, num_rows, n)
 
     sizes = sizes_or_equal(operands.group_sizes, one.num_groups, one.m)
     edges = _batched_edges(sizes, operands.group_offset, one.num_groups, one.m, size)
@@ -54,19 +54,19 @@ def product(kernel: Any, operands: ProductOperands, mapped: ProductOperands, siz
         c=c,
         beta=beta,
     )
-    unique = kernel.unique_indices or operands.scatter is None
-    kernel = dataclasses.replace(kernel, num_rows=size * num_rows, unique_indices=unique)
-    return launch(kernel, merged).reshape(size, num_rows, n)
+    unique = op.unique_indices or operands.scatter is None
+    op = dataclasses.replace(op, num_rows=size * num_rows, unique_indices=unique)
+    return bind(op, merged).reshape(size, num_rows, n)
 
 
-def weight_gradient(kernel: Any, operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int) -> Array:
+def weight_gradient(op: Any, operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int) -> Array:
     """`WeightGradient.batch`. Each problem has its own groups."""
     a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
     one = _element(operands, mapped)
     if group_sizes is None:
         merged = WeightGradientOperands(stacked(a, mapped.a, size), stacked(b, mapped.b, size), None)
     else:
-        edges = _batched_edges(group_sizes, group_offset, kernel.num_groups, one.m, size)
+        edges = _batched_edges(group_sizes, group_offset, op.num_groups, one.m, size)
         rows = MergedRows(edges[:, None], one.m)
         merged = WeightGradientOperands(
             a=stacked(a, True, size) if mapped.a else a,
@@ -75,12 +75,12 @@ def weight_gradient(kernel: Any, operands: WeightGradientOperands, mapped: Weigh
             a_index=rows.index(a_index, one.a.shape[0], stacked=mapped.a),
             b_index=rows.index(b_index, one.b.shape[0], stacked=mapped.b),
         )
-    shape = (size, *kernel.results(one).shape)
-    kernel = dataclasses.replace(kernel, num_groups=size * kernel.num_groups)
+    shape = (size, *op.results(one).shape)
+    op = dataclasses.replace(op, num_groups=size * op.num_groups)
     if not mapped.alpha:
-        return launch(kernel, merged._replace(alpha=alpha)).reshape(shape)
-    unscaled = launch(dataclasses.replace(kernel, out_dtype=alpha.dtype), merged).reshape(shape)
-    return (alpha[:, None, None, None] * unscaled).astype(kernel.out_dtype)
+        return bind(op, merged._replace(alpha=alpha)).reshape(shape)
+    unscaled = bind(dataclasses.replace(op, out_dtype=alpha.dtype), merged).reshape(shape)
+    return (alpha[:, None, None, None] * unscaled).astype(op.out_dtype)
 
 
 class MergedRows:

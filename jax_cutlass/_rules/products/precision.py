@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_cutlass._core.kernel import Kernel, Operands, unless_16_bit
+from jax_cutlass._core.op import Op, Operands, unless_16_bit
 from jax_cutlass._product import Arithmetic
-from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.products.portable import accumulator
 
 Preset = lax.DotAlgorithmPreset
 
@@ -31,7 +31,7 @@ _SAME = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DotKernel(Arithmetic, Kernel[Operands]):
+class DotOp(Arithmetic, Op[Operands]):
     # Read while tracing, as jnp.dot does: a `jax.default_matmul_precision` block has ended by the time of lowering.
     precision: Any = dataclasses.field(default_factory=lambda: jax.default_matmul_precision.value)
 

@@ -11,23 +11,23 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import launch
-from jax_cutlass._core.kernel import Operands
+from jax_cutlass._core import bind
 from jax_cutlass._core.notes import note
+from jax_cutlass._core.op import Operands
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._core.sharding import has_auto_axes
 from jax_cutlass._formats import Quantized, halves, is_float
 from jax_cutlass._formats.fp8 import BLOCK, quantize_blocks
 from jax_cutlass._formats.recipes import PLAIN_W8A8, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
-from jax_cutlass._rules import merging, portable
-from jax_cutlass._rules.dot import DENSE, DotKernel
-from jax_cutlass._rules.float16 import is_rescaled, linear_pullback, narrowed, unwidened
-from jax_cutlass._rules.portable import accumulator, addend
+from jax_cutlass._rules.products import batching, portable
+from jax_cutlass._rules.products.float16 import is_rescaled, linear_pullback, narrowed, unwidened
+from jax_cutlass._rules.products.portable import accumulator, addend
+from jax_cutlass._rules.products.precision import DENSE, DotOp
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _GroupedKernel(DotKernel[Operands]):
+class _GroupedOp(DotOp[Operands]):
     """What the two kernels share. A derivative inherits the options declared here."""
 
     widened: bool = False
@@ -56,13 +56,13 @@ class _GroupedKernel(DotKernel[Operands]):
         is_a_part = self.widened and has_auto_axes(jax.sharding.get_abstract_mesh())
         return super()._dot(subscripts, a, b, final=final and not is_a_part)
 
-    def _derive(self, kind: type["_GroupedKernel"], **options: Any) -> Any:
-        inherited = {field.name: getattr(self, field.name) for field in dataclasses.fields(_GroupedKernel)}
+    def _derive(self, kind: type["_GroupedOp"], **options: Any) -> Any:
+        inherited = {field.name: getattr(self, field.name) for field in dataclasses.fields(_GroupedOp)}
         return kind(**inherited | options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
+class GroupedProduct(Product, _GroupedOp[ProductOperands]):
     """A product with no activation."""
 
     name = "grouped_product"
@@ -130,7 +130,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         mapped_w = any(jax.tree.leaves(mapped.w))
         if isinstance(operands.w, tuple) or isinstance(operands.x, Quantized) or (mapped.bias and not mapped_w):
             return NotImplemented
-        return merging.product(self, operands, mapped, size)
+        return batching.product(self, operands, mapped, size)
 
     def jvp(self, operands: ProductOperands, tangents: ProductOperands) -> Array:
         """One term for each perturbed operand, so that each transposed term is one gradient."""
@@ -146,23 +146,23 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         bare = operands._replace(bias=None, c=None, beta=None)
         terms = []
         if tangents.x is not None:
-            terms.append(launch(self, bare._replace(x=tangents.x)))
+            terms.append(bind(self, bare._replace(x=tangents.x)))
         if tangents.w is not None:
-            terms.append(launch(self, bare._replace(w=tangents.w)))
+            terms.append(bind(self, bare._replace(w=tangents.w)))
         if tangents.bias is not None:  # With k = 0, the product is its bias.
             groups, n = bias.shape
             empty = {"x": jnp.zeros((x.shape[0], 0), self._dtype(x)), "w": jnp.zeros((groups, 0, n), self._dtype(x))}
             # Only `quantize` lets the kernels take the wide floats that an FP8 product does.
             is_wide = self._is_fp8(operands) and self._dtype(x).itemsize > 2
             plain = dataclasses.replace(self, transpose_w=False, quantize="fp8" if is_wide else None)
-            terms.append(launch(plain, bare._replace(bias=tangents.bias, **empty)))
+            terms.append(bind(plain, bare._replace(bias=tangents.bias, **empty)))
         if tangents.row_scale is not None or tangents.alpha is not None:
             scales = [] if tangents.row_scale is None else [_scaled(tangents.row_scale, alpha)]
             if tangents.alpha is not None:
                 scale = jnp.ones(operands.m, alpha.dtype) if row_scale is None else row_scale
                 scales.append(tangents.alpha * jnp.where(self._live(operands), scale, 0))
             sizes = sizes_or_equal(operands.group_sizes, w.shape[0], operands.m)
-            terms.append(launch(self, bare._replace(group_sizes=sizes, row_scale=_sum(scales), bias=bias, alpha=None)))
+            terms.append(bind(self, bare._replace(group_sizes=sizes, row_scale=_sum(scales), bias=bias, alpha=None)))
         if tangents.c is not None:
             terms.append(_scaled(tangents.c.astype(accumulator(self._dtype(x))), beta).astype(self.out_dtype))
         if tangents.beta is not None:
@@ -183,17 +183,17 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
         operands = operands._replace(alpha=_times(operands.alpha, unit))
         # A cotangent has no scale that would fit it to FP8, so it meets a plain FP8 factor in 16 bits.
         if isinstance(x, ShapeDtypeStruct):
-            kernel, swapped = self._reversed(operands if is_float(x) else operands._replace(w=w.astype(dy.dtype)), dy)
-            return none._replace(x=launch(dataclasses.replace(kernel, out_dtype=x.dtype), swapped))
+            op, swapped = self._reversed(operands if is_float(x) else operands._replace(w=w.astype(dy.dtype)), dy)
+            return none._replace(x=bind(dataclasses.replace(op, out_dtype=x.dtype), swapped))
         if isinstance(w, ShapeDtypeStruct):
             factors = self._gradient_factors(operands._replace(x=x.astype(dy.dtype)), dy, transposed=self.transpose_w)
             gradient = self._derive(WeightGradient, num_groups=operands.num_groups, out_dtype=w.dtype)
-            return none._replace(w=launch(gradient, factors))
+            return none._replace(w=bind(gradient, factors))
         if isinstance(bias, ShapeDtypeStruct):  # A bias is the weight of an input that is always 1.
             ones = operands._replace(x=jnp.ones_like(operands.x, shape=(x.shape[0], 1)))
             options = {"num_groups": operands.num_groups, "out_dtype": bias.dtype, "weighted": row_scale is not None}
             gradient = self._derive(BiasGradient, **options)
-            return none._replace(bias=launch(gradient, self._gradient_factors(ones, dy, transposed=False))[:, 0])
+            return none._replace(bias=bind(gradient, self._gradient_factors(ones, dy, transposed=False))[:, 0])
         assert isinstance(row_scale, ShapeDtypeStruct), "jvp makes no other operand linear"
         return none._replace(row_scale=self._row_scale_gradient(operands, dy))
 
@@ -203,10 +203,10 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def _reversed(self, operands: ProductOperands, dy: Array) -> tuple["GroupedProduct", ProductOperands]:
         """The product that takes `dy` back to the shape of `x`."""
-        kernel = self._derive(
+        op = self._derive(
             GroupedProduct, out_dtype=dy.dtype, num_rows=operands.x.shape[0], transpose_w=not self.transpose_w
         )
-        return kernel, operands._replace(x=dy, gather=operands.scatter, scatter=operands.gather)
+        return op, operands._replace(x=dy, gather=operands.scatter, scatter=operands.gather)
 
     def _gradient_factors(self, operands: ProductOperands, dy: Array, *, transposed: bool) -> WeightGradientOperands:
         factors, alpha = [(operands.x, operands.gather), (dy, operands.scatter)], operands.alpha
@@ -225,12 +225,12 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
     def _row_scale_gradient(self, operands: ProductOperands, dy: Array) -> Array:
         """`dy[scatter[i]]` dotted with the unscaled row `i`, formed on the narrower side of `w` where it can be."""
-        kernel, live, other = self, self._live(operands)[:, None], dy
+        op, live, other = self, self._live(operands)[:, None], dy
         exact = is_float(operands.w) and not self.quantize  # Otherwise the two sides round differently.
         if exact and operands.bias is None and operands.x.shape[1] < dy.shape[1]:
-            other, (kernel, operands) = operands.x, self._reversed(operands, dy)
-        kernel = dataclasses.replace(kernel, out_dtype=accumulator(dy.dtype))
-        rows = launch(kernel, operands._replace(scatter=None, row_scale=None))
+            other, (op, operands) = operands.x, self._reversed(operands, dy)
+        op = dataclasses.replace(op, out_dtype=accumulator(dy.dtype))
+        rows = bind(op, operands._replace(scatter=None, row_scale=None))
         other = take_rows(other, operands.scatter).astype(rows.dtype)
         return (jnp.where(live, rows, 0) * jnp.where(live, other, 0)).sum(1)
 
@@ -272,7 +272,7 @@ class GroupedProduct(Product, _GroupedKernel[ProductOperands]):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WeightGradient(_GroupedKernel[WeightGradientOperands]):
+class WeightGradient(_GroupedOp[WeightGradientOperands]):
     """`out[j] = alpha * sum of outer(a[a_index[i]], b[b_index[i], b_columns])` over the work rows `i` of group `j`.
 
     It stays in 16 bits under `quantize`: with an FP8 scale for 128 channels, a small channel would become 0.
@@ -332,20 +332,18 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         return jnp.where(jnp.diff(edges)[:, None, None] > 0, out, 0).astype(self.out_dtype)
 
     def batch(self, operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int) -> Array:
-        return merging.weight_gradient(self, operands, mapped, size)
+        return batching.weight_gradient(self, operands, mapped, size)
 
     def jvp(self, operands: WeightGradientOperands, tangents: WeightGradientOperands) -> Array:
-        kernel = dataclasses.replace(self, b_columns=None)
+        op = dataclasses.replace(self, b_columns=None)
         operands = self._narrow(operands._replace(b=self._columns(operands.b)))
         terms = []
         if tangents.a is not None:
-            terms.append(launch(kernel, operands._replace(a=tangents.a)))
+            terms.append(bind(op, operands._replace(a=tangents.a)))
         if tangents.b is not None:
-            terms.append(launch(kernel, operands._replace(b=self._columns(tangents.b))))
+            terms.append(bind(op, operands._replace(b=self._columns(tangents.b))))
         if tangents.alpha is not None:
-            unscaled = launch(
-                dataclasses.replace(kernel, out_dtype=operands.alpha.dtype), operands._replace(alpha=None)
-            )
+            unscaled = bind(dataclasses.replace(op, out_dtype=operands.alpha.dtype), operands._replace(alpha=None))
             terms.append((tangents.alpha * unscaled).astype(self.out_dtype))
         return _sum(terms)
 
@@ -358,12 +356,12 @@ class WeightGradient(_GroupedKernel[WeightGradientOperands]):
         for_a = isinstance(a, ShapeDtypeStruct)
         (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))
         x = unwidened(x) if self.widened else x
-        kernel = self._derive(
+        op = self._derive(
             GroupedProduct, out_dtype=target.dtype, num_rows=target.shape[0], transpose_w=for_a != self.transposed
         )
         w, unit = narrowed(cotangents, x.dtype)
         alpha = _times(alpha, unit)
-        gradient = launch(kernel, ProductOperands(x, w, group_sizes, gather, scatter, alpha=alpha, group_offset=offset))
+        gradient = bind(op, ProductOperands(x, w, group_sizes, gather, scatter, alpha=alpha, group_offset=offset))
         return WeightGradientOperands(gradient, None, None) if for_a else WeightGradientOperands(None, gradient, None)
 
     def _columns(self, b: Array) -> Array:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import launch
-from jax_cutlass._rules.dot import DENSE, DotKernel
-from jax_cutlass._rules.float16 import is_rescaled, linear_pullback, narrowed
+from jax_cutlass._core import bind
+from jax_cutlass._rules.products.float16 import is_rescaled, linear_pullback, narrowed
+from jax_cutlass._rules.products.precision import DENSE, DotOp
 
 
 class MultiOperands(NamedTuple):
@@ -20,7 +20,7 @@ class MultiOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MultiProduct(DotKernel[MultiOperands]):
+class MultiProduct(DotOp[MultiOperands]):
     """`x @ w` for each pair. At most one of the two is stored transposed."""
 
     name = "multi_product"
@@ -59,7 +59,7 @@ class MultiProduct(DotKernel[MultiOperands]):
         sums: dict[int, Array] = {}
         for xs, ws in ((tangents.xs, operands.ws), (operands.xs, tangents.ws)):
             pairs = {i: pair for i, pair in enumerate(zip(xs, ws, strict=True)) if all(a is not None for a in pair)}
-            terms = launch(self, MultiOperands(*zip(*pairs.values(), strict=True))) if pairs else ()
+            terms = bind(self, MultiOperands(*zip(*pairs.values(), strict=True))) if pairs else ()
             sums |= {i: sums[i] + term if i in sums else term for i, term in zip(pairs, terms, strict=True)}
         return tuple(
             sums[i] if i in sums else jnp.zeros_like(x, result.dtype, result.shape)
@@ -76,10 +76,10 @@ class MultiProduct(DotKernel[MultiOperands]):
         dys, units = zip(*(narrowed(cotangent, dtype) for cotangent in cotangents), strict=True)
 
         def product(left: Any, right: Any, *, transpose_x: bool = False, transpose_w: bool = False) -> Any:
-            kernel = dataclasses.replace(self, out_dtype=dtype, transpose_x=transpose_x, transpose_w=transpose_w)
+            op = dataclasses.replace(self, out_dtype=dtype, transpose_x=transpose_x, transpose_w=transpose_w)
             if units[0] is None:
-                return launch(kernel, MultiOperands(left, right))
-            unscaled = launch(dataclasses.replace(kernel, out_dtype=units[0].dtype), MultiOperands(left, right))
+                return bind(op, MultiOperands(left, right))
+            unscaled = bind(dataclasses.replace(op, out_dtype=units[0].dtype), MultiOperands(left, right))
             return tuple((unit * each).astype(dtype) for unit, each in zip(units, unscaled, strict=True))
 
         if isinstance(xs[0], ShapeDtypeStruct):

@@ -17,8 +17,8 @@ MAX_AXIS = 2**27
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Kernel(abc.ABC, Generic[Operands]):
-    """One operation with its static options. `launch(kernel, operands)` runs it.
+class Op(abc.ABC, Generic[Operands]):
+    """One operation with its static options. `bind(op, operands)` runs it.
 
     Operands are a NamedTuple of arrays, pytrees of arrays and Nones; results are any pytree of arrays. Every method
     sees one device's share of the operands. Those that compute nothing are given `jax.ShapeDtypeStruct` leaves.
@@ -93,7 +93,7 @@ class Kernel(abc.ABC, Generic[Operands]):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Composite(Kernel[Operands]):
+class Composite(Op[Operands]):
     """Several launches that transformations see as one operation, so that it can have better rules than theirs."""
 
     @abc.abstractmethod
@@ -116,7 +116,7 @@ class Composite(Kernel[Operands]):
 
 
 def unless_16_bit(dtype: DTypeLike) -> str | None:
-    """`Kernel.unsupported` for the kernels that multiply bfloat16 or float16 matrices."""
+    """`Op.unsupported` for the kernels that multiply bfloat16 or float16 matrices."""
     if dtype in (jnp.bfloat16, jnp.float16):
         return None
     return f"the kernels take bfloat16 or float16 operands, not {jnp.dtype(dtype)}: cast them"

@@ -10,19 +10,19 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
 from jax_cutlass._activations import Activation
-from jax_cutlass._core import launch, unless_16_bit
+from jax_cutlass._core import bind, unless_16_bit
+from jax_cutlass._core.derivative import jvp_through
 from jax_cutlass._core.rows import iota
 from jax_cutlass._formats import Fp8Array, halves
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands
-from jax_cutlass._rules.derivative import jvp_through
-from jax_cutlass._rules.dot import DotKernel
-from jax_cutlass._rules.grouped import GroupedProduct
-from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.products.grouped import GroupedProduct
+from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.products.precision import DotOp
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _ActivatedKernel(Product, DotKernel[ProductOperands]):
+class _ActivatedOp(Product, DotOp[ProductOperands]):
     """Its group sizes and its gather come from `Route`, and `out_dtype` is that of `x`."""
 
     activation: Activation = dataclasses.field()  # Required, unlike a plain product's
@@ -59,7 +59,7 @@ class _ActivatedKernel(Product, DotKernel[ProductOperands]):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivatedProduct(_ActivatedKernel):
+class ActivatedProduct(_ActivatedOp):
     name = "activated_product"
 
     def results(self, operands: ProductOperands) -> tuple[Any, ShapeDtypeStruct | None]:
@@ -78,11 +78,11 @@ def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:
     """`x[gather] @ w[group] + bias[group]`, with the halves of a pair side by side."""
     weights = halves(operands.w)
     parts = zip(weights, jax.tree.leaves(operands.bias) or [None] * len(weights), strict=True)
-    return jnp.concatenate([launch(product, operands._replace(w=w, bias=bias)) for w, bias in parts], 1)
+    return jnp.concatenate([bind(product, operands._replace(w=w, bias=bias)) for w, bias in parts], 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivationGradient(_ActivatedKernel):
+class ActivationGradient(_ActivatedOp):
     """Takes a cotangent, `x`, back through `row_scale * activation(pre) @ w[group]`."""
 
     name = "activation_gradient"
@@ -102,7 +102,7 @@ class ActivationGradient(_ActivatedKernel):
     def unfused(self, operands: ProductOperands) -> tuple[Any, ...]:
         """The first two results have the dtype of `pre`."""
         pre, row_scale = operands.pre, operands.row_scale
-        d_act = launch(self._plain(), operands._replace(pre=None, row_scale=None))
+        d_act = bind(self._plain(), operands._replace(pre=None, row_scale=None))
         scale = jnp.where(iota(len(pre)) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
         act, pull = jax.vjp(self.activation.apply, pre.astype(scale.dtype))
         d_pre = pull(scale * d_act)[0].astype(pre.dtype)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Kernel, unless_16_bit
+from jax_cutlass._core import Op, unless_16_bit
+from jax_cutlass._core.derivative import jvp_through
 from jax_cutlass._core.rows import in_range, iota, take_rows
-from jax_cutlass._rules.derivative import jvp_through
-from jax_cutlass._rules.portable import accumulator
+from jax_cutlass._rules.products.portable import accumulator
 
 
 class RouteOperands(NamedTuple):
@@ -31,7 +31,7 @@ class Routes(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Route(Kernel[RouteOperands]):
+class Route(Op[RouteOperands]):
     name = "route"
 
     num_experts: int
@@ -63,7 +63,7 @@ class CombineOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Combine(Kernel[CombineOperands]):
+class Combine(Op[CombineOperands]):
     """`out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position of -1 adds nothing, whatever its gate."""
 
     name = "combine"

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from jax import Array, ShapeDtypeStruct
 
-from jax_cutlass._core.kernel import Composite, Implementation
-from jax_cutlass._core.primitive import launch
+from jax_cutlass._core.op import Composite, Implementation
+from jax_cutlass._core.primitive import bind
 
 
-class RemarkOperands(NamedTuple):
+class AnnotationOperands(NamedTuple):
     indices: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Remark(Composite[RemarkOperands]):
+class Annotation(Composite[AnnotationOperands]):
     """Returns its operand, integers that the call goes on to use, and compiles to nothing."""
 
     implementation: Implementation = "xla"
@@ -25,21 +25,21 @@ class Remark(Composite[RemarkOperands]):
         """The `kernel` and `reason` of its row in `explain`, if it has one."""
         return None
 
-    def results(self, operands: RemarkOperands) -> ShapeDtypeStruct:
+    def results(self, operands: AnnotationOperands) -> ShapeDtypeStruct:
         return operands.indices
 
-    def steps(self, operands: RemarkOperands) -> Array:
+    def steps(self, operands: AnnotationOperands) -> Array:
         return operands.indices
 
-    def batch(self, operands: RemarkOperands, mapped: RemarkOperands, size: int) -> Array:
-        return launch(dataclasses.replace(self, elements=self.elements * size), operands)
+    def batch(self, operands: AnnotationOperands, mapped: AnnotationOperands, size: int) -> Array:
+        return bind(dataclasses.replace(self, elements=self.elements * size), operands)
 
-    def value_and_jvp(self, operands: RemarkOperands, tangents: RemarkOperands) -> tuple[Array, Array]:
+    def value_and_jvp(self, operands: AnnotationOperands, tangents: AnnotationOperands) -> tuple[Array, Array]:
         raise NotImplementedError("Integers have no tangents.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AutoSplit(Remark):
+class AutoSplit(Annotation):
     """Stands in a `shard_map` that the library has opened over `Auto` axes."""
 
     name = "auto_split"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Kernel, launch
+from jax_cutlass._core import Op, bind
 from jax_cutlass._core.notes import note
 from jax_cutlass._formats.fp8 import Block, Fp8Array, quantize_blocks
 
@@ -18,7 +18,7 @@ class QuantizeOperands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Quantize(Kernel[QuantizeOperands]):
+class Quantize(Op[QuantizeOperands]):
     """`a` as an `Fp8Array` for each of `contract_axes`."""
 
     name = "quantize"
@@ -41,7 +41,7 @@ class Quantize(Kernel[QuantizeOperands]):
         return _cuda.quantize(a, self.block, self.contract_axes)
 
     def batch(self, operands: QuantizeOperands, mapped: QuantizeOperands, size: int) -> tuple[Fp8Array, ...]:
-        return launch(self, operands)
+        return bind(self, operands)
 
     def jvp(self, operands: QuantizeOperands, tangents: QuantizeOperands) -> Any:
         raise NotImplementedError('moe has no second derivatives with quantize="fp8": leave quantize out.')

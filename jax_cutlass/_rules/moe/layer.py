@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Composite, launch, unless_16_bit, vary_together
+from jax_cutlass._core import Composite, bind, unless_16_bit, vary_together
 from jax_cutlass._core.choice import choose
 from jax_cutlass._core.rows import in_range, iota
 from jax_cutlass._product import Experts, ProductOperands, Tokens
-from jax_cutlass._rules.layer_forward import Options, down_product, fused, unfused, up_product
-from jax_cutlass._rules.layer_tangent import LayerTangent, TangentOperands
-from jax_cutlass._rules.merging import stacked
+from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
+from jax_cutlass._rules.moe.forward import Options, down_product, fused, unfused, up_product
+from jax_cutlass._rules.products.batching import stacked
 
 
 def run_experts(options: Options, tokens: Tokens, experts: Experts) -> Array:
@@ -27,7 +27,7 @@ def run_experts(options: Options, tokens: Tokens, experts: Experts) -> Array:
     if callable(options.activation):
         return unfused(options, tokens, experts).reshape(shape)
     layer = Layer(implementation=options.implementation, options=options)
-    return launch(layer, LayerOperands(tokens, experts)).reshape(shape)
+    return bind(layer, LayerOperands(tokens, experts)).reshape(shape)
 
 
 class LayerOperands(NamedTuple):
@@ -76,7 +76,7 @@ class Layer(Composite[LayerOperands]):
     def value_and_jvp(self, operands: LayerOperands, tangents: LayerOperands) -> tuple[Array, Array]:
         y, residuals = fused(self.options, *operands, keep=True)
         tangent = LayerTangent(implementation=self.implementation, options=self.options)
-        return y, launch(tangent, TangentOperands(residuals, tuple(tangents)))
+        return y, bind(tangent, TangentOperands(residuals, tuple(tangents)))
 
     def batch(self, operands: LayerOperands, mapped: LayerOperands, size: int) -> Any:
         """One layer with more tokens, and with mapped weights more experts too."""
@@ -92,4 +92,4 @@ class Layer(Composite[LayerOperands]):
             mapped = mapped._replace(tokens=mapped.tokens._replace(expert_ids=True))
             experts = jax.tree.map(stack, experts, mapped.experts)
         merged = LayerOperands(jax.tree.map(stack, tokens, mapped.tokens), experts)
-        return launch(self, merged).reshape(size, *tokens.x.shape[-2:])
+        return bind(self, merged).reshape(size, *tokens.x.shape[-2:])

@@ -1,0 +1,1 @@
+"""The grouped GEMM, its weight gradient and the quantizer, as ops with their derivatives."""

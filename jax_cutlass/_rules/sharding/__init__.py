@@ -1,0 +1,1 @@
+"""Runs products and layers on meshes."""
