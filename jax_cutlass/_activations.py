@@ -58,13 +58,13 @@ class Activation:
     """It is not callable, since a callable stands for the unfused path."""
 
     name: str
-    """As the caller wrote it."""
+    """The activation as the caller wrote it."""
     function: str
     gated: bool = False
     parameters: tuple[float, ...] = ()
 
     def apply(self, pre: Array) -> Array:
-        """`[m, i]` from the pre-activation, which if gated is `[m, 2i]` with the gate half first."""
+        """Returns `[m, i]` from the pre-activation, which if gated is `[m, 2i]` with the gate half first."""
         gate, up = jnp.split(pre, 2, axis=1) if self.gated else (pre, 1)
         return _FUNCTIONS[self.function](gate, up, *self.parameters)
 
@@ -85,7 +85,7 @@ ActivationLike = str | SwiGLU | Callable[[Array], Array]
 
 
 def as_activation(activation: ActivationLike) -> Activation | Callable[[Array], Array]:
-    """What a caller's `activation` stands for. A function stays as it is."""
+    """Returns what a caller's `activation` stands for. A function stays as it is."""
     if isinstance(activation, SwiGLU):
         if activation == SwiGLU():
             return _NAMED["swiglu"]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The long checks on a GPU: random problems and programs, replays and threads, then compute-sanitizer. See docs/architecture.md.
+# The long checks on a GPU: random problems and programs, replays and threads, then compute-sanitizer. See docs/testing.md.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}

@@ -46,7 +46,7 @@ def matmul(
     out_sharding: OutSharding = None,
     implementation: Implementation = None,
 ) -> Array:
-    """`alpha * (x @ w + bias) + beta * c`, summed in float32.
+    """Returns `alpha * (x @ w + bias) + beta * c`, summed in float32.
 
     `x` is `[..., k]`, `w` is `[k, n]` (`[n, k]` with `transpose_w`), `bias` is `[n]`, and `c` and the result are
     `[..., n]`. The other arguments are as in `grouped_matmul`. Under `jax.vmap`, mapped weights become the groups of

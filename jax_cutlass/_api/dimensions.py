@@ -18,7 +18,7 @@ GROUPS = "g"
 
 
 def label_operands(numbers: Any, lhs: Any, rhs: Any) -> tuple[Labels, Labels]:
-    """The labels of both operands, from `lax.dot_general`'s dimension numbers."""
+    """Returns the labels of both operands, from `lax.dot_general`'s dimension numbers."""
     try:
         pairs = contracting, batch = [[tuple(map(operator.index, side)) for side in (a, b)] for a, b in numbers]
     except (TypeError, ValueError) as error:
@@ -77,14 +77,14 @@ def check_quantized(lhs: Any, x_labels: Labels, rhs: Any, w_labels: Labels) -> N
 
 
 def as_rows(x: Any, labels: Labels, rows: tuple[str, ...], columns: str) -> Any:
-    """`x` as a matrix, with the dimensions of these kinds down its rows and along its columns."""
+    """Returns `x` as a matrix, with the dimensions of these kinds down its rows and along its columns."""
     if isinstance(x, Fp8Array):
         return as_matrix(x)
     return _merged(x, labels, of_kind(labels, *rows), of_kind(labels, columns))
 
 
 def as_weights(w: Any, labels: Labels, groups: tuple[str, ...]) -> Any:
-    """`w` as `[g, k, n]`, or as `[g, n, k]` if it `has_k_last`, which spares it a copy."""
+    """Returns `w` as `[g, k, n]`, or as `[g, n, k]` if it `has_k_last`, which spares it a copy."""
     leading = of_kind(labels, *groups)
     if not isinstance(w, Quantized):
         return _merged(w, labels, leading, *(of_kind(labels, kind) for kind in ("nk" if has_k_last(labels) else "kn")))
@@ -97,7 +97,7 @@ def as_weights(w: Any, labels: Labels, groups: tuple[str, ...]) -> Any:
 
 
 def _merged(array: jax.Array, labels: Labels, *runs: Labels) -> jax.Array:
-    """`array` with one dimension for each run of labels."""
+    """Returns `array` with one dimension for each run of labels."""
     sizes = dict(zip(labels, array.shape, strict=True))
     array = array.transpose([labels.index(label) for run in runs for label in run])
     return array.reshape([math.prod(sizes[label] for label in run) for run in runs])

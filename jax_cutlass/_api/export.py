@@ -10,7 +10,7 @@ from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array
 
 
 def export_checks() -> list[DisabledSafetyCheck]:
-    """The `disabled_checks` with which `jax.export.export` accepts this library's custom calls.
+    """Returns the `disabled_checks` with which `jax.export.export` accepts this library's custom calls.
 
     The process that runs the exported function must import `jax_cutlass`, which registers them.
     """

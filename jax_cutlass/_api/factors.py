@@ -12,7 +12,7 @@ from jax_cutlass._formats.recipes import Quantization, recipes_for
 
 
 def factor(name: str, value: Any) -> Any:
-    """A float array, a plain FP8 one, or a quantized one, which takes no gradient."""
+    """Returns a float array, a plain FP8 one, or a quantized one, which takes no gradient."""
     if isinstance(value, Quantized):
         return lax.stop_gradient(value._checked())
     array = check.as_array(name, value)

@@ -28,7 +28,7 @@ _dot = jax.jit(lax.dot, static_argnames=("precision", "preferred_element_type"))
 
 
 def lax_operand(name: str, value: Any) -> Any:
-    """An array of any dtype, or a quantized one."""
+    """Returns an array of any dtype, or a quantized one."""
     return factor(name, value) if isinstance(value, Quantized) else check.as_array(name, value)
 
 

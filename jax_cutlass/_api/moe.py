@@ -167,7 +167,7 @@ def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, optio
     w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
 
     def stored(*axes: Any) -> tuple[Any, ...]:
-        """A weight's axes, from their usual order to the caller's, or back."""
+        """Returns a weight's axes, from their usual order to the caller's, or back."""
         return (axes[0], axes[2], axes[1]) if transpose_w else axes
 
     def layout(*axes: str) -> str:
@@ -210,7 +210,7 @@ def _is_quantized(weight: Any) -> bool:
 
 
 def _bias_in(bias: Halves, shape: tuple[int, int], paired: bool) -> Halves:
-    """The bias of a projection with this joined `shape`, as a pair exactly if the weight is `paired`."""
+    """Returns the bias of a projection with this joined `shape`, as a pair exactly if the weight is `paired`."""
     if not isinstance(bias, tuple):
         with_shape("bias_in", bias, shape, "one row of the projection for each expert")
         return (bias[:, : shape[1] // 2], bias[:, shape[1] // 2 :]) if paired else bias

@@ -29,7 +29,7 @@ def multi_matmul(
     out_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> list[Array]:
-    """`[x @ w for x, w in zip(xs, ws)]`, summed in float32, with many products to a launch.
+    """Returns `[x @ w for x, w in zip(xs, ws)]`, summed in float32, with many products to a launch.
 
     Each `x` is `[..., k]` and its `w` is `[k, n]`, with sizes of their own. A large or sharded pair runs as `matmul`.
     """

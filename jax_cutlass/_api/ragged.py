@@ -94,12 +94,12 @@ class _Dimensions:
 
     @property
     def rows(self) -> Labels:
-        """Those that merge into the work rows, outermost first."""
+        """The dimensions that merge into the work rows, outermost first."""
         return of_kind(self.x, *dict.fromkeys(("batch", self.mode)))
 
     @property
     def outer(self) -> Labels:
-        """Those that `group_sizes` may have."""
+        """The dimensions that `group_sizes` may have."""
         return self.rows[: self.rows.index(self.ragged)]
 
     @property
@@ -169,7 +169,7 @@ def _ragged(
 
 
 def _local(dimensions: _Dimensions, layout: Layout, op: GroupedProduct, share: ProductOperands) -> Array:
-    """One launch, on one device's share."""
+    """Runs one launch, on one device's share."""
     lengths = dict(zip(dimensions.x + dimensions.w, share.x.shape + share.w.shape, strict=True))
     if dimensions.mode == "k":
         lengths[GROUPS] = share.group_sizes.shape[-1] // _count_shards(layout, GROUPS)
@@ -193,7 +193,9 @@ def _local(dimensions: _Dimensions, layout: Layout, op: GroupedProduct, share: P
 def _work_rows(
     dimensions: _Dimensions, layout: Layout, lengths: dict[Label, int], sizes: Array, offset: Array | None
 ) -> tuple[Array, Array | None, Array | None]:
-    """The launch's group sizes and offset, and the index that brings each group's rows together if they lie apart."""
+    """Returns the launch's group sizes and offset, and the index that brings each group's rows together if they lie
+    apart.
+    """
     g, length = lengths[GROUPS], lengths[dimensions.ragged]
     outer = [lengths[label] for label in dimensions.outer]
     inner = math.prod(lengths[label] for label in dimensions.inner)

@@ -18,14 +18,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_cutlass._api.dense import dot_general
 from jax_cutlass._core import arguments as check
 from jax_cutlass._formats import Quantized
-from jax_cutlass._rules.layout import OutSharding, canonical_sharding
+from jax_cutlass._rules.sharding.products import OutSharding, canonical_sharding
 
 _MANY_TOKENS = 1024
 """From here on, halving the multiplications is worth two more kernels: one splits the weight, and one adds."""
 
 
 def router_logits(x: Any, weight: Any, *, out_sharding: OutSharding = None) -> Array:
-    """`x @ weight` in float32, for `[..., h]` and `[h, e]`, whatever the device or `jax.default_matmul_precision`.
+    """Returns `x @ weight` in float32, for `[..., h]` and `[h, e]`, whatever the device or
+    `jax.default_matmul_precision`.
 
     Its derivatives are ordinary float32 products, since nothing is chosen by them.
     """
@@ -69,7 +70,7 @@ def _on_tensor_cores(sharding: NamedSharding | None, x: Array, weight: Array) ->
 
 
 def _with_split_weight(sharding: NamedSharding | None, x: Array, weight: Array) -> Array:
-    """One product of a bfloat16 `x` with the weight's three parts, side by side."""
+    """Returns one product of a bfloat16 `x` with the weight's three parts, side by side."""
     high = _truncated(weight)
     middle = _truncated(weight - high)
     parts = jnp.stack([high, middle, weight - high - middle], 1).astype(jnp.bfloat16)
@@ -81,7 +82,7 @@ def _with_split_weight(sharding: NamedSharding | None, x: Array, weight: Array) 
 
 
 def _truncated(a: Array) -> Array:
-    """The bits that bfloat16 holds. XLA would drop a cast there and back, and rounding up could overflow."""
+    """Returns the bits that bfloat16 holds. XLA would drop a cast there and back, and rounding up could overflow."""
     return (a.view(jnp.int32) & -0x10000).view(jnp.float32)
 
 

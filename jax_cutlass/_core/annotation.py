@@ -22,7 +22,7 @@ class Annotation(Composite[AnnotationOperands]):
     """How many calls `vmap` has made of it."""
 
     def row(self) -> tuple[str, str] | None:
-        """The `kernel` and `reason` of its row in `explain`, if it has one."""
+        """Returns the `kernel` and `reason` of its row in `explain`, if it has one."""
         return None
 
     def results(self, operands: AnnotationOperands) -> ShapeDtypeStruct:

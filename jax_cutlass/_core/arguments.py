@@ -16,7 +16,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 def as_array(name: str, value: Any) -> Array:
-    """`value` as a JAX array."""
+    """Returns `value` as a JAX array."""
     if isinstance(value, Array):
         return value
     try:
@@ -26,7 +26,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def float_array(name: str, value: Any) -> Array:
-    """`value` as an array of floats of 16 bits or more."""
+    """Returns `value` as an array of floats of 16 bits or more."""
     array = as_array(name, value)
     if array.dtype not in FLOATS:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {array.dtype}: cast it with .astype().")
@@ -34,7 +34,10 @@ def float_array(name: str, value: Any) -> Array:
 
 
 def index_array(name: str, value: Any) -> Array:
-    """Integers of any dtype, saturated to int32 unless they are narrower. Wrapping could make a bad index good."""
+    """Returns integers of any dtype, saturated to int32 unless they are narrower.
+
+    Wrapping could make a bad index good.
+    """
     if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
         try:
             host = np.asarray(value)  # JAX itself would truncate 64-bit values on the way in.
@@ -57,7 +60,7 @@ def index_array(name: str, value: Any) -> Array:
 
 
 def scale_array(name: str, value: Any, dtype: DTypeLike) -> Array:
-    """Real numbers, cast to `dtype`."""
+    """Returns real numbers, cast to `dtype`."""
     array = as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, got {array.dtype}.")
@@ -65,35 +68,35 @@ def scale_array(name: str, value: Any, dtype: DTypeLike) -> Array:
 
 
 def scalar_unless_one(name: str, value: Any, dtype: DTypeLike) -> Array | None:
-    """A scalar of `dtype`, or None for a constant 1, which then costs nothing."""
+    """Returns a scalar of `dtype`, or None for a constant 1, which then costs nothing."""
     if isinstance(value, int | float) and value == 1:
         return None
     return with_shape(name, scale_array(name, value, dtype), (), "a scalar")
 
 
 def with_rank(name: str, array: Shaped, rank: int, layout: str) -> Shaped:
-    """`array`, if it has `rank` dimensions. `layout` names them."""
+    """Returns `array`, if it has `rank` dimensions. `layout` names them."""
     if array.ndim != rank:
         raise ValueError(f"{name} must have shape {layout}, got {array.shape}.")
     return array
 
 
 def with_shape(name: str, array: Shaped, shape: tuple[int, ...], meaning: str) -> Shaped:
-    """`array`, if it has `shape`. `meaning` says where that shape comes from."""
+    """Returns `array`, if it has `shape`. `meaning` says where that shape comes from."""
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape} ({meaning}), got {array.shape}.")
     return array
 
 
 def flag(name: str, value: Any) -> bool:
-    """An option that is fixed while tracing."""
+    """Checks an option that is fixed while tracing."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}. Under jax.jit, make it a static argument.")
     return bool(value)
 
 
 def count(name: str, value: Any) -> Any:
-    """A size that is fixed while tracing: an int, or a symbolic dimension under `jax.export`."""
+    """Checks a size that is fixed while tracing: an int, or a symbolic dimension under `jax.export`."""
     if jax.export.is_symbolic_dim(value):
         return value
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
@@ -104,7 +107,7 @@ def count(name: str, value: Any) -> Any:
 
 
 def result_dtype(out_dtype: DTypeLike | None, default: DTypeLike) -> jnp.dtype:
-    """The float dtype that `out_dtype` asks for."""
+    """Returns the float dtype that `out_dtype` asks for."""
     try:
         dtype = jnp.dtype(default if out_dtype is None else out_dtype)
     except TypeError as error:

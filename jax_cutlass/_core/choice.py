@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def choose(op: Op, operands: Any, *, on_cuda: bool, auto_sharded: bool) -> Choice:
-    """The implementation for one call. Lowering and `explain` both ask here, so that they agree."""
+    """Returns the implementation for one call. Lowering and `explain` both ask here, so that they agree."""
     if isinstance(op, Composite):
         return Choice("xla", "each of its steps is chosen for")
     if op.implementation == "xla":

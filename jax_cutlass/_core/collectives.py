@@ -29,12 +29,12 @@ def vary_together(tree: Tree) -> Tree:
 
 
 def psum(share: jax.Array, axes: Any) -> jax.Array:
-    """`lax.psum`, on any mesh."""
+    """Returns `lax.psum`, on any mesh."""
     return lax.psum(_summable(share), axes).astype(share.dtype)
 
 
 def psum_scatter(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
-    """A tiled `lax.psum_scatter`, on any mesh."""
+    """Returns a tiled `lax.psum_scatter`, on any mesh."""
     if not _explicit_axes_remain():
         return lax.psum_scatter(_summable(share), axes, scatter_dimension=dimension, tiled=True).astype(share.dtype)
     size = share.shape[dimension] // lax.axis_size(axes)
@@ -43,7 +43,7 @@ def psum_scatter(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
 
 
 def all_gather(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
-    """A tiled `lax.all_gather` that has a gradient on any mesh."""
+    """Returns a tiled `lax.all_gather` that has a gradient on any mesh."""
     to = "invarying" if _explicit_axes_remain() else "varying"
     return lax.all_gather(_summable(share), axes, axis=dimension, tiled=True, to=to).astype(share.dtype)
 

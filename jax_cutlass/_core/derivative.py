@@ -9,7 +9,7 @@ from jax_cutlass._core.op import Operands
 
 
 def value_and_jvp(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> tuple[Any, Any]:
-    """`jax.jvp`, with respect to the operands whose tangents are not None."""
+    """Returns `jax.jvp`, with respect to the operands whose tangents are not None."""
     tree: Any
     leaves, tree = jax.tree.flatten(operands)
     perturbed = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
@@ -21,5 +21,5 @@ def value_and_jvp(equivalent: Callable[[Operands], Any], operands: Operands, tan
 
 
 def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> Any:
-    """`Op.jvp`, by differentiating `equivalent`."""
+    """Serves as `Op.jvp`, by differentiating `equivalent`."""
     return value_and_jvp(equivalent, operands, tangents)[1]

@@ -35,12 +35,12 @@ def register() -> str | None:
 
 
 def build_info() -> dict[str, str]:
-    """What the extension was built with, or nothing if it is unusable."""
+    """Returns what the extension was built with, or nothing if it is unusable."""
     return {} if register() else importlib.import_module(_MODULE).build_info()
 
 
 def cuda_devices() -> list[jax.Device]:
-    """This process's CUDA devices."""
+    """Returns this process's CUDA devices."""
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:  # JAX's way to say that it has no such backend.
@@ -60,7 +60,7 @@ def _driver_problem() -> str | None:
 
 
 def unavailable_reason() -> str | None:
-    """Why the kernels cannot run in this process, or None if they can."""
+    """Returns why the kernels cannot run in this process, or None if they can."""
     devices = cuda_devices()
     if not devices:
         return "JAX sees no CUDA device"

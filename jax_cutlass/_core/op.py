@@ -28,7 +28,7 @@ class Op(abc.ABC, Generic[Operands]):
     is_worth_saving: ClassVar[bool] = True
     """Whether `products_saveable` keeps its results."""
     warning: ClassVar[str | None] = None
-    """Given once for each program that it is lowered in."""
+    """This is given once for each program that it is lowered in."""
 
     implementation: Implementation
 
@@ -38,23 +38,26 @@ class Op(abc.ABC, Generic[Operands]):
 
     @abc.abstractmethod
     def results(self, operands: Operands) -> Any:
-        """The shape rule: a `jax.ShapeDtypeStruct` for each result."""
+        """Returns a `jax.ShapeDtypeStruct` for each result."""
 
     @abc.abstractmethod
     def portable(self, operands: Operands) -> Any:
-        """The results, in plain JAX."""
+        """Returns the results, in plain JAX."""
 
     @abc.abstractmethod
     def cuda(self, operands: Operands) -> Any:
-        """The results, from the CUDA kernels. What it passes to `note` describes it to `explain`."""
+        """Returns the results, from the CUDA kernels. What it passes to `note` describes it to `explain`."""
 
     def unsupported(self, operands: Operands) -> str | None:
-        """Why the CUDA kernels cannot take these operands, and the remedy. Falling back for this reason warns."""
+        """Returns why the CUDA kernels cannot take these operands, and the remedy.
+
+        Falling back for this reason warns.
+        """
         return None
 
     @final
     def refusal(self, operands: Operands) -> str | None:
-        """The limit that all the kernels share, or else `unsupported`."""
+        """Returns the limit that all the kernels share, or else `unsupported`."""
         arrays = [
             *jax.tree.leaves_with_path(operands),
             *(((), result) for result in jax.tree.leaves(self.results(operands))),
@@ -66,7 +69,7 @@ class Op(abc.ABC, Generic[Operands]):
         return self.unsupported(operands)
 
     def prefers_xla(self, operands: Operands) -> str | None:
-        """Why `implementation=None` should leave these operands to XLA, which it then does silently."""
+        """Returns why `implementation=None` should leave these operands to XLA, which it then does silently."""
         return None
 
     def is_dense(self, operands: Operands) -> bool:
@@ -74,35 +77,35 @@ class Op(abc.ABC, Generic[Operands]):
         return False
 
     def batch(self, operands: Operands, mapped: Operands, size: int) -> Any:
-        """The results under vmap, batch axis first. NotImplemented asks for one launch for each element.
+        """Returns the results under vmap, batch axis first. NotImplemented asks for one launch for each element.
 
         `mapped` holds a bool for each leaf of `operands`: whether it has a leading batch axis of length `size`.
         """
         return NotImplemented
 
     def jvp(self, operands: Operands, tangents: Operands) -> Any:
-        """The results' tangents. `tangents` has None for each leaf that is not perturbed.
+        """Returns the results' tangents. `tangents` has None for each leaf that is not perturbed.
 
-        A kernel that is only launched by a `Composite` needs this only for higher derivatives.
+        An op that is only bound by a `Composite` needs this only for higher derivatives.
         """
         raise NotImplementedError(f"{self.name} has no derivative.")
 
     def transpose(self, operands: Operands, cotangents: Any) -> Operands:
-        """The cotangents of the linear operands, which are `jax.ShapeDtypeStruct`s; None for the others."""
+        """Returns the cotangents of the linear operands, which are `jax.ShapeDtypeStruct`s; None for the others."""
         raise NotImplementedError(f"{self.name} has no transpose.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Composite(Op[Operands]):
-    """Several launches that transformations see as one operation, so that it can have better rules than theirs."""
+    """Several ops that transformations see as one operation, so that it can have better rules than theirs."""
 
     @abc.abstractmethod
     def steps(self, operands: Operands) -> Any:
-        """The results, from launches of other kernels."""
+        """Returns the results, by binding other ops."""
 
     @abc.abstractmethod
     def value_and_jvp(self, operands: Operands, tangents: Operands) -> tuple[Any, Any]:
-        """The results and their tangents, together, so that the first can keep what the second needs."""
+        """Returns the results and their tangents, together, so that the first can keep what the second needs."""
 
     def launches(self, operands: Operands) -> Sequence[Any] | str | None:
         """Returns the launches of the one custom call that it is on a GPU, or why it is several, or else None."""
@@ -116,7 +119,7 @@ class Composite(Op[Operands]):
 
 
 def unless_16_bit(dtype: DTypeLike) -> str | None:
-    """`Op.unsupported` for the kernels that multiply bfloat16 or float16 matrices."""
+    """Serves as `Op.unsupported` for the kernels that multiply bfloat16 or float16 matrices."""
     if dtype in (jnp.bfloat16, jnp.float16):
         return None
     return f"the kernels take bfloat16 or float16 operands, not {jnp.dtype(dtype)}: cast them"

@@ -50,7 +50,7 @@ def products_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
 
 
 def abstract_operands(tree: PyTreeDef, leaves: Sequence[Any]) -> Any:
-    """The operands with a `jax.ShapeDtypeStruct` for each leaf."""
+    """Returns the operands with a `jax.ShapeDtypeStruct` for each leaf."""
     return tree.unflatten([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
 
 

@@ -25,7 +25,8 @@ Arrays = Sequence[Any]
 
 
 def sum_over_rounds(term: Callable[[Array, Any], Array], count: Array, operands: Any) -> tuple[Array, Any]:
-    """The sum of `term(i, operands)` for `i` below `count`, and `operands`, which later code should take from here.
+    """Returns the sum of `term(i, operands)` for `i` below `count`, and `operands`, which later code should take from
+    here.
 
     A term must be 0 from `count` on: `vmap` runs as many rounds as any element needs. Devices that meet in a term's
     collectives must agree on `count`.
@@ -52,7 +53,7 @@ def _bind(terms: Callable[..., Arrays], count: Array, totals: Arrays, passed: Ar
 
 
 def _split(values: Arrays, body: Any) -> tuple[Any, list[Any], list[Any]]:
-    """The count, the totals, and the body's operands, which start with those that are passed on."""
+    """Returns the count, the totals, and the body's operands, which start with those that are passed on."""
     count, *rest = values
     return count, rest[: len(body.out_avals)], rest[len(body.out_avals) :]
 

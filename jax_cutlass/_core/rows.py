@@ -16,12 +16,12 @@ def group_edges(group_sizes: Array, group_offset: Array | None, num_groups: int,
 
 
 def iota(length: int) -> Array:
-    """`arange` in the dtype of every index."""
+    """Returns `arange` in the dtype of every index."""
     return jnp.arange(length, dtype=jnp.int32)
 
 
 def in_range(index: Array, length: int) -> Array:
-    """Which entries of `index` name one of `length` rows. Negative ones name none."""
+    """Returns which entries of `index` name one of `length` rows. Negative ones name none."""
     return (index >= 0) & (index < length)
 
 
@@ -35,7 +35,7 @@ def live_rows(edges: Array, m: int, *indices: tuple[Array | None, int]) -> Array
 
 
 def take_rows(array: Array, index: Array | None, fill: int = 0) -> Array:
-    """`array[index]`, with `fill` where the index is out of range. No index means every row."""
+    """Returns `array[index]`, with `fill` where the index is out of range. No index means every row."""
     if index is None:
         return array
     if array.shape[0] == 0:
@@ -54,5 +54,5 @@ def locate(sizes: Array, count: int) -> tuple[Array, Array]:
 
 
 def sizes_or_equal(group_sizes: Array | None, num_groups: int, m: int) -> Array:
-    """The sizes, which a dense product leaves out because its groups share the `m` rows equally."""
+    """Returns the sizes, which a dense product leaves out because its groups share the `m` rows equally."""
     return jnp.full(num_groups, m // max(num_groups, 1), jnp.int32) if group_sizes is None else group_sizes

@@ -17,7 +17,7 @@ MeshAxes = tuple[str, ...]
 
 
 def mesh_of(*avals: Any) -> AbstractMesh:
-    """The current mesh, or else the one in these types. It is empty if there is neither."""
+    """Returns the current mesh, or else the one in these types. It is empty if there is neither."""
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
@@ -28,12 +28,12 @@ def has_auto_axes(mesh: AbstractMesh) -> bool:
 
 
 def mesh_axes(entry: str | MeshAxes | None) -> MeshAxes:
-    """One entry of a `PartitionSpec`, as a tuple."""
+    """Returns one entry of a `PartitionSpec`, as a tuple."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def partition_spec(*dimensions: MeshAxes) -> PartitionSpec:
-    """The inverse of `spec_of`."""
+    """Returns the inverse of `spec_of`."""
     return PartitionSpec(*(axes or None for axes in dimensions))
 
 
@@ -43,7 +43,7 @@ def spec_of(array: jax.Array) -> tuple[MeshAxes, ...]:
 
 
 def reshard(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
-    """`jax.reshard`, whether or not `mesh` is the current one. `Auto` axes in `spec` are left to XLA."""
+    """Returns `jax.reshard`, whether or not `mesh` is the current one. `Auto` axes in `spec` are left to XLA."""
     explicit = [tuple(a for a in mesh_axes(entry) if a not in mesh.auto_axes) or None for entry in spec.partitions]
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.reshard(array, NamedSharding(mesh, spec.update(partitions=tuple(explicit))))
@@ -102,12 +102,14 @@ def _padded(spec: PartitionSpec, rank: int) -> list[MeshAxes]:
 
 
 def _reduced_axes(array: jax.Array, spec: PartitionSpec, splitting: set[str]) -> MeshAxes:
-    """The axes over which `array`'s gradient is a sum that its type asks to leave for later."""
+    """Returns the axes over which `array`'s gradient is a sum that its type asks to leave for later."""
     return tuple(sorted((jax.typeof(array).sharding.spec.reduced & splitting) - set(_axes_in(spec)), key=str))
 
 
 def _placed(mesh: AbstractMesh, array: jax.Array, spec: PartitionSpec, reduced: MeshAxes) -> jax.Array:
-    """`array` as `spec` splits it. With `reduced` axes, it gains a first dimension with a copy for each device there.
+    """Returns `array` as `spec` splits it.
+
+    With `reduced` axes, it gains a first dimension with a copy for each device there.
 
     The transpose of that is an unreduced sum. `shard_map` takes `reduced` specs too, but not under `vmap`, nor beside
     axes that stay automatic.
@@ -121,7 +123,9 @@ def _placed(mesh: AbstractMesh, array: jax.Array, spec: PartitionSpec, reduced: 
 
 
 def sum_unreduced(terms: jax.Array) -> jax.Array:
-    """The sum over the first dimension, which has a term on each device, as a type that leaves them where they are."""
+    """Returns the sum over the first dimension, which has a term on each device, as a type that leaves them where they
+    are.
+    """
     mesh, (axes, *others) = mesh_of(jax.typeof(terms)), spec_of(terms)
     spec = partition_spec(*others).update(unreduced=frozenset(axes))
     with jax.sharding.use_abstract_mesh(mesh):

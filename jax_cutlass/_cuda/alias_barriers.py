@@ -38,7 +38,10 @@ def alias_barriers(
 
 
 def own_operand(array: Array) -> Array:
-    """`array`, whole and distinct from every other operand. A barrier on it alone could merge with a caller's."""
+    """Returns `array`, whole and distinct from every other operand.
+
+    A barrier on it alone could merge with a caller's.
+    """
     return lax.optimization_barrier((array, array))[1]
 
 

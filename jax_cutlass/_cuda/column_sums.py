@@ -18,7 +18,7 @@ _FEWEST_ROWS = 256  # In a part of a group
 
 
 def column_sums(operands: WeightGradientOperands, *, num_groups: int, weighted: bool, out_dtype: DTypeLike) -> Array:
-    """`weight_gradient` for an `a` of one column, which counts as ones unless the rows are `weighted`."""
+    """Returns `weight_gradient` for an `a` of one column, which counts as ones unless the rows are `weighted`."""
     m, n, rows, index = operands.m, operands.b.shape[1], pad(operands.b), operands.b_index
     if operands.a_index is not None:
         index = jnp.where(in_range(operands.a_index, len(operands.a)), iota(m) if index is None else index, -1)

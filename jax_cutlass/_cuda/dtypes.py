@@ -32,6 +32,6 @@ def as_kernel_dtype(array: MaybeArray, element: DTypeLike) -> MaybeArray:
 
 
 def scaled_addend(c: Array, beta: Array | None) -> Array:
-    """`beta * c` in float32, for what the kernels cannot fuse. With a `beta` of 0, NaN in `c` does not show."""
+    """Returns `beta * c` in float32, for what the kernels cannot fuse. With a `beta` of 0, NaN in `c` does not show."""
     c = c.astype(jnp.float32)
     return c if beta is None else jnp.where(beta == 0, 0, beta * c)

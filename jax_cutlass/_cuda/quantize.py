@@ -15,7 +15,7 @@ from jax_cutlass._formats.recipes import W4A16
 
 
 def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp8Array, ...]:
-    """`a`, `[..., rows, columns]`, quantized along each of `contract_axes`, in one pass."""
+    """Returns `a`, `[..., rows, columns]`, quantized along each of `contract_axes`, in one pass."""
     if block == CHANNEL_BLOCK:
         return tuple(_quantize_rows(a if axis == -1 else a.mT, axis) for axis in contract_axes)
     launch = quantize_launch(a, block, contract_axes)
@@ -70,7 +70,7 @@ def _quantize_rows(stored: Array, contract_axis: int) -> Fp8Array:
 
 
 def dequantize(w: Quantized, dtype: DTypeLike) -> Array:
-    """A stack of weights as 16-bit `[g, n, k]`. XLA widens FP8 as fast as a kernel would."""
+    """Returns a stack of weights as 16-bit `[g, n, k]`. XLA widens FP8 as fast as a kernel would."""
     stored = w if w.contract_axis == -1 else w.mT
     if w._format not in W4A16.weights or w._k_order() is not None:
         return stored.dequantize(dtype)

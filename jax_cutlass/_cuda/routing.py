@@ -27,7 +27,7 @@ _MAX_BLOCKS = 128  # Every block reads every block's histogram.
 def choose_experts(
     logits: Array, bias: Array | None, ids: Array | None, top_k: int, **options: float
 ) -> tuple[Array, Array]:
-    """`(gates, ids)`. The options are those of `ChooseExperts` in cpp/kernels/routing/routing.h."""
+    """Returns `(gates, ids)`. The options are those of `ChooseExperts` in cpp/kernels/routing/routing.h."""
     note("scores and top-k, a warp for each token")
     shape = (len(logits), top_k)
     results = {"gates": ShapeDtypeStruct(shape, jnp.float32), "ids": ShapeDtypeStruct(shape, jnp.int32)}
@@ -36,12 +36,15 @@ def choose_experts(
 
 
 def route_blocks(num_slots: int) -> int:
-    """How many blocks leave a histogram for a second launch, or 1 if the counting sort is one launch."""
+    """Returns how many blocks leave a histogram for a second launch, or 1 if the counting sort is one launch."""
     return 1 if num_slots <= _MAX_RECOUNTED_SLOTS else min(ceil_div(num_slots, _SLOTS_PER_BLOCK), _MAX_BLOCKS)
 
 
 def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array, Array, Array]:
-    """`(order, tokens, position, group_sizes)`. `position` is shaped like the ids, and is -1 for one of no expert."""
+    """Returns `(order, tokens, position, group_sizes)`.
+
+    `position` is shaped like the ids, and is -1 for one of no expert.
+    """
     if num_experts <= MAX_COUNTED_EXPERTS:
         out = call(route_launch(expert_ids, num_experts, top_k))
         return out["order"], out["tokens"], out["position"], out["group_sizes"]
@@ -66,7 +69,9 @@ def route_launch(expert_ids: Array, num_experts: int, top_k: int) -> Launch:
 
 
 def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
-    """The sorted keys, those out of range last, their stable order, and the `num_keys + 1` edges of each key's run."""
+    """Returns the sorted keys, those out of range last, their stable order, and the `num_keys + 1` edges of each key's
+    run.
+    """
     keys = jnp.where((keys >= 0) & (keys < num_keys), keys, num_keys)
     keys, order = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32), is_stable=True)
     edges = jnp.searchsorted(keys, jnp.arange(num_keys + 1, dtype=jnp.int32), method="scan_unrolled")
@@ -74,7 +79,7 @@ def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
 
 
 def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
-    """`out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
+    """Returns `out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
     return call(combine_launch(rows, position, gates, out_dtype))["out"][:, : rows.shape[1]]
 
 
@@ -85,7 +90,7 @@ def combine_launch(rows: Any, position: Any, gates: Array | None, out_dtype: DTy
 
 
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:
-    """`zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, in the kernels' dtypes."""
+    """Returns `zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, in the kernels' dtypes."""
     num_rows, n = out.shape
     keys, order, edges = sort_rows(scatter, num_rows)
     operands = {"rows": pad(rows), "position": order, "segments": edges, "c": pad(c), "beta": beta}

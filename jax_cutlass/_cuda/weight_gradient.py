@@ -36,7 +36,9 @@ def weight_gradient(
     may_copy_rows: bool,
     out_dtype: DTypeLike,
 ) -> Array:
-    """`out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad index."""
+    """Returns `out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad
+    index.
+    """
     gpu = this_gpu()
     if may_copy_rows:
         operands = _with_copied_rows(operands, num_groups, gpu)
@@ -90,7 +92,10 @@ def _with_copied_rows(operands: WeightGradientOperands, num_groups: int, gpu: Gp
 
 
 def _split_groups(edges: Array, splits: int) -> dict[str, Array]:
-    """The sizes and offset of `splits` even parts of each group. The first entry has the rows before them all."""
+    """Returns the sizes and offset of `splits` even parts of each group.
+
+    The first entry has the rows before them all.
+    """
     sizes = jnp.diff(edges)[:, None]
     parts = sizes // splits + (iota(splits)[None] < sizes % splits).astype(jnp.int32)
     return {"group_sizes": jnp.concatenate([edges[:1], parts.ravel()]), "group_offset": jnp.int32(1)}

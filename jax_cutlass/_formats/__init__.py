@@ -57,10 +57,10 @@ def needs_float_copy(w: Any, transpose_w: bool) -> bool:
 
 
 def float_dtype(x: Any) -> DTypeLike:
-    """The dtype of a product's result, unless another is asked for."""
+    """Returns the dtype of a product's result, unless another is asked for."""
     return x.dtype if is_float(x) else jnp.bfloat16
 
 
 def halves(weight: Any) -> tuple[Any, ...]:
-    """The one or two arrays of a weight that may be a pair."""
+    """Returns the one or two arrays of a weight that may be a pair."""
     return weight if isinstance(weight, tuple) else (weight,)

@@ -236,6 +236,20 @@ def test_a_scanned_fp8_step_shares_no_buffer_unsafely(compiler):
     assert unsafe_sharing(text) == []
 
 
+def compile_wide_gradients_of_a_pair():
+    def gradients(x, w_in, w_out, ids, gates):
+        return jax.vjp(lambda w_in: jc.moe(x, w_in, w_out, ids, gates, **FORCED), w_in)[1](x)
+
+    w_in = (bf16(2, 512, 4096),) * 2
+    return compile_for_h100(
+        jax.jit(gradients), bf16(1024, 512), w_in, bf16(2, 4096, 512), int32(1024, 2), bf16(1024, 2)
+    )
+
+
+def test_the_halves_of_a_pair_share_one_copy_of_the_gathered_rows(compiler):
+    assert compiler(compile_wide_gradients_of_a_pair).text.count('operation = "combine"') == 1
+
+
 def compile_gpt_oss_decoding():
     """Two layers of gpt-oss-20b, and the bytes of their cache."""
     config = dataclasses.replace(time_gpt_oss.CONFIG, layer_types=time_gpt_oss.CONFIG.layer_types[:2], vocab_size=1024)

@@ -90,12 +90,18 @@ def test_dependencies_run_one_way(graph, order):
     graphlib.TopologicalSorter(graph()).prepare()
 
 
-def test_checkpoint_folders_import_one_way():
-    order = [{"__init__"}, {"schemes"}, {"transfer", "models"}, {"folder"}]
+@pytest.mark.parametrize(
+    ("part", "order"),
+    [
+        ("_checkpoint", [{"__init__"}, {"schemes"}, {"transfer", "models"}, {"folder"}]),
+        ("_rules", [{"sharding"}, {"moe"}, {"products"}]),
+    ],
+)
+def test_a_parts_folders_import_one_way(part, order):
     graph = {
-        file.relative_to("_checkpoint"): {one.relative_to("_checkpoint") for one in used if "_checkpoint" in one.parts}
+        file.relative_to(part): {one.relative_to(part) for one in used if part in one.parts}
         for file, used in python_graph().items()
-        if "_checkpoint" in file.parts
+        if part in file.parts
     }
     assert wrong_ways(graph, order) == []
     assert wrong_ways(graph, order[::-1])

@@ -1,4 +1,4 @@
-# The extension's own objects, linked to a PTX interpreter in place of the CUDA runtime. See docs/architecture.md.
+# The extension's own objects, linked to a PTX interpreter in place of the CUDA runtime. See docs/testing.md.
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 get_target_property(object_libraries _native OBJECT_LIBRARIES)

@@ -59,7 +59,7 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
-    """The families that suit these sizes, best first."""
+    """Returns the families that suit these sizes, best first."""
     if not forced_family.value:
         if not (sizes.has_unique_scatter and sizes.m * (sizes.scatter_rows or 0) > MAX_SEARCH):
             yield from _streamers(sizes, gpu)

@@ -110,7 +110,7 @@ def has_few_tiles(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def w4a16_microseconds(sizes: Sizes, gpu: Gpu) -> float:
-    """About how long equal groups of 4-bit weights take. Dequantizing leaves a short tile little quicker."""
+    """Returns about how long equal groups of 4-bit weights take. Dequantizing leaves a short tile little quicker."""
     tiles = equal_row_tiles(sizes, TILE) * ceil_div(sizes.n, TILE)
     step = _NIBBLE_STEP * min(max(sizes.mean_rows / TILE, 0.8), 1)
     return _NIBBLE_LAUNCH + ceil_div(tiles, _count_clusters(gpu)) * ceil_div(sizes.k, 64) * step

@@ -114,7 +114,10 @@ _INSTRUCTIONS = {W8A16: (20, 4), W8A8: (10, 10), W4A16: (16, 4)}
 
 
 def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> float:
-    """About how long `plan` takes. Blocks run in waves, each as slow as memory, L2, issuing or latency makes it."""
+    """Returns about how long `plan` takes.
+
+    Blocks run in waves, each as slow as memory, L2, issuing or latency makes it.
+    """
     variant = plan.variant
     busy_groups = sizes.groups * (-math.expm1(-sizes.mean_rows) if sizes.is_ragged else 1)
     rows = sizes.mean_rows * sizes.groups / busy_groups
@@ -156,7 +159,7 @@ def _warps(variant: StreamerVariant) -> int:
 
 
 def _resident_blocks(sizes: Sizes, variant: StreamerVariant, gpu: Gpu) -> int:
-    """How many blocks a multiprocessor holds, by its shared memory and the kernel's bound on registers."""
+    """Returns how many blocks a multiprocessor holds, by its shared memory and the kernel's bound on registers."""
     stages = min(variant.stages, ceil_div(sizes.k, variant.depth))
     weight_bytes, token_bytes = sizes.w.bits / 8, sizes.recipe.x[0].bits / 8
     weight_bytes += 5 / 32 * (sizes.recipe == W4A16)  # Room for the scales of the shortest groups

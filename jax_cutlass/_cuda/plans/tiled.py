@@ -79,7 +79,7 @@ def _quantized_variant() -> TiledVariant:
 
 
 def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int) -> TiledPlan:
-    """The variant that gives a multiprocessor the least to multiply and load."""
+    """Returns the variant that gives a multiprocessor the least to multiply and load."""
 
     def cost(variant: TiledVariant) -> int:
         tiles = row_tiles(variant.tokens) * ceil_div(sizes.n, variant.channels)

@@ -131,12 +131,12 @@ _MOST_PARTS, _PASSING_WEIGHTS = 12, 96 * 1024  # As in cpp/kernels/streamer/wgmm
 
 
 def _overlapped(*times: float) -> float:
-    """About the longest. Where they are close, none hides all of the others."""
+    """Returns about the longest. Where they are close, none hides all of the others."""
     return sum(time**4 for time in times) ** 0.25
 
 
 def _crowding(plan: StreamerPlan[WgmmaVariant], blocks: int, gpu: Gpu) -> int:
-    """How many of the blocks the busiest multiprocessor gets."""
+    """Returns how many of the blocks the busiest multiprocessor gets."""
     if plan.split <= 2:
         return ceil_div(blocks, gpu.multiprocessors)
     # Larger clusters cannot use every multiprocessor. Past four fifths of them, the launch lets blocks share one.
@@ -146,7 +146,7 @@ def _crowding(plan: StreamerPlan[WgmmaVariant], blocks: int, gpu: Gpu) -> int:
 
 
 def _doubt(sizes: Sizes, row_tiles: float) -> float:
-    """The relative spread of the number of tiles, from groups that may be empty and groups that may need more."""
+    """Returns the relative spread of the number of tiles, from groups that may be empty or may need more."""
     may_be_empty = sizes.busy_groups * math.exp(-sizes.mean_rows) * -math.expm1(-sizes.mean_rows)
     return math.sqrt(may_be_empty + min(row_tiles - sizes.busy_groups, sizes.groups / 4)) / row_tiles
 
@@ -193,7 +193,7 @@ def _expected_load(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> 
 
 
 def estimate(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu, costs: Costs, common: CommonCosts) -> float:
-    """About how long `plan` takes."""
+    """Returns about how long `plan` takes."""
     variant, load = plan.variant, _expected_load(plan, sizes, gpu)
     row_tiles = routed_row_tiles(sizes, variant.tokens)
     rows = sizes.groups * sizes.mean_rows / row_tiles

@@ -36,15 +36,18 @@ class Options(NamedTuple):
     """Whether `x` and the weights are float32 copies of float16 ones. The result and the gradients are then float32."""
 
     def element(self, x: Any) -> jnp.dtype:
-        """The dtype in which the layer multiplies."""
+        """Returns the dtype in which the layer multiplies."""
         return jnp.dtype(jnp.float16 if self.widened else x.dtype)
 
     def summand(self, array: Any) -> jnp.dtype:
-        """The dtype of this device's part of `array`'s gradient or, for `x`, of the result too."""
+        """Returns the dtype of this device's part of `array`'s gradient or, for `x`, of the result too."""
         return accumulator(array.dtype) if self.widened else array.dtype
 
     def narrow(self, tokens: Tokens, experts: Experts) -> tuple[Tokens, Experts]:
-        """`widened` operands in float16 again. Weights that are to be quantized may be truly float32, and stay so."""
+        """Returns `widened` operands in float16 again.
+
+        Weights that are to be quantized may be truly float32, and stay so.
+        """
         if self.widened and not self.quantize:
             experts = experts._replace(w_in=unwidened(experts.w_in), w_out=unwidened(experts.w_out))
         return tokens._replace(x=tokens.x.astype(self.element(tokens.x))), experts
@@ -105,7 +108,7 @@ def down_product(options: Options, tokens: Tokens, w_out: Any) -> GroupedProduct
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
-    """The layer, for an activation that is a function."""
+    """Returns the layer, for an activation that is a function."""
     routes = route(options, tokens, experts)
     product = product_with(options, experts.w_in, options.element(tokens.x))
     pre = preactivation(product, up_operands(tokens, experts, routes))
@@ -165,7 +168,7 @@ class Residuals(NamedTuple):
 
 
 def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> tuple[Array, Residuals]:
-    """The layer, and, if it is to `keep` them, what its derivatives need."""
+    """Returns the layer, and, if it is to `keep` them, what its derivatives need."""
     tokens, experts = options.narrow(tokens, experts)
     routes, w_in = route(options, tokens, experts), _for_each_pass(options, experts.w_in, keep)
     operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
@@ -177,7 +180,7 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
     prequantized = None
-    if quantize_output and keep:  # A second derivative needs the floats. XLA drops them from any other program.
+    if quantize_output and pre is not None:  # Only a second derivative needs the floats, or XLA drops them.
         act, prequantized = options.activation.apply(pre.astype(jnp.float32)).astype(pre.dtype), act
     y = down(options, act, tokens, passes[0], routes, prequantized)
     return y, Residuals(tokens, experts, passes[-1], routes, pre)

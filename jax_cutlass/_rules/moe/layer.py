@@ -20,7 +20,7 @@ from jax_cutlass._rules.products.batching import stacked
 
 
 def run_experts(options: Options, tokens: Tokens, experts: Experts) -> Array:
-    """`moe` on validated, unsharded arrays, with `gates` in the accumulator's dtype."""
+    """Returns `moe` on validated, unsharded arrays, with `gates` in the accumulator's dtype."""
     shape = tokens.x.shape
     tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
     tokens, experts = vary_together((tokens, experts))
@@ -79,7 +79,7 @@ class Layer(Composite[LayerOperands]):
         return y, bind(tangent, TangentOperands(residuals, tuple(tangents)))
 
     def batch(self, operands: LayerOperands, mapped: LayerOperands, size: int) -> Any:
-        """One layer with more tokens, and with mapped weights more experts too."""
+        """Runs one layer with more tokens, and with mapped weights more experts too."""
         (tokens, experts), stack = operands, functools.partial(stacked, size=size)
         if any(jax.tree.leaves(mapped.experts)):
             if not all(jax.tree.leaves((mapped.experts.w_in, mapped.experts.w_out))):

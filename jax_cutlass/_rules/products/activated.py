@@ -29,7 +29,7 @@ class _ActivatedOp(Product, DotOp[ProductOperands]):
 
     @abc.abstractmethod
     def unfused(self, operands: ProductOperands) -> Any:
-        """The results, from plain grouped products. This serves the portable path and higher derivatives."""
+        """Returns the results, from plain grouped products. This serves the portable path and higher derivatives."""
 
     def portable(self, operands: ProductOperands) -> Any:
         return dataclasses.replace(self, implementation="xla").unfused(operands)
@@ -75,7 +75,7 @@ class ActivatedProduct(_ActivatedOp):
 
 
 def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:
-    """`x[gather] @ w[group] + bias[group]`, with the halves of a pair side by side."""
+    """Returns `x[gather] @ w[group] + bias[group]`, with the halves of a pair side by side."""
     weights = halves(operands.w)
     parts = zip(weights, jax.tree.leaves(operands.bias) or [None] * len(weights), strict=True)
     return jnp.concatenate([bind(product, operands._replace(w=w, bias=bias)) for w, bias in parts], 1)

@@ -116,19 +116,19 @@ class MergedRows:
 
 
 def _batched_edges(group_sizes: Array, group_offset: Array | None, num_groups: int, m: int, size: int) -> Array:
-    """`group_edges` of `size` problems, whose sizes and offset may each have a leading batch axis or be shared."""
+    """Returns `group_edges` of `size` problems, whose sizes and offset may each be mapped or shared."""
     axes = (0 if group_sizes.ndim == 2 else None, 0 if group_offset is not None and group_offset.ndim else None)
     edges = jax.vmap(lambda sizes, offset: group_edges(sizes, offset, num_groups, m), axes, axis_size=size)
     return edges(group_sizes, group_offset)
 
 
 def _element(operands: Operands, mapped: Operands) -> Operands:
-    """The shapes of one element of a batch."""
+    """Returns the shapes of one element of a batch."""
     return jax.tree.map(lambda a, is_mapped: ShapeDtypeStruct(a.shape[is_mapped:], a.dtype), operands, mapped)
 
 
 def stacked(array: Array | None, is_mapped: bool, size: int) -> Array | None:
-    """The `size` elements of a batch, joined along their first axis."""
+    """Returns the `size` elements of a batch, joined along their first axis."""
     if array is None:
         return None
     array = array if is_mapped else lax.broadcast(array, (size,))

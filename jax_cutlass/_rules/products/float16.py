@@ -27,17 +27,17 @@ def needs_widening(x: Any, *others: Any) -> bool:
 
 
 def widened(tree: Any) -> Any:
-    """`tree` with its float16 arrays in float32."""
+    """Returns `tree` with its float16 arrays in float32."""
     return _cast(tree, jnp.float16, jnp.float32)
 
 
 def unwidened(tree: Any) -> Any:
-    """`tree` with its float32 arrays in float16, which they must hold exactly."""
+    """Returns `tree` with its float32 arrays in float16, which they must hold exactly."""
     return _cast(tree, jnp.float32, jnp.float16)
 
 
 def read_from(narrow: Any, wide: Any) -> Any:
-    """`wide`, with its values read from its `unwidened` copy. Only derivatives use `wide` itself."""
+    """Returns `wide`, with its values read from its `unwidened` copy. Only derivatives use `wide` itself."""
     return jax.tree.map(lambda a, b: b if a.dtype == b.dtype else _read_from(a, b), narrow, wide)
 
 
@@ -64,7 +64,10 @@ def is_rescaled(source: DTypeLike, dtype: DTypeLike) -> bool:
 
 
 def narrowed(values: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
-    """`values / unit` in `dtype`, and the power of two `unit` that makes them fit. It is None if a cast will do."""
+    """Returns `values / unit` in `dtype`, and the power of two `unit` that makes them fit.
+
+    It is None if a cast will do.
+    """
     if not is_rescaled(values.dtype, dtype):
         return values.astype(dtype), None
     values = values.astype(jnp.float32)
@@ -74,13 +77,13 @@ def narrowed(values: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
 
 
 def _exponent(values: Array) -> Array:
-    """That of the least power of two above every finite magnitude in `values`."""
+    """Returns the exponent of the least power of two above every finite magnitude in `values`."""
     values = jnp.abs(lax.stop_gradient(values))
     return jnp.clip(jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))[1], -100, 127)
 
 
 def linear_pullback(op: Any, operands: Any, cotangents: Any) -> Any:
-    """`kernel.pull_back(operands, cotangents)` as one operation, which JAX can transpose in turn.
+    """Returns `op.pull_back(operands, cotangents)` as one operation, which JAX can transpose in turn.
 
     The unit cancels, so the whole is linear. But JAX transposes step by step, and the unit comes from a maximum.
     """
@@ -118,7 +121,7 @@ class _Pullback(Composite[_PullbackOperands]):
             element = dataclasses.replace(self, batches=self.batches[1:])
             return jax.vmap(element.steps, [self.batches[0][1]])(operands)
         leaves = (leaf if shape is None else shape for leaf, shape in zip(operands.known, self.linear, strict=True))
-        gradients = jax.tree.leaves(self.kernel.pull_back(self.tree.unflatten(leaves), operands.cotangents))
+        gradients = jax.tree.leaves(self.op.pull_back(self.tree.unflatten(leaves), operands.cotangents))
         tree: Any
         shapes, tree = jax.tree.flatten(self.results(operands))
         return tree.unflatten(gradient.astype(shape.dtype) for gradient, shape in zip(gradients, shapes, strict=True))

@@ -1,4 +1,4 @@
-"""The grouped product and its weight gradient. The derivatives of each are made of the two."""
+"""The grouped GEMM and its weight gradient. The derivatives of each are made of the two."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ from jax_cutlass._rules.products.precision import DENSE, DotOp
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _GroupedOp(DotOp[Operands]):
-    """What the two kernels share. A derivative inherits the options declared here."""
+    """Holds what the two ops share. A derivative inherits the options declared here."""
 
     widened: bool = False
     """Whether float32 factors are copies of float16 ones, made so that their gradients are float32."""
@@ -45,7 +45,10 @@ class _GroupedOp(DotOp[Operands]):
         return super()._element(dtype)
 
     def _narrow(self, operands: Any) -> Any:
-        """`operands` with `widened` factors in float16 again. A weight that is to be quantized may be truly float32."""
+        """Returns `operands` with `widened` factors in float16 again.
+
+        A weight that is to be quantized may be truly float32.
+        """
         if not self.widened:
             return operands
         names = [name for name in operands._fields[:2] if not (name == "w" and self.quantize)]
@@ -133,7 +136,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return batching.product(self, operands, mapped, size)
 
     def jvp(self, operands: ProductOperands, tangents: ProductOperands) -> Array:
-        """One term for each perturbed operand, so that each transposed term is one gradient."""
+        """Returns one term for each perturbed operand, so that each transposed term is one gradient."""
         operands = self._narrow(operands)
         tangents = ProductOperands._make(tangent if jax.tree.leaves(tangent) else None for tangent in tangents)
         if isinstance(operands.w, tuple):
@@ -198,11 +201,11 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return none._replace(row_scale=self._row_scale_gradient(operands, dy))
 
     def weight_gradient(self, num_groups: int) -> "WeightGradient":
-        """The kernel with this arithmetic whose groups run along the contracted axis."""
+        """Returns the op with this arithmetic whose groups run along the contracted axis."""
         return self._derive(WeightGradient, num_groups=num_groups)
 
     def _reversed(self, operands: ProductOperands, dy: Array) -> tuple["GroupedProduct", ProductOperands]:
-        """The product that takes `dy` back to the shape of `x`."""
+        """Returns the product that takes `dy` back to the shape of `x`."""
         op = self._derive(
             GroupedProduct, out_dtype=dy.dtype, num_rows=operands.x.shape[0], transpose_w=not self.transpose_w
         )
@@ -224,7 +227,9 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return WeightGradientOperands(a, b, operands.group_sizes, a_index, b_index, alpha, operands.group_offset)
 
     def _row_scale_gradient(self, operands: ProductOperands, dy: Array) -> Array:
-        """`dy[scatter[i]]` dotted with the unscaled row `i`, formed on the narrower side of `w` where it can be."""
+        """Returns `dy[scatter[i]]` dotted with the unscaled row `i`, formed on the narrower side of `w` where it can
+        be.
+        """
         op, live, other = self, self._live(operands)[:, None], dy
         exact = is_float(operands.w) and not self.quantize  # Otherwise the two sides round differently.
         if exact and operands.bias is None and operands.x.shape[1] < dy.shape[1]:
@@ -235,13 +240,13 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return (jnp.where(live, rows, 0) * jnp.where(live, other, 0)).sum(1)
 
     def _dtype(self, x: Any) -> jnp.dtype:
-        """That in which cotangents are multiplied."""
+        """Returns the dtype in which cotangents are multiplied."""
         if is_float(x) and not self.widened:
             return x.dtype
         return jnp.dtype(jnp.float16 if self.widened or self.out_dtype == jnp.float16 else jnp.bfloat16)
 
     def _portable_factors(self, operands: ProductOperands) -> tuple[Array, Any]:
-        """The numbers that the kernels multiply: `x` as floats, and `w` still quantized, for `_as_float`."""
+        """Returns the numbers that the kernels multiply: `x` as floats, and `w` still quantized, for `_as_float`."""
         x, parts, recipe = operands.x, halves(operands.w), self.recipes(operands)[0]
         if recipe == W16A16 and is_float(operands.w):
             return x, operands.w
@@ -254,7 +259,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return _cuda.unpad_halves(x, parts[0].shape[2 if self.transpose_w else 1]) if len(parts) == 2 else x, parts
 
     def _as_float(self, w: Any, dtype: DTypeLike) -> Array:
-        """Some groups' weights as one float array."""
+        """Returns some groups' weights as one float array."""
         return jnp.concatenate([_in_dtype(part, dtype) for part in halves(w)], axis=2 if self.transpose_w else 1)
 
     def _joined(self, operands: ProductOperands) -> ProductOperands:

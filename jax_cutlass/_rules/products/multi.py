@@ -55,7 +55,7 @@ class MultiProduct(DotOp[MultiOperands]):
         )
 
     def jvp(self, operands: MultiOperands, tangents: MultiOperands) -> tuple[Array, ...]:
-        """One launch for the perturbed `xs`, and one for the perturbed `ws`."""
+        """Returns one launch for the perturbed `xs`, and one for the perturbed `ws`."""
         sums: dict[int, Array] = {}
         for xs, ws in ((tangents.xs, operands.ws), (operands.xs, tangents.ws)):
             pairs = {i: pair for i, pair in enumerate(zip(xs, ws, strict=True)) if all(a is not None for a in pair)}

@@ -20,13 +20,13 @@ Dot = Callable[[str, Array, Array], Array]
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
-    """The dtype in which products of `dtype` operands are summed and scaled."""
+    """Returns the dtype in which products of `dtype` operands are summed and scaled."""
     narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
     return jnp.dtype(jnp.float32 if narrow else dtype)
 
 
 def addend(c: Array, beta: Array | None) -> Array:
-    """`beta * c`, in which `beta == 0` hides NaN while `beta`'s own gradient still reads `c`."""
+    """Returns `beta * c`, in which `beta == 0` hides NaN while `beta`'s own gradient still reads `c`."""
     return c if beta is None else beta * jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
 
 
@@ -49,7 +49,7 @@ def _fold_tiles(edges: Array, m: int, step: Callable[[Array, Array, Array, Array
 
 
 def _slice(array: Array, first: Array, count: int) -> Array:
-    """`array[first : first + count]`, in a loop."""
+    """Returns `array[first : first + count]`, in a loop."""
     plain = functools.partial(lax.dynamic_slice_in_dim, slice_size=count)
     if accumulator(array.dtype) == array.dtype:
         return plain(array, first)
@@ -67,7 +67,7 @@ def _slice(array: Array, first: Array, count: int) -> Array:
 def multiply_rows(
     x: Array, w: Any, bias: Array | None, edges: Array, *, n: int, multiply: Callable[[Array, Any], Array]
 ) -> Array:
-    """`x[i] @ w[group(i)] + bias[group(i)]` in the accumulator's dtype, and 0 for a row in no group.
+    """Returns `x[i] @ w[group(i)] + bias[group(i)]` in the accumulator's dtype, and 0 for a row in no group.
 
     `multiply` takes a tile and its group's slice of each leaf of `w`, so only one weight at a time is dequantized.
     """
@@ -99,7 +99,7 @@ def sum_outer_products(a: Array, b: Array, edges: Array, *, dot: Dot) -> Array:
 
 
 def scatter_rows(rows: Array, index: Array, num_rows: int, *, ordered: bool) -> Array:
-    """`zeros.at[index].add(rows)`, dropping indices out of range. If `ordered`, the sums repeat bit for bit."""
+    """Returns `zeros.at[index].add(rows)`, dropping indices out of range. If `ordered`, the sums repeat bit for bit."""
     if not ordered or rows.shape[0] == 0:
         out = jnp.zeros((num_rows, rows.shape[1]), rows.dtype)
         return out.at[index].add(rows, mode="drop", wrap_negative_indices=False)

@@ -36,7 +36,7 @@ class DotOp(Arithmetic, Op[Operands]):
     precision: Any = dataclasses.field(default_factory=lambda: jax.default_matmul_precision.value)
 
     def _element(self, dtype: DTypeLike) -> jnp.dtype:
-        """The dtype in which the kernels would multiply operands of `dtype`."""
+        """Returns the dtype in which the kernels would multiply operands of `dtype`."""
         named = (element for element, names in _OWN.items() if dtype == jnp.float32 and self.precision in names)
         return next(named, jnp.dtype(dtype))
 

@@ -14,7 +14,7 @@ from jax_cutlass._core.sharding import MeshAxes, has_auto_axes
 
 
 def free_auto_axes(mesh: AbstractMesh) -> MeshAxes:
-    """Those that no `vmap` has taken as its `spmd_axis_name`."""
+    """Returns the `Auto` axes that no `vmap` has taken as its `spmd_axis_name`."""
     if not has_auto_axes(mesh):
         return ()
     taken: set[str] = set()
@@ -34,7 +34,9 @@ def count_shards(mesh: AbstractMesh, axes: MeshAxes) -> int:
 
 
 def missing_rows(length: Any, mesh: AbstractMesh, explicit_axes: MeshAxes, auto_axes: MeshAxes) -> int | None:
-    """The padding with which a dimension that `explicit_axes` split divides over `auto_axes` too, if any serves."""
+    """Returns the padding with which a dimension that `explicit_axes` split divides over `auto_axes` too, if any
+    serves.
+    """
     if not auto_axes or jax.export.is_symbolic_dim(length) or length == 0:
         return None
     missing = -length % count_shards(mesh, explicit_axes + auto_axes)

@@ -50,7 +50,7 @@ class Exchange:
             raise ValueError(f"capacity_factor must be positive and finite, got {factor}. No value drops a token.")
 
     def run(self, layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes) -> Array:
-        """What the experts along `token_axes`, which are some of `expert_axes`, add to this shard's tokens."""
+        """Returns what the experts along `token_axes`, which are some of `expert_axes`, add to this shard's tokens."""
         if not token_axes:
             return _on_own_experts(layer, tokens, experts, expert_axes)
         shape = tokens.x.shape
@@ -160,7 +160,7 @@ class _AllToAll:
         return self._round(0, *operands) + rest
 
     def _peer_of(self, expert_ids: Array, held: int) -> Array:
-        """The place along `token_axes` of each expert's shard, or -1 if none of those shards holds it."""
+        """Returns the place along `token_axes` of each expert's shard, or -1 if none of those shards holds it."""
         reachable = in_range(expert_ids, held * lax.axis_size(self.expert_axes))
         shard, peer, stride = expert_ids // max(held, 1), jnp.zeros_like(expert_ids), 1
         for axis in reversed(self.expert_axes):
@@ -185,7 +185,10 @@ class _AllToAll:
         return bind(move, MoveOperands(self._swap(results), places, owners))
 
     def _pairs(self, first: Any, peer: Array, routes: Routes) -> tuple[Array, Array]:
-        """Each buffer row's slot and each slot's buffer row, or -1. Each peer is sent its slots from `first` on."""
+        """Returns each buffer row's slot and each slot's buffer row, or -1.
+
+        Each peer is sent its slots from `first` on.
+        """
         sizes = routes.group_sizes
         starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
         ranks = first + iota(self.capacity)[None]

@@ -20,7 +20,7 @@ AxisName = str | MeshAxes
 
 
 def bound_axes(axis_name: AxisName | None) -> MeshAxes:
-    """`axis_name` as a tuple, once it is known to be in scope."""
+    """Returns `axis_name` as a tuple, once it is known to be in scope."""
     axes = mesh_axes(axis_name)
     try:
         lax.axis_size(axes)
@@ -51,7 +51,7 @@ def run_sharded(
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((tokens, experts))))
 
     def stored(weight: Any, *dimensions: MeshAxes) -> tuple[MeshAxes, ...]:
-        """A weight's dimensions, from their usual order to its own, or back."""
+        """Returns a weight's dimensions, from their usual order to its own, or back."""
         return (dimensions[0], dimensions[2], dimensions[1]) if is_transposed(weight) else dimensions
 
     x_spec = spec_of(tokens.x)
@@ -95,7 +95,9 @@ def run_sharded(
 
 
 def _on_token_shards(local: Layer, tokens: Tokens, experts: Experts, expert_specs: Experts) -> Array:
-    """`on_shards`, with the tokens split as their type says, and one of their dimensions over any `Auto` axes too."""
+    """Returns `on_shards`, with the tokens split as their type says, and one of their dimensions over any `Auto` axes
+    too.
+    """
 
     def run(function: Layer, tokens: Tokens, axes: list[MeshAxes]) -> Array:
         spec = partition_spec(*axes, ())

@@ -26,7 +26,7 @@ Labels = Sequence[Hashable]
 
 
 def canonical_sharding(out_sharding: OutSharding, rank: int, *operands: Any) -> NamedSharding | None:
-    """`out_sharding` on an abstract mesh, with an entry for each of the result's `rank` dimensions."""
+    """Returns `out_sharding` on an abstract mesh, with an entry for each of the result's `rank` dimensions."""
     if out_sharding is None:
         return None
     if isinstance(out_sharding, NamedSharding):
@@ -109,7 +109,7 @@ class Layout:
         return self._as_asked(out)
 
     def _split_over_auto_axes(self, rows: Hashable, operands: ProductOperands, labels: ProductOperands) -> int | None:
-        """How many rows of padding that needs, or None if they stay as they are."""
+        """Returns how many rows of padding that needs, or None if they stay as they are."""
         mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(operands)))
         operand, names = next(pair for pair in zip(operands, labels, strict=True) if _has(*pair, rows))
         auto_axes = free_auto_axes(mesh)
@@ -189,7 +189,7 @@ class Layout:
 
 
 def _with_room_for_sums(op: GroupedProduct, operands: ProductOperands) -> tuple[GroupedProduct, ProductOperands]:
-    """The same product, with float16 operands in float32 if their gradients may be summed between devices."""
+    """Returns the same product, with float16 operands in float32 if their gradients may be summed between devices."""
     if not needs_widening(operands.x, operands):
         return op, operands
     varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(operands)]

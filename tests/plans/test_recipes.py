@@ -1,0 +1,83 @@
+"""The table of recipes, and which of them a product permits and gets."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from paths import ROOT
+from product_lowering import bf16, int32
+
+import jax_cutlass as jc
+from jax_cutlass._cuda.plans import gpu, variants
+from jax_cutlass._cuda.plans.gpu import H100, Gpu
+from jax_cutlass._cuda.products import plan_of
+from jax_cutlass._formats import format as formats
+from jax_cutlass._formats.recipes import RECIPES, recipes_for
+from jax_cutlass._product import Product, ProductOperands
+
+WEIGHTS = {
+    formats.FLOAT: lambda w: w,
+    formats.PLAIN_FP8: lambda w: w.astype(jnp.float8_e4m3fn),
+    formats.BLOCK_FP8: jc.quantize_fp8,
+    formats.CHANNEL_FP8: lambda w: jc.quantize_fp8(w, block=(1, None)),
+    formats.INT4: jc.quantize_int4,
+    formats.MXFP4: jc.quantize_fp4,
+    formats.NVFP4: lambda w: jc.quantize_fp4(w, format="nvfp4"),
+}
+
+
+def plan_for(rows, format, card=H100, k=4096, n=4096):
+    x = jax.ShapeDtypeStruct((rows, k), jnp.float8_e4m3fn if format == formats.PLAIN_FP8 else jnp.bfloat16)
+    w = jax.eval_shape(WEIGHTS[format], bf16(1, k, n))
+    return plan_of(Product(out_dtype=jnp.dtype(jnp.bfloat16)), ProductOperands(x, w, None), card)
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_each_recipe_is_planned_for_each_of_its_formats(recipe):
+    for format in recipe.weights:
+        assert recipe in [plan_for(rows, format).recipe for rows in (1, 4096)], format
+
+
+def test_both_sides_of_the_call_have_the_same_recipes():
+    header = ROOT / "cpp/kernels/formats/recipes.h"
+    if not header.exists():
+        pytest.skip("needs the C++ sources")
+    names = re.findall(r"constexpr Recipe k(\w+)\{", header.read_text())
+    assert sorted(names) == sorted(name.title().replace(" ", "") for name in RECIPES)
+    assert {row.recipe for row in (*variants.STREAMER, *variants.WGMMA)} <= RECIPES.keys()
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "quantize", "names"),
+    [
+        (formats.FLOAT, formats.FLOAT, None, ["w16a16"]),
+        (formats.FLOAT, formats.WIDE_FLOAT, "fp8", ["w8a8"]),
+        (formats.FLOAT, formats.BLOCK_FP8, None, ["w8a8", "w8a16"]),
+        (formats.FLOAT, formats.CHANNEL_FP8, "fp8", ["w8a8"]),
+        (formats.WIDE_FLOAT, formats.BLOCK_FP8, None, ["w8a8"]),
+        (formats.ROW_FP8, formats.INT4, None, []),
+    ],
+)
+def test_permitted_recipes(x, w, quantize, names):
+    assert [recipe.name for recipe in recipes_for(x, w, quantize)] == names
+
+
+def test_plain_fp8_is_widened_where_no_kernel_takes_it():
+    assert plan_for(4096, formats.PLAIN_FP8, Gpu.of(128, "8.9")).recipe.name == "w16a16"
+
+
+def test_plans_use_the_cards_own_count_of_multiprocessors():
+    """Twelve tiles leave an H100 five clusters for each, and an H20 three."""
+    splits = [plan_for(768, formats.FLOAT, Gpu.of(count, "9.0"), k=32768, n=1024).splits for count in (132, 78)]
+    assert splits == [5, 3]
+
+
+def test_tracing_never_reads_the_card(monkeypatch):
+    def step(x, w_in, w_out, ids, gates):
+        return jax.vjp(lambda *floats: jc.moe(*floats, ids, gates, quantize="fp8"), x, w_in, w_out)[1](x)
+
+    monkeypatch.setattr(gpu, "extension", None)
+    traced = jax.jit(step).trace(bf16(4096, 512), bf16(2, 512, 8192), bf16(2, 4096, 512), int32(4096, 2), bf16(4096, 2))
+    with pytest.raises(AttributeError, match="cuda_devices"):
+        traced.lower(lowering_platforms=("cuda",))
