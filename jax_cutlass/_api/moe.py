@@ -108,9 +108,8 @@ def moe(
     function = as_activation(activation)
     tokens = _tokens(x, expert_ids, gates)
     transpose_w = flag("transpose_w", transpose_w)
-    options = Options(
-        function, check_quantize(quantize), transpose_w, implementation, jax.default_matmul_precision.value
-    )
+    settings = jax.default_matmul_precision.value, jax.debug_nans.value or jax.debug_infs.value
+    options = Options(function, check_quantize(quantize), transpose_w, implementation, *settings)
     experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
     # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
     run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe

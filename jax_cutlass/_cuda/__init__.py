@@ -4,7 +4,7 @@ They take any size, 0 included, and lower with neither a GPU nor the extension. 
 bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 """
 
-from jax_cutlass._cuda.call import TARGET, call
+from jax_cutlass._cuda.call import TARGET
 from jax_cutlass._cuda.column_sums import column_sums
 from jax_cutlass._cuda.decode import decode_launches
 from jax_cutlass._cuda.dtypes import term_dtype
@@ -25,7 +25,6 @@ __all__ = [
     "Sizes",
     "always_quantizes_x",
     "beats_xla",
-    "call",
     "choose_experts",
     "column_sums",
     "combine",

@@ -30,7 +30,8 @@ def prepare(
     x, w = operands.x, operands.w
     if needs_float_copy(w, product.transpose_w):
         note("on a dequantized copy of w")
-        w = jax.tree.map(lambda part: dequantize(part, x.dtype), w, is_leaf=lambda part: isinstance(part, Quantized))
+        w, alpha = _dequantized(w, operands.alpha, x.dtype)
+        operands = operands._replace(alpha=alpha)
         product = dataclasses.replace(product, transpose_w=False)
     elif recipe.needs_k_last:
         w, product = _k_last(product, w, recipe, quantizer), dataclasses.replace(product, transpose_w=True)
@@ -101,6 +102,17 @@ def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
         attributes[f"{role}_format"] = format_of(factor).call_name
         attributes |= {f"{role}_{name}": value for name, value in own.items()}
     return attributes
+
+
+def _dequantized(w: Any, alpha: Array | None, dtype: jnp.dtype) -> tuple[Any, Array | None]:
+    """Returns a weight or a pair as floats. In float16 they are brought into range, and the new `alpha` undoes that."""
+    parts = halves(w)
+    if dtype == jnp.float16:
+        shift = jnp.clip(15 - jnp.stack([part._exponent() for part in parts]).max(), -120, 120)
+        parts = tuple(part._times_power_of_two(shift) for part in parts)
+        alpha = jnp.ldexp(jnp.float32(1) if alpha is None else alpha, -shift)
+    floats = tuple(dequantize(part, dtype) for part in parts)
+    return floats if isinstance(w, tuple) else floats[0], alpha
 
 
 def _k_last(product: Product, w: Any, recipe: Recipe, quantizer: Quantizer) -> Any:

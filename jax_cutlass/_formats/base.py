@@ -35,6 +35,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def exponent_above(values: Array) -> Array:
+    """Returns the exponent of the least power of two above every finite magnitude in `values`."""
+    values = jnp.abs(values.astype(jnp.float32))
+    return jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))[1]
+
+
 def pad_to(array: Array, *multiples: int, value: int = 0) -> Array:
     """Pads the last axes to these multiples."""
     extra = [0] * (array.ndim - len(multiples))
@@ -200,6 +206,14 @@ class Quantized(abc.ABC):
     @property
     @abc.abstractmethod
     def _format(self) -> Format: ...
+
+    @abc.abstractmethod
+    def _exponent(self) -> Array:
+        """Returns an integer `e` for which the scales show that every finite weight is under `2**e`."""
+
+    @abc.abstractmethod
+    def _times_power_of_two(self, exponent: Array) -> Self:
+        """Returns these weights times `2**exponent`, by changing only their scales."""
 
     def _along_other_axis(self) -> Self:
         """A copy that is stored for summing over the other axis, if its format `transposes`."""

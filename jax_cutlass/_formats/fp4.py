@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import nibbles, stand_ins
-from jax_cutlass._formats.base import ceil_div, dtypes
+from jax_cutlass._formats.base import ceil_div, dtypes, exponent_above
 from jax_cutlass._formats.format import MXFP4, NVFP4, Format
 from jax_cutlass._formats.fp8 import E4M3, LARGEST_E4M3, SMALLEST_SCALE
 from jax_cutlass._formats.gradients import without_gradient
@@ -121,6 +121,17 @@ class Fp4Array(Nibbles):
             return nibbles.as_matrix(_decoded(codes, scales), n, k)
         scaled = _decoded(codes, E8M0_BIAS) * scales.view(E4M3).astype(jnp.float32)
         return nibbles.as_matrix(scaled, n, k) * self.global_scale_v1[..., None]
+
+    def _exponent(self) -> Array:
+        if self.format == "nvfp4":
+            return exponent_above(self.global_scale_v1) + 12
+        return jnp.where(self.scales_v1 == E8M0_NAN, 0, self.scales_v1).max(initial=0).astype(jnp.int32) - E8M0_BIAS + 3
+
+    def _times_power_of_two(self, exponent: Array) -> Self:
+        if self.format == "nvfp4":
+            return dataclasses.replace(self, global_scale_v1=jnp.ldexp(self.global_scale_v1, exponent))
+        shifted = jnp.clip(self.scales_v1.astype(jnp.int32) + exponent, 0, E8M0_NAN - 1).astype(jnp.uint8)
+        return dataclasses.replace(self, scales_v1=jnp.where(self.scales_v1 == E8M0_NAN, self.scales_v1, shifted))
 
     def _buffers(self) -> tuple[Array, dict[str, Array | None]]:
         scales = {"scales": lax.collapse(self.scales_v1, 2), "channel_scales": self.global_scale_v1}

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
-from jax_cutlass._formats.base import WHOLE_CHANNEL, Quantized, ceil_div, dtypes, pad_to, static
+from jax_cutlass._formats.base import WHOLE_CHANNEL, Quantized, ceil_div, dtypes, exponent_above, pad_to, static
 from jax_cutlass._formats.format import BLOCK_FP8, CHANNEL_FP8, ROW_FP8, Format
 
 Block = tuple[int, int | None]
@@ -128,6 +128,12 @@ class Fp8Array(Quantized):
     def _leaf_specs(self, spec: Callable[..., Any], rows: MeshAxes, k: MeshAxes) -> Self:
         scales = spec(rows, k) if self.block == WEIGHT_BLOCK else spec(k if self.block[1] else (), rows)
         return dataclasses.replace(self, values_v1=spec(rows, k), scales_v1=scales)
+
+    def _exponent(self) -> Array:
+        return exponent_above(self.scales_v1) + 9
+
+    def _times_power_of_two(self, exponent: Array) -> Self:
+        return dataclasses.replace(self, scales_v1=jnp.ldexp(self.scales_v1, exponent))
 
     def _dequantize_stored(self) -> Array:
         self._check_whole_blocks()

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import nibbles, stand_ins
-from jax_cutlass._formats.base import WHOLE_CHANNEL, ceil_div, static
+from jax_cutlass._formats.base import WHOLE_CHANNEL, ceil_div, exponent_above, static
 from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, MIDDLE, WIDE_INTEGERS, Nibbles
@@ -144,6 +144,12 @@ class Int4Array(Nibbles):
 
         centred = values.astype(jnp.float32) - (MIDDLE if zero_points is None else spread(zero_points))
         return self._unsorted(centred * spread(scales))
+
+    def _exponent(self) -> Array:
+        return exponent_above(self.scales_v1) + 4
+
+    def _times_power_of_two(self, exponent: Array) -> Self:
+        return dataclasses.replace(self, scales_v1=jnp.ldexp(self.scales_v1.astype(jnp.float32), exponent))
 
     def _k_order(self) -> Array | None:
         return self.order_v1

@@ -124,7 +124,7 @@ def test_wide_weight_gradients_read_copied_rows(implementation, poison_memory):
     problem.expert_ids[::7, 1] = problem.expert_ids[3] = -1
     step, want = with_gradients(problem.layer(implementation=implementation)), oracle(problem)
     calls = custom_calls(with_gradients(problem.layer()), *problem.arguments)
-    assert ["index" in call for call in calls if operations_of(call) == ["weight_gradient"]] == [False] * 3
+    assert ["_index:" in call for call in calls if operations_of(call) == ["weight_gradient"]] == [False] * 3
     problem.inputs["x"][3] = problem.dy[3] = np.nan  # This token has no slot.
     poison_memory()
     gradients = jax.jit(step)(*problem.arguments)[1]

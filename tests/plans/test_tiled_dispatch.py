@@ -10,7 +10,7 @@ from product_lowering import bf16, custom_calls, int32, launches
 
 import jax_cutlass as jc
 from jax_cutlass._core import extension
-from jax_cutlass._cuda.plans.gpu import forced_capability, this_gpu
+from jax_cutlass._cuda.plans.gpu import Gpu, forced_capability, this_gpu
 
 
 def is_tiled(call):
@@ -47,7 +47,7 @@ def test_every_card_from_ampere_on_runs_kernels(monkeypatch, capability):
 @pytest.mark.parametrize(("cards", "planned"), [(("9.0", "8.9"), "8.9"), (("9.0", "8.0", "12.0"), "8.0")])
 def test_mixed_cards_share_a_plan_that_all_can_run(monkeypatch, cards, planned):
     pretend_cards(monkeypatch, *cards)
-    assert this_gpu().compute_capability == planned
+    assert this_gpu() == Gpu.of(132, planned)
 
 
 @pytest.mark.parametrize("transpose_w", [False, True])

@@ -91,6 +91,28 @@ def test_every_finite_scale_gives_the_right_gradient(implementation, format):
         assert_scaled(dx, numbers.mT.reshape(-1, K), factor, epsilon, implementation == "xla")
 
 
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize("exponent", [-24, 18])
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        jc.quantize_int4,
+        jc.quantize_fp4,
+        functools.partial(jc.quantize_fp4, format="nvfp4"),
+        functools.partial(jc.quantize_fp8, block=(1, None)),
+    ],
+    ids=["int4", "mxfp4", "nvfp4", "channel"],
+)
+def test_a_float16_gradient_holds_for_weights_beyond_float16(quantize, exponent):
+    rng = np.random.default_rng(0)
+    w = quantize(np.float32(rng.standard_normal((64, 32)) * 2.0**exponent))
+    dy = np.float16(rng.standard_normal((5, 32)) * 2.0 ** (-exponent / 2))
+    pull = jax.vjp(lambda x: jc.matmul(x, w, implementation="cutlass"), np.zeros((5, 64), np.float16))[1]
+    want = np.float64(dy) @ np.float64(w.dequantize()).T
+    assert_close(pull(dy)[0], want, 2e-3 * np.abs(want).max(1, keepdims=True))
+
+
 @pytest.mark.parametrize(("dtype", "byte"), [(E8M0, 255), (E4M3, 127)])
 def test_a_scale_of_nan_reaches_only_its_channel(family, dtype, byte):
     scales = np.ones((128 // (32 if dtype == E8M0 else 16), 32), dtype)

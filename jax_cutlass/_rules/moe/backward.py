@@ -19,7 +19,6 @@ from jax_cutlass._rules.moe.forward import (
     Residuals,
     down,
     product_with,
-    skips_tail,
     takes_prequantized_rows,
     up_operands,
 )
@@ -80,7 +79,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     dy, row_gates = dy.astype(x.dtype), take_rows(gates.ravel(), order)
-    of_rows: dict[str, Any] = shared | {"skips_tail": skips_tail(x.dtype)}
+    of_rows: dict[str, Any] = shared | {"skips_tail": options.skips_tail(x)}
     # The gradient is quantized half by half, so a joined weight's blocks must end where its halves do.
     has_own_blocks = isinstance(w_in, tuple) or not options.activation.gated or pre.shape[1] % (2 * BLOCK) == 0
     gradient = ActivationGradient(

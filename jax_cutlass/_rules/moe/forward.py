@@ -32,6 +32,8 @@ class Options(NamedTuple):
     implementation: Implementation
     precision: Any
     """JAX's default when the layer was called: a `jax.default_matmul_precision` block ends before lowering."""
+    checks_values: bool = False
+    """Whether JAX's checks for NaN or infinity were on when the layer was called. They look at every row."""
     widened: bool = False
     """Whether `x` and the weights are float32 copies of float16 ones. The result and the gradients are then float32."""
 
@@ -52,6 +54,13 @@ class Options(NamedTuple):
             experts = experts._replace(w_in=unwidened(experts.w_in), w_out=unwidened(experts.w_out))
         return tokens._replace(x=tokens.x.astype(self.element(tokens.x))), experts
 
+    def skips_tail(self, x: Any) -> bool:
+        """Whether products may leave the masked slots' rows unwritten, which no product and no `Combine` uses.
+
+        Rescaling float16 looks at every row.
+        """
+        return self.element(x) == jnp.bfloat16 and not self.checks_values
+
     def is_transposed(self, w: Any) -> bool:
         return self.transpose_w and is_float(w)
 
@@ -66,14 +75,6 @@ def route(options: Options, tokens: Tokens, experts: Experts) -> Routes:
     op = Route(implementation=options.implementation, num_experts=experts.w_out.shape[0])
     routes = bind(op, RouteOperands(tokens.expert_ids))
     return jax.tree.map(lambda array: checkpoint_name(array, "moe_routing"), routes)
-
-
-def skips_tail(dtype: Any) -> bool:
-    """Whether products may leave the masked slots' rows unwritten. Products and `Combine` never use those rows.
-
-    Rescaling float16 looks at every row, and so do JAX's checks for NaN.
-    """
-    return dtype == jnp.bfloat16 and not (jax.debug_nans.value or jax.debug_infs.value)
 
 
 def takes_prequantized_rows(options: Options, tokens: Tokens, w: Any) -> bool:
@@ -97,14 +98,14 @@ def up_product(options: Options, tokens: Tokens, w_in: Any, **more: bool) -> Act
         quantize=options.quantize_for(w_in),
         transpose_w=options.is_transposed(w_in),
         activation=options.activation,
-        skips_tail=skips_tail(tokens.x.dtype),
+        skips_tail=options.skips_tail(tokens.x),
         **more,  # type: ignore[arg-type]
     )
 
 
 def down_product(options: Options, tokens: Tokens, w_out: Any) -> GroupedProduct:
     dtype = options.element(tokens.x)
-    return product_with(options, w_out, term_dtype(dtype), skips_tail=skips_tail(dtype))
+    return product_with(options, w_out, term_dtype(dtype), skips_tail=options.skips_tail(tokens.x))
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:

@@ -13,6 +13,7 @@ from jax_cutlass import _cuda
 from jax_cutlass._core import Composite, bind, unless_16_bit, vary_together
 from jax_cutlass._core.choice import choose
 from jax_cutlass._core.rows import in_range, iota
+from jax_cutlass._cuda.call import call
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
 from jax_cutlass._rules.moe.forward import Options, down_product, fused, unfused, up_product
@@ -71,7 +72,7 @@ class Layer(Composite[LayerOperands]):
 
     def cuda(self, operands: LayerOperands) -> Array:
         launches = self.launches(operands)
-        return _cuda.call(*launches)["out"] if isinstance(launches, list) else self.steps(operands)
+        return call(*launches)["out"] if isinstance(launches, list) else self.steps(operands)
 
     def value_and_jvp(self, operands: LayerOperands, tangents: LayerOperands) -> tuple[Array, Array]:
         y, residuals = fused(self.options, *operands, keep=True)

@@ -77,7 +77,9 @@ class ChooseExperts(Op[ChooseOperands]):
 
     def cuda(self, operands: ChooseOperands) -> tuple[Array, Array]:
         options = {name: getattr(self, name) for name in ("num_groups", "top_groups", "normalize", "scale")}
-        options |= {"is_softmax": self.score == "softmax", "is_sqrt_softplus": self.score == "sqrtsoftplus"}
+        options["is_softmax"] = self.score == "softmax"
+        if self.score == "sqrtsoftplus":
+            options["is_sqrt_softplus"] = True
         return _cuda.choose_experts(*operands, self.top_k, groups_rank_by_best=self.group_rank == "max", **options)
 
     def batch(self, operands: ChooseOperands, mapped: ChooseOperands, size: int) -> Any:

@@ -12,6 +12,7 @@ from jax_cutlass._core import Composite, bind
 from jax_cutlass._core.derivative import value_and_jvp
 from jax_cutlass._core.sharding import mesh_of
 from jax_cutlass._formats import Quantized
+from jax_cutlass._formats.base import exponent_above
 
 _LARGEST_EXPONENT = 15
 
@@ -77,9 +78,8 @@ def narrowed(values: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
 
 
 def _exponent(values: Array) -> Array:
-    """Returns the exponent of the least power of two above every finite magnitude in `values`."""
-    values = jnp.abs(lax.stop_gradient(values))
-    return jnp.clip(jnp.frexp(jnp.where(jnp.isfinite(values), values, 0).max(initial=0))[1], -100, 127)
+    """Returns `exponent_above(values)`, within the range in which a unit is a normal float32."""
+    return jnp.clip(exponent_above(lax.stop_gradient(values)), -100, 127)
 
 
 def linear_pullback(op: Any, operands: Any, cotangents: Any) -> Any:
