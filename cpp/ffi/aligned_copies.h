@@ -1,8 +1,7 @@
 // Moves a call's buffers that do not start on a multiple of 16 bytes, as TMA and vector loads need, to ones that do.
 //
-// XLA hands a call a contiguous slice where it lies, whatever its offset. That keeps scanned weights free, and lowering
-// cannot tell those from a slice at an odd offset, such as a weight from `ravel_pytree`. So only the handler can
-// decide.
+// XLA hands a call a contiguous slice where it lies, whatever its offset, which keeps scanned weights free. Lowering
+// has XLA copy the odd slices that it can see, but one that is cut beyond a `jit` boundary shows only here.
 #pragma once
 
 #include "ffi/call.h"

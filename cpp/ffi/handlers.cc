@@ -58,7 +58,8 @@ void load_kernels(Call call, xla::ffi::ScratchAllocator&) {
   if (std::lock_guard lock(mutex); loaded.contains(fingerprint)) return;
 
   call.stream.loads_only = true;
-  for (Tensor& buffer : call.buffers) buffer.data = buffer.size() ? reinterpret_cast<void*>(256) : nullptr;
+  // Nothing is read, but the driver checks the addresses in TMA descriptors.
+  for (Tensor& buffer : call.buffers) buffer.data = reinterpret_cast<void*>(uintptr_t(buffer.data) / 16 * 16);
   call.enqueue(call.read_launches());
   std::lock_guard lock(mutex);
   loaded.insert(fingerprint);

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Literal, TypeVar, final
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, final
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +116,31 @@ class Composite(Op[Operands]):
 
     def cuda(self, operands: Operands) -> Any:
         return self.steps(operands)
+
+
+class ConcurrentOperands(NamedTuple):
+    first: Any
+    second: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Concurrent(Op[ConcurrentOperands]):
+    """Two independent ops whose kernels may share the card.
+
+    They go their own ways under vmap or a derivative, and where only one's results are used, as in a recomputation.
+    """
+
+    first: Op
+    second: Op
+
+    def results(self, operands: ConcurrentOperands) -> tuple[Any, Any]:
+        return self.first.results(operands.first), self.second.results(operands.second)
+
+    def portable(self, operands: ConcurrentOperands) -> tuple[Any, Any]:
+        return self.first.portable(operands.first), self.second.portable(operands.second)
+
+    def unsupported(self, operands: ConcurrentOperands) -> str | None:
+        return self.first.unsupported(operands.first) or self.second.unsupported(operands.second)
 
 
 def unless_16_bit(dtype: DTypeLike) -> str | None:

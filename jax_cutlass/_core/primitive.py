@@ -3,25 +3,29 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
-from jax_cutlass._core.op import Composite, Op, Operands
+from jax_cutlass._core.odd_slices import copied_if_odd
+from jax_cutlass._core.op import Composite, Concurrent, Op, Operands
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
 
 op_p = Primitive("jax_cutlass")
 op_p.multiple_results = True
+# It has only lowerings, which JAX caches. Those of `op_p` look at the operands' sources first, and so cannot be cached.
+body_p = Primitive("jax_cutlass_body")
+body_p.multiple_results = True
 
 _UNSEEN_MESH = (
     "jax_cutlass saw no mesh while this program was traced, so XLA all-gathers the operands of its calls and every "
@@ -65,6 +69,15 @@ def _abstract_eval(*avals: ShapedArray, op: Op, tree: PyTreeDef) -> list[ShapedA
     ]
 
 
+def _lower_operands(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef) -> Any:
+    if op.implementation != "xla" and "cuda" in ctx.module_context.platforms:
+        values = tuple(
+            copied_if_odd(value, aval.dtype.itemsize) for value, aval in zip(values, ctx.avals_in, strict=True)
+        )
+    with jax.sharding.use_abstract_mesh(mesh_of(*ctx.avals_in)):
+        return mlir.lower_fun(functools.partial(body_p.bind, op=op, tree=tree))(ctx, *values)
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef, on_cuda: bool) -> Any:
     mesh = mesh_of(*ctx.avals_in)
     auto_sharded = _count_partitions(ctx) > 1 if mesh.empty else has_auto_axes(mesh)
@@ -104,6 +117,8 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, op: Op,
     if not any(mapped):
         results = op_p.bind(*leaves, op=op, tree=tree)
         return results, [None] * len(results)
+    if isinstance(op, Concurrent):
+        return _apart(functools.partial(_batch, _), op, tree, leaves, axes)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in zip(leaves, axes, strict=True)]
     first = mapped.index(True)
 
@@ -127,7 +142,9 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, op: Op,
 
 
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: PyTreeDef) -> Any:
-    if all(isinstance(tangent, ad.Zero) for tangent in tangents):
+    if isinstance(op, Concurrent):
+        return _apart(_jvp, op, tree, leaves, tangents)
+    if all(isinstance(tangent, ad.Zero) for tangent in tangents):  # One of two concurrent ops may have none.
         results = op_p.bind(*leaves, op=op, tree=tree)
         return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     operands = tree.unflatten(map(jnp.asarray, leaves))
@@ -152,10 +169,45 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, tree: PyTreeDef)
     ]
 
 
+def _sides(pair: Concurrent, tree: PyTreeDef) -> list[tuple[slice, dict[str, Any]]]:
+    """Returns, for each of its ops, which leaves are its operands, and the primitive's parameters."""
+    first, second = tree.children()
+    return [
+        (slice(first.num_leaves), {"op": pair.first, "tree": first}),
+        (slice(first.num_leaves, None), {"op": pair.second, "tree": second}),
+    ]
+
+
+def _apart(
+    rule: Callable[..., Any], pair: Concurrent, tree: PyTreeDef, *by_leaf: Sequence[Any]
+) -> tuple[list[Any], ...]:
+    """Applies a rule to each of the ops, with its own part of every list, and joins the lists that they return."""
+    sides = [rule(*(entries[own] for entries in by_leaf), **params) for own, params in _sides(pair, tree)]
+    return tuple([*first, *second] for first, second in zip(*sides, strict=True))
+
+
+def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
+    equation = arguments[-1]  # Later versions of JAX pass more before it.
+    op, tree, count = equation.params["op"], equation.params["tree"], len(equation.invars)
+    if not any(used):
+        return [False] * count, None
+    if isinstance(op, Concurrent):
+        operands = abstract_operands(tree, [variable.aval for variable in equation.invars])
+        split = len(jax.tree.leaves(op.first.results(operands.first)))
+        for (reads, params), writes in zip(_sides(op, tree), (slice(split), slice(split, None)), strict=True):
+            if sum(used[writes]) == sum(used):
+                alone = equation.replace(invars=equation.invars[reads], outvars=equation.outvars[writes], params=params)
+                return [i in range(count)[reads] for i in range(count)], alone
+    return [True] * count, equation
+
+
 op_p.def_impl(functools.partial(xla.apply_primitive, op_p))
 op_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(op_p, functools.partial(_lower, on_cuda=False))
-mlir.register_lowering(op_p, functools.partial(_lower, on_cuda=True), platform="cuda")
+body_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(op_p, _lower_operands, cacheable=False)
+mlir.register_lowering(body_p, functools.partial(_lower, on_cuda=False))
+mlir.register_lowering(body_p, functools.partial(_lower, on_cuda=True), platform="cuda")
 batching.fancy_primitive_batchers[op_p] = _batch
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose
+partial_eval.dce_rules[op_p] = _drop_unused

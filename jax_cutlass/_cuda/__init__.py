@@ -12,9 +12,10 @@ from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.padding import pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import always_quantizes_x, beats_xla
 from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.persistent import is_busy
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
-from jax_cutlass._cuda.products import multiply, sizes_of
+from jax_cutlass._cuda.products import activate_and_quantize, multiply, sizes_of
 from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, route
 from jax_cutlass._cuda.weight_gradient import weight_gradient
@@ -23,6 +24,7 @@ __all__ = [
     "MAX_RANKED_EXPERTS",
     "TARGET",
     "Sizes",
+    "activate_and_quantize",
     "always_quantizes_x",
     "beats_xla",
     "choose_experts",
@@ -30,6 +32,7 @@ __all__ = [
     "combine",
     "decode_launches",
     "fuses_activation",
+    "is_busy",
     "multi_product",
     "multiply",
     "pad_halves",

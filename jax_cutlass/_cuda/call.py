@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +68,15 @@ class Result:
 
 def call(*launches: Launch) -> dict[str, Array]:
     """Enqueues the launches in order, and returns the last one's results. The others' results are scratch."""
+    return _enqueue(launches, launches[-1:])[0]
+
+
+def call_together(*launches: Launch) -> list[dict[str, Array]]:
+    """Enqueues launches of which none can write over what another reads, and returns each one's results."""
+    return _enqueue(launches, launches)
+
+
+def _enqueue(launches: Sequence[Launch], shown: Sequence[Launch]) -> list[dict[str, Array]]:
     last = launches[-1]
     operands = {
         (launch, name): operand
@@ -81,8 +90,14 @@ def call(*launches: Launch) -> dict[str, Array]:
     places = {("read", *key): place for place, key in enumerate(operands)}
     places |= {("written", *key): place for place, key in enumerate(results, len(operands))}
 
-    seen = {key: shape for key, shape in results.items() if key[0] is last and key[1] not in UNSEEN}
-    guarded_operands, guarded_results = alias_barriers(last.operation, operands, seen)
+    guarded_operands: set[Any] = set()
+    guarded_results: set[Any] = set()
+    for launch in shown:
+        seen = {key: shape for key, shape in results.items() if key[0] is launch and key[1] not in UNSEEN}
+        read = {key: array for key, array in operands.items() if key[0] is launch or key[0] not in shown}
+        on_operands, on_results = alias_barriers(launch.operation, read, seen)
+        guarded_operands |= on_operands
+        guarded_results |= on_results
     aliases = {}
     c, out = operands.get((last, "c")), results.get((last, "out"))
     if c is not None and out is not None and (c.shape, c.dtype) == (out.shape, out.dtype):
@@ -93,11 +108,8 @@ def call(*launches: Launch) -> dict[str, Array]:
         *(own_operand(array) if key in guarded_operands else array for key, array in operands.items()),
         **{f"launch{i}": _description(launch, places) for i, launch in enumerate(launches)},
     )
-    return {
-        name: own_result(array) if (launch, name) in guarded_results else array
-        for (launch, name), array in zip(results, arrays, strict=True)
-        if launch is last
-    }
+    written = {key: own_result(a) if key in guarded_results else a for key, a in zip(results, arrays, strict=True)}
+    return [{name: array for (owner, name), array in written.items() if owner is launch} for launch in shown]
 
 
 def _description(launch: Launch, places: Mapping[Any, int]) -> dict[str, Any]:

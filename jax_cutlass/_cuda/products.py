@@ -9,18 +9,19 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
-from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._cuda.call import Launch, Overlap, call, call_together
 from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
 from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
+from jax_cutlass._cuda.plans.persistent import PersistentPlan, reserved_clusters
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import Quantizer, factor_attributes, factor_buffers, joins_parts, prepare
-from jax_cutlass._cuda.quantize import quantize
+from jax_cutlass._cuda.quantize import quantize, quantize_launch, quantized_arrays
 from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._formats import Fp8Array, format_of, halves, needs_float_copy
-from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, scales_shape
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, WEIGHT_BLOCK, scales_shape
 from jax_cutlass._formats.recipes import Recipe
 from jax_cutlass._product import Product, ProductOperands
 
@@ -30,6 +31,24 @@ def multiply(product: Product, operands: ProductOperands, plan: Plan | None = No
     gpu = this_gpu()
     epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
     return epilogue(PlannedProduct.of(product, operands, plan or plan_of(product, operands, gpu), gpu))
+
+
+def activate_and_quantize(
+    product: Product, operands: ProductOperands, weight: Array, contract_axes: tuple[int, ...]
+) -> tuple[Any, tuple[Fp8Array, ...]]:
+    """Returns an activated FP8 product, and another weight in FP8, which gets the multiprocessors that it leaves."""
+    gpu = this_gpu()
+    run = PlannedProduct.of(product, operands, plan_of(product, operands, gpu), gpu)
+    reserved = reserved_clusters(sizes_of(product, operands, run.plan.recipe, gpu), weight.size, gpu)
+    if not (reserved and isinstance(run.plan, PersistentPlan)):
+        note("w_out quantized after it")
+        return _activated(run), quantize(weight, WEIGHT_BLOCK, contract_axes)
+    note(f"w_out quantized beside it, on {2 * reserved} multiprocessors")
+    results, in_fp8 = call_together(
+        run.describe(_activated_shapes(run)).having(spare=reserved),
+        quantize_launch(weight, WEIGHT_BLOCK, contract_axes).having(overlap=Overlap.SETUP, runs_beside=True),
+    )
+    return _activated_results(run, results), quantized_arrays(weight.shape, in_fp8, WEIGHT_BLOCK, contract_axes)
 
 
 def plan_of(product: Product, operands: ProductOperands, gpu: Gpu) -> Plan:
@@ -154,13 +173,20 @@ def _linear(run: PlannedProduct) -> Array:
 
 
 def _activated(run: PlannedProduct) -> tuple[Any, Array | None]:
-    m, has_halves = run.operands.m, run.product.has_halves
-    pre = run.matrix(m, run.element, 1 + has_halves) if run.product.keep_preactivation else None
-    results = run.launch({"out": run.matrix(m, run.element), "pre": pre, **run.fp8_results("out", run.n)})
+    return _activated_results(run, run.launch(_activated_shapes(run)))
+
+
+def _activated_shapes(run: PlannedProduct) -> dict[str, ShapeDtypeStruct | None]:
+    m = run.operands.m
+    pre = run.matrix(m, run.element, 1 + run.product.has_halves) if run.product.keep_preactivation else None
+    return {"out": run.matrix(m, run.element), "pre": pre, **run.fp8_results("out", run.n)}
+
+
+def _activated_results(run: PlannedProduct, results: dict[str, Array]) -> tuple[Any, Array | None]:
     out: Any = results["out"][:, : run.n]
     if run.product.quantize_output:
         out = _as_tokens(out, results["scales"]) if "scales" in results else _quantized_after(out)
-    return out, _unpadded(results["pre"], run.n, has_halves) if "pre" in results else None
+    return out, _unpadded(results["pre"], run.n, run.product.has_halves) if "pre" in results else None
 
 
 def _derivative(run: PlannedProduct) -> tuple[Any, ...]:

@@ -13,11 +13,12 @@ from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.persistent import TILE, PersistentPlan
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
 from jax_cutlass._cuda.plans.variants import WGMMA
+from jax_cutlass._formats.recipes import W4A16
 
 pytestmark = pytest.mark.gpu
 
 PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.recipe == "w4a16"}
-PLANS |= {"wide": PersistentPlan(wide=True, dynamic=False), "tall": PersistentPlan(wide=False, dynamic=False)}
+PLANS |= {name: PersistentPlan(name == "wide", dynamic=False, recipe=W4A16) for name in ("wide", "tall")}
 WIDEST = next(name for name in PLANS if "-256-" in name)
 
 

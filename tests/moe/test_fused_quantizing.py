@@ -104,7 +104,8 @@ def gpt_oss():
 def test_only_weights_and_tokens_get_a_pass_to_round_them():
     calls = custom_calls(training_step, *gpt_oss())
     rounded = [re.search(r": \(tensor<(\w+)>", call)[1] for call in calls if operations_of(call) == ["quantize"]]
-    assert sorted(rounded) == ["1x8192x2880xbf16"] * 2 + ["32x2880x2880xbf16"] * 3
+    assert sorted(rounded) == ["1x8192x2880xbf16"] * 2 + ["32x2880x2880xbf16"] * 2
+    assert list(map(operations_of, calls)).count(["product", "quantize"]) == 1  # For w_out
     products = [call for call in calls if "product" in operations_of(call)]
     assert len(products) == 4 and all('x_format = "fp8"' in call and "unswapped = 1" in call for call in products)
 

@@ -1,4 +1,4 @@
-"""Training steps with many rows to an expert, on the persistent kernel."""
+"""What only a training step with many rows to an expert does: quantize beside a product, and copy gathered rows."""
 
 import functools
 
@@ -11,6 +11,7 @@ from product_lowering import custom_calls, operations_of
 
 import jax_cutlass as jc
 from jax_cutlass._cuda import this_gpu
+from jax_cutlass._cuda.plans import persistent
 from jax_cutlass._cuda.plans.gpu import forced_family
 
 IMPLEMENTATIONS = ["xla", pytest.param("cutlass", marks=[pytest.mark.gpu, pytest.mark.simulated])]
@@ -28,8 +29,33 @@ def busy_problem():
     return make_problem(tokens=(400,), h=136, i=144, e=2, top_k=2, pair=True)
 
 
+def calls_of(function, *args):
+    return [operations_of(call) for call in custom_calls(function, *args)]
+
+
 def fp8_step(problem, transform=lambda layer: layer, **options):
     return with_gradients(transform(problem.layer(quantize="fp8", **options)))
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("masters_transposed", [False, True])
+def test_quantizing_beside_the_product_changes_no_bit(implementation, masters_transposed, monkeypatch, poison_memory):
+    problem = busy_problem()
+    if masters_transposed:
+        for name in ("w_in", "w_out"):
+            problem.inputs[name] = jax.tree.map(lambda w: np.float32(w).mT.copy(), problem.inputs[name])
+
+    def run(is_beside):
+        assert (["product", "quantize"] in calls_of(fp8_step(problem, **options), *problem.arguments)) == is_beside
+        poison_memory()
+        return jax.jit(fp8_step(problem, implementation=implementation, **options))(*problem.arguments)
+
+    options = {"transpose_w": masters_transposed}
+    beside = run(True)
+    monkeypatch.setattr(persistent, "_BUSY_ROWS", 10**6)
+    jax.clear_caches()
+    assert_same_bits(beside, run(False))
+    jax.clear_caches()
 
 
 @pytest.mark.gpu
@@ -42,7 +68,7 @@ def fp8_step(problem, transform=lambda layer: layer, **options):
     ids=["small", "large"],
 )
 def test_a_donated_scan_over_layers_gives_the_unrolled_steps_bits(layers, sizes, poison_memory):
-    """In the scan, the quantizing kernel reads a slice of the stack, and XLA keeps its results in another."""
+    """In the scan, the kernel beside the product reads a slice of the stack, and XLA keeps its results in another."""
     problems = [make_problem(**sizes, seed=seed) for seed in range(layers)]
     own = [{name: problem.inputs[name] for name in ("w_in", "w_out")} for problem in problems]
     (inputs, ids, dy), moe = problems[0].arguments, problems[0].layer(quantize="fp8", implementation="cutlass")
@@ -60,6 +86,7 @@ def test_a_donated_scan_over_layers_gives_the_unrolled_steps_bits(layers, sizes,
 
     def run(model, weights, **options):
         function, arguments = functools.partial(step, model), jax.device_put((inputs["x"], weights))
+        assert ["product", "quantize"] in calls_of(function, *arguments)
         poison_memory()
         return jax.device_get(jax.jit(function, **options)(*arguments))
 
@@ -74,20 +101,20 @@ def test_a_donated_scan_over_layers_gives_the_unrolled_steps_bits(layers, sizes,
 
 
 @pytest.mark.parametrize(
-    ("policy", "products"),
+    ("policy", "pairs", "alone"),
     [
-        (None, 2),
-        (jc.products_saveable, 1),
-        (jax.checkpoint_policies.save_only_these_names("moe_preactivation"), 1),
+        (None, 2, 0),
+        (jc.products_saveable, 1, 1),
+        (jax.checkpoint_policies.save_only_these_names("moe_preactivation"), 1, 1),
     ],
     ids=["recompute", "save", "preactivation"],
 )
-def test_a_saved_preactivation_leaves_only_the_quantizing_to_repeat(policy, products):
+def test_a_saved_preactivation_leaves_only_the_quantizing_to_repeat(policy, pairs, alone):
     problem = busy_problem()
     step = fp8_step(problem, lambda layer: jax.checkpoint(layer, policy=policy))
     calls = jc.explain(step, *problem.arguments)
-    assert [call.op for call in calls].count("activated_product") == products
-    assert sum(call.op == "quantize" and "[2,144,136]" in call.shapes for call in calls) == 2
+    assert [call.op for call in calls].count("activated_product") == pairs
+    assert sum(call.op == "quantize" and "[2,144,136]" in call.shapes for call in calls) == alone
     assert_same_bits(jax.jit(step)(*problem.arguments), jax.jit(fp8_step(problem))(*problem.arguments))
 
 
@@ -146,5 +173,6 @@ def test_a_scanned_step_with_sharded_tokens_matches_the_plain_one():
         return run
 
     step = fp8_step(problem, scanned, implementation="xla")
+    assert ["product", "quantize"] in calls_of(fp8_step(problem, scanned), *sharded)
     want = jax.tree.map(np.float64, jax.jit(fp8_step(problem, implementation="xla"))(*problem.arguments))
     assert_all_close(jax.jit(step)(*sharded), want, jnp.bfloat16, epsilons=4)

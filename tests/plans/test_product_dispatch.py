@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from product_lowering import bf16, custom_calls
+from product_lowering import bf16, custom_calls, int32
 from product_oracle import assert_close, differentiated
 from product_problems import Problem
 
@@ -141,3 +141,22 @@ def test_the_default_on_a_gpu():
     assert "float32" in jc.explain(jc.grouped_matmul, *FLOAT32)[0].reason
     with pytest.warns(jc.FallbackWarning, match="float32"):
         jax.jit(jc.grouped_matmul).lower(*FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cut", "is_copied"),
+    [
+        ((4099,), lambda a, i: a[3:], True),
+        ((4099,), lambda a, i: a[:-3], True),
+        ((4104,), lambda a, i: a[8:], False),
+        ((1, 4100), lambda a, i: jnp.split(a, [4], -1)[1], True),
+        ((8192,), lambda a, i: jax.lax.dynamic_slice(a, (i,), (4096,)), True),
+        ((3, 64, 64), lambda a, i: a[i], False),
+    ],
+)
+def test_xla_copies_a_slice_that_may_start_at_an_odd_address(shape, cut, is_copied):
+    def product(x, whole, i):
+        return jc.matmul(x, cut(whole, i).reshape(64, 64), implementation="cutlass")
+
+    text = jax.jit(product).trace(bf16(4, 64), bf16(*shape), int32()).lower(lowering_platforms=("cuda",)).as_text()
+    assert any("optimization_barrier" in line and "64x64xbf16" in line for line in text.splitlines()) == is_copied

@@ -217,6 +217,8 @@ def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):
 
 
 def compile_scanned_fp8_training():
+    """Its experts have enough rows for `w_out` to be quantized beside the first product, from a slice of the stack."""
+
     def loss(weights, x, ids, gates):
         def layer(x, own):
             return jc.moe(x, *own, ids, gates, quantize="fp8", **FORCED), None
@@ -232,7 +234,7 @@ def compile_scanned_fp8_training():
 
 def test_a_scanned_fp8_step_shares_no_buffer_unsafely(compiler):
     text = compiler(compile_scanned_fp8_training).text
-    assert "transposed_values" in text
+    assert "runs_beside" in text
     assert unsafe_sharing(text) == []
 
 

@@ -127,9 +127,12 @@ def test_weights_cut_from_a_flat_array(m, implementation, on_gpu, rng):
 @pytest.mark.gpu
 @pytest.mark.not_simulated
 def test_a_cuda_graph_that_copies_odd_slices_can_be_replayed_and_dropped(poison_memory, rng):
-    def program(row, flat):
-        x, w = jnp.split(row, [4], -1)[1], flat[3:-5].reshape(256, 256)
+    @jax.jit  # This hides the slices from lowering, so the handler must copy them.
+    def twice(x, w):
         return jc.matmul(jc.matmul(x, w, implementation="cutlass"), w, implementation="cutlass")
+
+    def program(row, flat):
+        return twice(jnp.split(row, [4], -1)[1], flat[3:-5].reshape(256, 256))
 
     graphs = {
         "xla_gpu_graph_min_graph_size": 1,
@@ -214,7 +217,10 @@ def with_cut_leaves(step, repeat, operands, flats):
 
     def body(i):
         replaced = (cut(flats[n], i, leaf) if n in flats else leaf for n, leaf in enumerate(leaves))
-        return step(tree.unflatten(replaced), "cutlass")
+        run = functools.partial(step, implementation="cutlass")
+        return (jax.jit(run) if repeat is once else run)(
+            tree.unflatten(replaced)
+        )  # Lowering sees no slice beyond a jit.
 
     return repeat(body)
 

@@ -25,7 +25,7 @@ def _load():
     def lower(*args, **params):
         return primitive._lower(*args, **params, on_cuda=_simulating.value)
 
-    mlir.register_lowering(primitive.op_p, lower, platform="cpu")
+    mlir.register_lowering(primitive.body_p, lower, platform="cpu")
     return library
 
 

@@ -56,7 +56,7 @@ struct Stream {
   int device;
   Overlap overlap = Overlap::kNone;
   bool next_overlaps = false;  // Whether the same call has a later launch that may start before this one ends.
-  bool loads_only = false;     // Whether the launch only loads its kernels. Its buffers then have no real addresses.
+  bool loads_only = false;     // Whether the launch only loads its kernels.
 };
 
 // Launchers report failure by throwing, and the handler hands the message to XLA.

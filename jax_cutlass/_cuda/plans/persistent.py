@@ -23,6 +23,7 @@ _EARLY_ROWS, _EARLY_GATHERED_ROWS = 96, 768  # With more in a group, a lead gain
 # What adding up a split's sums costs. 16-bit steps are quicker, and a weight gradient must first divide its groups.
 _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
+_FLOPS_PER_WEIGHT = 480  # A multiprocessor does this many in FP8 in the time that it takes to quantize one weight.
 _COLUMNS_FOR_COPY = 5000
 _NIBBLE_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
@@ -96,12 +97,25 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
     return PersistentPlan(wide, dynamic, splits=splits, lead=0 if is_early else _LEAD, early_release=is_early)
 
 
+def is_busy(rows: int, groups: int) -> bool:
+    """Whether so many rows keep the tensor cores busy on any card. Symbolic sizes never do."""
+    return isinstance(rows, int) and isinstance(groups, int) and rows >= _BUSY_ROWS * groups > 0
+
+
+def reserved_clusters(sizes: Sizes, weights: int, gpu: Gpu) -> int:
+    """Returns how many clusters a busy FP8 product leaves for quantizing so many weights, so both end together."""
+    if not (gpu.has_pdl and weights):
+        return 0
+    clusters, work = _count_clusters(gpu), _FLOPS_PER_WEIGHT * weights
+    return min(round(clusters * work / (work + 2 * sizes.m * sizes.k * sizes.n)), clusters // 5)
+
+
 def prefers_copied_rows(rows: int, columns: int, groups: int, gpu: Gpu) -> bool:
     """Whether weight gradients gain more from a copy of their gathered factor than it costs.
 
     A gather slows them by 8%, so this depends on the `columns` of the other factor.
     """
-    return gpu.has_wgmma and columns >= _COLUMNS_FOR_COPY and rows >= _BUSY_ROWS * groups > 0
+    return gpu.has_wgmma and columns >= _COLUMNS_FOR_COPY and is_busy(rows, groups)
 
 
 def has_few_tiles(sizes: Sizes, gpu: Gpu) -> bool:

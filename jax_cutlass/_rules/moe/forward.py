@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, bind
+from jax_cutlass._core import ConcurrentOperands, Implementation, bind
 from jax_cutlass._core.rows import take_rows
-from jax_cutlass._cuda import always_quantizes_x, fuses_activation, term_dtype
-from jax_cutlass._formats import Fp8Array, format_of, is_float
+from jax_cutlass._cuda import always_quantizes_x, fuses_activation, is_busy, term_dtype
+from jax_cutlass._formats import Fp8Array, format_of, halves, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._formats.recipes import Quantization, applicable, recipes_for
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.route import Combine, CombineOperands, Route, RouteOperands, Routes
-from jax_cutlass._rules.products.activated import ActivatedProduct, preactivation
+from jax_cutlass._rules.products.activated import ActivatedProduct, ProductWhileQuantizing, preactivation
 from jax_cutlass._rules.products.float16 import unwidened
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator
@@ -147,15 +147,26 @@ def down(
     return bind(combine, CombineOperands(rows, routes.position, tokens.gates))
 
 
-def _for_each_pass(options: Options, w: Any, keep: bool) -> list[Any]:
-    """Returns a weight as the forward pass multiplies by it and, if it is to `keep` that, as the backward pass does."""
+def _quantizer(options: Options, keep: bool) -> Quantize:
+    """Returns the op that reads a weight once, for the forward pass (-2) and, with `keep`, the backward pass (-1)."""
+    axes = tuple(-3 - axis if options.transpose_w else axis for axis in (-2, -1)[: 1 + keep])
+    return Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
+
+
+def _for_each_pass(options: Options, w: Any, keep: bool, stored: Any = None) -> list[Any]:
+    """Returns a weight as each pass multiplies by it. `stored` may hold the quantizer's results already."""
     if isinstance(w, tuple):
         return list(zip(*(_for_each_pass(options, half, keep) for half in w), strict=True))
     if not (options.quantize and is_float(w)):
         return [w] * (1 + keep)
-    axes = tuple(-3 - axis if options.transpose_w else axis for axis in (-2, -1)[: 1 + keep])
-    quantize = Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
-    return [version.mT if options.transpose_w else version for version in bind(quantize, QuantizeOperands(w))]
+    stored = stored or bind(_quantizer(options, keep), QuantizeOperands(w))
+    return [version.mT if options.transpose_w else version for version in stored]
+
+
+def _may_quantize_concurrently(up: ActivatedProduct, operands: ProductOperands, experts: Experts) -> bool:
+    """Whether a card may quantize `w_out` during the first product, whose FP8 factors must be temporaries."""
+    are_floats = all(is_float(w) and w.dtype.itemsize <= 4 for w in (*halves(experts.w_in), experts.w_out))
+    return bool(up.quantize) and up.keep_preactivation and are_floats and is_busy(operands.m, operands.num_groups)
 
 
 class Residuals(NamedTuple):
@@ -176,8 +187,12 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     fuses = fuses_activation(up_product(options, tokens, operands.w), operands.w)
     quantize_output = fuses and takes_prequantized_rows(options, tokens, experts.w_out)
     up = up_product(options, tokens, operands.w, keep_preactivation=keep, quantize_output=quantize_output)
-    act, pre = bind(up, operands) if fuses else up.unfused(operands)
-    w_out = _for_each_pass(options, experts.w_out, keep)
+    if fuses and _may_quantize_concurrently(up, operands, experts):
+        both = ProductWhileQuantizing(implementation=options.implementation, first=up, second=_quantizer(options, keep))
+        (act, pre), stored = bind(both, ConcurrentOperands(operands, QuantizeOperands(experts.w_out)))
+    else:
+        (act, pre), stored = bind(up, operands) if fuses else up.unfused(operands), None
+    w_out = _for_each_pass(options, experts.w_out, keep, stored)
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
     prequantized = None

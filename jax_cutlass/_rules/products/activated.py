@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
 from jax_cutlass._activations import Activation
-from jax_cutlass._core import bind, unless_16_bit
+from jax_cutlass._core import Concurrent, ConcurrentOperands, bind, unless_16_bit
 from jax_cutlass._core.derivative import jvp_through
 from jax_cutlass._core.rows import iota
 from jax_cutlass._formats import Fp8Array, halves
@@ -19,6 +19,7 @@ from jax_cutlass._product import Product, ProductOperands
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator
 from jax_cutlass._rules.products.precision import DotOp
+from jax_cutlass._rules.products.quantize import Quantize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,20 @@ class ActivatedProduct(_ActivatedOp):
         act = self.activation.apply(pre).astype(self.out_dtype)
         kept = pre.astype(self.out_dtype) if self.keep_preactivation else None
         return self._in_fp8(act) if self.quantize_output else act, kept
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProductWhileQuantizing(Concurrent):
+    """Quantizes a layer's second weight during its first product: one waits for memory, and the other does not."""
+
+    name = "activated_product"
+    is_worth_saving = False  # That would keep the FP8 weight. The pre-activation is saved by its name.
+
+    first: ActivatedProduct
+    second: Quantize
+
+    def cuda(self, operands: ConcurrentOperands) -> tuple[Any, Any]:
+        return _cuda.activate_and_quantize(self.first, operands.first, operands.second.a, self.second.contract_axes)
 
 
 def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:

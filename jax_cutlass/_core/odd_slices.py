@@ -1,0 +1,36 @@
+"""Finds, at lowering, the operands that are slices at an odd address, and has XLA copy them.
+
+The handler copies any that this cannot see, as beyond a `jit` boundary. But a CUDA graph must keep its shape, so the
+handler cannot copy a slice in some steps of a loop and not in others.
+"""
+
+import math
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+_ALIGNMENT = 16
+_VIEWS = "stablehlo.reshape", "stablehlo.bitcast_convert", "stablehlo.slice", "stablehlo.dynamic_slice"
+
+
+def copied_if_odd(value: Any, itemsize: int) -> Any:
+    """Returns the MLIR value, behind a barrier if it is a slice that may start off a multiple of 16 bytes."""
+    source = value
+    while isinstance(source, ir.OpResult) and (operation := source.owner.operation).name in _VIEWS:
+        if "slice" in operation.name and _may_be_odd(operation, itemsize):
+            return stablehlo.OptimizationBarrierOp([value]).results[0]
+        source = operation.operands[0]
+    return value
+
+
+def _may_be_odd(operation: Any, itemsize: int) -> bool:
+    whole, part = (ir.RankedTensorType(value.type).shape for value in (operation.operands[0], operation.result))
+    cut = [axis for axis, length in enumerate(whole) if part[axis] != length]
+    if not cut:
+        return False
+    stride = math.prod(whole[cut[-1] + 1 :]) * itemsize
+    is_static = operation.name == "stablehlo.slice"
+    start = ir.DenseI64ArrayAttr(operation.attributes["start_indices"])[cut[-1]] if is_static else 1
+    # A scan may step through a stack of such arrays, so their whole length counts too.
+    return any(steps * stride % _ALIGNMENT for steps in (start, whole[cut[-1]]))
