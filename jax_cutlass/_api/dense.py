@@ -24,6 +24,7 @@ from jax_cutlass._api.factors import check_contraction, check_quantize, factor
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._formats import float_dtype, format_of, logical_spec
 from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
@@ -99,7 +100,7 @@ def dot_general(
     return like_lax(product, ProductOperands(lhs, rhs, None), precision, preferred_element_type, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=WHILE_TRACING)
 def _dense(
     x_labels: Labels,
     w_labels: Labels,

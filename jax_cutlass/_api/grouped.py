@@ -13,6 +13,7 @@ from jax_cutlass._api.factors import check_contraction, check_kinds, check_quant
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.rows import group_edges
 from jax_cutlass._formats import Quantized, float_dtype, format_of, logical_spec
 from jax_cutlass._formats.recipes import applicable
@@ -191,7 +192,7 @@ def _result_rows(num_rows: Any, m: int, scatter: Array | None, c: Array | None) 
     return c.shape[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=WHILE_TRACING)
 def _grouped(out_sharding: NamedSharding | None, op: GroupedProduct, operands: ProductOperands) -> Array:
     # Indices are global, so the rows that they point into ("x rows" and "out rows") are whole on every device.
     out_labels = ("m" if operands.scatter is None else "out rows", "n")

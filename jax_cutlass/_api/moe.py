@@ -16,6 +16,7 @@ from jax_cutlass._activations import Activation, ActivationLike, as_activation
 from jax_cutlass._api.factors import check_kinds, check_quantize, factor
 from jax_cutlass._core import Implementation, bind, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import Halves, Quantized, halves
 from jax_cutlass._product import Experts, Tokens
@@ -50,7 +51,7 @@ def route(expert_ids: ArrayLike, num_experts: int, *, implementation: Implementa
     return _route(op, _expert_ids(expert_ids))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=WHILE_TRACING)
 def _route(op: Route, expert_ids: Array) -> Routing:
     def local(ids: Array) -> Routing:
         routes = bind(op, RouteOperands(ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])))
@@ -133,7 +134,7 @@ def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: To
     ).astype(dtype)
 
 
-_cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2), inline=True)
+_cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2), inline=WHILE_TRACING)
 
 
 def _expert_ids(expert_ids: ArrayLike) -> Array:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cutlass._api.dense import matmul
 from jax_cutlass._core import Implementation, bind, spec_of
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.products.float16 import needs_widening
 from jax_cutlass._rules.products.multi import MultiOperands, MultiProduct
@@ -19,7 +20,7 @@ from jax_cutlass._rules.products.multi import MultiOperands, MultiProduct
 # Past either of these, a launch costs little beside the product, and a kernel that is chosen for its sizes is faster.
 MAX_SHARED_WORK, MAX_SHARED_SIDE = 2**29, 4096
 
-_bind = jax.jit(bind, static_argnums=0, inline=True)
+_bind = jax.jit(bind, static_argnums=0, inline=WHILE_TRACING)
 
 
 def multi_matmul(

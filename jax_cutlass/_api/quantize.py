@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import Implementation, bind, on_shards, spec_of
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import mesh_of, partition_spec, reshard
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK, Fp8Array, check_blocks
 from jax_cutlass._formats.gradients import without_gradient
@@ -37,7 +38,7 @@ def quantize_fp8(
     return _quantize(op, without_gradient("quantize_fp8", a))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=WHILE_TRACING)
 def _quantize(op: Quantize, a: Array) -> Fp8Array:
     block, (axis,) = op.block, op.contract_axes
 

@@ -28,6 +28,7 @@ from jax_cutlass._api.grouped import checked_offset
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.rows import group_edges
 from jax_cutlass._formats import Quantized, logical_spec
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
@@ -148,7 +149,7 @@ def _check_sizes(sizes: Array, dimensions: _Dimensions, lhs: Any, rhs: Any, *, h
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=WHILE_TRACING)
 def _ragged(
     dimensions: _Dimensions, out_sharding: NamedSharding | None, op: GroupedProduct, operands: ProductOperands
 ) -> Array:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_cutlass._core import Implementation, on_shards, spec_of, vary_together
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import partition_spec
 from jax_cutlass._rules.moe.top_k import GROUP_RANKS, SCORES, ChooseExperts, ChooseOperands, choose
 
@@ -81,7 +82,7 @@ def choose_experts(
     return _choose(op, logits, bias, expert_ids)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=WHILE_TRACING)
 def _choose(op: ChooseExperts, logits: Array, bias: Array | None, expert_ids: Array | None) -> tuple[Array, Array]:
     def local(logits: Array, bias: Array | None, given: Array | None) -> tuple[Array, Array]:
         leading = logits.shape[:-1]

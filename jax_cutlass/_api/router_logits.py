@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._api.dense import dot_general
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.sharding.products import OutSharding, canonical_sharding
 
@@ -55,7 +56,7 @@ def _logits_jvp(sharding: NamedSharding | None, primals: Any, tangents: Any) -> 
     return _logits(sharding, x, weight), functools.reduce(operator.add, terms)
 
 
-_compiled = jax.jit(_logits, static_argnums=0, inline=True)
+_compiled = jax.jit(_logits, static_argnums=0, inline=WHILE_TRACING)
 
 
 def _on_tensor_cores(sharding: NamedSharding | None, x: Array, weight: Array) -> Array:

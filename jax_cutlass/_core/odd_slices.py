@@ -7,11 +7,15 @@ handler cannot copy a slice in some steps of a loop and not in others.
 import math
 from typing import Any
 
+import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+"""The `inline` option for a public function's own `jit`, which must not hide the caller's slices from lowering."""
+
 _ALIGNMENT = 16
-_VIEWS = "stablehlo.reshape", "stablehlo.bitcast_convert", "stablehlo.slice", "stablehlo.dynamic_slice"
+_VIEWS = {f"stablehlo.{name}" for name in ("reshape", "broadcast_in_dim", "bitcast_convert", "slice", "dynamic_slice")}
 
 
 def copied_if_odd(value: Any, itemsize: int) -> Any:

@@ -56,7 +56,7 @@ def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: S
     and the map, so this goes outside any `custom_vjp`.
 
     Each call traces anew. So that a second eager call compiles nothing, a public function checks its arguments and then
-    comes here from a module-level `jax.jit(..., inline=True)`, with its options static.
+    comes here from a module-level `jax.jit(..., inline=...)`, with its options static.
     """
     leaves, tree = jax.tree.flatten(tuple(operands))
     wanted = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(operands)))
