@@ -99,7 +99,10 @@ class ProductOperands(NamedTuple):
 
 
 class WeightGradientOperands(NamedTuple):
-    """As `ProductOperands`, for the weight gradient."""
+    """As `ProductOperands`, for the weight gradient.
+
+    `c` has the shape of the result. A `beta` of None is 1, and one of 0 hides whatever `c` holds.
+    """
 
     a: Any
     b: Any
@@ -108,6 +111,8 @@ class WeightGradientOperands(NamedTuple):
     b_index: Any = None
     alpha: Any = None
     group_offset: Any = None
+    c: Any = None
+    beta: Any = None
 
     @property
     def m(self) -> int:

@@ -61,7 +61,7 @@ def product(op: Any, operands: ProductOperands, mapped: ProductOperands, size: i
 
 def weight_gradient(op: Any, operands: WeightGradientOperands, mapped: WeightGradientOperands, size: int) -> Array:
     """`WeightGradient.batch`. Each problem has its own groups."""
-    a, b, group_sizes, a_index, b_index, alpha, group_offset = operands
+    a, b, group_sizes, a_index, b_index, alpha, group_offset, c, beta = operands
     one = _element(operands, mapped)
     if group_sizes is None:
         merged = WeightGradientOperands(stacked(a, mapped.a, size), stacked(b, mapped.b, size), None)
@@ -77,10 +77,13 @@ def weight_gradient(op: Any, operands: WeightGradientOperands, mapped: WeightGra
         )
     shape = (size, *op.results(one).shape)
     op = dataclasses.replace(op, num_groups=size * op.num_groups)
+    if mapped.beta:
+        c, beta = jax.vmap(addend, (0 if mapped.c else None, 0))(c.astype(beta.dtype), beta), None
     if not mapped.alpha:
-        return bind(op, merged._replace(alpha=alpha)).reshape(shape)
-    unscaled = bind(dataclasses.replace(op, out_dtype=alpha.dtype), merged).reshape(shape)
-    return (alpha[:, None, None, None] * unscaled).astype(op.out_dtype)
+        c = stacked(c, mapped.c or mapped.beta, size)
+        return bind(op, merged._replace(alpha=alpha, c=c, beta=beta)).reshape(shape)
+    out = alpha[:, None, None, None] * bind(dataclasses.replace(op, out_dtype=alpha.dtype), merged).reshape(shape)
+    return (out if c is None else out + addend(c.astype(out.dtype), beta)).astype(op.out_dtype)
 
 
 class MergedRows:

@@ -278,7 +278,8 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightGradient(_GroupedOp[WeightGradientOperands]):
-    """`out[j] = alpha * sum of outer(a[a_index[i]], b[b_index[i], b_columns])` over the work rows `i` of group `j`.
+    """`out[j] = alpha * sum of outer(a[a_index[i]], b[b_index[i], b_columns])` over the work rows `i` of group `j`,
+    plus `beta * c[j]`.
 
     It stays in 16 bits under `quantize`: with an FP8 scale for 128 channels, a small channel would become 0.
     """
@@ -309,7 +310,14 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
-        return self._in_16_bits(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
+        operands = operands._replace(a=operands.a.astype(element), b=operands.b.astype(element))
+        return self._in_16_bits(operands) if operands.c is None else self._added(operands, "_in_16_bits")
+
+    def _added(self, operands: WeightGradientOperands, method: str) -> Array:
+        """Returns the result with `beta * c` added by XLA, given the method that forms the product alone."""
+        wide = dataclasses.replace(self, out_dtype=accumulator(jnp.promote_types(self.out_dtype, operands.c.dtype)))
+        product = getattr(wide, method)(operands._replace(c=None, beta=None))
+        return (product + addend(operands.c.astype(product.dtype), operands.beta)).astype(self.out_dtype)
 
     def _in_16_bits(self, operands: WeightGradientOperands) -> Array:
         return _cuda.weight_gradient(
@@ -322,9 +330,11 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         )
 
     def portable(self, operands: WeightGradientOperands) -> Array:
+        if operands.c is not None:
+            return self._added(operands, "portable")
         if self.transposed:
             return dataclasses.replace(self, transposed=False).portable(operands).mT
-        a, b, group_sizes, a_index, b_index, alpha, group_offset = self._narrow(operands)
+        a, b, group_sizes, a_index, b_index, alpha, group_offset, *_ = self._narrow(operands)
         b = self._columns(b)
         if group_sizes is None:
             a, b = _split(a, self.num_groups), _split(b, self.num_groups)
@@ -340,9 +350,13 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         return batching.weight_gradient(self, operands, mapped, size)
 
     def jvp(self, operands: WeightGradientOperands, tangents: WeightGradientOperands) -> Array:
-        op = dataclasses.replace(self, b_columns=None)
-        operands = self._narrow(operands._replace(b=self._columns(operands.b)))
+        op, c, beta = dataclasses.replace(self, b_columns=None), operands.c, operands.beta
+        operands = self._narrow(operands._replace(b=self._columns(operands.b), c=None, beta=None))
         terms = []
+        if tangents.c is not None:
+            terms.append(_scaled(tangents.c, beta).astype(self.out_dtype))
+        if tangents.beta is not None:
+            terms.append((tangents.beta * c).astype(self.out_dtype))
         if tangents.a is not None:
             terms.append(bind(op, operands._replace(a=tangents.a)))
         if tangents.b is not None:
@@ -357,7 +371,7 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         return linear_pullback(self, operands, cotangents) if rescaled else self.pull_back(operands, cotangents)
 
     def pull_back(self, operands: WeightGradientOperands, cotangents: Array) -> WeightGradientOperands:
-        a, b, group_sizes, a_index, b_index, alpha, offset = operands
+        a, b, group_sizes, a_index, b_index, alpha, offset, *_ = operands
         for_a = isinstance(a, ShapeDtypeStruct)
         (target, scatter), (x, gather) = ((a, a_index), (b, b_index)) if for_a else ((b, b_index), (a, a_index))
         x = unwidened(x) if self.widened else x
