@@ -4,6 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jax_cutlass._activations import SwiGLU
+from jax_cutlass._api.block import moe_block
 from jax_cutlass._api.dense import dot_general, matmul
 from jax_cutlass._api.export import export_checks
 from jax_cutlass._api.grouped import grouped_matmul, ragged_dot
@@ -11,7 +12,7 @@ from jax_cutlass._api.moe import Routing, moe, route
 from jax_cutlass._api.multi import multi_matmul
 from jax_cutlass._api.quantize import quantize_fp8
 from jax_cutlass._api.ragged import ragged_dot_general
-from jax_cutlass._api.router import choose_experts
+from jax_cutlass._api.router import Router, choose_experts
 from jax_cutlass._checkpoint import load_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
@@ -26,6 +27,7 @@ __all__ = [
     "Fp4Array",
     "Fp8Array",
     "Int4Array",
+    "Router",
     "Routing",
     "SwiGLU",
     "choose_experts",
@@ -37,6 +39,7 @@ __all__ = [
     "load_checkpoint",
     "matmul",
     "moe",
+    "moe_block",
     "multi_matmul",
     "products_saveable",
     "quantize_fp4",

@@ -6,7 +6,9 @@ from typing import Any
 from jax.export import DisabledSafetyCheck, register_pytree_node_serialization
 
 from jax_cutlass import _cuda
+from jax_cutlass._api.router import Router
 from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array
+from jax_cutlass._rules.moe.top_k import ChooseExperts
 
 
 def export_checks() -> list[DisabledSafetyCheck]:
@@ -29,3 +31,9 @@ for _kind in (Fp4Array, Fp8Array, Int4Array):
         serialize_auxdata=lambda fields: json.dumps(fields).encode(),
         deserialize_auxdata=_static_fields,
     )
+register_pytree_node_serialization(
+    Router,
+    serialized_name="jax_cutlass.Router.v1",
+    serialize_auxdata=lambda op: json.dumps(vars(op)).encode(),
+    deserialize_auxdata=lambda stored: ChooseExperts(**json.loads(stored)),
+)

@@ -1,19 +1,23 @@
-"""`choose_experts`."""
+"""`choose_experts` and `Router`."""
 
 import functools
 import math
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jax_cutlass._api.router_logits import router_logits
 from jax_cutlass._core import Implementation, on_shards, spec_of, vary_together
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
-from jax_cutlass._core.sharding import partition_spec
+from jax_cutlass._core.sharding import partition_spec, placed_like
+from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.moe.top_k import GROUP_RANKS, SCORES, ChooseExperts, ChooseOperands, choose
 
 
@@ -54,11 +58,97 @@ def choose_experts(
     logits = check.float_array("logits", logits)
     if logits.ndim == 0:
         raise ValueError("logits must have shape [..., e], got a scalar.")
-    experts = logits.shape[-1]
-    if bias is not None:
-        bias = lax.stop_gradient(
-            check.with_shape("bias", check.scale_array("bias", bias, jnp.float32), (experts,), "[e]")
-        )
+    op = _checked_op(
+        logits.shape[-1], top_k, score, num_groups, top_groups, group_rank, normalize, scale, implementation
+    )
+    return _checked_choice(op, logits, bias, expert_ids)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Router:
+    """A router's weight with its rule for choosing experts. It is a pytree, whose leaves are its arrays.
+
+    `gates, expert_ids = router(x)` is `choose_experts(router.logits(x), top_k, **choice)`.
+
+    Args:
+        weight: `[h, e]`, in 16 bits or float32.
+        top_k: How many experts each token takes.
+        logit_bias: `[e]`, added to the logits (gpt-oss). Unlike `bias`, it is part of the gates, and has a gradient.
+        **choice: The options of `choose_experts`: `score`, `bias`, `num_groups`, `top_groups`, `group_rank`,
+            `normalize`, `scale`, `expert_ids` and `implementation`.
+
+    The arrays may have further leading axes, of layers, for `jax.lax.scan` or `jax.vmap` to take off.
+    """
+
+    _ARRAYS = "weight", "logit_bias", "bias", "expert_ids"
+
+    def __init__(self, weight: Any, top_k: int, *, logit_bias: ArrayLike | None = None, **choice: Any) -> None:
+        defaults = dict(choose_experts.__kwdefaults__ or {})
+        if unknown := sorted(choice.keys() - defaults.keys()):
+            raise TypeError(f"Router has no option {unknown[0]!r}: it takes logit_bias, {', '.join(defaults)}.")
+        choice = defaults | choice
+        if not isinstance(weight, Quantized | jax.ShapeDtypeStruct):
+            weight = check.float_array("the router's weight", weight)
+        if weight.ndim < 2:
+            raise ValueError(f"the router's weight must have shape [h, e], got {weight.shape}.")
+        self.weight, self.logit_bias = weight, _unless_listed(logit_bias)
+        self.bias, self.expert_ids = _unless_listed(choice.pop("bias")), _unless_listed(choice.pop("expert_ids"))
+        self._op = _checked_op(weight.shape[-1], top_k, **choice)
+
+    @property
+    def top_k(self) -> int:
+        """How many experts each token takes."""
+        return self._op.top_k
+
+    def logits(self, x: ArrayLike) -> Array:
+        """Returns `x @ weight + logit_bias` for an `x` of `[..., h]`, with float32's full precision on every device."""
+        logits = router_logits(check.float_array("x", x), self.weight)
+        if self.logit_bias is None:
+            return logits
+        return logits + placed_like(per_expert("logit_bias", self.logit_bias, logits.shape[-1]), logits)
+
+    def __call__(self, x: ArrayLike, expert_ids: ArrayLike | None = None) -> tuple[Array, Array]:
+        """Returns `(gates, expert_ids)`, both `[..., top_k]`. With `expert_ids`, the gates are those experts'."""
+        given = self.expert_ids if expert_ids is None else expert_ids
+        return _checked_choice(self._op, self.logits(x), self.bias, given)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], ChooseExperts]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._ARRAYS], self._op
+
+    @classmethod
+    def tree_unflatten(cls, op: ChooseExperts, arrays: Any) -> "Router":
+        router = object.__new__(cls)  # JAX puts anything in the leaves, so they are not checked.
+        vars(router).update(zip(cls._ARRAYS, arrays, strict=True), _op=op)
+        return router
+
+    def __repr__(self) -> str:
+        arrays = {name: getattr(self, name) for name in self._ARRAYS}
+        shown = {name: f"{a.dtype}{list(a.shape)}" if hasattr(a, "shape") else a for name, a in arrays.items()}
+        fields = shown | {name: repr(value) for name, value in vars(self._op).items() if value is not None}
+        return f"Router({', '.join(f'{name}={value}' for name, value in fields.items() if value is not None)})"
+
+
+def _unless_listed(value: Any) -> Any:
+    """Returns a list as an array, since a pytree would make a leaf of each of its numbers."""
+    return np.asarray(value) if isinstance(value, list | tuple) else value
+
+
+def per_expert(name: str, value: Any, experts: int) -> Array:
+    """Checks one of a router's biases, and returns it in float32."""
+    return check.with_shape(name, check.scale_array(name, value, jnp.float32), (experts,), "[e]")
+
+
+def _checked_op(
+    experts: int,
+    top_k: int,
+    score: str,
+    num_groups: int,
+    top_groups: int,
+    group_rank: str,
+    normalize: bool,
+    scale: float,
+    implementation: Implementation,
+) -> ChooseExperts:
     if score not in SCORES:
         raise ValueError(f'score must be "softmax", "sigmoid" or "sqrtsoftplus", got {score!r}.')
     if group_rank not in GROUP_RANKS:
@@ -76,6 +166,12 @@ def choose_experts(
         scale=float(scale),
     )
     _check_counts(op, experts)
+    return op
+
+
+def _checked_choice(op: ChooseExperts, logits: Array, bias: Any, expert_ids: Any) -> tuple[Array, Array]:
+    if bias is not None:
+        bias = lax.stop_gradient(per_expert("bias", bias, logits.shape[-1]))
     if expert_ids is not None:
         shape = *logits.shape[:-1], op.top_k
         expert_ids = check.with_shape("expert_ids", check.index_array("expert_ids", expert_ids), shape, "[..., top_k]")

@@ -49,6 +49,14 @@ def reshard(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Ar
         return jax.reshard(array, NamedSharding(mesh, spec.update(partitions=tuple(explicit))))
 
 
+def placed_like(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Returns `array` with the rank of `like`, and sharded as its last dimensions are, so that the two broadcast."""
+    spec = spec_of(like)[like.ndim - array.ndim :]
+    if spec != spec_of(array):
+        array = reshard(array, mesh_of(jax.typeof(like), jax.typeof(array)), partition_spec(*spec))
+    return lax.expand_dims(array, range(like.ndim - array.ndim))
+
+
 def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: Sequence[Any], out_specs: Any) -> Any:
     """Calls `function` on each device's share of `operands`, as `in_specs` split them. If they split none, on all.
 
