@@ -83,7 +83,9 @@ def weight_gradient(op: Any, operands: WeightGradientOperands, mapped: WeightGra
         c = stacked(c, mapped.c or mapped.beta, size)
         return bind(op, merged._replace(alpha=alpha, c=c, beta=beta)).reshape(shape)
     out = alpha[:, None, None, None] * bind(dataclasses.replace(op, out_dtype=alpha.dtype), merged).reshape(shape)
-    return (out if c is None else out + addend(c.astype(out.dtype), beta)).astype(op.out_dtype)
+    if c is not None:
+        out += addend(jnp.broadcast_to(c, shape).astype(out.dtype), beta)
+    return out.astype(op.out_dtype)
 
 
 class MergedRows:
