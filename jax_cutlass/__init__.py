@@ -15,6 +15,7 @@ from jax_cutlass._api.ragged import ragged_dot_general
 from jax_cutlass._api.router import Router, choose_experts
 from jax_cutlass._checkpoint import load_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
+from jax_cutlass._core.invariance import batch_invariant
 from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
@@ -30,6 +31,7 @@ __all__ = [
     "Router",
     "Routing",
     "SwiGLU",
+    "batch_invariant",
     "choose_experts",
     "concatenate",
     "dot_general",

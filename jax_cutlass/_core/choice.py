@@ -35,7 +35,7 @@ def choose(op: Op, operands: Any, *, on_cuda: bool, auto_sharded: bool) -> Choic
     if any(jax.export.is_symbolic_dim(size) for leaf in jax.tree.leaves(operands) for size in leaf.shape):
         reason = "the kernels are chosen from static shapes, and these are symbolic: export each size on its own"
         return Choice("cutlass" if forced else "xla", reason, obstacle=forced or not op.is_dense(operands))
-    if not forced and not unsupported:
+    if not (forced or unsupported or op.batch_invariant):  # XLA picks a dot's kernel by its number of rows.
         if auto_sharded and op.is_dense(operands):
             return Choice("xla", "an auto-sharded dense product, which XLA partitions")
         if preference := op.prefers_xla(operands):

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cutlass._core.invariance import is_batch_invariant, sum_in_order
+
 Tree = TypeVar("Tree")
 
 
@@ -30,11 +32,19 @@ def vary_together(tree: Tree) -> Tree:
 
 def psum(share: jax.Array, axes: Any) -> jax.Array:
     """Returns `lax.psum`, on any mesh."""
+    if _needs_order(axes):
+        count, index = lax.axis_size(axes), lax.axis_index(axes)
+        parts = jnp.pad(share.ravel(), (0, -share.size % count)).reshape(count, -(-share.size // count))
+        # Each device sums one part, so the last sum adds only zeros.
+        own = jnp.where(jnp.arange(count, dtype=index.dtype)[:, None] == index, _scatter_in_order(parts, axes, 0), 0)
+        return lax.psum(_summable(own), axes).astype(share.dtype).ravel()[: share.size].reshape(share.shape)
     return lax.psum(_summable(share), axes).astype(share.dtype)
 
 
 def psum_scatter(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
     """Returns a tiled `lax.psum_scatter`, on any mesh."""
+    if _needs_order(axes):
+        return _scatter_in_order(share, axes, dimension)
     if not _explicit_axes_remain():
         return lax.psum_scatter(_summable(share), axes, scatter_dimension=dimension, tiled=True).astype(share.dtype)
     size = share.shape[dimension] // lax.axis_size(axes)
@@ -46,6 +56,19 @@ def all_gather(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
     """Returns a tiled `lax.all_gather` that has a gradient on any mesh."""
     to = "invarying" if _explicit_axes_remain() else "varying"
     return lax.all_gather(_summable(share), axes, axis=dimension, tiled=True, to=to).astype(share.dtype)
+
+
+def _needs_order(axes: Any) -> bool:
+    """NCCL's order of summing depends on the message's size and on an element's place in it."""
+    return is_batch_invariant.value and lax.axis_size(axes) > 2
+
+
+def _scatter_in_order(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
+    count, shape = lax.axis_size(axes), share.shape
+    by_device = share.reshape(*shape[:dimension], count, shape[dimension] // count, *shape[dimension + 1 :])
+    terms = lax.all_to_all(by_device, axes, dimension, dimension)
+    wide = terms.astype(jnp.float32) if terms.dtype.itemsize < 4 else terms
+    return sum_in_order(wide, dimension).astype(share.dtype)
 
 
 def _explicit_axes_remain() -> bool:

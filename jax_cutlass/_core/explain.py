@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax_cutlass._core import extension
 from jax_cutlass._core.annotation import Annotation, AutoSplit
 from jax_cutlass._core.choice import choose
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.notes import describe
 from jax_cutlass._core.op import Composite
 from jax_cutlass._core.primitive import abstract_operands, op_p
@@ -130,6 +131,11 @@ def _steps(op: Composite, operands: Any, on_cuda: bool, auto_sharded: bool) -> l
 
 
 def _records(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
+    with is_batch_invariant(equation.params["op"].batch_invariant):
+        return _calls(equation, on_cuda, auto_sharded)
+
+
+def _calls(equation: JaxprEqn, on_cuda: bool, auto_sharded: bool) -> list[Call]:
     op = equation.params["op"]
     operands = abstract_operands(equation.params["tree"], [variable.aval for variable in equation.invars])
     shapes = _shapes(operands)

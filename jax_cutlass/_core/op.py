@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_cutlass._core.invariance import is_batch_invariant
+
 Implementation = Literal["cutlass", "xla"] | None
 Operands = TypeVar("Operands")
 
@@ -31,6 +33,7 @@ class Op(abc.ABC, Generic[Operands]):
     """This is given once for each program that it is lowered in."""
 
     implementation: Implementation
+    batch_invariant: bool = dataclasses.field(default_factory=lambda: is_batch_invariant.value)
 
     def __post_init__(self) -> None:
         if self.implementation not in ("cutlass", "xla", None):

@@ -1,5 +1,6 @@
 """The one JAX primitive behind every operation. A `Op` record supplies each of its rules."""
 
+import dataclasses
 import functools
 import warnings
 import weakref
@@ -17,6 +18,7 @@ from jax.tree_util import PyTreeDef
 
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.odd_slices import copied_if_odd
 from jax_cutlass._core.op import Composite, Concurrent, Op, Operands
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
@@ -58,6 +60,17 @@ def abstract_operands(tree: PyTreeDef, leaves: Sequence[Any]) -> Any:
     return tree.unflatten([jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
 
 
+def _with_own_setting(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Rules run long after `batch_invariant` has ended, and the ops that they make must inherit it."""
+
+    @functools.wraps(rule)
+    def wrapped(*args: Any, op: Op, **params: Any) -> Any:
+        with is_batch_invariant(op.batch_invariant):
+            return rule(*args, op=op, **params)
+
+    return wrapped
+
+
 def _abstract_eval(*avals: ShapedArray, op: Op, tree: PyTreeDef) -> list[ShapedArray]:
     if any(axis is not None for aval in avals for axis in aval.sharding.spec.partitions):
         raise ValueError(f"{op.name} takes unsharded operands, got {avals}: call it inside jax.shard_map.")
@@ -78,6 +91,7 @@ def _lower_operands(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: P
         return mlir.lower_fun(functools.partial(body_p.bind, op=op, tree=tree))(ctx, *values)
 
 
+@_with_own_setting
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef, on_cuda: bool) -> Any:
     mesh = mesh_of(*ctx.avals_in)
     auto_sharded = _count_partitions(ctx) > 1 if mesh.empty else has_auto_axes(mesh)
@@ -95,10 +109,17 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef,
         _warn_once_per_program(ctx, UserWarning(_UNSEEN_MESH))
     joins_steps = isinstance(op, Composite) and on_cuda and not auto_sharded
     body = op.cuda if choice.implementation == "cutlass" or joins_steps else op.portable
+    if op.batch_invariant and choice.implementation == "xla" and not isinstance(op, Composite):
+        body = _fenced(body)
     # The body is local to a device. Hiding which manual axes vary spares its loops from casting their carries.
     ctx = ctx.replace(avals_in=[aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in])
     with jax.sharding.use_abstract_mesh(mesh):
         return mlir.lower_fun(lambda *leaves: jax.tree.leaves(body(tree.unflatten(leaves))))(ctx, *values)
+
+
+def _fenced(body: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Keeps XLA from fusing a portable path with its surroundings, which may skip or merge roundings."""
+    return lambda operands: lax.optimization_barrier(body(lax.optimization_barrier(operands)))
 
 
 def _count_partitions(ctx: mlir.LoweringRuleContext) -> int:
@@ -112,6 +133,7 @@ def _warn_once_per_program(ctx: mlir.LoweringRuleContext, warning: Warning) -> N
         warnings.warn(warning, stacklevel=1)
 
 
+@_with_own_setting
 def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, op: Op, tree: PyTreeDef) -> Any:
     mapped = [axis is not None for axis in axes]
     if not any(mapped):
@@ -141,6 +163,7 @@ def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, op: Op,
     return results, [0] * len(results)
 
 
+@_with_own_setting
 def _jvp(leaves: Sequence[Any], tangents: Sequence[Any], *, op: Op, tree: PyTreeDef) -> Any:
     if isinstance(op, Concurrent):
         return _apart(_jvp, op, tree, leaves, tangents)
@@ -162,9 +185,11 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, tree: PyTreeDef)
         for leaf in leaves
     )
     results = jax.tree.unflatten(jax.tree.structure(op.results(operands)), map(ad.instantiate_zeros, cotangents))
+    with is_batch_invariant(False):  # Gradients are not invariant, and so take the fastest plans.
+        fields = dataclasses.replace(op, batch_invariant=False).transpose(operands, results)
     return [
         cotangent
-        for field, operand in zip(op.transpose(operands, results), operands, strict=True)
+        for field, operand in zip(fields, operands, strict=True)
         for cotangent in (field if isinstance(field, tuple) else [field] * len(jax.tree.leaves(operand)))
     ]
 

@@ -7,13 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
 from jax_cutlass._cuda.call import Launch, Overlap, call, call_together
 from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
 from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
-from jax_cutlass._cuda.plans.choose import choose_plan
+from jax_cutlass._cuda.plans.choose import choose_invariant_plan, choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
+from jax_cutlass._cuda.plans.invariant import Terms
 from jax_cutlass._cuda.plans.persistent import PersistentPlan, reserved_clusters
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
@@ -21,6 +23,7 @@ from jax_cutlass._cuda.prepare import Quantizer, factor_attributes, factor_buffe
 from jax_cutlass._cuda.quantize import quantize, quantize_launch, quantized_arrays
 from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._formats import Fp8Array, format_of, halves, needs_float_copy
+from jax_cutlass._formats.format import CHANNEL_FP8
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, WEIGHT_BLOCK, scales_shape
 from jax_cutlass._formats.recipes import Recipe
 from jax_cutlass._product import Product, ProductOperands
@@ -52,7 +55,12 @@ def activate_and_quantize(
 
 
 def plan_of(product: Product, operands: ProductOperands, gpu: Gpu) -> Plan:
-    return choose_plan([sizes_of(product, operands, recipe, gpu) for recipe in product.recipes(operands)], gpu)
+    candidates = [sizes_of(product, operands, recipe, gpu) for recipe in product.recipes(operands)]
+    if not is_batch_invariant.value:
+        return choose_plan(candidates, gpu)
+    group_size = getattr(halves(operands.w)[0], "group_size", None)
+    terms = Terms(operands.bias is not None, format_of(operands.x) == CHANNEL_FP8, group_size)
+    return choose_invariant_plan(candidates, terms, gpu)
 
 
 def sizes_of(product: Product, operands: ProductOperands, recipe: Recipe, gpu: Gpu) -> Sizes:
@@ -220,6 +228,7 @@ def _unpadded(pre: Array, n: int, gated: bool) -> Array:
 
 
 def _note_fusions(product: Product, operands: ProductOperands) -> None:
+    note("batch-invariant", when=is_batch_invariant.value)
     note("fused gather", when=operands.gather is not None)
     ordered = "sort and combine" if product.deterministic else "fused atomic scatter"
     note("fused scatter" if product.unique_indices else ordered, when=operands.scatter is not None)

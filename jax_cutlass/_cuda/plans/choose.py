@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax_cutlass._cuda.plans import persistent, streamer, tiled, wgmma_streamer
+from jax_cutlass._cuda.plans import invariant, persistent, streamer, tiled, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
@@ -42,6 +42,12 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
         candidates = sorted(candidates, key=lambda sizes: sizes.recipe != W8A16)
     families = ((family, sizes) for sizes in candidates for family in _in_order(sizes, gpu))
     return next(family.plan(sizes, gpu) for family, sizes in families if family.takes(sizes, gpu))
+
+
+def choose_invariant_plan(candidates: Sequence[Sizes], terms: invariant.Terms, gpu: Gpu) -> Plan:
+    """Plans a product under `batch_invariant`, with the first recipe that the card can run at every size."""
+    sizes = next(sizes for sizes in candidates if persistent.takes(sizes, gpu) or tiled.takes(sizes, gpu))
+    return invariant.first_plan(_in_order(sizes, gpu), sizes, terms, gpu)
 
 
 def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> bool:

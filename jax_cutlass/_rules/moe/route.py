@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_cutlass import _cuda
 from jax_cutlass._core import Op, unless_16_bit
 from jax_cutlass._core.derivative import jvp_through
+from jax_cutlass._core.invariance import sum_in_order
 from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._rules.products.portable import accumulator
 
@@ -83,6 +84,8 @@ class Combine(Op[CombineOperands]):
         )
         if gates is not None:
             terms *= jnp.where(position >= 0, gates, 0)[:, :, None]
+        if self.batch_invariant:  # The order of XLA's reductions depends on their shapes.
+            return sum_in_order(terms, 1).astype(self.out_dtype)
         return terms.sum(1).astype(self.out_dtype)
 
     def cuda(self, operands: CombineOperands) -> Array:

@@ -104,7 +104,8 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
         shape, (x, w) = self.results(operands).shape, self._portable_factors(self._narrow(operands))
         as_float = functools.partial(self._as_float, dtype=x.dtype)
-        if group_sizes is None and (operands.num_groups == 1 or not isinstance(halves(w)[0], Quantized)):
+        is_one_dot = group_sizes is None and (operands.num_groups == 1 or not isinstance(halves(w)[0], Quantized))
+        if is_one_dot and not self.batch_invariant:
             w = as_float(w)
             subscripts = "gmk,gnk->gmn" if self.transpose_w else "gmk,gkn->gmn"
             final = bias is None and alpha is None and c is None

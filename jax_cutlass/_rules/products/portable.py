@@ -13,10 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.rows import in_range, iota, locate, take_rows
 
 Dot = Callable[[str, Array, Array], Array]
 """`einsum` of two operands, with the caller's precision and accumulator."""
+
+_INVARIANT_TILE = 32
+"""Under `batch_invariant`, every dot has this many rows, so that XLA runs the same one in any batch."""
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
@@ -30,11 +34,13 @@ def addend(c: Array, beta: Array | None) -> Array:
     return c if beta is None else beta * jnp.where((beta == 0) & ~jnp.isfinite(c), 0, c)
 
 
-def _fold_tiles(edges: Array, m: int, step: Callable[[Array, Array, Array, Array], Array], initial: Array) -> Array:
+def _fold_tiles(
+    edges: Array, m: int, step: Callable[[Array, Array, Array, Array], Array], initial: Array, tile: Any = None
+) -> Array:
     """Folds `step(carry, group, first_row, in_group)` over the tiles. `in_group` is a `[tile, 1]` mask."""
     num_groups = len(edges) - 1
     mean_rows = 64 if jax.export.is_symbolic_dim(m) else m // num_groups
-    tile = jax.core.min_dim(m, min(512, max(8, 1 << mean_rows.bit_length())))
+    tile = tile or jax.core.min_dim(m, min(512, max(8, 1 << mean_rows.bit_length())))
     tiles_per_group = (jnp.diff(edges) + tile - 1) // tile
     groups, places = locate(tiles_per_group, m // tile + num_groups)
 
@@ -82,7 +88,12 @@ def multiply_rows(
             product += bias[group][None].astype(out.dtype)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(in_group, product, before), first, 0)
 
-    return _fold_tiles(edges, x.shape[0], step, out)
+    m = x.shape[0]
+    if not is_batch_invariant.value:
+        return _fold_tiles(edges, m, step, out)
+    # Two spare tiles keep XLA from rewriting the loop of a batch that fits in one.
+    x, out = (jnp.pad(array, [(0, 2 * _INVARIANT_TILE), (0, 0)]) for array in (x, out))
+    return _fold_tiles(edges, x.shape[0], step, out, _INVARIANT_TILE)[:m]
 
 
 def sum_outer_products(a: Array, b: Array, edges: Array, *, dot: Dot) -> Array:

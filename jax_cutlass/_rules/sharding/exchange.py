@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_cutlass._core import Implementation, bind, vary_together
 from jax_cutlass._core.annotation import Annotation, AnnotationOperands
 from jax_cutlass._core.collectives import all_gather, psum_scatter
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.rounds import sum_over_rounds
 from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._core.sharding import MeshAxes
@@ -60,7 +61,7 @@ class Exchange:
         if plan.capacity is None:
             return _by_all_gather(layer, tokens, experts, token_axes, expert_axes).reshape(shape)
         exchange = _AllToAll(layer, token_axes, expert_axes, plan.capacity, self.implementation, self.widened)
-        return exchange.run(tokens, experts).reshape(shape)
+        return (exchange.run_by_slots if plan.batch_invariant else exchange.run)(tokens, experts).reshape(shape)
 
     def _plan(self, tokens: Tokens, peers: int, expert_shards: int) -> "_Plan":
         (count, h), top_k = tokens.x.shape, tokens.expert_ids.shape[1]
@@ -72,6 +73,9 @@ class Exchange:
         sent = {"all_gather": count * (row + top_k * slot), "all_to_all": capacity * (row + slot)}
         if self.name is not None:
             name, reason = self.name, "requested"
+        elif is_batch_invariant.value:
+            name = "all_to_all" if factor * top_k < expert_shards else "all_gather"
+            reason = "batch-invariant, so chosen by the rows that each token sends"
         else:
             name = "all_to_all" if sent["all_to_all"] < sent["all_gather"] else "all_gather"
             reason = "the other moves no fewer bytes"
@@ -158,6 +162,15 @@ class _AllToAll:
 
         rest, (operands, _) = sum_over_rounds(further_round, further, (operands, narrow))
         return self._round(0, *operands) + rest
+
+    def run_by_slots(self, tokens: Tokens, experts: Experts) -> Array:
+        """Sums a token's slots after all the rounds, since its neighbours decide which round takes each."""
+        count, top_k = tokens.expert_ids.shape
+        slots, move = iota(count * top_k), MoveRows(implementation=self.implementation)
+        owners, slots = slots[:, None] // max(top_k, 1), slots.reshape(count, top_k)
+        x = bind(move, MoveOperands(tokens.x, owners, slots))
+        rows = self.run(Tokens(x, tokens.expert_ids.ravel()[:, None], tokens.gates.ravel()[:, None]), experts)
+        return bind(move, MoveOperands(rows, slots, owners))
 
     def _peer_of(self, expert_ids: Array, held: int) -> Array:
         """Returns the place along `token_axes` of each expert's shard, or -1 if none of those shards holds it."""

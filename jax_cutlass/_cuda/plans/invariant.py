@@ -1,0 +1,76 @@
+"""Keeps to the plans that give a row the same bits in any batch.
+
+The tensor cores add a slice of k to an accumulator in the same way in every tile shape, with or without swap-AB, and
+for 16-bit numbers in `mma.sync` as in `wgmma`. So plans agree if they take the slices in order into one accumulator,
+and apply scales at the same points:
+
+| Recipe | With `wgmma` | With `mma.sync` |
+| --- | --- | --- |
+| w16a16 | No scales | The same |
+| w8a8 | Scales a sum of 128 products | Scales a sum of 64 |
+| w4a16 | Scales the weights | Scales a sum of 32 or 64 |
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jax_cutlass._cuda.plans import persistent, streamer, tiled, wgmma_streamer
+from jax_cutlass._cuda.plans.gpu import Gpu
+from jax_cutlass._cuda.plans.plan import Family, Plan
+from jax_cutlass._cuda.plans.sizes import Sizes
+from jax_cutlass._cuda.plans.variants import WgmmaVariant
+from jax_cutlass._formats.format import CHANNEL_FP8, INT4, NVFP4
+
+# As in cpp/kernels/streamer/wgmma/nibbles.cuh: INT4 tiles with so few accumulators scale their sums over such a run.
+_FEW_ACCUMULATORS, _RUN = 16, 128
+
+
+class Terms(NamedTuple):
+    """The facts that change the kernels' arithmetic, but not their speed."""
+
+    has_bias: bool = False
+    has_token_scales: bool = False
+    """Whether `x` is FP8 with one scale for each row."""
+    group_size: int | None = None
+    """The length of INT4's groups, or None for a whole channel."""
+
+
+def first_plan(families: Iterable[Family], sizes: Sizes, terms: Terms, gpu: Gpu) -> Plan:
+    """Returns the fastest invariant plan of the first family that has one."""
+    needs_wgmma = sizes.is_quantized and persistent.takes(sizes, gpu)
+    if terms.has_bias and sizes.w in (CHANNEL_FP8, NVFP4) and wgmma_streamer.takes(sizes, gpu):
+        # The streamer applies a channel's scale and its bias with one rounding, and the persistent kernel with two.
+        families = [wgmma_streamer]
+    elif needs_wgmma:
+        families = [family for family in families if family not in (streamer, tiled)]
+    plans = (_plan(family, sizes, terms, gpu) for family in families if family.takes(sizes, gpu))
+    return next(filter(None, plans))
+
+
+def _plan(family: Family, sizes: Sizes, terms: Terms, gpu: Gpu) -> Plan | None:
+    if family is persistent:
+        plan = persistent.plan(sizes, gpu)
+        # Where no scale changes along k, tall tiles of the unswapped loop sum 256 products at a time.
+        sums_pairs = terms.has_token_scales and sizes.w == CHANNEL_FP8
+        return dataclasses.replace(plan, splits=1, unswapped=plan.unswapped and not sums_pairs)
+    if family is wgmma_streamer:
+        whole = [plan for plan in wgmma_streamer.all_plans(sizes, gpu) if _keeps_k_whole(plan)]
+        alike = [plan for plan in whole if not _scales_sums(plan.variant, sizes, terms)]
+        tall = [plan for plan in alike if sizes.is_uneven or plan.variant.tokens >= min(sizes.mean_rows, 64)]
+        return min(tall, key=lambda plan: wgmma_streamer.microseconds(plan, sizes, gpu))
+    if family is streamer:
+        plans = [
+            each for each in streamer.all_plans(sizes, gpu) if _keeps_k_whole(each) and each.variant.depth_warps == 1
+        ]
+        return min(plans, key=lambda plan: streamer.estimate(plan, sizes, gpu), default=None)
+    return family.plan(sizes, gpu) if family is tiled else None
+
+
+def _keeps_k_whole(plan: streamer.StreamerPlan) -> bool:
+    return plan.split == 1 and not plan.stream_blocks
+
+
+def _scales_sums(variant: WgmmaVariant, sizes: Sizes, terms: Terms) -> bool:
+    accumulators = variant.tokens * variant.warp_strips // 2
+    return sizes.w == INT4 and accumulators <= _FEW_ACCUMULATORS and (terms.group_size or _RUN) % _RUN == 0
