@@ -24,7 +24,9 @@ persistent::Plan read_persistent_plan(Arguments& a) {
           .reserved_clusters = a.integer_or("spare", 0),
           .early_release = a.integer_or("eager", 0) != 0,
           .counter = a.optional_result("counter"),
-          .written = a.optional_result("written")};
+          .written = a.optional_result("written"),
+          .prefetches = a.integer_or("prefetches", 0) != 0,
+          .evicts_first = a.integer_or("evicts_first", 0) != 0};
 }
 
 tiled::Plan read_tiled_plan(Arguments& a) {
@@ -113,7 +115,9 @@ Launch read_weight_gradient(Arguments& a) {
                                          .alpha = a.optional_operand("alpha"),
                                          .first_a_column = a.integer_or("first_a_column", 0),
                                          .first_b_column = a.integer("first_b_column"),
-                                         .out = a.result("out")});
+                                         .out = a.result("out"),
+                                         .c = a.optional_operand("c"),
+                                         .beta = a.optional_operand("beta")});
 }
 
 }  // namespace jax_cutlass::ffi

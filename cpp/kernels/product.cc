@@ -99,7 +99,9 @@ void WeightGradient::check() const {
   expect(a, {DType::kBFloat16, DType::kFloat16}, {kAnyLength, kAnyLength});
   expect(b, {a.dtype}, {b_index ? kAnyLength : m, kAnyLength});
   for (const Tensor& index : {a_index, b_index}) expect(index, {DType::kInt32}, {m});
-  expect(alpha, {DType::kFloat32}, {});
+  for (const Tensor& scalar : {alpha, beta}) expect(scalar, {DType::kFloat32}, {});
+  require(!c || out.dtype == DType::kFloat32, "only a float32 gradient takes c");
+  expect(c, {DType::kFloat32}, {out.matrices(), out.rows(), out.columns()});
   expect(out, {a.dtype, DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});
   require(first_a_column >= 0 && first_a_column + out.rows() <= a.columns() && first_b_column >= 0 &&
               first_b_column + out.columns() <= b.columns(),

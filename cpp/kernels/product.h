@@ -89,13 +89,15 @@ void with_recipe(const Product& product, Function function) {
   with_recipe(product.x, product.w, function);
 }
 
-// This is `out[group] = alpha * a[a_index].T @ b[b_index]` over each group's rows. It takes as many columns of `a` and
-// `b` as it needs, from the first ones given. They share a 16-bit type, which `out` has too unless it is float32.
+// This is `out[group] = alpha * a[a_index].T @ b[b_index] + beta * c[group]` over each group's rows. It takes as many
+// columns of `a` and `b` as it needs, from the first ones given. They share a 16-bit type, which `out` has too unless
+// it is float32.
 struct WeightGradient {
   Tensor a, b, group_sizes;
   Tensor group_offset, a_index, b_index, alpha;  // These are optional.
   int first_a_column, first_b_column;
   Tensor out;
+  Tensor c, beta;  // These are optional, and need a float32 `out`. It may be the same buffer as `c`.
 
   int num_groups() const { return out.matrices(); }
   int work_rows() const { return a_index ? a_index.size() : a.rows(); }

@@ -19,22 +19,27 @@ _MAY_COPY_OPERANDS = {"weight_gradient", "quantize", "quantize_rows", "route", "
 
 
 def alias_barriers(
-    operation: str, operands: Mapping[Any, Array], results: Mapping[Any, ShapeDtypeStruct]
+    operation: str, operands: Mapping[Any, Array], results: Mapping[Any, ShapeDtypeStruct], aliased: Any = None
 ) -> tuple[set[Any], set[Any]]:
     """Returns the operands and the results that need a barrier.
 
-    Each result gets one or, where that copies less, the operands that it could land on do.
+    Each result gets one or, where that copies less, the operands that it could land on do. `aliased` names the operand
+    whose place a result takes, if any.
     """
-    on_operands: set[Any] = set()
+    # A gradient's sum is as large as a weight, and often a slice of a stack. With no barrier on either side, XLA passes
+    # that slice as both `c` and `out`. The kernel is right whether or not they are one buffer.
+    adds_in_place = aliased is not None and operation == "weight_gradient"
+    on_operands: set[Any] = set() if aliased is None else {aliased}
     on_results = set()
     for name, result in results.items():
         # Slices and bitcasts keep the width of an element.
         rivals = {key: array for key, array in operands.items() if array.dtype.itemsize == result.dtype.itemsize}
-        if operation in _MAY_COPY_OPERANDS and sum(array.size for array in rivals.values()) <= result.size:
+        is_cheaper = operation in _MAY_COPY_OPERANDS and sum(array.size for array in rivals.values()) <= result.size
+        if is_cheaper or adds_in_place:
             on_operands |= rivals.keys()
         else:
             on_results.add(name)
-    return on_operands, on_results
+    return on_operands - {aliased} if adds_in_place else on_operands, on_results
 
 
 def own_operand(array: Array) -> Array:

@@ -90,19 +90,20 @@ def _enqueue(launches: Sequence[Launch], shown: Sequence[Launch]) -> list[dict[s
     places = {("read", *key): place for place, key in enumerate(operands)}
     places |= {("written", *key): place for place, key in enumerate(results, len(operands))}
 
+    aliases = {}
+    c, out = operands.get((last, "c")), results.get((last, "out"))
+    if c is not None and out is not None and (c.shape, c.dtype) == (out.shape, out.dtype):
+        aliases[places["read", last, "c"]] = places["written", last, "out"] - len(operands)
+
     guarded_operands: set[Any] = set()
     guarded_results: set[Any] = set()
     for launch in shown:
         seen = {key: shape for key, shape in results.items() if key[0] is launch and key[1] not in UNSEEN}
         read = {key: array for key, array in operands.items() if key[0] is launch or key[0] not in shown}
-        on_operands, on_results = alias_barriers(launch.operation, read, seen)
+        aliased = (last, "c") if aliases and launch is last else None
+        on_operands, on_results = alias_barriers(launch.operation, read, seen, aliased)
         guarded_operands |= on_operands
         guarded_results |= on_results
-    aliases = {}
-    c, out = operands.get((last, "c")), results.get((last, "out"))
-    if c is not None and out is not None and (c.shape, c.dtype) == (out.shape, out.dtype):
-        aliases[places["read", last, "c"]] = places["written", last, "out"] - len(operands)
-        guarded_operands.add((last, "c"))
 
     arrays = jax.ffi.ffi_call(TARGET, list(results.values()), input_output_aliases=aliases)(
         *(own_operand(array) if key in guarded_operands else array for key, array in operands.items()),

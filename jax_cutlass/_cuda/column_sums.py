@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import in_range, iota, sizes_or_equal, take_rows
 from jax_cutlass._cuda.call import Launch, call
-from jax_cutlass._cuda.dtypes import kernel_dtype
+from jax_cutlass._cuda.dtypes import kernel_dtype, scaled_addend
 from jax_cutlass._cuda.padding import pad
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._product import WeightGradientOperands
@@ -37,6 +37,9 @@ def column_sums(operands: WeightGradientOperands, *, num_groups: int, weighted: 
         "weights": take_rows(operands.a[:, 0], operands.a_index) if weighted else None,
         "alpha": operands.alpha,
     }
-    dtype = kernel_dtype(out_dtype, rows.dtype) if parts == 1 else jnp.float32
+    dtype = kernel_dtype(out_dtype, rows.dtype) if parts == 1 and operands.c is None else jnp.float32
     out = call(Launch("column_sums", buffers, {"out": ShapeDtypeStruct((num_groups, parts, rows.shape[1]), dtype)}))
-    return (out["out"] if parts == 1 else out["out"].sum(1, keepdims=True))[:, :, :n].astype(out_dtype)
+    sums = (out["out"] if parts == 1 else out["out"].sum(1, keepdims=True))[:, :, :n]
+    if operands.c is not None:
+        sums = sums + scaled_addend(operands.c, operands.beta)
+    return sums.astype(out_dtype)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import group_edges, iota, sizes_or_equal
 from jax_cutlass._cuda.call import Launch, call
-from jax_cutlass._cuda.dtypes import kernel_dtype
+from jax_cutlass._cuda.dtypes import kernel_dtype, scaled_addend
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._cuda.plans.choose import choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
@@ -37,7 +37,7 @@ def weight_gradient(
     out_dtype: DTypeLike,
 ) -> Array:
     """Returns `out[j] = alpha * a[a_index].T @ b[b_index, b_columns]` over group `j`'s rows, less those with a bad
-    index.
+    index, plus `beta * c[j]`.
     """
     gpu = this_gpu()
     if may_copy_rows:
@@ -69,12 +69,19 @@ def weight_gradient(
             rows, start = rows[:, start:stop], 0
         buffers |= {name: pad(rows, plan.multiple), f"{name}_index": index}
         attributes |= {f"first_{name}_column": start} if start or name == "b" else {}
-    dtype = kernel_dtype(out_dtype, operands.a.dtype) if plan.splits == 1 else jnp.float32
+    c, beta = operands.c, operands.beta
+    dtype = kernel_dtype(out_dtype, operands.a.dtype) if plan.splits == 1 and c is None else jnp.float32
     out = ShapeDtypeStruct((num_groups * plan.splits, k, aligned(n, plan.multiple)), dtype)
+    # Where XLA must pass over the result anyway, to sum, cut or round it, that pass adds `c` too.
+    fuses_c = c is not None and c.shape == out.shape and c.dtype == out_dtype == jnp.float32
+    note("added in place", when=fuses_c)
+    if not fuses_c:
+        buffers |= {"c": None, "beta": None}
     gradient = call(Launch("weight_gradient", buffers, {"out": out, **plan.scratch}, attributes))["out"]
     if plan.splits > 1:
         gradient = gradient.reshape(num_groups, plan.splits, *gradient.shape[1:]).sum(1)
-    return gradient[:, :, :n].astype(out_dtype)
+    gradient = gradient[:, :, :n]
+    return (gradient if c is None or fuses_c else gradient + scaled_addend(c, beta)).astype(out_dtype)
 
 
 def _with_copied_rows(operands: WeightGradientOperands, num_groups: int, gpu: Gpu) -> WeightGradientOperands:

@@ -11,8 +11,11 @@ from jax import ShapeDtypeStruct
 from product_oracle import assert_close
 
 import jax_cutlass as jc
+from jax_cutlass._core import bind
 from jax_cutlass._cuda import call as calls
 from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._product import WeightGradientOperands
+from jax_cutlass._rules.products.grouped import WeightGradient
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
@@ -42,6 +45,12 @@ def layer_gradient(tokens):
     return jax.grad(layer, (0, 1, 2, 3))(ones(tokens, 32), (ones(2, 32, 16),) * 2, ones(2, 16, 32), (ones(2, 16),) * 2)
 
 
+def added_gradient():
+    op = WeightGradient(num_groups=1, out_dtype=jnp.dtype(jnp.float32), **CUTLASS)
+    sum_so_far = {"c": ones(1, 16, 16, dtype=np.float32), "beta": np.float32(2)}
+    return bind(op, WeightGradientOperands(ones(8, 16), ones(8, 16), np.int32([8]), **sum_so_far))
+
+
 PROGRAMS = {
     "small": lambda: product(4, unique_indices=True),
     "large": lambda: product(2100, unique_indices=True),
@@ -49,6 +58,7 @@ PROGRAMS = {
     "fp8": lambda: product(200, jc.quantize_fp8),
     "int4": lambda: product(4, lambda w: jc.quantize_int4(w, group_size=32, symmetric=False)),
     "layer": lambda: layer_gradient(80),
+    "added": added_gradient,
     "multi": lambda: jc.multi_matmul([ones(3, 8)] * 2, [ones(8, 16)] * 2, **CUTLASS),
 }
 

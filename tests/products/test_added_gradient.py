@@ -1,6 +1,7 @@
 """A weight gradient that is added to a float32 sum, against float64."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jax_cutlass._rules.products.grouped import BiasGradient, WeightGradient
 CASES = {
     "ragged": {"m": 200, "k": 72, "n": 136, "sizes": [70, 0, 1, 100]},
     "gathered half, transposed": {"m": 90, "k": 40, "n": 48, "sizes": [0, 33, 50], "half": True, "transposed": True},
+    "several tiles": {"m": 400, "k": 264, "n": 264, "sizes": [330, 0, 70]},
+    "several tiles, gathered": {"m": 400, "k": 296, "n": 200, "sizes": [330, 0, 3, 60], "half": True},
     "odd sides": {"m": 40, "k": 13, "n": 21, "sizes": [17, 0, 20]},
     "dense": {"m": 64, "k": 24, "n": 40, "sizes": [32, 32], "dense": True},
     "split rows": {"m": 2100, "k": 16, "n": 24, "sizes": [2077]},
@@ -47,11 +50,45 @@ def assert_adds(op, operands, product):
     for beta in (1, -2):
         assert_close(run(scaled._replace(beta=np.float32(beta))), 0.5 * product + beta * c)
     assert_close(run(scaled._replace(c=np.full_like(c, np.nan), beta=np.float32(0))), 0.5 * product)
+    assert_close(run(scaled._replace(c=None)), 0.5 * product)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_matches_float64(implementation, case):
-    assert_adds(*make(implementation, **CASES[case]))
+def test_the_portable_path_matches_float64(case):
+    assert_adds(*make("xla", **CASES[case]))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize("card", ["own", pytest.param("ampere", marks=pytest.mark.capability("8.0"))])
+@pytest.mark.parametrize("case", CASES)
+def test_the_kernels_match_float64(case, card):
+    assert_adds(*make("cutlass", **CASES[case]))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_c_need_not_be_the_result_s_buffer():
+    """XLA drops the alias where `c` is a slice."""
+    ffi_call = jax.ffi.ffi_call
+    with mock.patch("jax.ffi.ffi_call", lambda *arguments, input_output_aliases: ffi_call(*arguments)):
+        assert_adds(*make("cutlass", 50, 40, 56, [20, 0, 30]))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_microbatches_add_to_a_stack_that_was_never_cleared():
+    op, operands, product = make("cutlass", 60, 64, 64, [35, 0, 25])
+
+    def microbatch(sums, beta):
+        def layer(i, sums):
+            own = operands._replace(alpha=1 + i.astype(jnp.float32), c=sums[i], beta=beta)
+            return jax.lax.dynamic_update_index_in_dim(sums, bind(op, own), i, 0)
+
+        return jax.lax.fori_loop(0, 2, layer, sums), None
+
+    sums, _ = jax.lax.scan(microbatch, jnp.full((2, *product.shape), jnp.nan), np.float32([0, 1, 1]))
+    assert_close(sums, np.stack([3 * product, 6 * product]))
 
 
 @pytest.mark.parametrize("name", ["c", "beta", "alpha"])

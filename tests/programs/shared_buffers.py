@@ -64,14 +64,18 @@ def _faults(body, call):
             index = re.findall(r"index=(\d+)", body[views[-1]].attributes) if views else []
             updated["".join(index)] = _chain(body, update.operands[0])[-1]
 
+    # A weight gradient is right whether or not its `c` and `out` are one buffer.
+    sums = re.findall(r'operation = .?"weight_gradient.?", reads = .?"[^"]*?\bc:(\d+)', body[call].attributes)
     for result, operand in re.findall(r"\{(\d*)\}: \((\d+), \{\}\)", body[call].attributes):
         chain = chains[int(operand)]
         if sources.count(chain[-1]) > 1:
             yield f"operand {operand} is overwritten, and is another operand too"
+        if operand in sums:
+            continue
         if any(body[name].opcode in _SLICES for name in chain):
             yield f"operand {operand} loses its alias, because it is a slice"
         if result in updated:
             yield f"operand {operand} loses its alias, because its result is an update"
     for operand, source in enumerate(sources):
-        if source in updated.values():
+        if source in updated.values() and str(operand) not in sums:
             yield f"a result is written into the array that operand {operand} is read from"

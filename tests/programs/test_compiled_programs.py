@@ -24,6 +24,9 @@ from random_programs import Program
 from shared_buffers import count_calls, unsafe_sharing
 
 import jax_cutlass as jc
+from jax_cutlass._core import bind
+from jax_cutlass._product import WeightGradientOperands
+from jax_cutlass._rules.products.grouped import WeightGradient
 
 MIB = 2**20
 FORCED = {"implementation": "cutlass"}
@@ -114,6 +117,35 @@ def test_a_stacked_weight_gradient_is_neither_copied_nor_written_over_its_operan
     assert unsafe_sharing(guarded.text) == []
     assert unsafe_sharing(bare.text), "this program shows nothing"
     assert guarded.temporary_bytes < nbytes(bf16(4, 1024, 1024)) / 4
+
+
+def compile_added_gradients(stacked, family):
+    """Three microbatches add to one sum, or to each of a stack. `alpha` is read from that sum, as no caller would."""
+    op = WeightGradient(num_groups=8, out_dtype=jnp.dtype(jnp.float32), **FORCED)
+
+    def program(sums, rows, sizes):
+        def add(layer, sums, beta):
+            c = sums[layer] if stacked else sums
+            alpha = sums[(layer,) * sums.ndim]
+            c = bind(op, WeightGradientOperands(rows, rows, sizes, alpha=alpha, c=c, beta=beta))
+            return lax.dynamic_update_index_in_dim(sums, c, layer, 0) if stacked else c
+
+        def microbatch(sums, beta):
+            return lax.fori_loop(0, 4, lambda layer, sums: add(layer, sums, beta), sums), None
+
+        return lax.scan(microbatch, sums, jnp.array([0.0, 1.0, 1.0]))[0]
+
+    sums = ShapeDtypeStruct((4, 8, 1024, 1024)[1 - stacked :], jnp.float32)
+    with FAMILIES[family].chosen():
+        return compile_for_h100(jax.jit(program, donate_argnums=0), sums, bf16(512, 1024), int32(8))
+
+
+@pytest.mark.parametrize(("stacked", "family"), [(True, "large"), (False, "large"), (True, "ampere")])
+def test_a_gradient_is_added_with_no_copy_of_its_sum(stacked, family, compiler):
+    compiled = compiler(compile_added_gradients, stacked, family)
+    assert count_calls(compiled.text) == 1
+    assert unsafe_sharing(compiled.text) == []
+    assert compiled.temporary_bytes < MIB
 
 
 WEIGHTS = {"bf16": lambda w: w, **QUANTIZERS}

@@ -63,7 +63,7 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
   context.stages.early_release = params.early_release;
   const auto has_input = input_test(params.epilogue);
   constexpr bool kDefers = Loader::kHasSpareRegisters && Epilogue::kDefersStores;
-  [[maybe_unused]] DeferredStore<Element, kLayout> deferred;
+  [[maybe_unused]] typename Deferral<Epilogue, Element, kLayout>::Store deferred;
   Accumulators accumulators = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
     // 1. Start the loads of the epilogue's terms.

@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     OuterProduct own = p.product;
     const int64_t first = int64_t{group} * own.a.columns * own.b.columns;
     own.out.data = static_cast<char*>(own.out.data) + first * (own.out.is_float32 ? 4 : 2);
+    if (own.c) own.c += first;
     Work{terms, ring}.outer_product(own, dense_tile<Shape>(id % per_group, own.a.columns, p.strips),
                                     p.edges.rows_of(group));
     if (!is_tiny(Shape::kTokens)) return;

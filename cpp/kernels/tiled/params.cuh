@@ -28,11 +28,13 @@ struct OuterFactor {
   int rows, columns, pitch;
 };
 
-// `out = alpha * a.T @ b`
+// `out = alpha * a.T @ b + beta * c`
 struct OuterProduct {
   OuterFactor a, b;
   const float* alpha;
   FloatArray out;
+  float* c;  // This may be null, or the same memory as `out`.
+  const float* beta;
 };
 
 struct GradientParams {

@@ -48,19 +48,34 @@ struct TileWork {
     Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
   }
 
-  // Sums over the work rows `[rows.x, rows.y)`. With none the result is 0, whatever alpha is.
+  // Sums over the work rows `[rows.x, rows.y)`. With none the product is 0, whatever alpha is.
   CUTLASS_DEVICE void outer_product(const OuterProduct& product, const Tile& tile, int2 rows) const {
     ProductParams p{};  // What stays 0 here leaves no code.
     p.n = product.b.columns;
     p.x_rows = p.out_rows = product.a.columns;
     p.alpha = product.alpha;
     p.out = product.out;
+    p.c.data = product.c;
+    p.c.is_float32 = true;
+    p.beta = product.beta;
+    if (beta_of(p) != 0) prefetch_c(product, tile);
     terms.template prepare<Shape::kWaits>(p, tile, Shape::kChannels, Shape::kThreads, rows.x < rows.y);
     Accumulators<Shape> accumulators = {};
     Ring<Shape, Operands>(shared, 0, ceil_div(rows.y - rows.x, Shape::kDepth), product, tile, rows)
         .start()
         .multiply_slices(tile.rows, accumulators);
     Epilogue<Element, Shape>(p, tile, terms, shared).write(accumulators);
+  }
+
+  // Brings the tile's part of `c` to L2 during the main loop, since the epilogue waits for one row after another.
+  static CUTLASS_DEVICE void prefetch_c(const OuterProduct& product, const Tile& tile) {
+    constexpr int kLine = 32, kLinesPerRow = (Shape::kChannels + kLine - 1) / kLine;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = threadIdx.x; i < tile.rows * kLinesPerRow; i += Shape::kThreads) {
+      const int64_t row = tile.first_row + i / kLinesPerRow;
+      const int column = tile.strip * Shape::kChannels + i % kLinesPerRow * kLine;
+      if (column < product.b.columns) ptx::prefetch(product.c + row * product.b.columns + column);
+    }
   }
 };
 

@@ -120,7 +120,9 @@ void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   GradientParams params{.product = {.a = factor_of(a, gradient.a_index, gradient.first_a_column, out.rows()),
                                     .b = factor_of(b, gradient.b_index, gradient.first_b_column, out.columns()),
                                     .alpha = gradient.alpha.as<float>(),
-                                    .out = out},
+                                    .out = out,
+                                    .c = gradient.c.as<float>(),
+                                    .beta = gradient.beta.as<float>()},
                         .row_tiles = ceil_div(int(out.rows()), plan.tokens),
                         .strips = ceil_div(int(out.columns()), plan.channels)};
   const int blocks = count_blocks(stream, out.matrices() * params.row_tiles * params.strips, plan.tokens);

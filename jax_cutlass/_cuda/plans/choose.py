@@ -61,6 +61,8 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
         return False
     if sizes.groups != 1 or sizes.is_quantized:
         return True
+    if sizes.role == "weight gradient":
+        return sizes.has_c and persistent.gains_by_adding(sizes, gpu)
     return streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.m <= MAX_DENSE_ROWS
 
 

@@ -25,6 +25,8 @@ _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
 _FLOPS_PER_WEIGHT = 480  # A multiprocessor does this many in FP8 in the time that it takes to quantize one weight.
 _COLUMNS_FOR_COPY = 5000
+_SHARE_OF_CUBLAS = 0.9
+_ROWS_PER_PASS = 1000  # Writing a float32 gradient and reading it again takes as long as multiplying so many rows.
 _NIBBLE_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
 
@@ -95,6 +97,15 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         return PersistentPlan(wide, dynamic, sizes.recipe, sizes.w, splits, unswapped)
     is_early = sizes.mean_rows <= (_EARLY_GATHERED_ROWS if sizes.gathers else _EARLY_ROWS)
     return PersistentPlan(wide, dynamic, splits=splits, lead=0 if is_early else _LEAD, early_release=is_early)
+
+
+def gains_by_adding(sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether a dense weight gradient that adds itself to `c` beats cuBLAS followed by XLA's sum."""
+    if not (takes(sizes, gpu) and sizes.is_aligned):
+        return False
+    tiles, clusters = ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE), _count_clusters(gpu)
+    busy_share = tiles / max(ceil_div(tiles, clusters) * clusters, 1)
+    return 2 * tiles > clusters and _SHARE_OF_CUBLAS * busy_share * (sizes.m + _ROWS_PER_PASS) > sizes.m
 
 
 def is_busy(rows: int, groups: int) -> bool:

@@ -301,7 +301,8 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
 
     def prefers_xla(self, operands: WeightGradientOperands) -> str | None:
         groups, k, n = self.results(operands).shape
-        sizes = _cuda.Sizes(operands.m, k, n, groups, role="weight gradient")
+        adds = operands.c is not None and self._narrow(operands).a.dtype.itemsize == 2
+        sizes = _cuda.Sizes(operands.m, k, n, groups, role="weight gradient", has_c=adds)
         return DENSE if self.is_dense(operands) and not _cuda.beats_xla(sizes, _cuda.this_gpu()) else None
 
     def is_dense(self, operands: WeightGradientOperands) -> bool:
@@ -311,14 +312,7 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
-        operands = operands._replace(a=operands.a.astype(element), b=operands.b.astype(element))
-        return self._in_16_bits(operands) if operands.c is None else self._added(operands, "_in_16_bits")
-
-    def _added(self, operands: WeightGradientOperands, method: str) -> Array:
-        """Returns the result with `beta * c` added by XLA, given the method that forms the product alone."""
-        wide = dataclasses.replace(self, out_dtype=accumulator(jnp.promote_types(self.out_dtype, operands.c.dtype)))
-        product = getattr(wide, method)(operands._replace(c=None, beta=None))
-        return (product + addend(operands.c.astype(product.dtype), operands.beta)).astype(self.out_dtype)
+        return self._in_16_bits(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
 
     def _in_16_bits(self, operands: WeightGradientOperands) -> Array:
         return _cuda.weight_gradient(
@@ -332,7 +326,9 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
 
     def portable(self, operands: WeightGradientOperands) -> Array:
         if operands.c is not None:
-            return self._added(operands, "portable")
+            wide = dataclasses.replace(self, out_dtype=accumulator(self.out_dtype))
+            out = wide.portable(operands._replace(c=None, beta=None))
+            return (out + addend(operands.c.astype(out.dtype), operands.beta)).astype(self.out_dtype)
         if self.transposed:
             return dataclasses.replace(self, transposed=False).portable(operands).mT
         a, b, group_sizes, a_index, b_index, alpha, group_offset, *_ = self._narrow(operands)

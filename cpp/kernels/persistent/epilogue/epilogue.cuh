@@ -14,6 +14,12 @@ concept HasInput = requires(const Epilogue& epilogue, const WideTile& tile, Stag
   epilogue.input.load(tile, stages);
 };
 
+// This names what an epilogue's `finish_later` returns.
+template <class Epilogue, class Element, TileLayout kLayout>
+struct Deferral {
+  using Store = DeferredStore<Element, kLayout>;
+};
+
 template <class Epilogue, class ForTile = typename Epilogue::template ForTile<BFloat16, TileLayout::kWide>>
 concept IsEpilogue = requires(const Epilogue& epilogue, ForTile for_tile, const WideTile& tile, int consumer,
                               Accumulators& accumulators, bool has_input, ConsumerContext& context) {
@@ -26,7 +32,7 @@ concept IsEpilogue = requires(const Epilogue& epilogue, ForTile for_tile, const 
 
   requires Epilogue::kHasInput == HasInput<Epilogue>;
 
-  // With `kDefersStores`, `finish_later` may leave the results to a `DeferredStore`.
+  // With `kDefersStores`, `finish_later` may leave the results to a deferred store.
   requires Epilogue::kDefersStores == requires { for_tile.finish_later(tile, accumulators, has_input, context); };
 };
 
