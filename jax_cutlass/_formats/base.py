@@ -5,17 +5,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, partition_spec, spec_of
 from jax_cutlass._formats import flax_state
 from jax_cutlass._formats.format import Format
+from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.indexing import leading_key, take
 
 WHOLE_CHANNEL = 2**30
@@ -55,6 +57,8 @@ class Quantized(abc.ABC):
     Lengths come from the leaves, so that they are local inside `shard_map`.
     """
 
+    _codes_leaf: ClassVar[str] = "packed_v1"
+
     contract_axis: int = static()
     """Which logical axis is `k`: -1 or -2."""
     uneven_lengths: tuple[int | None, int | None] = static()
@@ -87,6 +91,15 @@ class Quantized(abc.ABC):
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
         """The float array. It is computed in float32, and then rounded to `dtype`."""
         return _dequantized(self._checked(), jnp.dtype(dtype))
+
+    def requantize(self, w: ArrayLike) -> Self:
+        """The floats `w`, rounded to the nearest codes on this array's own scales, zero points and row order.
+
+        A weight beyond its group's range takes the last code. NaN stays in FP8, and 4 bits store it as 0.
+        """
+        w = check.with_shape("w", check.float_array("w", w), self.shape, "that of the quantized array")
+        codes = _requantized(self._checked(), without_gradient("requantize", w))
+        return dataclasses.replace(self, **{self._codes_leaf: codes})
 
     def partition_spec(self, spec: PartitionSpec) -> Self:
         """A `PartitionSpec` for each leaf, from one for the logical axes. A `NamedSharding` gives `NamedSharding`s.
@@ -215,6 +228,10 @@ class Quantized(abc.ABC):
     def _times_power_of_two(self, exponent: Array) -> Self:
         """Returns these weights times `2**exponent`, by changing only their scales."""
 
+    def _nearest_codes(self, w: Array) -> Array:
+        """Returns the leaf of codes that comes nearest to `[..., k, rows]` floats."""
+        raise TypeError(f"a {type(self).__name__} has no scales to requantize on.")
+
     def _along_other_axis(self) -> Self:
         """A copy that is stored for summing over the other axis, if its format `transposes`."""
         raise NotImplementedError(f"{self._format.name} weights cannot be transposed.")
@@ -270,6 +287,16 @@ def _dequantized(array: Quantized, dtype: jnp.dtype) -> Array:
 
     spec = partition_spec(*logical_spec(array))
     return on_shards(local, [array], [leaf_specs(array, spec)], spec)
+
+
+@functools.partial(jax.jit, inline=True)
+def _requantized(array: Quantized, w: Array) -> Array:
+    def local(share: Quantized, w: Array) -> Array:
+        return share._nearest_codes(share._oriented(w).mT)
+
+    spec = partition_spec(*logical_spec(array))
+    specs = leaf_specs(array, spec)
+    return on_shards(local, [array, w], [specs, spec], getattr(specs, array._codes_leaf))
 
 
 def logical_spec(operand: Any) -> tuple[MeshAxes, ...]:

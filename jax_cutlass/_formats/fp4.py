@@ -26,7 +26,7 @@ from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, WIDE_INTEG
 E8M0 = jnp.dtype(jnp.float8_e8m0fnu)
 
 _MX_GROUP, _NV_GROUP = 32, 16
-_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_LARGEST = 6
 _SIGN = 8
 E8M0_BIAS, E8M0_NAN = 127, 255
 _STORED_BITS = ((0, 1, 2, 9), (4, 5, 6, 13), (10, 11, 12, 19), (14, 7, 8, 15))
@@ -122,6 +122,14 @@ class Fp4Array(Nibbles):
         scaled = _decoded(codes, E8M0_BIAS) * scales.view(E4M3).astype(jnp.float32)
         return nibbles.as_matrix(scaled, n, k) * self.global_scale_v1[..., None]
 
+    def _nearest_codes(self, w: Array) -> Array:
+        if self.format == "mxfp4":
+            return _move_bits(nibbles.pack_encoded(_nearest_mxfp4, w, self.scales_v1))
+        by_channel = jnp.broadcast_to(self.global_scale_v1[..., None, :], (*self._leading(), 1, w.shape[-1]))
+        overall = jnp.broadcast_to(nibbles.by_strip(by_channel), (*self.packed_v1.shape[:-1], CHANNELS))
+        words = _move_bits(nibbles.pack_encoded(_nearest_nvfp4, w, self.scales_v1.view(E4M3), overall))
+        return lax.optimization_barrier(words)  # XLA would otherwise split the kernel to suit a later `dequantize`.
+
     def _exponent(self) -> Array:
         if self.format == "nvfp4":
             return exponent_above(self.global_scale_v1) + 12
@@ -204,14 +212,14 @@ def _global_scale(w: Array) -> Array:
     """The global scale that gives the largest group of each matrix the largest scale."""
     magnitudes = jnp.abs(w.astype(jnp.float32))
     largest = jnp.where(jnp.isfinite(magnitudes), magnitudes, 0).max((-2, -1), initial=0)
-    return jnp.maximum(largest / (_MAGNITUDES[-1] * LARGEST_E4M3), SMALLEST_SCALE)
+    return jnp.maximum(largest / (_LARGEST * LARGEST_E4M3), SMALLEST_SCALE)
 
 
 @jax.jit
 def _quantize_nvfp4(w: Array, global_scale: Array) -> Fp4Array:
     k, overall = w.shape[-2], global_scale[..., None, None]
     groups = nibbles.in_groups(w, ceil_div(k, _NV_GROUP), _NV_GROUP)
-    scales = jnp.abs(groups).max(-2, initial=0) / (_MAGNITUDES[-1] * overall)
+    scales = jnp.abs(groups).max(-2, initial=0) / (_LARGEST * overall)
     scales = jnp.clip(scales, float(jnp.finfo(E4M3).smallest_subnormal), LARGEST_E4M3)
     # The codes are chosen for the scales as they will be stored. A pair of casts could be optimised away.
     stored = lax.optimization_barrier(jnp.where(jnp.isfinite(groups).all(-2), scales, jnp.nan).astype(E4M3))
@@ -251,11 +259,22 @@ def _codes(words: Array) -> Array:
 
 def _encoded(real: Array) -> Array:
     """The nearest codes. Ties go to the even one, and NaN to 0."""
-    magnitude, codes = jnp.abs(real), jnp.zeros_like(real, jnp.uint8)
-    for code, (low, high) in enumerate(itertools.pairwise(_MAGNITUDES)):
-        middle = (low + high) / 2
-        codes += (magnitude >= middle if code % 2 else magnitude > middle).astype(jnp.uint8)
+    size = jnp.minimum(jnp.where(jnp.isnan(real), 0, jnp.abs(real)), _LARGEST)
+    # The steps are 0.5 below 2, then 1 below 4, and then 2.
+    codes = jnp.where(size < 2, jnp.round(2 * size), jnp.where(size < 4, jnp.round(size) + 2, jnp.round(size / 2) + 4))
+    codes = codes.astype(jnp.uint8)
     return jnp.where(real < 0, codes + _SIGN, codes)
+
+
+def _nearest_mxfp4(w: Array, e8m0: Array) -> Array:
+    """Divides by the scale in two steps, since the extreme ones, or their inverses, are subnormal."""
+    exponent = E8M0_BIAS - e8m0.astype(jnp.int32)
+    first, second = (((part + E8M0_BIAS) << 23).view(jnp.float32) for part in (exponent >> 1, (exponent + 1) >> 1))
+    return _encoded(w * first * second)
+
+
+def _nearest_nvfp4(w: Array, scales: Array, global_scale: Array) -> Array:
+    return _encoded(w / (scales.astype(jnp.float32) * global_scale))
 
 
 def _decoded(codes: Array, e8m0: ArrayLike) -> Array:

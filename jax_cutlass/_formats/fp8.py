@@ -33,6 +33,8 @@ SMALLEST_SCALE = 2.0**-100
 class Fp8Array(Quantized):
     """An array of e4m3 values, with a float32 scale for each block. Make one with `quantize_fp8` or `from_parts`."""
 
+    _codes_leaf = "values_v1"
+
     values_v1: Any
     scales_v1: Any
     block: tuple[int, int | None] = static()
@@ -137,9 +139,17 @@ class Fp8Array(Quantized):
 
     def _dequantize_stored(self) -> Array:
         self._check_whole_blocks()
+        return self.values_v1.astype(jnp.float32) * self._spread_scales()
+
+    def _nearest_codes(self, w: Array) -> Array:
+        scales = self._spread_scales()
+        real = w.mT.astype(jnp.float32) / jnp.where(scales == 0, 1, scales)
+        return jnp.clip(real, -LARGEST_E4M3, LARGEST_E4M3).astype(E4M3)
+
+    def _spread_scales(self) -> Array:
         rows, k = self.values_v1.shape[-2:]
         scales = _stored_scales(self.scales_v1, self.block).repeat(self.block[0], -2).repeat(self.block[1] or 1, -1)
-        return self.values_v1.astype(jnp.float32) * scales[..., :rows, :k]
+        return scales[..., :rows, :k]
 
     def _options(self) -> str:
         return f"block={self.block}"

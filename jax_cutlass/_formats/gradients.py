@@ -21,7 +21,8 @@ def _watched(quantizer: str, a: Array) -> Array:
 def _warn(quantizer: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     warnings.warn(
         f"the gradient through {quantizer} is 0. To train in FP8, pass the float arrays to the product with "
-        f'quantize="fp8". For a frozen weight, call {quantizer}(lax.stop_gradient(w)).',
+        'quantize="fp8". To train for a stored format, take the gradient at the dequantized weight. '
+        f"For a frozen weight, call {quantizer}(lax.stop_gradient(w)).",
         stacklevel=1,
     )
     return primals[0], tangents[0]

@@ -145,6 +145,15 @@ class Int4Array(Nibbles):
         centred = values.astype(jnp.float32) - (MIDDLE if zero_points is None else spread(zero_points))
         return self._unsorted(centred * spread(scales))
 
+    def _nearest_codes(self, w: Array) -> Array:
+        if self.order_v1 is not None:
+            w = jnp.take_along_axis(w, self.order_v1[..., None], -2, mode="promise_in_bounds")
+        units, per_group = self.packed_v1.shape[-2], jax.tree.leaves((self.scales_v1, self.zero_points_v1))
+        repeats = self.group_size // DEPTH if self.group_size else units
+        return nibbles.pack_encoded(
+            _nearest_level, w, *(leaf.repeat(repeats, -2)[..., :units, :] for leaf in per_group)
+        )
+
     def _exponent(self) -> Array:
         return exponent_above(self.scales_v1) + 4
 
@@ -247,6 +256,11 @@ def _quantize(w: Array, size: int | None, symmetric: bool) -> Int4Array:
     middle = jnp.full_like(low, MIDDLE) if symmetric else level(-low / divisors)
     values = level(jnp.round(groups / divisors[..., None, :]) + middle[..., None, :]).astype(jnp.uint8)
     return _packed(nibbles.ungrouped(values, k), stored, None if symmetric else middle.astype(jnp.uint8), None, size)
+
+
+def _nearest_level(w: Array, scales: Array, zero_points: ArrayLike = MIDDLE) -> Array:
+    steps = jnp.round(w / scales.astype(jnp.float32))
+    return jnp.clip(jnp.where(jnp.isnan(steps), 0, steps) + jnp.asarray(zero_points, jnp.float32), 0, 15)
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes, on_shards, partition_spec, spec_of
@@ -157,6 +158,30 @@ def pack(codes: Array) -> Array:
     digits = pad_to(codes.mT, CHANNELS, DEPTH).reshape(*leading, strips, *_CHANNEL_DIGITS, units, *_DEPTH_DIGITS)
     nibbles = _transposed(digits, _PACKED_ORDER).reshape(*leading, strips, units, _WORDS, 8)
     return (nibbles.astype(jnp.int32) << _shifts(nibbles.ndim)).sum(-1, dtype=jnp.int32)
+
+
+def pack_encoded(encode: Callable[..., Array], w: Array, *per_unit: Array) -> Array:
+    """Returns the words of `encode(w, *per_unit)`, for `[..., k, n]` floats and leaves that `by_nibble` takes.
+
+    Each word gathers its own eight floats, so XLA makes one kernel of it all. A transpose would be a pass of its own.
+    """
+    *leading, k, n = w.shape
+    shape = ceil_div(n, CHANNELS), ceil_div(k, DEPTH), _WORDS
+    if w.size == 0:
+        return jnp.zeros_like(w, jnp.int32, (*leading, *shape))
+    strip, unit, place = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(3))
+    first_row, first_column = DEPTH * unit + 16 * (place & 1) + (place & 6), CHANNELS * strip + (place >> 3)
+    spread = [by_nibble(leaf) for leaf in per_unit]
+
+    def nibble(i: int) -> Array:
+        row, column = first_row + 8 * (i >> 1 & 1) + (i >> 2), first_column + 8 * (i & 1)
+        own = w.at[..., row, column].get(mode="clip", wrap_negative_indices=False).astype(jnp.float32)
+        codes = encode(own, *(leaf[..., i] for leaf in spread)).astype(jnp.int32)
+        if k % DEPTH or n % CHANNELS:
+            codes = jnp.where(lax.broadcast((row < k) & (column < n), leading), codes, 0)
+        return codes << 4 * i
+
+    return functools.reduce(operator.or_, map(nibble, range(8)))
 
 
 def unpack(words: Array, n: int, k: int) -> Array:
