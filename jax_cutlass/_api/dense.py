@@ -59,7 +59,7 @@ def matmul(
         raise ValueError("x must have shape [..., k], got a scalar.")
     check.with_rank("w", w, 2, f"{'[n, k]' if transpose_w else '[k, n]'} (use jax.vmap for a batch of weights)")
     quantization = applicable(check_quantize(quantize), format_of(w))
-    n, scale_dtype = check_contraction(x, w, transpose_w, quantization), accumulator(float_dtype(x))
+    n, scale_dtype = check_contraction(x, w, transpose_w), accumulator(float_dtype(x))
     if bias is not None:
         bias = check.with_shape("bias", check.float_array("bias", bias), (n,), "[n]")
     if c is not None:

@@ -29,13 +29,11 @@ def check_quantize(quantize: Any) -> Quantization:
 
 
 def is_master_weight(x: Any, w: Any) -> bool:
-    """Whether `w` is float32 beside a 16-bit `x`, which quantizing both to FP8 allows."""
+    """Whether `w` is float32 beside a 16-bit `x`."""
     return w.dtype == jnp.float32 and x.dtype in (jnp.bfloat16, jnp.float16)
 
 
-def check_kinds(
-    x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x", quantize: Quantization = None
-) -> None:
+def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x") -> None:
     """Checks that some kernel multiplies these kinds of array."""
     if isinstance(x, Quantized) and not isinstance(x, Fp8Array):
         raise TypeError(
@@ -51,15 +49,15 @@ def check_kinds(
         raise TypeError(
             f"{x_name} is an Fp8Array, so {name} must be one too, got {w.dtype}: pass quantize_fp8({name})."
         )
-    elif x.dtype != w.dtype and (is_float(x) or is_float(w)) and not (quantize and is_master_weight(x, w)):
-        # Promoting silently would take a float32 weight off the tensor cores.
+    elif x.dtype != w.dtype and (is_float(x) or is_float(w)) and not is_master_weight(x, w):
+        # Promoting silently would take the product off the tensor cores.
         raise TypeError(
             f"{x_name} and {name} must share a dtype, got {x.dtype} and {w.dtype}: "
             f"cast one of them, as in {name}.astype({x_name}.dtype)."
         )
 
 
-def check_contraction(x: Any, w: Any, transpose_w: bool, quantize: Quantization) -> int:
+def check_contraction(x: Any, w: Any, transpose_w: bool) -> int:
     """Checks that `x` and `w` can be multiplied, and returns the result's width `n`."""
     k, n = w.shape[:-3:-1] if transpose_w else w.shape[-2:]
     if x.shape[-1] != k:
@@ -68,7 +66,7 @@ def check_contraction(x: Any, w: Any, transpose_w: bool, quantize: Quantization)
             f"x and w must agree on k, but x {x.shape} has k={x.shape[-1]} and w {w.shape} has k={k} "
             f"with transpose_w={transpose_w}.{hint}"
         )
-    check_kinds(x, "w", w, transpose_w, quantize=quantize)
+    check_kinds(x, "w", w, transpose_w)
     return n
 
 

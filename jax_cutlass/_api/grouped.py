@@ -58,7 +58,8 @@ def grouped_matmul(
 
     Args:
         x: `[rows, k]`: floats, or FP8 if `w` is.
-        w: `[g, k, n]`, or `[g, n, k]` with `transpose_w`, in the dtype of `x`; or a quantized array.
+        w: `[g, k, n]`, or `[g, n, k]` with `transpose_w`, in the dtype of `x`; or a quantized array. Beside a
+            16-bit `x` it may be a float32 master weight, which is rounded to that dtype and gets a float32 gradient.
         group_sizes: `[g]` integers. A negative size counts as 0, and groups are cut off at `m`.
         gather: `[m]` integers: the row of `x` that each work row reads.
         scatter: `[m]` integers: the row of the result that each work row is added to.
@@ -74,7 +75,6 @@ def grouped_matmul(
             `[offset, offset + g)`. The rows of the others keep their places and are in no group.
         transpose_w: Whether `w` has `k` last. Neither order is copied.
         quantize: `"fp8"` quantizes float factors on the fly, at every batch size and for the gradient of `x` too.
-            `w` may then be float32 beside a 16-bit `x`.
         out_dtype: By default the dtype of `x`, or bfloat16 if that is FP8.
         out_sharding: The result's sharding on an explicit mesh, as in `jnp.dot`.
         implementation: `"cutlass"` runs the kernels or raises, `"xla"` runs the portable path, and None takes the
@@ -87,7 +87,7 @@ def grouped_matmul(
     x = check.with_rank("x", factor("x", x), 2, "[rows, k]")
     w = check.with_rank("w", factor("w", w), 3, "[g, n, k]" if transpose_w else "[g, k, n]")
     quantization = applicable(check_quantize(quantize), format_of(w))
-    g, n, scale_dtype = w.shape[0], check_contraction(x, w, transpose_w, quantization), accumulator(float_dtype(x))
+    g, n, scale_dtype = w.shape[0], check_contraction(x, w, transpose_w), accumulator(float_dtype(x))
     group_sizes, group_offset = _groups(group_sizes, group_offset, "w", g)
 
     if gather is not None:

@@ -84,7 +84,8 @@ def moe(
     Args:
       x: `[..., h]`. The result has its shape, dtype and sharding.
       w_in: `[e, h, 2i]` with the gate half first, or the pair `(w_gate, w_up)`, for a gated activation.
-        `[e, h, i]` for the others. Each weight has `x`'s dtype, or is a quantized array.
+        `[e, h, i]` for the others. Each weight has `x`'s dtype, or is a quantized array. Beside a 16-bit `x` it may
+        be a float32 master weight, which is rounded to that dtype and gets a float32 gradient.
       w_out: `[e, i, h]`.
       expert_ids: integers, `[..., top_k]`. Ids may repeat. One that names no expert adds nothing.
       gates: floats, `[..., top_k]`.
@@ -103,7 +104,7 @@ def moe(
       capacity_factor: the size of "all_to_all"'s buffers, over an even share of the slots. Those that do not fit go in
         further rounds, so it changes time and memory, and never drops a token.
       quantize: "fp8" quantizes the float weights and the activations on the fly, at every batch size and for the
-        gradient of `x` too. Weights may then be float32 beside a 16-bit `x`.
+        gradient of `x` too.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
     function = as_activation(activation)
@@ -191,8 +192,8 @@ def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, optio
     for w in weights:
         meaning = f"{wanted}, as w_out is {layout('e', 'i', 'h')}"
         with_shape("each half of w_in" if paired else "w_in", w, stored(e, h, width), meaning)
-        check_kinds(x, "w_in", w, transpose_w, quantize=options.quantize)
-    check_kinds(x, "w_out", w_out, transpose_w, quantize=options.quantize)
+        check_kinds(x, "w_in", w, transpose_w)
+    check_kinds(x, "w_out", w_out, transpose_w)
     if len({isinstance(w, Quantized) and type(w) for w in weights}) > 1:
         raise TypeError(f"the halves of w_in must be quantized alike, got {' and '.join(map(repr, weights))}.")
 

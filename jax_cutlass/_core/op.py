@@ -79,6 +79,13 @@ class Op(abc.ABC, Generic[Operands]):
         """Whether the portable path is one of XLA's own dots, which it can shard and run at any size unaided."""
         return False
 
+    def pruned(self, used: Any) -> tuple["Op[Operands]", Any]:
+        """Returns an op that writes as few unused results as it can, and which of this one's results those are.
+
+        `used` holds a bool for each leaf of the results, not all false. The answer is a prefix of such a tree.
+        """
+        return self, True
+
     def batch(self, operands: Operands, mapped: Operands, size: int) -> Any:
         """Returns the results under vmap, batch axis first. NotImplemented asks for one launch for each element.
 
@@ -141,6 +148,10 @@ class Concurrent(Op[ConcurrentOperands]):
 
     def portable(self, operands: ConcurrentOperands) -> tuple[Any, Any]:
         return self.first.portable(operands.first), self.second.portable(operands.second)
+
+    def pruned(self, used: tuple[Any, Any]) -> tuple["Concurrent", Any]:
+        (first, of_first), (second, of_second) = self.first.pruned(used[0]), self.second.pruned(used[1])
+        return dataclasses.replace(self, first=first, second=second), (of_first, of_second)
 
     def unsupported(self, operands: ConcurrentOperands) -> str | None:
         return self.first.unsupported(operands.first) or self.second.unsupported(operands.second)

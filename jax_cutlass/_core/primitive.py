@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -216,14 +217,19 @@ def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEq
     op, tree, count = equation.params["op"], equation.params["tree"], len(equation.invars)
     if not any(used):
         return [False] * count, None
+    operands = abstract_operands(tree, [variable.aval for variable in equation.invars])
     if isinstance(op, Concurrent):
-        operands = abstract_operands(tree, [variable.aval for variable in equation.invars])
         split = len(jax.tree.leaves(op.first.results(operands.first)))
         for (reads, params), writes in zip(_sides(op, tree), (slice(split), slice(split, None)), strict=True):
             if sum(used[writes]) == sum(used):
                 alone = equation.replace(invars=equation.invars[reads], outvars=equation.outvars[writes], params=params)
-                return [i in range(count)[reads] for i in range(count)], alone
-    return [True] * count, equation
+                return [i in range(count)[reads] for i in range(count)], _drop_unused(used[writes], alone)[1]
+    if all(used):
+        return [True] * count, equation
+    by_result = jax.tree.unflatten(jax.tree.structure(op.results(operands)), used)
+    op, kept = op.pruned(by_result)
+    outvars = list(itertools.compress(equation.outvars, jax.tree.leaves(jax.tree.broadcast(kept, by_result))))
+    return [True] * count, equation.replace(outvars=outvars, params={"op": op, "tree": tree})
 
 
 op_p.def_impl(functools.partial(xla.apply_primitive, op_p))

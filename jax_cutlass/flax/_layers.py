@@ -31,13 +31,13 @@ class MoEAux(NamedTuple):
 
 
 def apply_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
-    x, kernel, bias = _promoted(layer, x, *_parameters(layer), layer.quantize)
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer))
     return matmul(x, kernel, bias=bias, out_sharding=out_sharding, **_kernel_options(layer))
 
 
 def apply_converted_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
     """Multiplies and then adds the bias, as `nnx.Linear` does, so that the result has the same dtype."""
-    x, kernel, bias = _promoted(layer, x, *_parameters(layer), None)
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer), masters=False)
     dimensions, options = (((x.ndim - 1,), (0,)), ((), ())), (layer.precision, layer.preferred_element_type)
     y = dot_general(x, kernel, dimensions, *options, out_sharding=out_sharding, implementation=layer.implementation)
     return _with_bias(y, bias)
@@ -55,7 +55,7 @@ def _with_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 
 def apply_grouped_linear(layer: Any, x: jax.Array, group_sizes: jax.Array, options: dict[str, Any]) -> jax.Array:
     options = _kernel_options(layer) | options
-    x, kernel, bias = _promoted(layer, x, *_parameters(layer), options["quantize"])
+    x, kernel, bias = _promoted(layer, x, *_parameters(layer))
     return grouped_matmul(x, kernel, group_sizes, bias=bias, **options)
 
 
@@ -154,7 +154,7 @@ def _apply_experts(
     layer: Any, x: jax.Array, projections: Any, expert_ids: jax.Array, gates: jax.Array, axis_name: AxisName | None
 ) -> jax.Array:
     kernels, biases = projections
-    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, kernels, biases, layer.quantize)
+    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, kernels, biases)
     options = {"activation": layer.activation, "axis_name": axis_name, **_kernel_options(layer)}
     options |= {"exchange": layer.exchange, "capacity_factor": layer.capacity_factor}
     return moe(x, w_in, w_out, expert_ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
@@ -197,10 +197,10 @@ def _parameters(layer: Any) -> tuple[Any, Any]:
     return kernel, bias
 
 
-def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, quantize: str | None) -> Any:
+def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, masters: bool = True) -> Any:
     """Casts the operands to the layer's dtype, by Flax's rules. Beside a quantized weight, `x` sets the default.
 
-    Quantized weights stay as they are. So do float32 kernels that will be rounded to FP8, which need no 16-bit copy.
+    Quantized weights stay as they are. So do float32 `masters`, which the products round themselves.
     """
     leaves, structure = jax.tree.flatten((x, kernels, biases), is_leaf=_is_quantized)
     floats = tuple(None if isinstance(leaf, Quantized) else leaf for leaf in leaves)
@@ -211,7 +211,7 @@ def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, quantize: str
     )
 
     def factor(kernel: Any, cast: Any) -> Any:
-        return kernel if quantize and not _is_quantized(kernel) and is_master_weight(x, kernel) else cast
+        return kernel if masters and not _is_quantized(kernel) and is_master_weight(x, kernel) else cast
 
     return x, jax.tree.map(factor, kernels, cast_kernels, is_leaf=_is_quantized), biases
 

@@ -55,9 +55,9 @@ def test_the_layer_takes_master_weights(implementation):
     assert_same_bits((y, narrowed), step(*problem.arguments))
 
 
-def test_only_fp8_and_only_float32_excuse_a_wider_weight():
+def test_only_a_weight_may_be_wider_and_only_as_float32():
     with pytest.raises(TypeError, match="share a dtype"):
-        jax.eval_shape(jc.matmul, bf16(4, 8), jax.ShapeDtypeStruct((8, 8), jnp.float32))
+        jax.eval_shape(jc.matmul, jax.ShapeDtypeStruct((4, 8), jnp.float32), bf16(8, 8))
     with pytest.raises(TypeError, match="share a dtype"):
         jc.matmul(jnp.ones((4, 8), jnp.bfloat16), jnp.ones((8, 8), jnp.float16), quantize="fp8")
 

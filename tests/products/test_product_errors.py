@@ -23,7 +23,7 @@ def indices(*shape):
         ({"x": indices(8, 4)}, TypeError, "x must be bfloat16.* got int32: cast"),
         ({"x": None}, TypeError, "x must be an array, got NoneType"),
         ({"w": ones(4, 6)}, ValueError, r"w must have shape \[g, k, n\], got \(4, 6\)"),
-        ({"w": ones(2, 4, 6, dtype=np.float32)}, TypeError, "got bfloat16 and float32: cast"),
+        ({"w": ones(2, 4, 6, dtype=np.float16)}, TypeError, "got bfloat16 and float16: cast"),
         ({"w": ones(2, 5, 6)}, ValueError, "has k=4 .* has k=5"),
         ({"w": ones(2, 6, 4)}, ValueError, "Did you mean transpose_w=True"),
         ({"group_sizes": indices(3)}, ValueError, r"group_sizes must have shape \(2,\).*group_offset.*got \(3,\)"),

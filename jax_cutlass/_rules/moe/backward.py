@@ -53,6 +53,7 @@ class LayerTangent(Composite[TangentOperands]):
         dtype, wide = tokens.x.dtype, accumulator(tokens.x.dtype)
         if options.widened:  # The tangents are.
             tokens, experts = widened((tokens, experts))
+        experts = jax.tree.map(lambda w, d: w if d is None else w.astype(d.dtype), experts, operands.tangents[1])
 
         def first(inputs: tuple[Tokens, Experts]) -> Array:
             return preactivation(product_with(options, experts.w_in, wide), up_operands(*inputs, routes))
@@ -70,7 +71,11 @@ class LayerTangent(Composite[TangentOperands]):
         return jax.vmap(self.steps, [jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)])(operands)
 
     def transpose(self, operands: TangentOperands, cotangents: Array) -> TangentOperands:
-        gradients = dict(jax.tree.leaves_with_path(_backward(self.options, operands.residuals, cotangents)))
+        # The residuals hold a master weight's rounded copy, and its tangent has the dtype that its gradient needs.
+        experts = operands.residuals.experts
+        like = jax.tree.map(lambda w, d: w if d is None else d, experts[:2], operands.tangents[1][:2])
+        residuals = operands.residuals._replace(experts=Experts(*like, *experts[2:]))
+        gradients = dict(jax.tree.leaves_with_path(_backward(self.options, residuals, cotangents)))
         return TangentOperands(None, tuple(gradients[path] for path, _ in jax.tree.leaves_with_path(operands.tangents)))
 
 

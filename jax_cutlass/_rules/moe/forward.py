@@ -10,16 +10,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_cutlass._core import ConcurrentOperands, Implementation, bind
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import always_quantizes_x, fuses_activation, is_busy, term_dtype
-from jax_cutlass._formats import Fp8Array, format_of, halves, is_float
+from jax_cutlass._formats import format_of, halves, is_float
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._formats.recipes import Quantization, applicable, recipes_for
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.route import Combine, CombineOperands, Route, RouteOperands, Routes
 from jax_cutlass._rules.products.activated import ActivatedProduct, ProductWhileQuantizing, preactivation
-from jax_cutlass._rules.products.float16 import unwidened
+from jax_cutlass._rules.products.float16 import rounded
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator
-from jax_cutlass._rules.products.prequantized import multiply_prequantized
+from jax_cutlass._rules.products.prequantized import multiply_activation
 from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
 
 
@@ -46,13 +46,11 @@ class Options(NamedTuple):
         return accumulator(array.dtype) if self.widened else array.dtype
 
     def narrow(self, tokens: Tokens, experts: Experts) -> tuple[Tokens, Experts]:
-        """Returns `widened` operands in float16 again.
-
-        Weights that are to be quantized may be truly float32, and stay so.
-        """
-        if self.widened and not self.quantize:
-            experts = experts._replace(w_in=unwidened(experts.w_in), w_out=unwidened(experts.w_out))
-        return tokens._replace(x=tokens.x.astype(self.element(tokens.x))), experts
+        """Returns `widened` operands and master weights in 16 bits. Weights that are to be quantized stay float32."""
+        dtype = self.element(tokens.x)
+        if not self.quantize:
+            experts = experts._replace(w_in=rounded(experts.w_in, dtype), w_out=rounded(experts.w_out, dtype))
+        return tokens._replace(x=tokens.x.astype(dtype)), experts
 
     def skips_tail(self, x: Any) -> bool:
         """Whether products may leave the masked slots' rows unwritten, which no product and no `Combine` uses.
@@ -138,11 +136,11 @@ def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOper
     return ProductOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, bias=experts.bias_in)
 
 
-def down(
-    options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, prequantized: Fp8Array | None = None
-) -> Array:
+def down(options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, source: Any = None) -> Array:
+    """An FP8 `act` has a derivative if `source` holds the product, and its operands, that would give it in floats."""
     operands = ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
-    rows = multiply_prequantized(down_product(options, tokens, experts.w_out), operands, prequantized)
+    product = down_product(options, tokens, experts.w_out)
+    rows = bind(product, operands) if source is None else multiply_activation(product, operands, *source)
     combine = Combine(implementation=options.implementation, out_dtype=options.summand(tokens.x))
     return bind(combine, CombineOperands(rows, routes.position, tokens.gates))
 
@@ -172,7 +170,7 @@ def _may_quantize_concurrently(up: ActivatedProduct, operands: ProductOperands, 
 class Residuals(NamedTuple):
     tokens: Tokens
     experts: Experts
-    """The weights as they were given, but never `widened`."""
+    """The weights after `Options.narrow`."""
     factors: Experts
     """The weights as the backward pass multiplies by them."""
     routes: Routes
@@ -195,8 +193,6 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     w_out = _for_each_pass(options, experts.w_out, keep, stored)
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
-    prequantized = None
-    if quantize_output and pre is not None:  # Only a second derivative needs the floats, or XLA drops them.
-        act, prequantized = options.activation.apply(pre.astype(jnp.float32)).astype(pre.dtype), act
-    y = down(options, act, tokens, passes[0], routes, prequantized)
+    source = (up_product(options, tokens, operands.w), operands) if quantize_output and keep else None
+    y = down(options, act, tokens, passes[0], routes, source)
     return y, Residuals(tokens, experts, passes[-1], routes, pre)

@@ -68,6 +68,11 @@ class ActivatedProduct(_ActivatedOp):
         act, pre = (ShapeDtypeStruct((m, n), self.out_dtype) for n in (i, i * (1 + self.has_halves)))
         return self._in_fp8_shapes(act) if self.quantize_output else act, pre if self.keep_preactivation else None
 
+    def pruned(self, used: tuple[Any, bool | None]) -> tuple["ActivatedProduct", Any]:
+        if used[1] is False:
+            return dataclasses.replace(self, keep_preactivation=False), (True, False)
+        return self, True
+
     def unfused(self, operands: ProductOperands) -> tuple[Any, Array | None]:
         pre = preactivation(self._plain(), operands)
         act = self.activation.apply(pre).astype(self.out_dtype)

@@ -37,6 +37,11 @@ def unwidened(tree: Any) -> Any:
     return _cast(tree, jnp.float32, jnp.float16)
 
 
+def rounded(weights: Any, dtype: DTypeLike) -> Any:
+    """Returns float32 master weights as an `x` of `dtype` multiplies them."""
+    return _cast(weights, jnp.float32, dtype) if dtype in (jnp.bfloat16, jnp.float16) else weights
+
+
 def read_from(narrow: Any, wide: Any) -> Any:
     """Returns `wide`, with its values read from its `unwidened` copy. Only derivatives use `wide` itself."""
     return jax.tree.map(lambda a, b: b if a.dtype == b.dtype else _read_from(a, b), narrow, wide)

@@ -21,7 +21,7 @@ from jax_cutlass._formats.fp8 import BLOCK, quantize_blocks
 from jax_cutlass._formats.recipes import PLAIN_W8A8, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.products import batching, portable
-from jax_cutlass._rules.products.float16 import is_rescaled, linear_pullback, narrowed, unwidened
+from jax_cutlass._rules.products.float16 import is_rescaled, linear_pullback, narrowed, rounded, unwidened
 from jax_cutlass._rules.products.portable import accumulator, addend
 from jax_cutlass._rules.products.precision import DENSE, DotOp
 
@@ -87,6 +87,13 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         gpu, needs_copies = _cuda.this_gpu(), operands.num_groups == 1 and operands.x.dtype.itemsize > 2
         sizes = _cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu)
         return DENSE if needs_copies or not _cuda.beats_xla(sizes, gpu) else None
+
+    def _narrow(self, operands: ProductOperands) -> ProductOperands:
+        """Also rounds a master weight. It is the op's operand until then, so that its gradient is float32."""
+        operands = super()._narrow(operands)
+        if self.quantize or not is_float(operands.x):
+            return operands
+        return operands._replace(w=rounded(operands.w, operands.x.dtype))
 
     def _is_fp8(self, operands: ProductOperands) -> bool:
         """Whether the FP8 tensor cores may multiply these factors, which they take in any float dtype."""

@@ -1,6 +1,7 @@
 """Quantizing to FP8."""
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -39,6 +40,10 @@ class Quantize(Op[QuantizeOperands]):
         note(f"{self.block[0]}x{self.block[1] or 'k'} blocks")
         note("both orientations", when=len(self.contract_axes) == 2)
         return _cuda.quantize(a, self.block, self.contract_axes)
+
+    def pruned(self, used: tuple[Any, ...]) -> tuple["Quantize", Any]:
+        kept = tuple(any(jax.tree.leaves(version)) for version in used)
+        return dataclasses.replace(self, contract_axes=tuple(itertools.compress(self.contract_axes, kept))), kept
 
     def batch(self, operands: QuantizeOperands, mapped: QuantizeOperands, size: int) -> tuple[Fp8Array, ...]:
         return bind(self, operands)
