@@ -1,5 +1,7 @@
 """Opens a Hugging Face folder as a mapping of arrays. The subpackages do the work, and this module joins them."""
 
+import copy
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,18 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_cutlass._checkpoint.folder.config import Config
 from jax_cutlass._checkpoint.folder.files import find_tensors
-from jax_cutlass._checkpoint.folder.layers import find_layers, module_of
+from jax_cutlass._checkpoint.folder.layers import NoKernel, find_layers, module_of
+from jax_cutlass._checkpoint.folder.nearest import nearest
 from jax_cutlass._checkpoint.folder.neighbours import Neighbours
 from jax_cutlass._checkpoint.folder.reading import OpenFiles
 from jax_cutlass._checkpoint.folder.rotations import Rotations
 from jax_cutlass._checkpoint.folder.safetensors import Tensor
 from jax_cutlass._checkpoint.models import gpt_oss
+from jax_cutlass._checkpoint.models.block import read_block
 from jax_cutlass._checkpoint.models.experts import has_k_first
 from jax_cutlass._checkpoint.schemes import check_layer, decoders, reader_of
-from jax_cutlass._checkpoint.schemes.interleaved import deinterleaved
+from jax_cutlass._checkpoint.schemes.interleaved import deinterleaved, one_half
 from jax_cutlass._checkpoint.transfer.matrices import read_matrices
 from jax_cutlass._checkpoint.transfer.plain import narrowed, read_plain
 from jax_cutlass._checkpoint.transfer.shares import as_sharding
@@ -41,7 +46,8 @@ class Checkpoint(Mapping[str, Matrix]):
     scales and zero points.
 
     A lookup raises `ValueError` if the layer's format has no kernel, if a tensor or a setting that could change its
-    values is not understood, or if its file has changed since the folder was opened.
+    values is not understood, or if its file has changed since the folder was opened. A name that is not in the folder
+    raises a `KeyError` that gives the nearest one.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -60,6 +66,11 @@ class Checkpoint(Mapping[str, Matrix]):
                 self._tensors[layer.name] = layer.codes
         self._names = sorted(self._tensors)
 
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The folder's config.json, or an empty dict if it has none. Changing it does not change what is read."""
+        return copy.deepcopy(self._config.model)
+
     def read(
         self,
         names: str | Sequence[str],
@@ -77,11 +88,43 @@ class Checkpoint(Mapping[str, Matrix]):
                 process reads only the rows that its own devices hold.
             dequantize: Gives quantized layers in bfloat16, including those whose format has no kernel.
         """
+        return self._read(names, check.flag("transpose", transpose), sharding, check.flag("dequantize", dequantize))
+
+    def read_block(
+        self, layer: int, *, sharding: NamedSharding | PartitionSpec | None = None, dtype: DTypeLike | None = None
+    ) -> dict[str, Any]:
+        """Reads the keyword arguments of one layer's `moe_block`, as in `jc.moe_block(x, **block, residual=x)`.
+
+        They are the norm before the MoE module, its router, its experts and any shared expert. The dict is a pytree
+        whose leaves are its arrays, so it can be an argument of a jitted function. Quantized weights stay so, unless no
+        kernel takes their format: they then come in bfloat16, as do the block's other 16-bit experts.
+
+        It raises `ValueError` for a model that is not known, a dense or hash-routed layer, and a setting or a tensor
+        that could change the result but is not understood.
+
+        Args:
+            layer: The layer's index.
+            sharding: Places the block on a mesh. It names the axes `(experts, hidden, inner)`, and each weight takes
+                the names of those that it has. The norm and the router are replicated.
+            dtype: That of `x`, to which experts that are not quantized are cast. By default they come as stored.
+        """
+        with jax.core.eval_context():
+            return read_block(self, self._config, check.count("layer", layer), as_sharding(sharding), dtype)
+
+    def _read(
+        self,
+        names: Any,
+        transpose: bool,
+        sharding: Any,
+        dequantize: bool,
+        linear: bool = False,
+        half: int | None = None,
+    ) -> Matrix:
+        """A `linear` layer is `[n, k]` before `transpose`, however it is stored. `half` takes half of its channels."""
         stacked, listed = not isinstance(names, str), _listed(names)
-        transpose, dequantize = check.flag("transpose", transpose), check.flag("dequantize", dequantize)
         label = f"{listed[0]} and {len(listed) - 1} more" if len(listed) > 1 else listed[0]
         with OpenFiles(), jax.core.eval_context():  # Inside jit too, the result is a constant.
-            stored = [self._stored(name, dequantize) for name in listed]
+            stored = [self._stored(name, dequantize, linear) for name in listed]
             _check_alike(listed, stored, "shape", lambda one: one.shape)
             shape, placed = stored[0].shape, as_sharding(sharding)
             if transpose and stacked + len(shape) < 2:
@@ -93,14 +136,17 @@ class Checkpoint(Mapping[str, Matrix]):
                 # Devices that split the rows between them share each read if they are filled together, in batches.
                 splits_rows = placed is not None and any(placed.spec[stacked + 1 :])
                 large = len(shape) >= 2 and shape[-2] * shape[-1] >= _ARRANGED_ON_HOST
-                if len(plain) == len(stored) and not (large and (transpose or splits_rows)):
+                if len(plain) == len(stored) and half is None and not (large and (transpose or splits_rows)):
                     return read_plain(label, plain, stacked, transpose, placed)
             else:
                 dtype = decoders.DEQUANTIZED
                 remedy = " Read them with dequantize=True, or read them apart and see whether jc.stack joins them."
-                _check_alike(listed, stored, "format", _format, remedy)
-                _check_alike(listed, listed, "order of axes", self._axes, " Read them apart.")
+                _check_alike(listed, stored, "format", _format, remedy, NoKernel)
+                if not linear:
+                    _check_alike(listed, listed, "order of axes", self._axes, " Read them apart.")
             sources = [_as_source(one, dtype) for one in stored]
+            if half is not None:
+                sources = [one_half(source, half, label) for source in sources]
             return read_matrices(label, sources, stacked, transpose, placed)
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -110,13 +156,17 @@ class Checkpoint(Mapping[str, Matrix]):
         if layer := self._quantized.get(name):
             with OpenFiles():
                 return reader_of(layer).shape()
-        shape = self._tensors[name].shape
+        shape = self._tensor(name).shape
         return (*shape[:-2], shape[-1], shape[-2]) if self._is_turned(name) else shape
 
     def __getitem__(self, name: str) -> Matrix:
         if not isinstance(name, str):
             raise KeyError(name)
         return self.read(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Returns `checkpoint[name]`, or `default` if there is no such tensor."""
+        return self[name] if name in self else default  # noqa: SIM401  (A KeyError would search for the nearest name.)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -130,9 +180,20 @@ class Checkpoint(Mapping[str, Matrix]):
     def __repr__(self) -> str:
         return f"<checkpoint of {len(self)} tensors in {self._folder}>"
 
-    def _stored(self, name: str, dequantize: bool) -> Source | Tensor | np.ndarray:
+    @functools.cached_property
+    def _own_names(self) -> list[str]:
+        """The names that are no part of a quantized weight. The mapping also lists some parts, such as zeros of FP8."""
+        parts = {part.name for layer in self._quantized.values() for part in layer.parts.values()}
+        return [name for name in self._names if name in self._quantized or name not in parts]
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise KeyError(f"{name!r:.300} is not in {self._folder}.{nearest(name, self._names)}")
+        return self._tensors[name]
+
+    def _stored(self, name: str, dequantize: bool, linear: bool) -> Source | Tensor | np.ndarray:
         """Checks a tensor, and says how to read it."""
-        tensor, layer = self._tensors[name], self._quantized.get(name)
+        tensor, layer = self._tensor(name), self._quantized.get(name)
         if layer or len(tensor.shape) >= 2:
             self._rotations.check(tensor, module_of(name), quantized=layer is not None)
         interleaved = bool(tensor.shape) and gpt_oss.is_interleaved(self._config, name)
@@ -142,13 +203,14 @@ class Checkpoint(Mapping[str, Matrix]):
             self._neighbours.check(layer, reader.shape()[-1])
             source = reader.source(dequantize)
         else:
-            plain, turned = narrowed(tensor), self._is_turned(name)
+            plain, turned = narrowed(tensor), self._is_turned(name) or (linear and self._axes(name) == "[k, n]")
             if interleaved and name.endswith("bias"):
                 return gpt_oss.gate_half_first(plain.read() if isinstance(plain, Tensor) else plain)
             if len(tensor.shape) < 2 or not (interleaved or turned):
                 return plain
             codes = Part(plain, Layout(transposed=turned))
-            source = Source(self.shape(name), decoders.Plain(plain.dtype), {"codes": codes})
+            shape = (*plain.shape[:-2], *plain.shape[:-3:-1]) if turned else plain.shape
+            source = Source(shape, decoders.Plain(plain.dtype), {"codes": codes})
         return deinterleaved(source, tensor, layer) if interleaved else source
 
     def _is_turned(self, name: str) -> bool:
@@ -189,11 +251,16 @@ def _format(stored: Source | Tensor | np.ndarray) -> str:
 
 
 def _check_alike(
-    names: list[str], stored: Sequence[Any], what: str, of: Callable[[Any], object], remedy: str = ""
+    names: list[str],
+    stored: Sequence[Any],
+    what: str,
+    of: Callable[[Any], object],
+    remedy: str = "",
+    kind: type[ValueError] = ValueError,
 ) -> None:
     for name, other in zip(names, stored, strict=True):
         if of(other) != of(stored[0]):
-            raise ValueError(
+            raise kind(
                 f"tensors that are stacked must have one {what}, but {names[0]} has {of(stored[0])} and {name} has "
                 f"{of(other)}.{remedy}"
             )

@@ -24,6 +24,10 @@ class Unreadable(ValueError):
     """A layer is refused when it is looked up. Any other error, which means damage, stops the folder from opening."""
 
 
+class NoKernel(Unreadable):
+    """Layers can be read only with `dequantize=True`."""
+
+
 class Layer:
     """Holds a quantized weight's tensors by role, and checks each as a reader claims it."""
 
@@ -83,7 +87,7 @@ class Layer:
 
     def no_kernel(self, cause: str) -> ValueError:
         remedy = f"read({self.name!r}, dequantize=True) gives it in bfloat16"
-        return self.codes.error(f"{cause}. No kernel takes that, but the checkpoint's {remedy}", Unreadable)
+        return self.codes.error(f"{cause}. No kernel takes that, but the checkpoint's {remedy}", NoKernel)
 
     def unreadable(self, cause: str) -> ValueError:
         return self.codes.error(f"{cause}. Only {_READABLE}", Unreadable)

@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterator, Mapping
 from jax_cutlass._checkpoint.folder.layers import Layer
 from jax_cutlass._checkpoint.folder.safetensors import Tensor
 
-# These leave the weight's values alone: biases, a router's tables, and scales for the activations or the KV cache.
-_HARMLESS = re.compile(
-    r"bias|\w*correction_bias|expert_bias|tid2eid|scale_input|input_scale_ub|[kv]_bias"
+ACTIVATION_SCALES = (
+    r"scale_input|input_scale_ub"
     r"|(input|output|activation|act|[qkv]|kv|prob)_(scale|scale_inv|global_scale|zero_point|amax)"
     r"|(input|output)_quantizer\.(_?amax|scale|zero_point)|weight_quantizer\._?amax"
     r"|\w+_weight_(input|output)\.weight"  # compressed-tensors has already folded such a transform into the weight.
 )
+"""The ends of the names of scales for the activations or the KV cache, and of other records of a quantizing tool."""
+# Those leave the weight's values alone, and so do biases and a router's tables.
+_HARMLESS = re.compile(rf"bias|\w*correction_bias|expert_bias|tid2eid|[kv]_bias|{ACTIVATION_SCALES}")
 _TRANSFORM = re.compile(r"rotat|hadamard|smooth|pre_quant|spinquant|quarot", re.I)
 _DEPTH = 4
 """A tensor is looked for in the modules this many levels above it."""

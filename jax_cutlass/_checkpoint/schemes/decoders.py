@@ -106,6 +106,19 @@ class Deinterleaved:
         return jnp.concatenate([rows[::2], rows[1::2]])
 
 
+@dataclasses.dataclass(frozen=True)
+class Half:
+    """Keeps the first (0) or the second (1) half of a dequantized matrix's rows. It must be given all the rows."""
+
+    inner: Decoder
+    half: int
+    gives = FLOATS
+
+    def __call__(self, parts: dict[str, Array], n: int, k: int) -> Matrix:
+        rows: Any = self.inner(parts, 2 * n, k)
+        return rows[self.half * n :][:n]
+
+
 def _repeated(per_block: Array, side: int | None, length: int, axis: int) -> Array:
     """Along a whole axis, one value is left to broadcast."""
     if side is None:

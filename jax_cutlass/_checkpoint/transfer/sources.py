@@ -47,6 +47,8 @@ class Part(NamedTuple):
     layout: Layout = Layout()
     interleaved: bool = False
     """Whether its channels alternate between the two halves of `n`."""
+    half: int | None = None
+    """If the weight is only the gate half (0) or the up half (1) of the part's channels, this says which."""
 
 
 class Decoder(Protocol):

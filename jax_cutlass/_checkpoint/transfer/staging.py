@@ -76,12 +76,16 @@ def window_pieces(out: np.ndarray, part: Part, matrix: tuple[int, ...], window: 
     data = part.data
     for index in matrix:
         data = _at(data, index)
+    axis = int(part.layout.transposed)
+    if part.half is not None:
+        count = data.shape[axis] // 2
+        held = range(part.half * count, (part.half + 1) * count)[window[axis]]
+        window = (window[0], slice(held.start, held.stop)) if axis else (slice(held.start, held.stop), window[1])
     rows, columns = (range(length)[side] for length, side in zip(data.shape, window, strict=True))
     out = out[: len(rows), : len(columns)]
     if not part.interleaved:
         yield from pieces_of(out, data, window)
         return
-    axis = int(part.layout.transposed)
     half, channels = data.shape[axis] // 2, (rows, columns)[axis]
     pairs = data.reshape((*data.shape[:axis], half, 2, *data.shape[axis + 1 :]))
     gates = len(range(channels.start, min(channels.stop, half)))
