@@ -14,6 +14,7 @@ from jax_cutlass._api.quantize import quantize_fp8
 from jax_cutlass._api.ragged import ragged_dot_general
 from jax_cutlass._api.router import Router, choose_experts
 from jax_cutlass._checkpoint import load_checkpoint
+from jax_cutlass._checkpoint.saving import save_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._core.invariance import batch_invariant
 from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
@@ -50,6 +51,7 @@ __all__ = [
     "ragged_dot",
     "ragged_dot_general",
     "route",
+    "save_checkpoint",
     "stack",
 ]
 

@@ -94,7 +94,7 @@ def test_dependencies_run_one_way(graph, order):
 @pytest.mark.parametrize(
     ("part", "order"),
     [
-        ("_checkpoint", [{"__init__"}, {"schemes"}, {"transfer", "models"}, {"folder"}]),
+        ("_checkpoint", [{"saving"}, {"__init__"}, {"schemes"}, {"transfer", "models"}, {"folder"}]),
         ("_rules", [{"sharding"}, {"moe"}, {"products"}]),
     ],
 )

@@ -24,6 +24,7 @@ _TYPES: dict[str, Any] = {
     "F8_E8M0": jnp.float8_e8m0fnu,
 }
 _DTYPES = {kind: np.dtype(dtype) for kind, dtype in _TYPES.items()}
+STORED_DTYPES = frozenset(_DTYPES.values())
 _NAMES = {kind: dtype.name for kind, dtype in _DTYPES.items()}
 _BITS = {kind: 8 * dtype.itemsize for kind, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 

@@ -36,3 +36,15 @@ def check_order_is_known(layer: Layer) -> None:
 
 def gate_half_first(bias: np.ndarray) -> np.ndarray:
     return np.concatenate([bias[..., ::2], bias[..., 1::2]], -1)
+
+
+def interleaved(array: np.ndarray, axis: int) -> np.ndarray:
+    """Alternates the channels of the gate half and the up half."""
+    if array.shape[axis] % 2:
+        raise ValueError(f"gpt-oss's gate_up_proj must have two equal halves, got {array.shape[axis]} channels.")
+    return np.stack(np.split(array, 2, axis), axis).reshape(array.shape)
+
+
+def in_blocks(parts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Gives MXFP4's codes and scales the model's own names and shapes."""
+    return {"_blocks": parts["_packed"].reshape(*parts["_scale"].shape, 16), "_scales": parts["_scale"]}

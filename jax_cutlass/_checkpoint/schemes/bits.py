@@ -1,6 +1,8 @@
-"""Unpacks the integers that are packed into words."""
+"""Packs integers into words, and unpacks them."""
 
+import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,3 +45,11 @@ class Packing(NamedTuple):
             numbers = words[..., None] >> (places * self.bits)[None, None]
         numbers = (numbers.astype(np.uint8) & 2**self.bits - 1).reshape(len(words), math.prod(numbers.shape[1:]))
         return numbers if self.axis == -1 else numbers.mT
+
+
+def pack_nibbles(numbers: Any, dtype: Any) -> Any:
+    """Packs the last axis of a NumPy or JAX array of 4-bit numbers into words, from their low end."""
+    xp, count = numbers.__array_namespace__(), 2 * np.dtype(dtype).itemsize
+    numbers = xp.pad(numbers, [*[(0, 0)] * (numbers.ndim - 1), (0, -numbers.shape[-1] % count)])
+    runs = numbers.reshape(*numbers.shape[:-1], -1, count)
+    return functools.reduce(operator.or_, (runs[..., i].astype(dtype) << 4 * i for i in range(count)))

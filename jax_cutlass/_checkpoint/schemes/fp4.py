@@ -1,7 +1,8 @@
-"""Reads MXFP4 and NVFP4 layers, whose E2M1 codes lie two to a byte."""
+"""Reads and writes MXFP4 and NVFP4 layers, whose E2M1 codes lie two to a byte."""
 
 import math
 
+import jax
 import numpy as np
 
 from jax_cutlass._checkpoint.folder.layers import Layer, Unreadable
@@ -10,7 +11,9 @@ from jax_cutlass._checkpoint.folder.settings import Settings
 from jax_cutlass._checkpoint.models import deepseek, gpt_oss
 from jax_cutlass._checkpoint.models.experts import is_stored_transposed
 from jax_cutlass._checkpoint.schemes import decoders
+from jax_cutlass._checkpoint.schemes.bits import pack_nibbles
 from jax_cutlass._checkpoint.schemes.fp8 import SCALES, has_halves, reciprocals
+from jax_cutlass._checkpoint.schemes.writing import Scheme, Written, by_matrix, check_k_last
 from jax_cutlass._checkpoint.transfer.sources import (
     Layout,
     Part,
@@ -21,7 +24,7 @@ from jax_cutlass._checkpoint.transfer.sources import (
     count_blocks,
     per_channel,
 )
-from jax_cutlass._formats.fp4 import E8M0
+from jax_cutlass._formats.fp4 import E8M0, Fp4Array
 from jax_cutlass._formats.fp8 import E4M3
 
 _GROUP_SIZES = {"mxfp4": 32, "nvfp4": 16}
@@ -96,14 +99,47 @@ class Fp4Reader(Reader):
         count, matrices = math.prod(stored.shape), math.prod(leading)
         halves = has_halves(self._layer, n) and not along_n
         by_matrix = list(stored.shape[: len(leading)]) == leading and count in (matrices, matrices * (1 + halves))
-        if not stored.is_float or not (count == 1 or by_matrix):
+        by_channel = stored.shape == (*leading, n, 1) and not along_n
+        if not stored.is_float or not (count == 1 or by_matrix or by_channel):
             raise stored.error(f"is {stored.type}, but must be one float for the tensor, or for each expert")
-        factors = stored.read().astype(np.float32)
+        factors = stored.read().astype(np.float64)
         if stored.name.endswith("_global_scale"):
             factors = reciprocals(stored, factors, "compressed-tensors")
+        factors = factors.astype(np.float32)
         if count in (1, matrices):
             return Part(per_channel(factors, tuple(leading), 1), Layout(None, None))
         return Part(per_channel(factors, tuple(leading), n), Layout(k=None))
+
+
+def write_fp4(name: str, array: Fp4Array, interleaves: bool) -> Written:
+    check_k_last(name, array)
+    if array.shape[-1] % 2:
+        raise ValueError(
+            f"{name} has k={array.shape[-1]}, but files hold FP4 codes in pairs: pad it, or dequantize it."
+        )
+    parts = by_matrix(_repacked, array)
+    overall = parts.pop("_global_scale", None)
+    if overall is not None and (overall != overall[..., :1]).any():
+        parts["_global_scale"], overall = _divisors(overall)[..., None], None
+    if interleaves:
+        parts = {role: gpt_oss.interleaved(part, -2) for role, part in parts.items()}
+    if overall is not None:
+        parts["_global_scale"] = _divisors(overall[..., :1])
+    return Scheme(array.format, array.group_size), parts
+
+
+@jax.jit
+def _repacked(array: Fp4Array) -> dict[str, jax.Array]:
+    codes, scales, overall = array.to_parts()
+    parts = {"_packed": pack_nibbles(codes, np.uint8), "_scale": scales.view(np.uint8) if overall is None else scales}
+    return parts if overall is None else parts | {"_global_scale": overall.reshape(-1)}
+
+
+def _divisors(factors: np.ndarray) -> np.ndarray:
+    """Returns reciprocals that give `factors` back exactly. Some float32 numbers are no other's reciprocal."""
+    with np.errstate(divide="ignore", over="ignore"):
+        narrow = 1 / factors
+        return narrow if np.array_equal(1 / narrow, factors, equal_nan=True) else 1 / factors.astype(np.float64)
 
 
 def fp4_formats(layer: Layer) -> set[str]:

@@ -1,8 +1,9 @@
-"""Reads FP8 layers, fused experts included, with a scale for each block, each channel or the whole tensor."""
+"""Reads and writes FP8 layers, fused experts included, with scales by block, by channel or for the whole tensor."""
 
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,8 +14,9 @@ from jax_cutlass._checkpoint.models import deepseek, gpt_oss
 from jax_cutlass._checkpoint.models.experts import is_stored_transposed
 from jax_cutlass._checkpoint.models.shared_blocks import check_own_blocks
 from jax_cutlass._checkpoint.schemes import decoders
+from jax_cutlass._checkpoint.schemes.writing import Scheme, Written, by_matrix, check_k_last
 from jax_cutlass._checkpoint.transfer.sources import Layout, Part, Reader, Shape, Source, count_blocks, per_channel
-from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, WEIGHT_BLOCK
+from jax_cutlass._formats.fp8 import BLOCK, CHANNEL_BLOCK, WEIGHT_BLOCK, Fp8Array
 
 SCALES = ("_scale_inv", "_scale", "scale", "_weight_scale_inv", "_weight_scale")
 
@@ -98,6 +100,27 @@ class Fp8Reader(Reader):
         return layer.unreadable(
             f"has the scales {scales.name}, {scales.type}, where {layer.config.file.name} asks for {wanted}"
         )
+
+
+def write_fp8(name: str, array: Fp8Array, interleaves: bool) -> Written:
+    if array.block == CHANNEL_BLOCK:
+        check_k_last(name, array)
+    elif array.block != WEIGHT_BLOCK:
+        raise ValueError(f"{name} has block={array.block}, which is for activations: dequantize it.")
+    elif interleaves:
+        raise ValueError(
+            f"{name} is in FP8 blocks, which cannot hold gpt-oss's alternating gate and up channels: quantize it with "
+            "block=(1, None), or dequantize it."
+        )
+    parts = by_matrix(_repacked, array)
+    if interleaves:
+        parts = {role: gpt_oss.interleaved(part, -2) for role, part in parts.items()}
+    return Scheme("fp8", block=(BLOCK, BLOCK) if array.block == WEIGHT_BLOCK else None), parts
+
+
+@jax.jit
+def _repacked(array: Fp8Array) -> dict[str, jax.Array]:
+    return dict(zip(("", "_scale"), array.to_parts(), strict=True))
 
 
 def has_halves(layer: Layer, n: int) -> bool:

@@ -69,7 +69,7 @@ def read_g_idx(layer: Layer, fitting: list[Settings], role: str, groups: int) ->
     """Returns each row's group, if that is stored."""
     stored = layer.optional(role)
     g_idx = None if stored is None else stored.read()
-    if g_idx is not None and (g_idx[0] != -1 or (g_idx != -1).any()):  # All -1 means that no row was moved.
+    if g_idx is not None and (g_idx.flat[0] != -1 or (g_idx != -1).any()):  # All -1 means that no row was moved.
         return g_idx
     if stored is None and groups > 1 and layer.decide(fitting, "reordered"):
         raise layer.missing(role, f", since {layer.config.file.name} says that its rows were reordered")
@@ -117,14 +117,14 @@ def _in_order(k: int, size: int, dtype: np.dtype) -> bytes | None:
 
 def _order(layer: Layer, g_idx: np.ndarray, size: int, dequantize: bool) -> dict[str, Part]:
     """Returns the part that says how rows are scattered over the groups, if they are."""
-    if g_idx.tobytes() == _in_order(len(g_idx), size, g_idx.dtype):
+    if g_idx.tobytes() == _in_order(g_idx.shape[-1], size, g_idx.dtype):
         return {}
-    if not 0 <= g_idx.min() <= g_idx.max() < (groups := ceil_div(len(g_idx), size)):
+    if not 0 <= g_idx.min() <= g_idx.max() < (groups := ceil_div(g_idx.shape[-1], size)):
         raise layer.codes.error(f"has a g_idx from {g_idx.min()} to {g_idx.max()}, but only {groups} groups")
     if dequantize:
-        return {"g_idx": Part(g_idx.astype(np.int32)[None], Layout(n=None))}
+        return {"g_idx": Part(g_idx.astype(np.int32)[..., None, :], Layout(n=None))}
     try:
         order = row_order(g_idx, g_idx.shape, size)
     except ValueError:
         raise layer.no_kernel(f"has a g_idx that does not put {size} rows in each group") from None
-    return {} if order is None else {"order": Part(order[None], Layout(n=None))}
+    return {} if order is None else {"order": Part(order[..., None, :], Layout(n=None))}

@@ -1,0 +1,82 @@
+"""Turns one array into the tensors that a file stores for it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jax_cutlass._checkpoint.folder.config import Config
+from jax_cutlass._checkpoint.folder.safetensors import STORED_DTYPES
+from jax_cutlass._checkpoint.models import gpt_oss
+from jax_cutlass._checkpoint.schemes.fp4 import write_fp4
+from jax_cutlass._checkpoint.schemes.fp8 import write_fp8
+from jax_cutlass._checkpoint.schemes.pack_quantized import write_int4
+from jax_cutlass._checkpoint.schemes.writing import Scheme, Written
+from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array, Quantized
+
+_WRITERS: dict[type, Callable[[str, Any, bool], Written]] = {
+    Int4Array: write_int4,
+    Fp4Array: write_fp4,
+    Fp8Array: write_fp8,
+}
+
+
+class Entry(NamedTuple):
+    """What is remembered of an array once it is written."""
+
+    shape: tuple[int, ...]
+    scheme: Scheme | None = None
+    is_turned: bool = False
+    """Whether a plain array is stored with its last two axes swapped."""
+    in_blocks: bool = False
+    """Whether it is stored in gpt-oss's own layout of MXFP4."""
+    has_global_scales: bool = False
+    """Whether it is NVFP4 with a global scale for each channel."""
+
+
+def on_host(name: str, array: Any) -> Any:
+    """Returns a plain or quantized array, with NumPy leaves."""
+    if type(array) not in _WRITERS and not isinstance(array, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"{name} must be an array, an Int4Array, an Fp4Array or an Fp8Array, got a {type(array).__name__}: "
+            "flatten nested mappings, and merge adapters."
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
+        raise TypeError(f"{name} is being traced: call save_checkpoint outside jax.jit.")
+    return jax.tree.map(_fetched, array)
+
+
+def _fetched(leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, jax.Array):
+        return np.asarray(leaf)
+    with jax.set_mesh(None):
+        if not leaf.is_fully_addressable:
+            return multihost_utils.process_allgather(leaf, tiled=True)
+        if [device.platform for device in leaf.devices()] != ["cpu"]:
+            # An array keeps its copy on the host for as long as it lives, so a short-lived one is fetched.
+            leaf = jax.device_put(leaf, leaf.sharding, may_alias=False)
+        return np.asarray(leaf)
+
+
+def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.ndarray]]:
+    """Returns the tensors by name, in the order of axes and channels that the model's own folders have."""
+    interleaves = array.ndim > 0 and gpt_oss.is_interleaved(config, name)
+    is_fused = gpt_oss.is_gpt_oss(config) and array.ndim == 3 and name.endswith(("gate_up_proj", "down_proj"))
+    if isinstance(array, Quantized):
+        scheme, parts = _WRITERS[type(array)](name, array, interleaves)
+        entry = Entry(
+            array.shape, scheme, in_blocks=is_fused and scheme.format == "mxfp4" and array.shape[-1] % 32 == 0
+        )
+        entry = entry._replace(has_global_scales=np.ndim(parts.get("_global_scale")) == array.ndim)
+        parts = gpt_oss.in_blocks(parts) if entry.in_blocks else parts
+    else:
+        if array.dtype.newbyteorder("=") not in STORED_DTYPES:
+            raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors files do not hold: cast it.")
+        entry = Entry(array.shape, is_turned=is_fused)
+        if interleaves and (name.endswith("bias") or array.ndim >= 2):
+            array = gpt_oss.interleaved(array, -1 if name.endswith("bias") else -2)
+        parts = {"": array.mT if is_fused else array}
+    # The safetensors package writes an array's memory as it lies.
+    return entry, {name + role: np.asarray(part, order="C") for role, part in parts.items()}
