@@ -73,6 +73,11 @@ void mbarrier(Instruction& in) {
 Action decode_barrier(Instruction& in) {
   const std::string_view name = in.words[0];
   if (name == "bar" && (in.words[1] == "sync" || in.has("or"))) block_barrier(in);
+  if (name == "bar" && in.words[1] == "arrive") {
+    in.action = [slots = in.operands](Warp& warp, Lanes lanes) {
+      warp.block.barriers.at(warp.get<unsigned>(slots[0], std::countr_zero(lanes))).arrived += std::popcount(lanes);
+    };
+  }
   if (name == "barrier" && in.has("cluster")) cluster_barrier(in);
   if (name == "mbarrier") mbarrier(in);
   return in.action;

@@ -19,6 +19,7 @@ struct alignas(16) Job {
 class Jobs {
   static constexpr int kSlots = 16;
   static_assert(kSlots > kMaxStages + 1);
+  static constexpr int kSetupBarrier = 2, kFinderBarrier = 3, kSetupWarps = 2, kFinderThreads = 32 * (kSetupWarps + 1);
 
  public:
   CUTLASS_DEVICE void init() {
@@ -26,10 +27,13 @@ class Jobs {
     for (Barrier& barrier : found_) barrier.init(1);
   }
 
-  // Waits until the block's barriers are set up. `find` does so itself, once it has the first job.
+  // Every warp but the finder calls this once it has set up its barriers, which the first two warps do. The finder
+  // waits for those only when it has the first job. It has a barrier of its own, since PTX lets a whole block meet only
+  // at one instruction.
   template <class Shape>
-  static CUTLASS_DEVICE void wait_for_setup() {
-    ptx::sync(2, Shape::kBlockThreads);
+  static CUTLASS_DEVICE void end_setup(int warp) {
+    if (warp < kSetupWarps) asm volatile("bar.arrive %0, %1;" ::"n"(kFinderBarrier), "n"(kFinderThreads) : "memory");
+    ptx::sync(kSetupBarrier, Shape::kBlockThreads - 32);
   }
 
   // Finds each of this block's jobs, publishes it, and calls `function(job)`.
@@ -44,7 +48,7 @@ class Jobs {
       if (sm90::uniform(range.tile) < count) job.tile = tiles[range.tile];
       if (streams && range.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(range.tile);
       job = uniform(job);
-      if (turn == 0) wait_for_setup<Shape>();
+      if (turn == 0) ptx::sync(kFinderBarrier, kFinderThreads);
       if (cute::elect_one_sync()) jobs_[turn % kSlots] = job, found_[turn % kSlots].arrive();
       __syncwarp();
       if (job.tile.rows == 0) return;

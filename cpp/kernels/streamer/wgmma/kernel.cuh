@@ -112,7 +112,6 @@ CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, Jobs& jobs, int
       pass_cluster_barriers(p);
     });
   }
-  if (!finds) jobs.wait_for_setup<Shape>();
   if (finds) {
     jobs.find<Shape>(p, TileMap(p, Shape::kTokens), [&](const Job& job) {
       load_boxes(params, job, is_early, ring);
@@ -147,6 +146,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
     if (warp == 2) params.prefetch();
   }
   __syncwarp();
+  if (warp != kWarps + Shape::kLoaders - 1) jobs.end_setup<Shape>(warp);
   if (!p.starts_early && !p.is_simple) pdl_wait(p.next_overlaps);
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
 
@@ -155,7 +155,6 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
     if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<Shape::kLoaderRegisters>();
     return load_tiles(params, jobs, warp - kWarps, ring);
   }
-  jobs.wait_for_setup<Shape>();
   if constexpr (Shape::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
   jobs.follow<Shape>(p, [&](const Job& job) __attribute__((always_inline)) {
     const Tile& tile = job.tile;
