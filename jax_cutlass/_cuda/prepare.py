@@ -15,10 +15,12 @@ from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.quantize import dequantize, quantize
 from jax_cutlass._formats import Fp8Array, Quantized, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.format import FLOAT
-from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK, Block
+from jax_cutlass._formats.format import FLOAT, PLAIN_FP8
+from jax_cutlass._formats.fp8 import BLOCK, CHANNEL_BLOCK, E4M3, WEIGHT_BLOCK, Block, scales_shape
 from jax_cutlass._formats.recipes import W4A16, W8A8, Recipe, recipes_for
 from jax_cutlass._product import Product, ProductOperands
+
+_TRANSPOSED = "on a transposed copy of w, since FP8 needs k last"
 
 Quantizer = Callable[[Any, Block, tuple[int, ...]], tuple[Fp8Array, ...]]
 
@@ -48,6 +50,39 @@ def prepare(
     if has_row_order(w) and 0 not in (operands.num_groups, *x.shape):
         operands = _in_stored_order(operands)
     return product, operands
+
+
+def with_unit_scales(product: Product, operands: ProductOperands, gpu: Gpu) -> ProductOperands:
+    """Gives a dense product's plain e4m3 factors scales of 1, since Hopper's loops for scaled FP8 are the faster."""
+    x, w = operands.x, operands.w
+    is_plain = format_of(x) == format_of(w) == PLAIN_FP8 and not isinstance(w, tuple) and x.dtype == w.dtype == E4M3
+    if not (is_plain and gpu.has_wgmma and operands.group_sizes is None):
+        return operands
+
+    def scaled(values: Array, axis: int) -> Fp8Array:
+        stored = values if axis == -1 else values.mT
+        scales = jnp.ones(scales_shape(stored.shape, CHANNEL_BLOCK), jnp.float32)
+        return Fp8Array._from_stored(stored, scales, CHANNEL_BLOCK, axis)
+
+    note(_TRANSPOSED, when=not product.transpose_w)
+    return operands._replace(x=scaled(x, -1), w=scaled(w, -1 if product.transpose_w else -2))
+
+
+def with_used_weights(operands: ProductOperands) -> ProductOperands:
+    """Makes each of a few rows a group, with a copy of its weight, where otherwise all the weights would be padded."""
+    m, groups, first = operands.m, operands.num_groups, halves(operands.w)[0]
+    is_padded = isinstance(first, Fp8Array) and first.values_v1.shape[-1] % W8A8.row_multiple
+    if not (is_padded and operands.group_sizes is not None and 0 < 2 * m <= groups):
+        return operands
+    note("on copies of the weights that have rows")
+    edges = group_edges(operands.group_sizes, operands.group_offset, groups, m)
+    rows = edges[0] + iota(m)
+    used = (edges[None, 1:-1] <= rows[:, None]).sum(1, dtype=jnp.int32)
+    w, bias = jax.tree.map(lambda leaf: leaf.at[used].get(mode="clip"), (operands.w, operands.bias))
+    sizes, offset = (rows < edges[-1]).astype(jnp.int32), None
+    if operands.group_offset is not None:  # The first entry has the rows before those of the local groups.
+        sizes, offset = jnp.concatenate([edges[:1], sizes]), jnp.int32(1)
+    return operands._replace(w=w, bias=bias, group_sizes=sizes, group_offset=offset)
 
 
 def joins_parts(recipe: Recipe, gpu: Gpu) -> bool:
@@ -123,7 +158,7 @@ def _k_last(product: Product, w: Any, recipe: Recipe, quantizer: Quantizer) -> A
         note("w quantized first")
         parts = tuple(quantizer(part, recipe.w_block, (axis,))[0] for part in parts)
     elif not isinstance(first, Quantized):
-        note("on a transposed copy of w, since FP8 needs k last", when=not product.transpose_w)
+        note(_TRANSPOSED, when=not product.transpose_w)
     elif first.contract_axis != axis:
         note("on a transposed copy of w")
         parts = tuple(part._along_other_axis() for part in parts)

@@ -19,7 +19,15 @@ from jax_cutlass._cuda.plans.invariant import Terms
 from jax_cutlass._cuda.plans.persistent import PersistentPlan, reserved_clusters
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._cuda.prepare import Quantizer, factor_attributes, factor_buffers, joins_parts, prepare
+from jax_cutlass._cuda.prepare import (
+    Quantizer,
+    factor_attributes,
+    factor_buffers,
+    joins_parts,
+    prepare,
+    with_unit_scales,
+    with_used_weights,
+)
 from jax_cutlass._cuda.quantize import quantize, quantize_launch, quantized_arrays
 from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._formats import Fp8Array, format_of, halves, needs_float_copy
@@ -32,6 +40,8 @@ from jax_cutlass._product import Product, ProductOperands
 def multiply(product: Product, operands: ProductOperands, plan: Plan | None = None) -> Any:
     """Returns the results that `Product` describes. Tests and benchmarks may name the `plan`."""
     gpu = this_gpu()
+    if plan is None:
+        operands = with_used_weights(with_unit_scales(product, operands, gpu))
     epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
     return epilogue(PlannedProduct.of(product, operands, plan or plan_of(product, operands, gpu), gpu))
 

@@ -61,12 +61,12 @@ def test_xla_is_handed_the_dot_of_jnp_dot():
     assert len(dot_of(jnp.dot)) == 1 and dot_of(jc.matmul) == dot_of(jnp.dot)
 
 
-def test_a_batch_of_dense_products_is_one_call():
-    x = X.reshape(2, 256, 64)
+def test_a_batch_of_dense_products_is_one_call_unless_they_are_small():
     batched = functools.partial(jc.dot_general, dimension_numbers=(((2,), (1,)), ((0,), (0,))))
     for product in (batched, jax.vmap(jc.matmul)):
-        (call,) = custom_calls(product, x, W)
-        assert "tensor<512x64xbf16>, tensor<2x64x64xbf16>" in call
+        (call,) = custom_calls(product, bf16(2, 64, 256), bf16(2, 256, 256))
+        assert "tensor<128x256xbf16>, tensor<2x256x256xbf16>" in call
+        assert custom_calls(product, bf16(4096, 32, 32), bf16(4096, 32, 32)) == []
 
 
 def test_a_fallback_warns_once_with_the_remedy():

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from product_lowering import custom_calls, operations_of
 from product_oracle import assert_close
+from product_problems import STYLES
 from quantized_problems import QuantizedProblem as Problem
 from quantized_problems import exact_in_fp8, random_fp8, random_int4, random_weight
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.plans.gpu import forced_family
+from jax_cutlass._cuda.plans.gpu import forced_family, this_gpu
 
 EVERYTHING = "gather row_scale bias alpha c beta offset"
 PROBLEMS = [
@@ -104,6 +105,31 @@ def test_the_unswapped_main_loop_takes_only_plain_results(features, unswapped):
             functools.partial(jc.grouped_matmul, **problem.options), **problem.draw_quantized("full")[0]
         )
     assert f"unswapped = {unswapped}" in call
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize("features", ["fp8 bias", f"fp8 channel {EVERYTHING} unique"])
+def test_few_rows_pad_only_the_weights_that_they_use(features):
+    problem = Problem(6, 136, 24, 12, features)
+    function = jax.jit(functools.partial(jc.grouped_matmul, **problem.options, implementation="cutlass"))
+    for style in STYLES:
+        arguments, numbers, dy = problem.draw_quantized(style)
+        problem.assert_right({"y": jax.device_get(function(**arguments))}, numbers, dy, style=style)
+    (call,) = custom_calls(function, **arguments)
+    assert "tensor<6x24x144xf8E4M3FN>" in call
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize(("m", "transpose_w"), [(5, True), (140, False)])
+def test_a_dense_product_of_plain_e4m3_runs_with_unit_scales(m, transpose_w):
+    rng = np.random.default_rng(m)
+    x, w = (rng.integers(-3, 4, shape).astype(jnp.float8_e4m3fn) for shape in ((m, 264), (264, 40)))
+    product = functools.partial(jc.matmul, transpose_w=transpose_w, out_dtype=jnp.float32, implementation="cutlass")
+    stored = w.T if transpose_w else w
+    assert_close(product(x, stored), np.float64(x) @ np.float64(w))
+    assert ("w_channel_scales" in custom_calls(product, x, stored)[0]) == this_gpu().has_wgmma
 
 
 def row_errors(got, want):

@@ -11,6 +11,15 @@ from jax_cutlass._formats.recipes import W4A16, W8A8, W8A16, W16A16, Recipe
 MAX_DENSE_ROWS = 16
 """Up to this many rows, the streamer beats XLA at a plain dense product."""
 
+MAX_LEVEL_ROWS, MIN_LARGE_WEIGHT = 32, 2**24
+"""Up to this many rows against a weight of this many elements, Hopper's kernels are level with cuBLAS.
+
+They then run, since XLA would copy a weight that is a slice, as in a scan, which lowering cannot see.
+"""
+
+MIN_BATCHED_WEIGHT = 256 * 256
+"""In a batch of 16-bit weights with fewer elements each, a block has too little to do, and XLA is faster."""
+
 MAX_MEAN_ROWS = 32
 """Up to this many rows in the average group, it beats the large kernels."""
 
@@ -59,11 +68,15 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a product of equal groups, which XLA has a dense or batched dot for, is faster here."""
     if gpu.outruns_mma_sync:
         return False
-    if sizes.groups != 1 or sizes.is_quantized:
+    if sizes.is_quantized:
         return True
+    if sizes.groups != 1:
+        return sizes.k * sizes.n >= MIN_BATCHED_WEIGHT
     if sizes.role == "weight gradient":
         return sizes.has_c and persistent.gains_by_adding(sizes, gpu)
-    return streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.m <= MAX_DENSE_ROWS
+    is_large = gpu.has_wgmma and sizes.k * sizes.n >= MIN_LARGE_WEIGHT
+    most_rows = MAX_LEVEL_ROWS if is_large else MAX_DENSE_ROWS
+    return streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.m <= most_rows
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
@@ -84,7 +97,7 @@ def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     elif sizes.mean_rows <= MAX_MEAN_ROWS:
         ties = not sizes.is_quantized and sizes.is_aligned and persistent.takes(sizes, gpu)
         if not ties or _outruns_persistent(sizes, gpu, MAX_MEAN_ROWS):
-            yield streamer
+            yield tiled if not sizes.is_quantized and streamer.is_slowed_by_scans(sizes) else streamer
     elif _leaves_tiles_few(sizes, gpu):
         yield streamer
 

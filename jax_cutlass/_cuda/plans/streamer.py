@@ -21,6 +21,10 @@ MAX_SCANNED_GROUPS = 1024
 MAX_SEARCHED_ROWS = 2048
 """The most work rows that the kernel searches for each row of a scatter's result, to find those that it misses."""
 
+_WIDEST_TILE = 128
+_SIZES_PER_DEPTH = 2  # A block scans this many sizes in the time that it reads one row of its 16-bit weights.
+_SIZES_PER_LAUNCH = 2**18  # All the blocks together scan this many in about 10 microseconds.
+
 Variant = TypeVar("Variant", StreamerVariant, WgmmaVariant)
 
 
@@ -74,6 +78,12 @@ def takes(sizes: Sizes, gpu: Gpu) -> bool:
     return not is_empty and is_forward and is_compiled and (sizes.num_sizes or 0) <= MAX_SCANNED_GROUPS
 
 
+def is_slowed_by_scans(sizes: Sizes) -> bool:
+    """Whether its blocks spend longer on `group_sizes` than on their weights, and longer than a launch to sum them."""
+    scanned, blocks = sizes.num_sizes or 0, sizes.busy_groups * ceil_div(sizes.n, _WIDEST_TILE)
+    return scanned >= _SIZES_PER_DEPTH * sizes.k and blocks * scanned > _SIZES_PER_LAUNCH
+
+
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[StreamerVariant]]:
     """Every variant that takes these sizes, under each partition that is worth a try."""
     kind = sizes.recipe.name, sizes.transpose_w, ALIGNMENT if sizes.is_aligned else 1
@@ -88,7 +98,7 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[StreamerVariant]]:
 def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[StreamerVariant]:
     plans = all_plans(sizes, gpu)
     # A group that overflows its tile reads its weights again, and a router's busiest expert gets about thrice the mean.
-    rows = sizes.mean_rows * (3 if sizes.is_ragged else 1)
+    rows = min(sizes.mean_rows * (3 if sizes.is_ragged else 1), sizes.m)
     heights = sorted({plan.variant.tokens for plan in plans})
     tokens = next((height for height in heights if height >= rows), heights[-1])
     # A layer keeps to four launches wherever clusters can do stream-K's job.
