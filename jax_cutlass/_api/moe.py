@@ -99,10 +99,10 @@ def moe(
       axis_name: inside `shard_map`, the mesh axis (or axes) that both tokens and experts are split over. Ids are then
         global, and the layer exchanges the tokens.
       exchange: how sharded tokens reach sharded experts, with `axis_name` or on an explicit mesh. "all_gather" sends
-        every token to every shard, "all_to_all" sends each shard only its own slots, and None takes the one that moves
-        fewer bytes.
-      capacity_factor: the size of "all_to_all"'s buffers, over an even share of the slots. Those that do not fit go in
-        further rounds, so it changes time and memory, and never drops a token.
+        every token to every shard, "all_to_all" sends each shard only its own slots, and None takes the one that a
+        model of the links finds faster.
+      capacity_factor: the size of the exchange's buffers, over an even share of the slots, and twice that for
+        "all_gather". Slots that do not fit go in further rounds, so it changes time and memory, and drops no token.
       quantize: "fp8" quantizes the float weights and the activations on the fly, at every batch size and for the
         gradient of `x` too.
       implementation: "cutlass", "xla", or None for the fastest that can run.
@@ -115,7 +115,8 @@ def moe(
     experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
     # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
     run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe
-    return run(options, Exchange(exchange, capacity_factor, implementation), bound_axes(axis_name), tokens, experts)
+    how = Exchange(exchange, capacity_factor, implementation, options.quantize)
+    return run(options, how, bound_axes(axis_name), tokens, experts)
 
 
 def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: Tokens, experts: Experts) -> Array:

@@ -23,3 +23,12 @@ def value_and_jvp(equivalent: Callable[[Operands], Any], operands: Operands, tan
 def jvp_through(equivalent: Callable[[Operands], Any], operands: Operands, tangents: Operands) -> Any:
     """Serves as `Op.jvp`, by differentiating `equivalent`."""
     return value_and_jvp(equivalent, operands, tangents)[1]
+
+
+@jax.custom_jvp
+def with_derivative_of(value: jax.Array, equivalent: jax.Array) -> jax.Array:
+    """Returns `value`, with the derivatives of `equivalent`, which has its type. XLA drops the code for the latter."""
+    return value
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))

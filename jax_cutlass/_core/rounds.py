@@ -4,6 +4,9 @@ A `while_loop` has no gradient, and a `scan` of `cond`s would fill and add a gra
 round runs. So this is a primitive, which maps `(totals, operands)` to `(totals + sum of terms(operands), operands)`.
 Its transpose has the same form with the two swapped: a loop that adds, in place, to the cotangents that the operands'
 later users gave. Derivatives keep nothing of a round, and run it again.
+
+Some arrays are cut into equal parts along one axis, and each part has its own number of rounds. A round then reads only
+its part of the weights, and adds to only that part of their gradients.
 """
 
 import functools
@@ -16,60 +19,110 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jax_cutlass._core.derivative import with_derivative_of
 from jax_cutlass._core.sharding import mesh_of
 
 rounds_p = Primitive("jax_cutlass_rounds")
 rounds_p.multiple_results = True
 
 Arrays = Sequence[Any]
+Cuts = Sequence[int | None]
+"""For each total and operand, the axis along which it is cut into parts, if any."""
 
 
-def sum_over_rounds(term: Callable[[Array, Any], Array], count: Array, operands: Any) -> tuple[Array, Any]:
-    """Returns the sum of `term(i, operands)` for `i` below `count`, and `operands`, which later code should take from
-    here.
+def sum_over_rounds(
+    first: Callable[[Any, Any], Array], further: Callable[..., Array], counts: Array, whole: Any, cut: Any
+) -> Array:
+    """Returns `first(whole, cut)` plus `further(part, i, whole, that part of cut)` for each `i` below `counts[part]`.
 
-    A term must be 0 from `count` on: `vmap` runs as many rounds as any element needs. Devices that meet in a term's
-    collectives must agree on `count`.
+    The arrays of `cut` are cut along their first axis. A term must be 0 from its count on: `vmap` runs as many rounds
+    as any element needs. Devices that meet in a term's collectives must agree on `counts`.
     """
-    leaves, tree = jax.tree.flatten(operands)
-    traced = jax.make_jaxpr(lambda i, leaves: term(i, jax.tree.unflatten(tree, leaves)))(jnp.int32(0), leaves)
+    leaves, tree = jax.tree.flatten((whole, cut))
+    cuts = [None] * len(jax.tree.leaves(whole)) + [0 if len(counts) > 1 else None] * len(jax.tree.leaves(cut))
+    traced = _traced(lambda i, leaves: further(i[0], i[1], *jax.tree.unflatten(tree, leaves)), counts, leaves, cuts)
     if any(jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact) for value in traced.consts):
         # The gradient of a value that the term closes over is summed, in each round, over all devices that share it.
-        count = lax.pmax(count, tuple(sorted(jax.typeof(count).manual_axis_type.varying, key=str)))
+        varying = tuple(sorted(jax.typeof(counts).manual_axis_type.varying, key=str))
+        counts = lax.pcast(lax.pmax(counts, varying), varying, to="varying") if varying else counts
 
-    def terms(i: Array, leaves: Arrays, closed_over: Arrays) -> Arrays:
-        return jax.core.eval_jaxpr(traced.jaxpr, closed_over, i, *leaves)
+    def terms(i: Array, operands: Arrays) -> Arrays:
+        return jax.core.eval_jaxpr(traced.jaxpr, operands[len(leaves) :], i, *operands[: len(leaves)])
 
-    (total,), leaves = _bind(terms, count, [ad.Zero(traced.out_avals[0])], leaves, traced.consts)
-    return total, jax.tree.unflatten(tree, leaves)
+    # To add in place, the loop must follow the first term in each pass. So one before it serves only the derivatives.
+    operands, cuts = [*leaves, *traced.consts], [None, *cuts, *[None] * len(traced.consts)]
+    (rest,), passed = _bind(terms, counts, [ad.Zero(traced.out_avals[0])], operands, cuts, len(leaves), runs=False)
+    start = first(*jax.tree.unflatten(tree, passed))
+    (total,), _ = _bind(terms, counts, *lax.stop_gradient(([start], operands)), cuts, 0)
+    return with_derivative_of(total, start + rest)
 
 
-def _bind(terms: Callable[..., Arrays], count: Array, totals: Arrays, passed: Arrays, others: Arrays) -> Any:
-    """`terms(i, passed, others)` closes over no tracer. The results are the new totals, and `passed`."""
-    body = jax.make_jaxpr(terms)(jnp.int32(0), list(passed), list(others))
+def _traced(terms: Callable[[Array, Arrays], Any], counts: Array, operands: Arrays, cuts: Cuts) -> Any:
+    def of_part(aval: Any, axis: int | None) -> Any:
+        return aval.update(shape=[n // len(counts) if d == axis else n for d, n in enumerate(aval.shape)])
+
+    parts = [of_part(jax.typeof(operand), axis) for operand, axis in zip(operands, cuts, strict=True)]
+    return jax.make_jaxpr(terms)(jax.typeof(counts).update(shape=(2,)), parts)
+
+
+def _bind(
+    terms: Callable[[Array, Arrays], Arrays],
+    counts: Array,
+    totals: Arrays,
+    operands: Arrays,
+    cuts: Cuts,
+    num_passed: int,
+    runs: bool = True,
+) -> Any:
+    """`terms([part, i], operands)` closes over no tracer. The results are the new totals, and the first operands."""
+    body = _traced(terms, counts, operands, cuts[len(totals) :])
     totals = [ad.instantiate_zeros(total) for total in totals]
-    results = rounds_p.bind(count, *totals, *passed, *others, body=body, num_passed=len(passed))
+    results = rounds_p.bind(counts, *totals, *operands, body=body, cuts=tuple(cuts), num_passed=num_passed, runs=runs)
     return results[: len(totals)], results[len(totals) :]
 
 
-def _split(values: Arrays, body: Any) -> tuple[Any, list[Any], list[Any]]:
-    """Returns the count, the totals, and the body's operands, which start with those that are passed on."""
-    count, *rest = values
-    return count, rest[: len(body.out_avals)], rest[len(body.out_avals) :]
+def _split(values: Arrays, body: Any) -> tuple[list[Any], list[Any]]:
+    """Returns the entries of the totals, and those of the body's operands, which start with those that are passed."""
+    return list(values[: len(body.out_avals)]), list(values[len(body.out_avals) :])
 
 
-def _run(*values: Array, body: Any, num_passed: int) -> list[Array]:
-    count, totals, operands = _split(values, body)
+def _run(counts: Array, *values: Array, body: Any, cuts: Cuts, num_passed: int, runs: bool) -> list[Array]:
+    (totals, operands), (total_cuts, operand_cuts) = _split(values, body), _split(cuts, body)
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
 
-    def add_round(i: Array, sums: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
-        return [_add(*so_far, term) for so_far, term in zip(sums, jaxpr_as_fun(body)(i, *operands), strict=True)]
+    def part_of(array: Array, axis: int | None, part: Any) -> Array:
+        if axis is None:
+            return array
+        length = array.shape[axis] // len(counts)
+        return lax.dynamic_slice_in_dim(array, part * length, length, axis, allow_negative_indices=False)
+
+    def add_round(number: Array, sums: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
+        part = jnp.sum(ends <= number, dtype=jnp.int32)
+        i = number - (ends - counts)[part]
+
+        def added(so_far: tuple[Array, Any], axis: int | None, term: Array) -> tuple[Array, Any]:
+            total, remainder = so_far
+            if axis is None:
+                return _add(total, remainder, term)
+            remainder = None if remainder is None else remainder * (i > 0).astype(jnp.int8)
+            new, remainder = _add(part_of(total, axis, part), remainder, term)
+            start = part * term.shape[axis]
+            return lax.dynamic_update_slice_in_dim(total, new, start, axis, allow_negative_indices=False), remainder
+
+        parts = (part_of(operand, axis, part) for operand, axis in zip(operands, operand_cuts, strict=True))
+        return list(map(added, sums, total_cuts, jaxpr_as_fun(body)(jnp.stack([part, i]), *parts)))
 
     def add_rounds(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        sums = [(each, jnp.zeros_like(each, jnp.int8) if each.dtype == jnp.bfloat16 else None) for each in state[1]]
+        count, totals = state
+        sums = [
+            (total, jnp.zeros_like(part_of(total, axis, 0), jnp.int8) if total.dtype == jnp.bfloat16 else None)
+            for total, axis in zip(totals, total_cuts, strict=True)
+        ]
         return jnp.zeros_like(count), [total for total, _ in lax.fori_loop(jnp.int32(0), count, add_round, sums)]
 
-    # This loop runs once or never. Unlike a `cond` it copies no total, and the remainders are cleared only if it runs.
-    _, totals = lax.while_loop(lambda state: state[0] > 0, add_rounds, (count, totals))
+    if runs:
+        # This loop runs once or never. Unlike a `cond` it copies no total, and it clears remainders only if it runs.
+        _, totals = lax.while_loop(lambda state: state[0] > 0, add_rounds, (ends[-1], totals))
     return [*totals, *operands[:num_passed]]
 
 
@@ -87,8 +140,8 @@ def _add(total: Array, remainder: Array | None, term: Array) -> tuple[Array, Arr
     return nearest.astype(total.dtype), jnp.where(jnp.isfinite(nearest), left, 0).astype(jnp.int8)
 
 
-def _abstract_eval(*avals: Any, body: Any, num_passed: int) -> Any:
-    return avals[1 : 1 + len(body.out_avals) + num_passed], body.effects
+def _abstract_eval(counts: Any, *avals: Any, body: Any, num_passed: int, **_: Any) -> Any:
+    return avals[: len(body.out_avals) + num_passed], body.effects
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
@@ -101,68 +154,80 @@ def _replaced(values: Arrays, places: Sequence[int], new: Arrays) -> list[Any]:
     return [by_place.get(place, value) for place, value in enumerate(values)]
 
 
-def _jvp(values: Arrays, tangents: Arrays, *, body: Any, num_passed: int) -> Any:
-    count, totals, operands = _split(values, body)
-    _, d_totals, d_operands = _split(tangents, body)
+def _picked(values: Arrays, places: Sequence[int]) -> list[Any]:
+    return [values[place] for place in places]
+
+
+def _jvp(values: Arrays, tangents: Arrays, *, body: Any, cuts: Cuts, num_passed: int, runs: bool) -> Any:
+    (totals, operands), (total_cuts, operand_cuts) = _split(values[1:], body), _split(cuts, body)
+    d_totals, d_operands = _split(tangents[1:], body)
     perturbed = [
         place for place, d in enumerate(d_operands) if not isinstance(d, ad.Zero) and d.dtype != jax.dtypes.float0
     ]
     passed = [place for place in perturbed if place < num_passed]
 
-    def d_terms(i: Array, d_passed: Arrays, others: Arrays) -> Arrays:
-        primals, d_others = others[: len(operands)], others[len(operands) :]
+    def d_terms(i: Array, both: Arrays) -> Arrays:
+        directions, primals = both[: len(perturbed)], both[len(perturbed) :]
 
         def terms(*varied: Array) -> Arrays:
             return jaxpr_as_fun(body)(i, *_replaced(primals, perturbed, varied))
 
-        return jax.jvp(terms, [primals[place] for place in perturbed], [*d_passed, *d_others])[1]
+        return jax.jvp(terms, _picked(primals, perturbed), list(directions))[1]
 
-    given = [d_operands[place] for place in perturbed]
-    d_totals, d_passed = _bind(d_terms, count, d_totals, given[: len(passed)], [*operands, *given[len(passed) :]])
-    totals = rounds_p.bind(*values, body=body, num_passed=num_passed)[: len(totals)]
+    both, d_cuts = [*_picked(d_operands, perturbed), *operands], [*_picked(operand_cuts, perturbed), *operand_cuts]
+    d_totals, d_passed = _bind(d_terms, values[0], d_totals, both, [*total_cuts, *d_cuts], len(passed))
+    if runs:
+        totals = rounds_p.bind(*values, body=body, cuts=cuts, num_passed=num_passed, runs=runs)[: len(totals)]
     # The operands themselves, so that JAX does not keep a copy of one as a residual.
     return [*totals, *operands[:num_passed]], [*d_totals, *_replaced(d_operands[:num_passed], passed, d_passed)]
 
 
-def _transpose(cotangents: Arrays, *values: Any, body: Any, num_passed: int) -> list[Any]:
-    count, totals, operands = _split(values, body)
+def _transpose(cotangents: Arrays, counts: Array, *values: Any, body: Any, cuts: Cuts, **params: Any) -> list[Any]:
+    (totals, operands), (total_cuts, operand_cuts) = _split(values, body), _split(cuts, body)
     linear = [place for place, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     fixed = [place for place in range(len(operands)) if place not in linear]
-    avals = [operands[place].aval for place in linear]
     blank = [None] * len(operands)
 
-    def transposed_terms(i: Array, d_totals: Arrays, known: Arrays) -> Arrays:
+    def transposed_terms(i: Array, both: Arrays) -> Arrays:
         def terms(*varied: Array) -> Arrays:
-            return jaxpr_as_fun(body)(i, *_replaced(_replaced(blank, fixed, known), linear, varied))
+            return jaxpr_as_fun(body)(i, *_replaced(_replaced(blank, fixed, both[len(totals) :]), linear, varied))
 
-        return jax.linear_transpose(terms, *(ad.instantiate_zeros(ad.Zero(aval)) for aval in avals))(list(d_totals))
+        zeros = (ad.instantiate_zeros(ad.Zero(aval)) for aval in _picked(body.in_avals[1:], linear))
+        return jax.linear_transpose(terms, *zeros)(list(both[: len(totals)]))
 
     so_far = [
-        cotangents[len(totals) + place] if place < num_passed else ad.Zero(aval)
-        for place, aval in zip(linear, avals, strict=True)
+        cotangents[len(totals) + place] if place < params["num_passed"] else ad.Zero(operands[place].aval)
+        for place in linear
     ]
-    d_totals = [ad.instantiate_zeros(cotangent) for cotangent in cotangents[: len(totals)]]
-    d_linear, d_totals = _bind(transposed_terms, count, so_far, d_totals, [operands[place] for place in fixed])
+    both = [*map(ad.instantiate_zeros, cotangents[: len(totals)]), *_picked(operands, fixed)]
+    new_cuts = [*_picked(operand_cuts, linear), *total_cuts, *_picked(operand_cuts, fixed)]
+    d_linear, d_totals = _bind(transposed_terms, counts, so_far, both, new_cuts, len(totals), params["runs"])
     d_totals = [d if ad.is_undefined_primal(total) else None for total, d in zip(totals, d_totals, strict=True)]
     return [None, *d_totals, *_replaced(blank, linear, d_linear)]
 
 
-def _batch(axis: Any, values: Arrays, dimensions: Sequence[int | None], *, body: Any, num_passed: int) -> Any:
+def _batch(axis: Any, values: Arrays, dimensions: Cuts, **params: Any) -> Any:
+    body, num_passed = params["body"], params["num_passed"]
     named = axis.name in {getattr(effect, "name", None) for effect in body.effects}
     if not named and all(dimension is None for dimension in dimensions):
-        results = rounds_p.bind(*values, body=body, num_passed=num_passed)
+        results = rounds_p.bind(*values, **params)
         return results, [None] * len(results)
-    count, totals, operands = _split(values, body)
-    _, total_dimensions, operand_dimensions = _split(dimensions, body)
+    totals, operands = _split(values[1:], body)
+    total_dimensions, operand_dimensions = _split(dimensions[1:], body)
     vmap = functools.partial(jax.vmap, axis_name=axis.name, axis_size=axis.size, spmd_axis_name=axis.spmd_name)
 
-    def terms(i: Array, passed: Arrays, others: Arrays) -> Arrays:
-        return vmap(jaxpr_as_fun(body), (None, *operand_dimensions))(i, *passed, *others)
+    def terms(i: Array, operands: Arrays) -> Arrays:
+        return vmap(jaxpr_as_fun(body), (None, *operand_dimensions))(i, *operands)
 
     # Mapped beside the operands, a total that is broadcast gets their sharding.
     totals = vmap(lambda totals, _: totals, (total_dimensions, operand_dimensions))(totals, operands)
-    totals, passed = _bind(terms, jnp.max(count, initial=0), totals, operands[:num_passed], operands[num_passed:])
-    return [*totals, *passed], [*[0] * len(totals), *operand_dimensions[:num_passed]]
+    counts = values[0] if dimensions[0] is None else jnp.max(values[0], dimensions[0], initial=0)
+    mapped = [*[0] * len(totals), *operand_dimensions]
+    cuts = [
+        cut if cut is None or d is None else cut + (d <= cut) for cut, d in zip(params["cuts"], mapped, strict=True)
+    ]
+    totals, passed = _bind(terms, counts, totals, operands, cuts, num_passed, params["runs"])
+    return [*totals, *passed], mapped[: len(totals) + num_passed]
 
 
 rounds_p.def_impl(_run)

@@ -17,7 +17,7 @@ from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
 from jax_cutlass._cuda.products import activate_and_quantize, multiply, sizes_of
 from jax_cutlass._cuda.quantize import quantize
-from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, route
+from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, combine_sparse, is_sparse, route
 from jax_cutlass._cuda.weight_gradient import weight_gradient
 
 __all__ = [
@@ -30,9 +30,11 @@ __all__ = [
     "choose_experts",
     "column_sums",
     "combine",
+    "combine_sparse",
     "decode_launches",
     "fuses_activation",
     "is_busy",
+    "is_sparse",
     "multi_product",
     "multiply",
     "pad_halves",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
@@ -21,6 +22,7 @@ _RUN = 128  # The slots that a long sum adds up first, side by side with other s
 _MAX_SERIAL_ROWS = 1024  # With no more, even one sum of them all is short, and the second launch is spared.
 _MAX_RECOUNTED_SLOTS = 2**14  # With no more, it is quicker for every block to count them all than to launch twice.
 _SLOTS_PER_BLOCK = 512
+_SLOTS_PER_SPARSE_ROW = 8
 _MAX_BLOCKS = 128  # Every block reads every block's histogram.
 
 
@@ -81,6 +83,31 @@ def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
 def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
     """Returns `out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
     return call(combine_launch(rows, position, gates, out_dtype))["out"][:, : rows.shape[1]]
+
+
+def is_sparse(rows: Array, position: Array) -> bool:
+    """Whether so few slots have a row that `combine` would spend most of its time on reading the others."""
+    return isinstance(position.size, int) and 0 < _SLOTS_PER_SPARSE_ROW * len(rows) <= position.size
+
+
+def combine_sparse(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
+    """Returns the bits of `combine`, if no row has two slots. The kernel gets a list of only the slots with a row."""
+    note("ordered row sum, of the listed slots")
+    counts = jnp.cumsum(position >= 0, 1, dtype=jnp.int32)
+    edges = jnp.pad(jnp.cumsum(counts[:, -1], dtype=jnp.int32), (1, 0))
+    places = jnp.where(position >= 0, edges[:-1, None] + counts - 1, len(rows))
+
+    def listed(values: Array) -> Array:
+        return jnp.zeros(len(rows), values.dtype).at[places].set(values, mode="drop")
+
+    operands = {
+        "rows": pad(rows),
+        "position": listed(position),
+        "segments": edges,
+        "gates": jax.tree.map(listed, gates),
+    }
+    out = ShapeDtypeStruct((len(position), aligned(rows.shape[1])), out_dtype)
+    return call(Launch("combine", operands, {"out": out}))["out"][:, : rows.shape[1]]
 
 
 def combine_launch(rows: Any, position: Any, gates: Array | None, out_dtype: DTypeLike) -> Launch:

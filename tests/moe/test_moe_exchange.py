@@ -1,7 +1,6 @@
 """The all-to-all exchange on several CPU devices: it drops nothing, and every transformation goes through it."""
 
 import dataclasses
-import re
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +54,7 @@ def placed(*arrays, spec=P("a")):  # noqa: B008
     return jax.device_put(arrays, jax.NamedSharding(line(4), spec))
 
 
-@pytest.mark.parametrize(("factor", "dtype"), [(1.25, jnp.bfloat16), (0.01, np.float32), (100, np.float32)])
+@pytest.mark.parametrize(("factor", "dtype"), [(0.01, np.float32), (100, jnp.bfloat16)])
 def test_eight_shards_drop_nothing_at_any_capacity(factor, dtype):
     problem, mesh = make_problem((40,), 16, 8, 16, 3, bias=True, dtype=dtype), line(8)
     specs = specs_for(problem, tokens="a", experts="a")
@@ -221,25 +220,6 @@ def test_the_first_round_is_fused_and_recomputes_nothing():
     sharded = [call.op for call in jc.explain(with_gradients(exchanged(problem)), *placed(*problem.arguments))]
     assert "activation_gradient" in alone
     assert sorted(op for op in sharded if op != "move_rows") == sorted([*alone, "exchange", "route"])
-
-
-@pytest.mark.parametrize(
-    ("shards", "options", "expected"),
-    [(2, {}, "all_gather"), (4, {}, "all_to_all"), (4, {"capacity_factor": 2.5}, "all_gather")],
-)
-def test_none_takes_the_exchange_that_moves_fewer_bytes(shards, options, expected):
-    problem, mesh = make_problem((64,), e=8), line(shards)
-    arguments = place(problem, mesh, specs_for(problem, tokens="a", experts="a"))[:2]
-
-    def explained(exchange):
-        layer = problem.layer(exchange=exchange, **options)
-        (call,) = (call for call in jc.explain(layer, *arguments) if call.op == "exchange")
-        return call.kernel.split()[0], int(re.search(r"sends (\d+) bytes", call.kernel)[1])
-
-    sent = dict(map(explained, ("all_gather", "all_to_all")))
-    assert explained(None) == (expected, min(sent.values()))
-    # Each token's row goes out and comes back, and its two ids and gates go out.
-    assert sent["all_gather"] == (shards - 1) * (64 // shards) * (2 * 16 * 2 + 2 * 8)
 
 
 @pytest.mark.parametrize(

@@ -152,10 +152,11 @@ def test_a_bfloat16_layer_has_nearly_one_device_s_error(layout):
     assert max(jax.tree.leaves(ratios)) < 1.5, ratios
 
 
-def test_error_does_not_build_up_over_rounds():
+@pytest.mark.parametrize(("exchange", "factor"), [("all_to_all", 0.125), ("all_gather", 0.004)])
+def test_error_does_not_build_up_over_rounds(exchange, factor):
     problem = make_problem((512,), 64, 32, 4, 2, bias=True)
     problem = dataclasses.replace(problem, expert_ids=0 * problem.expert_ids)
-    ratios = error_ratios(problem, {"tokens": BOTH, "experts": BOTH}, ALL_TO_ALL | {"capacity_factor": 0.125})
+    ratios = error_ratios(problem, {"tokens": BOTH, "experts": BOTH}, {"exchange": exchange, "capacity_factor": factor})
     assert max(jax.tree.leaves(ratios)) < 1.5, ratios
 
 

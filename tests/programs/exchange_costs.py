@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jax_cutlass as jc
 
 TOKENS, H, I, E, TOP_K = 4096, 7168, 2048, 256, 8  # noqa: E741
-_ITEM_BYTES = {"bf16": 2, "f32": 4, "s32": 4}
+_ITEM_BYTES = {"bf16": 2, "f32": 4, "s32": 4, "u8": 1}
 
 
 class Costs(NamedTuple):
@@ -26,6 +26,8 @@ class Costs(NamedTuple):
     own_bytes: int
     """The rows of the GPU's slots that other GPUs' experts take, out and back in both passes."""
     text: str
+    further_bytes: int
+    """What a further round sends when the fullest pair has at most an eighth of a buffer left."""
 
 
 def costs(shards, exchange, **options):
@@ -45,14 +47,16 @@ def costs(shards, exchange, **options):
     arguments = rows, *weights, (slots, jnp.float32), (slots, jnp.int32), rows
     compiled = jax.jit(step).lower(*(jax.ShapeDtypeStruct(*each, sharding=split) for each in arguments)).compile()
     text, own_bytes = compiled.as_text(), 4 * TOKENS * TOP_K * H * 2 * (shards - 1) // shards
-    return Costs(compiled.memory_analysis().temp_size_in_bytes, _sent_bytes(text, shards), own_bytes, text)
+    first = sent_bytes(text, shards, lambda line: "/while/" not in line)
+    further = sent_bytes(text, shards, lambda line: "/while/" in line and not re.search("branch_[1-9]", line))
+    return Costs(compiled.memory_analysis().temp_size_in_bytes, first, own_bytes, text, further)
 
 
-def _sent_bytes(text, shards):
-    """Each GPU sends all the parts but its own, of a collective's whole array."""
+def sent_bytes(text, shards, counts):
+    """Each GPU sends all the parts but its own, of a collective's whole array. `counts` picks them by their text."""
     whole = 0
     for results, kind, start, line in re.findall(r"= (.*) (all-to-all|all-gather|reduce-scatter)(-start)?\((.*)", text):
-        if "/while/" not in line:
+        if counts(results + line):
             arrays = re.findall(r"(\w+)\[([\d,]+)\]", results)
             if start:  # An asynchronous one lists its operands first.
                 arrays = arrays[len(arrays) // 2 :]
@@ -66,6 +70,6 @@ if __name__ == "__main__":
     with gpu_compiler.compiler_process() as process:
         for exchange in ("all_to_all", "all_gather"):
             for shards in (8, 32, 64):
-                temporary, sent, own, _ = process.submit(costs, shards, exchange).result()
+                temporary, sent, own, *_ = process.submit(costs, shards, exchange).result()
                 figures = f"{temporary / 2**30:.1f} GiB | {sent / 1e9:.2f} GB | {sent / own:.2f}x"
                 print(f"| {exchange} | {shards} | {figures} |")

@@ -229,9 +229,27 @@ def test_barriers_add_little_to_a_scanned_gradient_of_moe(compiler):
 
 def test_an_all_to_all_s_memory_and_traffic_do_not_grow_with_the_shards(compiler):
     few, many = (compiler(exchange_costs.costs, shards, "all_to_all", **FORCED) for shards in (8, 64))
-    assert few.temporary_bytes <= 5400 * MIB  # 1,344 of them are a byte for each weight, for the sums over rounds.
-    assert many.temporary_bytes <= few.temporary_bytes + MIB  # XLA's small buffers differ by some hundred bytes.
-    assert all(1.25 <= each.sent_bytes / each.own_bytes <= 1.3 for each in (few, many))
+    for each in (few, many):
+        assert each.temporary_bytes <= 3500 * MIB
+        assert 1.25 <= each.sent_bytes / each.own_bytes <= 1.3
+        # A pair at 1.4 shares has 0.15 left, which take two such rounds if they lie in two parts of the experts.
+        assert 0.15 <= each.further_bytes / each.sent_bytes <= 0.35 / 2
+
+
+@pytest.mark.parametrize(("shards", "most"), [(8, 4.5), (32, 12)])
+def test_an_all_gather_s_work_buffers_are_for_a_shard_s_own_rows(compiler, shards, most):
+    costs = compiler(exchange_costs.costs, shards, "all_gather", **FORCED)
+    assert costs.temporary_bytes <= most * 1024 * MIB
+    assert costs.further_bytes == 0
+    # No pass outside the loops clears or adds an array of the gathered size.
+    assert not re.search(rf"\[{shards * 4096},7168\]\S* (fusion|copy)\(", costs.text[costs.text.index("\nENTRY") :])
+
+
+@pytest.mark.parametrize("exchange", ["all_gather", "all_to_all"])
+def test_rows_travel_in_fp8(compiler, exchange):
+    fp8, plain = (compiler(exchange_costs.costs, 32, exchange, quantize=q, **FORCED) for q in ("fp8", None))
+    x_in_16_bits = exchange_costs.sent_bytes(plain.text, 32, lambda line: "bf16" in line and "/while/" not in line) / 4
+    assert 0.5 <= 1 - (plain.sent_bytes - fp8.sent_bytes) / x_in_16_bits <= 0.55
 
 
 def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):

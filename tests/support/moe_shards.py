@@ -1,16 +1,35 @@
 """Runs a mixture-of-experts problem on several CPU devices."""
 
 import collections
+import dataclasses
 import math
 import re
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from moe_oracle import assert_matches_oracle, routings, with_gradients
+from paths import ROOT
 
 
 def make_mesh(axis_type=AxisType.Explicit):
     return jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2, devices=jax.devices("cpu")[:4])
+
+
+def recorded_counts():
+    """`[layers, texts, experts]`: how many of 256 tokens Granite's trained router sent to each expert, with top 8."""
+    return np.loadtxt(ROOT / "benchmarks/results/granite-routing.csv", np.int32, delimiter=",").reshape(-1, 8, 32)
+
+
+def real_routings(problem):
+    """A problem of 32 experts and top 8, with the routing of Granite's first layer and of its most uneven one."""
+    counts = recorded_counts()
+
+    def routed(layer):
+        ids = np.concatenate([np.repeat(np.arange(32, dtype=np.int32), text).reshape(8, -1).T for text in layer])
+        return dataclasses.replace(problem, expert_ids=ids[:: len(ids) // len(problem.expert_ids)].copy())
+
+    return {"first layer": routed(counts[0]), "most uneven": routed(counts[counts.var((1, 2)).argmax()])}
 
 
 def place(problem, mesh, specs):
@@ -26,9 +45,9 @@ def collectives(compiled):
     return {kind: sorted(sizes) for kind, sizes in found.items()}
 
 
-def check(problem, layer, mesh, specs, expected_collectives=None):
+def check(problem, layer, mesh, specs, expected_collectives=None, more_routings=()):
     step = jax.jit(with_gradients(layer)).lower(*place(problem, mesh, specs)).compile()
-    for name, case in routings(problem).items():  # With all tokens on one expert, the other shards get none.
+    for name, case in (routings(problem) | dict(more_routings)).items():
         arguments = place(case, mesh, specs)
         result = step(*arguments)
         assert_matches_oracle(case, result, name)

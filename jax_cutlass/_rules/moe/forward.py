@@ -36,6 +36,8 @@ class Options(NamedTuple):
     """Whether JAX's checks for NaN or infinity were on when the layer was called. They look at every row."""
     widened: bool = False
     """Whether `x` and the weights are float32 copies of float16 ones. The result and the gradients are then float32."""
+    max_rows: int | None = None
+    """A promise that no more slots name an expert. It sizes the work buffers, which otherwise hold every slot."""
 
     def element(self, x: Any) -> jnp.dtype:
         """Returns the dtype in which the layer multiplies."""
@@ -72,6 +74,8 @@ class Options(NamedTuple):
 def route(options: Options, tokens: Tokens, experts: Experts) -> Routes:
     op = Route(implementation=options.implementation, num_experts=experts.w_out.shape[0])
     routes = bind(op, RouteOperands(tokens.expert_ids))
+    if options.max_rows is not None:
+        routes = routes._replace(order=routes.order[: options.max_rows], tokens=routes.tokens[: options.max_rows])
     return jax.tree.map(lambda array: checkpoint_name(array, "moe_routing"), routes)
 
 

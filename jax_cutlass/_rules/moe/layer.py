@@ -20,9 +20,9 @@ from jax_cutlass._rules.moe.forward import Options, down_product, fused, unfused
 from jax_cutlass._rules.products.batching import stacked
 
 
-def run_experts(options: Options, tokens: Tokens, experts: Experts) -> Array:
+def run_experts(options: Options, tokens: Tokens, experts: Experts, max_rows: int | None = None) -> Array:
     """Returns `moe` on validated, unsharded arrays, with `gates` in the accumulator's dtype."""
-    shape = tokens.x.shape
+    shape, options = tokens.x.shape, options._replace(max_rows=max_rows)
     tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
     tokens, experts = vary_together((tokens, experts))
     if callable(options.activation):
@@ -93,4 +93,5 @@ class Layer(Composite[LayerOperands]):
             mapped = mapped._replace(tokens=mapped.tokens._replace(expert_ids=True))
             experts = jax.tree.map(stack, experts, mapped.experts)
         merged = LayerOperands(jax.tree.map(stack, tokens, mapped.tokens), experts)
-        return bind(self, merged).reshape(size, *tokens.x.shape[-2:])
+        options = self.options._replace(max_rows=self.options.max_rows and size * self.options.max_rows)
+        return bind(dataclasses.replace(self, options=options), merged).reshape(size, *tokens.x.shape[-2:])

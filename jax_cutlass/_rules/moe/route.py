@@ -89,7 +89,8 @@ class Combine(Op[CombineOperands]):
         return terms.sum(1).astype(self.out_dtype)
 
     def cuda(self, operands: CombineOperands) -> Array:
-        return _cuda.combine(*operands, out_dtype=self.out_dtype)
+        is_sparse = _cuda.is_sparse(operands.rows, operands.position)
+        return (_cuda.combine_sparse if is_sparse else _cuda.combine)(*operands, out_dtype=self.out_dtype)
 
     def jvp(self, operands: CombineOperands, tangents: CombineOperands) -> Array:
         return jvp_through(self.portable, operands, tangents)

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass._core import Composite, bind
-from jax_cutlass._core.derivative import value_and_jvp
+from jax_cutlass._core.derivative import value_and_jvp, with_derivative_of
 from jax_cutlass._core.sharding import mesh_of
 from jax_cutlass._formats import Quantized
 from jax_cutlass._formats.base import exponent_above
@@ -44,15 +44,11 @@ def rounded(weights: Any, dtype: DTypeLike) -> Any:
 
 def read_from(narrow: Any, wide: Any) -> Any:
     """Returns `wide`, with its values read from its `unwidened` copy. Only derivatives use `wide` itself."""
-    return jax.tree.map(lambda a, b: b if a.dtype == b.dtype else _read_from(a, b), narrow, wide)
 
+    def read(a: Array, b: Array) -> Array:
+        return b if a.dtype == b.dtype else with_derivative_of(a.astype(b.dtype), b)
 
-@jax.custom_jvp
-def _read_from(narrow: Array, wide: Array) -> Array:
-    return narrow.astype(wide.dtype)
-
-
-_read_from.defjvp(lambda primals, tangents: (_read_from(*primals), tangents[1]))
+    return jax.tree.map(read, narrow, wide)
 
 
 def _cast(tree: Any, source: DTypeLike, target: DTypeLike) -> Any:

@@ -1,32 +1,37 @@
-"""Takes sharded tokens to sharded experts and brings the results home, on manual mesh axes."""
+"""Chooses and sizes the exchange, which takes sharded tokens to sharded experts on manual mesh axes."""
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Literal
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, bind, vary_together
+from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core.annotation import Annotation, AnnotationOperands
-from jax_cutlass._core.collectives import all_gather, psum_scatter
-from jax_cutlass._core.invariance import is_batch_invariant
-from jax_cutlass._core.rounds import sum_over_rounds
-from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._formats import format_of
+from jax_cutlass._formats.base import ceil_div
+from jax_cutlass._formats.format import FLOAT
+from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK
+from jax_cutlass._formats.recipes import Quantization, recipes_for
 from jax_cutlass._product import Experts, Tokens
-from jax_cutlass._rules.moe.move_rows import MoveOperands, MoveRows
-from jax_cutlass._rules.moe.route import Route, RouteOperands, Routes
-from jax_cutlass._rules.products.float16 import read_from, unwidened
-from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.sharding.all_gather import AllGather
+from jax_cutlass._rules.sharding.all_to_all import AllToAll
+from jax_cutlass._rules.sharding.links import Traffic, peers_on_host
+from jax_cutlass._rules.sharding.transport import Layer, Transport, local_ids
 
-Layer = Callable[[Tokens, Experts], Array]
 ExchangeName = Literal["all_gather", "all_to_all"] | None
+
+_GATHER_ROOM = 2
+"""An all-gather's buffers are so many times an all-to-all's, since their spare rows are never sent."""
+_FEW_SLOTS = 4096
+"""An all-gather's buffers are sized as if for at least so many, so that decoding has no loop to wait for."""
+_MAX_GATHERED_BYTES = 4 << 30
+"""The default gathers no more rows than this. A backward pass holds about five times as much."""
+_MAX_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Exchange:
     name: ExchangeName
     capacity_factor: float
     implementation: Implementation
+    quantize: Quantization = None
     widened: bool = False
     """Whether the float32 weights are copies of float16 ones."""
 
@@ -53,163 +59,94 @@ class Exchange:
     def run(self, layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes) -> Array:
         """Returns what the experts along `token_axes`, which are some of `expert_axes`, add to this shard's tokens."""
         if not token_axes:
-            return _on_own_experts(layer, tokens, experts, expert_axes)
-        shape = tokens.x.shape
-        tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
-        plan = self._plan(tokens, lax.axis_size(token_axes), lax.axis_size(expert_axes))
-        tokens = tokens._replace(expert_ids=bind(plan, AnnotationOperands(tokens.expert_ids)))
-        if plan.capacity is None:
-            return _by_all_gather(layer, tokens, experts, token_axes, expert_axes).reshape(shape)
-        exchange = _AllToAll(layer, token_axes, expert_axes, plan.capacity, self.implementation, self.widened)
-        return (exchange.run_by_slots if plan.batch_invariant else exchange.run)(tokens, experts).reshape(shape)
+            ids = local_ids(tokens.expert_ids, experts.w_out.shape[0], expert_axes)
+            return layer(tokens._replace(expert_ids=ids), experts)
+        flat = _flat(tokens)
+        transport, row = self._plan(flat, experts, token_axes, expert_axes)
+        flat = flat._replace(expert_ids=bind(row, AnnotationOperands(flat.expert_ids)))
+        return transport.run(layer, flat, experts).reshape(tokens.x.shape)
 
-    def _plan(self, tokens: Tokens, peers: int, expert_shards: int) -> "_Plan":
-        (count, h), top_k = tokens.x.shape, tokens.expert_ids.shape[1]
+    def count_rounds(
+        self, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes
+    ) -> Array | int:
+        """Returns how many rounds `run` takes on this shard."""
+        if not token_axes or not tokens.expert_ids.size or not experts.w_out.shape[0]:
+            return 1
+        flat = _flat(tokens)
+        return 1 + self._plan(flat, experts, token_axes, expert_axes)[0].further_rounds(flat.expert_ids).sum(dtype="i4")
+
+    def _plan(
+        self, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes
+    ) -> tuple[Transport, "_Row"]:
+        (count, h), top_k, held = tokens.x.shape, tokens.expert_ids.shape[1], experts.w_out.shape[0]
+        peers, shards, slots = lax.axis_size(token_axes), lax.axis_size(expert_axes), count * top_k
         factor = Fraction(str(float(self.capacity_factor)))  # As it was written: 1.1 * 10 is 11.
-        capacity = min(math.ceil(factor * count * top_k / expert_shards), count * top_k)
+        capacity = min(math.ceil(factor * slots / shards), slots)
 
         # A row goes out and comes back. Its ids and gates only go out. XLA may send a `widened` row out in float16.
-        row, slot = 2 * h * tokens.x.dtype.itemsize, 4 + tokens.gates.dtype.itemsize
-        sent = {"all_gather": count * (row + top_k * slot), "all_to_all": capacity * (row + slot)}
-        if self.name is not None:
-            name, reason = self.name, "requested"
-        elif is_batch_invariant.value:
-            name = "all_to_all" if factor * top_k < expert_shards else "all_gather"
-            reason = "batch-invariant, so chosen by the rows that each token sends"
+        in_fp8, whole_row = self._sends_fp8(tokens.x, experts), h * tokens.x.dtype.itemsize
+        row, slot = whole_row + (h + 4 * ceil_div(h, BLOCK) if in_fp8 else whole_row), 4 + tokens.gates.dtype.itemsize
+        name, reason = self.name, "requested"
+        if name is None:
+            sizes = {"tokens": count, "top_k": top_k, "row_bytes": row, "held": held, "expert_shards": shards}
+            traffic = Traffic(**sizes, peers=peers, peers_on_host=peers_on_host(token_axes))
+            name, reason = _default(traffic, capacity, peers * count * whole_row)
+
+        if name == "all_gather":
+            share = max(Fraction(peers * slots, shards), _FEW_SLOTS)
+            capacity = min(math.ceil(_GATHER_ROOM * factor * share), peers * slots) if held else peers * slots
+            kind, rows, sent = AllGather, count, count * (row + top_k * slot)
+            text = f"all_gather among {peers} shards, works on {capacity} rows in a round, sends {{}} bytes forward"
         else:
-            name = "all_to_all" if sent["all_to_all"] < sent["all_gather"] else "all_gather"
-            reason = "the other moves no fewer bytes"
-        return _Plan(
-            capacity=capacity if name == "all_to_all" else None,
-            peers=peers,
-            bytes_sent=(peers - 1) * sent[name],
-            reason=reason,
+            kind, rows, sent = AllToAll, capacity, capacity * (row + slot)  # type: ignore[assignment]
+            text = f"all_to_all of {capacity} rows to each of {peers} shards, sends {{}} bytes forward in a round"
+        transport = kind(
+            token_axes=token_axes,
+            expert_axes=expert_axes,
+            held=held,
+            capacity=capacity,
+            parts=_count_parts(experts, peers * rows * whole_row),
+            implementation=self.implementation,
+            widened=self.widened,
+            in_fp8=in_fp8,
         )
+        return transport, _Row(text=text + ", with x in FP8" * in_fp8, bytes_sent=(peers - 1) * sent, reason=reason)
+
+    def _sends_fp8(self, x: Array, experts: Experts) -> bool:
+        """Whether the first product would round these bfloat16 rows to FP8 anyway."""
+        recipes = recipes_for(FLOAT, format_of(experts.w_in), self.quantize)
+        return bool(self.quantize) and x.dtype == "bfloat16" and recipes[0].x_block == ACTIVATION_BLOCK
+
+
+def _flat(tokens: Tokens) -> Tokens:
+    return Tokens._make(array.reshape(math.prod(array.shape[:-1]), array.shape[-1]) for array in tokens)
+
+
+def _default(traffic: Traffic, capacity: int, gathered_bytes: int) -> tuple[ExchangeName, str]:
+    if gathered_bytes > _MAX_GATHERED_BYTES:
+        return "all_to_all", f"an all_gather would hold {gathered_bytes / 2**30:.1f} GiB of rows"
+    gather, swap = traffic.all_gather_seconds(), traffic.all_to_all_seconds(capacity)
+    times = f"all_gather {gather * 1e6:.0f} us, all_to_all {swap * 1e6:.0f} us"
+    reason = f"modelled as faster, with {traffic.peers_on_host} of the shards on each host: {times}"
+    return "all_to_all" if swap < gather else "all_gather", reason
+
+
+def _count_parts(experts: Experts, row_bytes: int) -> int:
+    """Each round passes over its weights and over all the rows, so a part's weights are no smaller than those."""
+    weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(experts))
+    most = max(min(weight_bytes // max(row_bytes, 1), _MAX_PARTS), 1)
+    return max(parts for parts in range(1, most + 1) if experts.w_out.shape[0] % parts == 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Plan(Annotation):
-    """Which exchange runs. It rides on the ids, for `explain` to find."""
+class _Row(Annotation):
+    """Says which exchange runs. It rides on the ids, for `explain` to find."""
 
     name = "exchange"
 
-    capacity: int | None
-    """The rows that one shard sends another in a round, or None for an all-gather."""
-    peers: int
+    text: str
     bytes_sent: int
     reason: str
 
     def row(self) -> tuple[str, str]:
-        sent = f"sends {self.elements * self.bytes_sent} bytes forward"
-        if self.capacity is None:
-            op = f"all_gather among {self.peers} shards, {sent}"
-        else:
-            op = f"all_to_all of {self.capacity} rows to each of {self.peers} shards, {sent} in a round"
-        return op, self.reason
-
-
-def _on_own_experts(layer: Layer, tokens: Tokens, experts: Experts, expert_axes: MeshAxes) -> Array:
-    """The slots of other shards' experts get ids that name no expert, and so cost no products."""
-    # An id that wraps around here lands near the int32 maximum, and so stays invalid.
-    local_ids = tokens.expert_ids - lax.axis_index(expert_axes) * experts.w_out.shape[0]
-    return layer(tokens._replace(expert_ids=local_ids), experts)
-
-
-def _by_all_gather(
-    layer: Layer, tokens: Tokens, experts: Experts, token_axes: MeshAxes, expert_axes: MeshAxes
-) -> Array:
-    """Sends each token once to each shard, so that neither its time nor its buffers depend on the routing."""
-    tokens = Tokens._make(all_gather(array[None], token_axes, 0) for array in tokens)
-    return psum_scatter(_on_own_experts(layer, tokens, experts, expert_axes), token_axes, 0)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _AllToAll:
-    """Sends each slot to its expert's shard, as a token with one choice. A round takes `capacity` to each shard."""
-
-    layer: Layer
-    token_axes: MeshAxes
-    expert_axes: MeshAxes
-    capacity: int
-    implementation: Implementation
-    widened: bool
-
-    def run(self, tokens: Tokens, experts: Experts) -> Array:
-        held = experts.w_out.shape[0]
-        peer = self._peer_of(tokens.expert_ids, held)
-        route = Route(implementation=self.implementation, num_experts=lax.axis_size(self.token_axes))
-        routes = Routes._make(checkpoint_name(array, "moe_routing") for array in bind(route, RouteOperands(peer)))
-        tokens = tokens._replace(expert_ids=tokens.expert_ids % max(held, 1))
-        # The biases are small, so their gradients can afford float32 through the rounds and between devices.
-        biases = {"bias_in": experts.bias_in, "bias_out": experts.bias_out}
-        experts = experts._replace(**jax.tree.map(lambda bias: bias.astype(accumulator(bias.dtype)), biases))
-        # Cast here, a replicated weight's gradient is summed once and not in each round.
-        operands = vary_together((tokens, experts, peer, routes))
-        if self.capacity == peer.size:
-            return self._round(0, *operands)
-
-        fullest = lax.pmax(routes.group_sizes.max(), self.token_axes)
-        further = checkpoint_name((fullest - 1) // self.capacity, "moe_routing")
-        weights = operands[1].w_in, operands[1].w_out
-        narrow = lax.stop_gradient(unwidened(weights)) if self.widened else None
-
-        def further_round(i: Array, operands: Any) -> Array:
-            (tokens, experts, *routing), narrow = operands
-            if narrow is not None:  # If the loop read the float32 copies, XLA would make them though no round runs.
-                w_in, w_out = read_from(narrow, (experts.w_in, experts.w_out))
-                experts = experts._replace(w_in=w_in, w_out=w_out)
-            return self._round(i + 1, tokens, experts, *routing)
-
-        rest, (operands, _) = sum_over_rounds(further_round, further, (operands, narrow))
-        return self._round(0, *operands) + rest
-
-    def run_by_slots(self, tokens: Tokens, experts: Experts) -> Array:
-        """Sums a token's slots after all the rounds, since its neighbours decide which round takes each."""
-        count, top_k = tokens.expert_ids.shape
-        slots, move = iota(count * top_k), MoveRows(implementation=self.implementation)
-        owners, slots = slots[:, None] // max(top_k, 1), slots.reshape(count, top_k)
-        x = bind(move, MoveOperands(tokens.x, owners, slots))
-        rows = self.run(Tokens(x, tokens.expert_ids.ravel()[:, None], tokens.gates.ravel()[:, None]), experts)
-        return bind(move, MoveOperands(rows, slots, owners))
-
-    def _peer_of(self, expert_ids: Array, held: int) -> Array:
-        """Returns the place along `token_axes` of each expert's shard, or -1 if none of those shards holds it."""
-        reachable = in_range(expert_ids, held * lax.axis_size(self.expert_axes))
-        shard, peer, stride = expert_ids // max(held, 1), jnp.zeros_like(expert_ids), 1
-        for axis in reversed(self.expert_axes):
-            shard, place = jnp.divmod(shard, lax.axis_size(axis))
-            if axis in self.token_axes:
-                peer, stride = peer + place * stride, stride * lax.axis_size(axis)
-            else:
-                reachable &= place == lax.axis_index(axis)
-        return jnp.where(reachable, peer, -1)
-
-    def _round(self, number: Any, tokens: Tokens, experts: Experts, peer: Array, routes: Routes) -> Array:
-        slots, places = self._pairs(number * self.capacity, peer, routes)
-        owners = jnp.where(slots < 0, -1, slots // max(peer.shape[1], 1))[:, None]
-        move = MoveRows(implementation=self.implementation)
-        gates = MoveOperands(tokens.gates.ravel()[:, None], slots[:, None], places.ravel()[:, None])
-        sent = Tokens(
-            x=bind(move, MoveOperands(tokens.x, owners, places)),
-            expert_ids=take_rows(tokens.expert_ids.ravel(), slots, fill=-1)[:, None],
-            gates=bind(MoveRows(implementation="xla"), gates),
-        )
-        results = self.layer(Tokens._make(map(self._swap, sent)), experts)
-        return bind(move, MoveOperands(self._swap(results), places, owners))
-
-    def _pairs(self, first: Any, peer: Array, routes: Routes) -> tuple[Array, Array]:
-        """Returns each buffer row's slot and each slot's buffer row, or -1.
-
-        Each peer is sent its slots from `first` on.
-        """
-        sizes = routes.group_sizes
-        starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
-        ranks = first + iota(self.capacity)[None]
-        sorted_rows = jnp.where(ranks < sizes[:, None], starts[:, None] + ranks, -1)
-        rank = routes.position - take_rows(starts, peer.ravel()).reshape(peer.shape) - first
-        places = jnp.where((peer >= 0) & in_range(rank, self.capacity), peer * self.capacity + rank, -1)
-        return take_rows(routes.order, sorted_rows.ravel(), fill=-1), places
-
-    def _swap(self, rows: Array) -> Array:
-        by_peer = rows.reshape(lax.axis_size(self.token_axes), self.capacity, rows.shape[1])
-        return lax.all_to_all(by_peer, self.token_axes, 0, 0).reshape(rows.shape)
+        return self.text.format(self.elements * self.bytes_sent), self.reason

@@ -14,7 +14,8 @@ from jax_cutlass._formats import halves, leaf_specs, logical_spec
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.products.portable import accumulator
 from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
-from jax_cutlass._rules.sharding.exchange import Exchange, Layer
+from jax_cutlass._rules.sharding.exchange import Exchange
+from jax_cutlass._rules.sharding.transport import Layer
 
 AxisName = str | MeshAxes
 
