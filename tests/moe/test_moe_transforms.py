@@ -1,6 +1,7 @@
 """`moe` under JAX's transformations."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from moe_oracle import (
     assert_matches_oracle,
     interleaved_swiglu,
     make_problem,
+    oracle,
     routings,
     with_gradients,
 )
@@ -48,6 +50,61 @@ def test_vmap_of_the_gradients(implementation, mapped):
     results = jax.device_get(step(inputs, ids if "expert_ids" in mapped else base.expert_ids, dy))
     for index, problem in enumerate(problems):
         assert_matches_oracle(problem, jax.tree.map(lambda a, index=index: a[index], results))
+
+
+def through_frozen_experts(layer, inputs, expert_ids, dy, names=("x", "gates")):
+    y, pull = jax.vjp(lambda own: layer(inputs | own, expert_ids), {name: inputs[name] for name in names})
+    return y, pull(dy)[0]
+
+
+@pytest.mark.parametrize(
+    ("mapped", "names"),
+    [(("x", "gates", "expert_ids"), ("x", "gates")), ((), ("x",)), (("x", "w_out"), ("gates",))],
+    ids=["tokens", "only dy", "a weight"],
+)
+def test_vmap_of_the_gradients_through_frozen_experts(implementation, mapped, names):
+    base, problems = make_problem(bias=True), []
+    for seed in range(4):
+        other = routings(make_problem(bias=True, seed=seed))["sentinel ids"]
+        inputs = {name: (other if name in mapped else base).inputs[name] for name in base.inputs}
+        ids = (other if "expert_ids" in mapped else base).expert_ids
+        problems.append(dataclasses.replace(other, inputs=inputs, expert_ids=ids))
+    inputs, ids, dy = jax.tree.map(lambda a: a.reshape(2, 2, *a.shape[1:]), stack([p.arguments for p in problems]))
+    inputs = {name: inputs[name] if name in mapped else base.inputs[name] for name in inputs}
+    axes = ({name: 0 if name in mapped else None for name in inputs}, 0 if "expert_ids" in mapped else None, 0)
+
+    step = functools.partial(through_frozen_experts, base.layer(implementation=implementation), names=names)
+    y, gradients = jax.jit(jax.vmap(jax.vmap(step, axes), axes))(inputs, ids if axes[1] == 0 else base.expert_ids, dy)
+    for index, problem in zip(np.ndindex(2, 2), problems, strict=True):
+        terms = np.zeros(problem.expert_ids.shape)
+        want_y, want = oracle(problem, terms)
+        actual = {"y": y[index]} | {name: gradients[name][index] for name in names}
+        assert_all_close(actual, {"y": want_y} | {name: want[name] for name in names}, y.dtype, gate_terms=terms)
+
+
+def test_vmap_of_a_gradient_in_x_reads_the_weights_in_no_loop():
+    problem = make_problem()
+    inputs, ids, dy = stack([problem.arguments] * 3)
+
+    def step(x, ids, dy):
+        return through_frozen_experts(problem.layer(implementation="cutlass"), problem.inputs | {"x": x}, ids, dy)
+
+    lowered = jax.jit(jax.vmap(step)).trace(inputs["x"], ids, dy).lower(lowering_platforms=("cuda",))
+    assert "stablehlo.while" not in lowered.as_text()
+
+
+def test_a_second_derivative_through_frozen_experts():
+    problem = make_problem(tokens=(6,), dtype=np.float32, bias=True)
+
+    def derivatives(layer):
+        def of_x(x):
+            return layer(problem.inputs | {"x": x}, problem.expert_ids)
+
+        gradient = jax.grad(lambda x: jnp.sin(of_x(x)).sum())
+        return jax.grad(lambda x: jnp.square(gradient(x)).sum())(problem.inputs["x"])
+
+    actual = jax.jit(lambda: derivatives(problem.layer(implementation="xla")))()
+    assert_all_close(actual, derivatives(dense_layer(problem)), np.float32, epsilons=10)
 
 
 @pytest.mark.parametrize("mapped_weights", [False, True])

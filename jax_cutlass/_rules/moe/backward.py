@@ -22,6 +22,7 @@ from jax_cutlass._rules.moe.forward import (
     takes_prequantized_rows,
     up_operands,
 )
+from jax_cutlass._rules.moe.merging import mergeable
 from jax_cutlass._rules.moe.route import Combine, CombineOperands
 from jax_cutlass._rules.products.activated import ActivationGradient, preactivation
 from jax_cutlass._rules.products.float16 import narrowed, widened
@@ -43,6 +44,8 @@ class LayerTangent(Composite[TangentOperands]):
     name = "moe_tangent"
 
     options: Options
+    frozen_layer: Any = None
+    """The layer itself, if no expert is perturbed, so that `vmap` may merge its gradients."""
 
     def results(self, operands: TangentOperands) -> ShapeDtypeStruct:
         x = operands.residuals.tokens.x
@@ -75,7 +78,11 @@ class LayerTangent(Composite[TangentOperands]):
         experts = operands.residuals.experts
         like = jax.tree.map(lambda w, d: w if d is None else d, experts[:2], operands.tangents[1][:2])
         residuals = operands.residuals._replace(experts=Experts(*like, *experts[2:]))
-        gradients = dict(jax.tree.leaves_with_path(_backward(self.options, residuals, cotangents)))
+        d_tokens, d_experts = _backward(self.options, residuals, cotangents)
+        if self.frozen_layer:
+            wanted = Tokens._make(t if t is None else d for t, d in zip(operands.tangents[0], d_tokens, strict=True))
+            d_tokens = mergeable(self.frozen_layer, wanted, residuals.tokens, experts, cotangents)
+        gradients = dict(jax.tree.leaves_with_path((d_tokens, d_experts)))
         return TangentOperands(None, tuple(gradients[path] for path, _ in jax.tree.leaves_with_path(operands.tangents)))
 
 

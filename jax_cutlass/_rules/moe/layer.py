@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_cutlass._cuda.call import call
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
 from jax_cutlass._rules.moe.forward import Options, down_product, fused, unfused, up_product
+from jax_cutlass._rules.moe.merging import LayerOperands, mergeable
 from jax_cutlass._rules.products.batching import stacked
 
 
@@ -29,11 +30,6 @@ def run_experts(options: Options, tokens: Tokens, experts: Experts, max_rows: in
         return unfused(options, tokens, experts).reshape(shape)
     layer = Layer(implementation=options.implementation, options=options)
     return bind(layer, LayerOperands(tokens, experts)).reshape(shape)
-
-
-class LayerOperands(NamedTuple):
-    tokens: Any
-    experts: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,6 +73,8 @@ class Layer(Composite[LayerOperands]):
     def value_and_jvp(self, operands: LayerOperands, tangents: LayerOperands) -> tuple[Array, Array]:
         y, residuals = fused(self.options, *operands, keep=True)
         tangent = LayerTangent(implementation=self.implementation, options=self.options)
+        if not (jax.tree.leaves(tangents.experts) or self.options.widened):
+            y, tangent = mergeable(self, y, *operands), dataclasses.replace(tangent, frozen_layer=self)
         return y, bind(tangent, TangentOperands(residuals, tuple(tangents)))
 
     def batch(self, operands: LayerOperands, mapped: LayerOperands, size: int) -> Any:
