@@ -19,10 +19,11 @@ from jax_cutlass import _formats
 from jax_cutlass._formats import flax_state as _flax_state
 from jax_cutlass.flax import linen
 from jax_cutlass.flax._kernel_format import QuantizedWeight
+from jax_cutlass.flax._layers import MoEAux
 from jax_cutlass.flax._nnx import GroupedLinear, Linear, MoE
 from jax_cutlass.flax._quantize import quantize_model
 
 for _kind in (_formats.Fp4Array, _formats.Fp8Array, _formats.Int4Array):
     _flax_state.register(_kind)
 
-__all__ = ["GroupedLinear", "Linear", "MoE", "QuantizedWeight", "linen", "quantize_model"]
+__all__ = ["GroupedLinear", "Linear", "MoE", "MoEAux", "QuantizedWeight", "linen", "quantize_model"]

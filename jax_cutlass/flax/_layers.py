@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jax_cutlass import choose_experts, dot_general, grouped_matmul, matmul, moe
+from jax_cutlass import Router, choose_experts, dot_general, grouped_matmul, matmul, moe, moe_block
 from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._api.factors import is_master_weight
 from jax_cutlass._api.router_logits import router_logits
+from jax_cutlass._core import arguments as check
+from jax_cutlass._core.sharding import placed_like
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.sharding.moe import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
@@ -22,12 +24,20 @@ from jax_cutlass.flax._kernel_format import check_format
 
 
 class MoEAux(NamedTuple):
-    """What `MoE` returns beside its output. With `axis_name`, both fields cover the tokens of all shards."""
+    """What `MoE` returns beside its output. With `axis_name`, the first two fields cover all shards' tokens."""
 
     balance_loss: jax.Array
     """A float32 scalar, num_experts * sum(share of slots * mean router probability), which is 1 for an even load."""
     group_sizes: jax.Array
     """How many slots each expert got, as int32 [num_experts]."""
+    expert_ids: jax.Array
+    """Each token's experts, as int32 [..., top_k]. A masked token has -1."""
+    logits: jax.Array
+    """The router's logits, as float32 [..., num_experts]. A masked token has 0."""
+
+
+class RouterLayer:
+    """Marks the sublayers that `apply_router` runs."""
 
 
 def apply_linear(layer: Any, x: jax.Array, out_sharding: Any) -> jax.Array:
@@ -70,13 +80,15 @@ def add_moe_sublayers(
     kernel_init: Initializer,
     bias_init: Initializer,
 ) -> None:
-    """Sets `router`, `gate`, `up`, `down` and `shared`. Checkpoints store these names, so they never change."""
+    """Sets `router`, `gate`, `up`, `down`, `shared` and `shared_gate`. Checkpoints store these names."""
     if not 1 <= layer.top_k <= layer.num_experts:
         raise ValueError(f"top_k is {layer.top_k}, but must be from 1 to num_experts ({layer.num_experts}).")
     if layer.shared_features < 0:
         raise ValueError(f"shared_features is {layer.shared_features}, but must be a width, or 0 for no shared expert.")
+    if layer.use_shared_gate and not layer.shared_features:
+        raise ValueError("use_shared_gate weighs a shared expert, but there is none: set shared_features.")
     # Bad options of the router are refused now, not at the first call.
-    jax.eval_shape(lambda: _choose(layer, jnp.zeros((1, layer.num_experts), jnp.float32), None))
+    jax.eval_shape(lambda: choose_experts(jnp.zeros((1, layer.num_experts)), layer.top_k, **_choice(layer)))
     gated = _is_gated(layer.activation, layer.hidden_features)
 
     def options(*axes: int | None) -> dict[str, Any]:
@@ -107,10 +119,18 @@ def add_moe_sublayers(
         if layer.shared_features
         else None
     )
+    if layer.use_shared_gate:
+        layer.shared_gate = router(layer.features, 1, **router_options | {"use_bias": False})
 
 
 def apply_moe(
-    layer: Any, x: jax.Array, selection_bias: jax.Array | None, axis_name: AxisName | None, return_aux: bool
+    layer: Any,
+    x: jax.Array,
+    selection_bias: jax.Array | None,
+    axis_name: AxisName | None,
+    expert_ids: jax.Array | None,
+    mask: jax.Array | None,
+    return_aux: bool,
 ) -> jax.Array | tuple[jax.Array, MoEAux]:
     if x.shape[-1:] != (layer.features,):
         raise ValueError(f"x has shape {x.shape}, but its last axis must be features ({layer.features}).")
@@ -120,55 +140,97 @@ def apply_moe(
             f"num_experts is {layer.num_experts}, but the parameters hold {held} experts on each of {shards} shards. "
             f"Split the first axis of gate, up and down over axis_name ({axis_name!r}) and nothing else."
         )
+    choice = _choice(layer) | {"bias": selection_bias, "expert_ids": expert_ids}
+    if mask is None and not return_aux and (block := _as_block(layer, x, choice, axis_name)):
+        return moe_block(**block)
 
-    logits = layer.router(x)
-    gates, expert_ids = _choose(layer, logits, selection_bias)
-    y = _apply_experts(layer, x, _projections(layer), expert_ids, gates, axis_name)
+    kept = None if mask is None else _token_mask(mask, x)
+
+    def masked(array: jax.Array, fill: int = 0) -> jax.Array:
+        return array if kept is None else jnp.where(kept, array, fill)
+
+    x = masked(x)  # Padding may hold NaN, which would reach the gradients.
+    logits = masked(layer.router(x))
+    gates, ids = choose_experts(logits, layer.top_k, **choice)
+    ids = masked(ids, -1)
+    y = moe(**_moe_arguments(layer, x, _projections(layer), axis_name), expert_ids=ids, gates=gates)
     if layer.shared is not None:
         # As one expert that every token picks, it gets the fused activation and the same sharding rules.
         stacked = jax.tree.map(lambda parameter: parameter[None], _projections(layer.shared))
-        y += _apply_experts(layer, x, stacked, jnp.zeros_like(expert_ids[..., :1]), jnp.ones_like(gates[..., :1]), None)
+        gate = jax.nn.sigmoid(layer.shared_gate(x)) if layer.use_shared_gate else jnp.ones_like(gates[..., :1])
+        only = masked(jnp.zeros_like(ids[..., :1]), -1)
+        y += moe(**_moe_arguments(layer, x, stacked, None), expert_ids=only, gates=gate)
     if not return_aux:
         return y
-    # Sigmoid scores are shares of their sum here, as in DeepSeek-V3's loss.
-    probabilities = jax.nn.softmax(logits if layer.score == "softmax" else jax.nn.log_sigmoid(logits))
-    return y, _load_statistics(probabilities, expert_ids, axis_name)
+    counted = masked(jnp.ones_like(logits[..., :1]))
+    return y, MoEAux(*_load_statistics(_shares(logits, layer.score) * counted, counted, ids, axis_name), ids, logits)
 
 
-def _choose(layer: Any, logits: jax.Array, selection_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    return choose_experts(
-        logits,
-        layer.top_k,
-        score=layer.score,
-        bias=selection_bias,
-        num_groups=layer.num_groups,
-        top_groups=layer.top_groups,
-        normalize=bool(layer.normalize_gates),
-        scale=layer.gate_scale,
-        # "cutlass" is about the experts: a layer with more of them than the router's kernel takes must still run.
-        implementation="xla" if layer.implementation == "xla" else None,
-    )
+def _as_block(layer: Any, x: jax.Array, choice: dict[str, Any], axis_name: AxisName | None) -> dict[str, Any] | None:
+    """Returns the arguments of `moe_block`, or None if that would not compute this layer."""
+    routers = [layer.router, *([layer.shared_gate] if layer.use_shared_gate else [])]
+    # A user may have replaced a router. And "cutlass" would force the router's kernel, which has a size limit.
+    if not all(isinstance(one, RouterLayer) for one in routers) or layer.implementation == "cutlass":
+        return None
+    block = _moe_arguments(layer, x, _projections(layer), axis_name)
+    if block["x"].dtype != x.dtype:  # The router must see x before it is rounded.
+        return None
+    if layer.shared is not None:
+        shared_x, block["shared"], biases = _promoted(layer, x, *_projections(layer.shared))
+        if jax.tree.leaves(biases) or shared_x.dtype != x.dtype:
+            return None
+    if layer.use_shared_gate:
+        kernel = _parameters(layer.shared_gate)[0]
+        block["shared_gate"] = (kernel.dequantize() if _is_quantized(kernel) else kernel)[:, 0]
+    kernel, bias = _parameters(layer.router)
+    return block | {"router": Router(kernel, layer.top_k, logit_bias=bias, **choice)}
 
 
-def _apply_experts(
-    layer: Any, x: jax.Array, projections: Any, expert_ids: jax.Array, gates: jax.Array, axis_name: AxisName | None
-) -> jax.Array:
-    kernels, biases = projections
-    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, kernels, biases)
-    options = {"activation": layer.activation, "axis_name": axis_name, **_kernel_options(layer)}
-    options |= {"exchange": layer.exchange, "capacity_factor": layer.capacity_factor}
-    return moe(x, w_in, w_out, expert_ids, gates, bias_in=bias_in, bias_out=bias_out, **options)
+def _choice(layer: Any) -> dict[str, Any]:
+    options = {name: getattr(layer, name) for name in ("score", "num_groups", "top_groups", "group_rank")}
+    # "cutlass" is about the experts: a layer with more of them than the router's kernel takes must still run.
+    implementation = "xla" if layer.implementation == "xla" else None
+    return options | {
+        "normalize": bool(layer.normalize_gates),
+        "scale": layer.gate_scale,
+        "implementation": implementation,
+    }
 
 
-def _load_statistics(probabilities: jax.Array, expert_ids: jax.Array, axis_name: AxisName | None) -> MoEAux:
-    num_experts, top_k = probabilities.shape[-1], expert_ids.shape[-1]
+def _moe_arguments(layer: Any, x: jax.Array, projections: Any, axis_name: AxisName | None) -> dict[str, Any]:
+    x, (w_in, w_out), (bias_in, bias_out) = _promoted(layer, x, *projections)
+    arguments = {"x": x, "w_in": w_in, "w_out": w_out, "bias_in": bias_in, "bias_out": bias_out, "axis_name": axis_name}
+    options = {name: getattr(layer, name) for name in ("activation", "exchange", "capacity_factor")}
+    return arguments | options | _kernel_options(layer)
+
+
+def _token_mask(mask: Any, x: jax.Array) -> jax.Array:
+    """Returns the mask as `[..., 1]`. Integers serve too, as in a tokenizer's attention mask."""
+    mask = check.with_shape("mask", check.as_array("mask", mask), x.shape[:-1], "one for each token")
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(f"mask must hold bools, got {mask.dtype}: pass a comparison that is true for the real tokens.")
+    return placed_like(mask.astype(bool), x[..., 0])[..., None]
+
+
+def _shares(logits: jax.Array, score: str) -> jax.Array:
+    """Returns each score as a share of their sum, as in DeepSeek-V3's loss. Their logarithms do not underflow."""
+    if score == "sqrtsoftplus":  # Below -20, softplus is exp in float32.
+        return jax.nn.softmax(jnp.where(logits < -20, logits, jnp.log(jax.nn.softplus(jnp.maximum(logits, -21)))) / 2)
+    return jax.nn.softmax(logits if score == "softmax" else jax.nn.log_sigmoid(logits))
+
+
+def _load_statistics(
+    shares: jax.Array, counted: jax.Array, expert_ids: jax.Array, axis_name: AxisName | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the balance loss and the group sizes. `counted` is 1 for each token that counts."""
+    num_experts = shares.shape[-1]
     group_sizes = jax.nn.one_hot(expert_ids, num_experts, dtype=jnp.int32).sum(range(expert_ids.ndim), dtype=jnp.int32)
-    probability_sums = probabilities.sum(range(probabilities.ndim - 1))
+    share_sums, tokens = shares.sum(range(shares.ndim - 1)), counted.sum()
     if axis_name is not None:
-        group_sizes, probability_sums = jax.lax.psum((group_sizes, probability_sums), axis_name)
+        group_sizes, share_sums, tokens = jax.lax.psum((group_sizes, share_sums, tokens), axis_name)
     counts = group_sizes.astype(jnp.float32)
-    slots = jnp.maximum(counts.sum(), 1)
-    return MoEAux(num_experts * jnp.sum(counts / slots * probability_sums / (slots / top_k)), group_sizes)
+    loss = num_experts * jnp.sum(counts / jnp.maximum(counts.sum(), 1) * share_sums / jnp.maximum(tokens, 1))
+    return loss, group_sizes
 
 
 def _is_gated(activation: ActivationLike, hidden: int) -> bool:

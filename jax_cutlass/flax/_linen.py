@@ -55,7 +55,7 @@ class Linear(_Layer):
         return _layers.apply_linear(self, x, out_sharding)
 
 
-class _Router(Linear):
+class _Router(Linear, _layers.RouterLayer):
     def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
         return _layers.apply_router(self, x, out_sharding)
 
@@ -98,9 +98,11 @@ class MoE(_Layer):
     score: str = "softmax"
     num_groups: int = 1
     top_groups: int = 1
+    group_rank: str = "top2"
     gate_scale: float = 1.0
     use_selection_bias: bool = False
     shared_features: int = 0
+    use_shared_gate: bool = False
     axis_name: AxisName | None = None
     exchange: ExchangeName = None
     capacity_factor: float = 1.25
@@ -124,10 +126,17 @@ class MoE(_Layer):
                 "batch_stats", "selection_bias", jnp.zeros, self.num_experts, jnp.float32
             )
 
-    def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
-        """[..., features] to the same shape; with `return_aux`, also a record of `balance_loss` and `group_sizes`."""
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        expert_ids: jax.Array | None = None,
+        mask: jax.Array | None = None,
+        return_aux: bool = False,
+    ) -> Any:
+        """Maps [..., features] to the same shape. The options are those of the NNX twin."""
         selection_bias = self.selection_bias.value if self.use_selection_bias else None
-        return _layers.apply_moe(self, x, selection_bias, self._active_axis_name(), return_aux)
+        return _layers.apply_moe(self, x, selection_bias, self._active_axis_name(), expert_ids, mask, return_aux)
 
     @linen.nowrap
     def _active_axis_name(self) -> AxisName | None:

@@ -86,7 +86,7 @@ class ConvertedLinear(Linear):
         return _layers.apply_converted_linear(self, x, out_sharding)
 
 
-class _Router(Linear):
+class _Router(Linear, _layers.RouterLayer):
     def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
         return _layers.apply_router(self, x, out_sharding)
 
@@ -129,12 +129,13 @@ class _SharedExpert(nnx.Module):
 
 
 class MoE(_Layer):
-    """A dropless mixture of experts: a router, `choose_experts` and `moe`.
+    """A dropless mixture of experts: a `Router` and its experts, on `moe_block`.
 
     The sublayers are `router`, `gate` (for gated activations), `up`, `down` and `shared`, an expert of width
-    `shared_features` that every token passes through. A callable `activation` is gated if it halves its input's width.
-    `score`, `num_groups`, `top_groups`, `normalize_gates` and `gate_scale` go to `choose_experts`. `use_selection_bias`
-    adds its `bias`, as the `nnx.BatchStat` `selection_bias`, which starts at 0. With `axis_name`, call the layer inside
+    `shared_features` that every token passes through. `use_shared_gate` weighs that by the sigmoid of one more
+    sublayer, `shared_gate`. A callable `activation` is gated if it halves its input's width. `score`, `num_groups`,
+    `top_groups`, `group_rank`, `normalize_gates` and `gate_scale` go to `choose_experts`. `use_selection_bias` adds its
+    `bias`, as the `nnx.BatchStat` `selection_bias`, which starts at 0. With `axis_name`, call the layer inside
     `shard_map` with the tokens and the experts split over that axis. `exchange` and `capacity_factor` are `moe`'s.
     Sharding annotations on the initialisers name three axes: (num_experts, features, hidden_features).
     """
@@ -151,9 +152,11 @@ class MoE(_Layer):
         score: str = "softmax",
         num_groups: int = 1,
         top_groups: int = 1,
+        group_rank: str = "top2",
         gate_scale: float = 1.0,
         use_selection_bias: bool = False,
         shared_features: int = 0,
+        use_shared_gate: bool = False,
         axis_name: AxisName | None = None,
         exchange: ExchangeName = None,
         capacity_factor: float = 1.25,
@@ -176,11 +179,13 @@ class MoE(_Layer):
         self.score = score
         self.num_groups = num_groups
         self.top_groups = top_groups
+        self.group_rank = group_rank
         self.gate_scale = gate_scale
         self.use_selection_bias = use_selection_bias
         if use_selection_bias:
             self.selection_bias = nnx.BatchStat(jnp.zeros(num_experts, jnp.float32))
         self.shared_features = shared_features
+        self.use_shared_gate = use_shared_gate
         self.axis_name = axis_name
         self.exchange = exchange
         self.capacity_factor = capacity_factor
@@ -195,7 +200,21 @@ class MoE(_Layer):
             bias_init=bias_init,
         )
 
-    def __call__(self, x: jax.Array, *, return_aux: bool = False) -> Any:
-        """[..., features] to the same shape; with `return_aux`, also a record of `balance_loss` and `group_sizes`."""
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        expert_ids: jax.Array | None = None,
+        mask: jax.Array | None = None,
+        return_aux: bool = False,
+    ) -> Any:
+        """Maps [..., features] to the same shape.
+
+        Args:
+            x: The tokens.
+            expert_ids: [..., top_k]. These experts run instead of the router's choice, with the router's gates.
+            mask: [...]. A token for which it is false gives 0, and counts in no statistic.
+            return_aux: Also returns a record of `balance_loss`, `group_sizes`, `expert_ids` and `logits`.
+        """
         selection_bias = self.selection_bias.get_value() if self.use_selection_bias else None
-        return _layers.apply_moe(self, x, selection_bias, self.axis_name, return_aux)
+        return _layers.apply_moe(self, x, selection_bias, self.axis_name, expert_ids, mask, return_aux)

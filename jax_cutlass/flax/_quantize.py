@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_cutlass import dot_general, quantize_fp4, quantize_fp8, quantize_int4
 from jax_cutlass.flax._kernel_format import QuantizedWeight, format_of
+from jax_cutlass.flax._layers import RouterLayer
 from jax_cutlass.flax._nnx import ConvertedLinear, GroupedLinear, Linear
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -32,7 +33,8 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
             `nnx.Linear` layers, which become this library's and keep their settings. One with a custom `dot_general` or
             `promote_dtype` is left alone. A kernel that is quantized already keeps its format.
         format: "int4", "fp8", "mxfp4" or "nvfp4". "fp4" is "mxfp4", as in `quantize_fp4`.
-        where: An NNX filter, which is given each such layer and its path. By default, all but those named `router`.
+        where: An NNX filter, which is given each such layer and its path. By default, all but those named `router`
+            and the `shared_gate` of an `MoE`.
         **options: For `quantize_int4` or `quantize_fp8`, such as `group_size` or `block`.
     """
     if format not in _QUANTIZERS:
@@ -57,7 +59,7 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
 
 
 def _is_no_router(path: Any, layer: Any) -> bool:
-    return path[-1:] != ("router",)
+    return path[-1:] != ("router",) and not isinstance(layer, RouterLayer)
 
 
 def _annotations(kernel: Any) -> dict[str, Any]:

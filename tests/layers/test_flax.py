@@ -26,6 +26,12 @@ LAYERS = {
     "grouped": ("GroupedLinear", (3, 16, 8), {}, {"kernel": (3, 16, 8), "bias": (3, 8)}),
     "moe": ("MoE", (16, 8, 4, 2), {}, EXPERTS | {"gate/kernel": (4, 16, 8)}),
     "moe, ungated": ("MoE", (16, 8, 4, 2), {"activation": "gelu"}, EXPERTS),
+    "moe, gated shared expert": (
+        "MoE",
+        (16, 8, 4, 2),
+        {"shared_features": 24, "use_shared_gate": True, "activation": "relu2"},
+        EXPERTS | {"shared/up/kernel": (16, 24), "shared/down/kernel": (24, 16), "shared_gate/kernel": (16, 1)},
+    ),
     "moe, shared expert and biases": (
         "MoE",
         (16, 8, 4, 2),

@@ -10,11 +10,12 @@ from jax.sharding import PartitionSpec as P
 from moe_oracle import assert_all_close
 
 import jax_cutlass as jc
+from jax_cutlass.flax import MoEAux
 
 X = np.random.default_rng(0).normal(size=(4, 3, 16)).astype(np.float32)
 SIZES = (16, 8, 4, 2)
 INIT = jax.nn.initializers.lecun_normal()
-OPTIONS = {"shared_features": 8, "use_bias": True}
+OPTIONS = {"shared_features": 8, "use_bias": True, "use_shared_gate": True}
 
 
 def make_mesh(axis_type=AxisType.Explicit):
@@ -35,6 +36,7 @@ def assert_same_step(actual, expected):
     (expected_loss, expected_aux), expected_gradients = expected
     np.testing.assert_allclose([loss, aux.balance_loss], [expected_loss, expected_aux.balance_loss], rtol=1e-4)
     np.testing.assert_array_equal(aux.group_sizes, expected_aux.group_sizes)
+    np.testing.assert_array_equal(aux.expert_ids, expected_aux.expert_ids)
     assert_all_close(gradients, jax.tree.leaves(expected_gradients), np.float32)
 
 
@@ -57,6 +59,7 @@ def test_each_parameter_takes_the_names_of_its_own_axes():
     dense = {"gate": inward, "up": inward, "down": {"kernel": P("mlp", "embed"), "bias": P("embed")}}
     expected = jax.tree.map(lambda spec: P("experts", *spec), dense)
     expected |= {"shared": dense, "router": {"kernel": P("embed", None), "bias": P(None)}}
+    expected["shared_gate"] = {"kernel": P("embed", None)}
 
     for with_partitioning in (linen.with_partitioning, linen.with_logical_partitioning):
         twin = jc.flax.linen.MoE(*SIZES, **OPTIONS, **annotated(with_partitioning, names))
@@ -81,8 +84,18 @@ def test_annotated_layers_match_one_device(unsharded, axis_type, names):
         assert_same_step(nnx_step(layer, jax.device_put(X, P("a"))), unsharded[1])
 
 
+def test_the_block_and_a_mask_on_an_explicit_mesh():
+    options, mask = {"shared_features": 8, "use_shared_gate": True}, np.arange(12).reshape(4, 3) % 5 > 0
+    with jax.set_mesh(make_mesh()):
+        layer = jc.flax.MoE(*SIZES, **options, **annotated(nnx.with_partitioning, ("a", None, "b")), rngs=nnx.Rngs(0))
+        y, masked = nnx.jit(lambda layer, x: (layer(x), layer(x, mask=mask)))(layer, jax.device_put(X, P("a")))
+    parameters = jax.device_get(nnx.to_pure_dict(nnx.state(layer)))
+    expected = np.asarray(jax.jit(jc.flax.linen.MoE(*SIZES, **options).apply)({"params": parameters}, X))
+    np.testing.assert_allclose([y, masked], [expected, np.where(mask[..., None], expected, 0)], atol=1e-5)
+
+
 def expert_spec(path, _):
-    return P() if path[0] in ("router", "shared") else P("a")
+    return P() if path[0] in ("router", "shared", "shared_gate") else P("a")
 
 
 @pytest.mark.parametrize("api", ["nnx", "linen"])
@@ -100,7 +113,7 @@ def test_expert_parallelism_matches_one_device(unsharded, api):
 
     specs = traverse_util.path_aware_map(expert_spec, parameters), P("a")
     with jax.set_mesh(make_mesh()):
-        mapped = jax.shard_map(apply, in_specs=specs, out_specs=(P("a"), P()))
+        mapped = jax.shard_map(apply, in_specs=specs, out_specs=(P("a"), MoEAux(P(), P(), P("a"), P("a"))))
         step = jax.jit(jax.value_and_grad(lambda *inputs: loss_and_aux(*mapped(*inputs)), has_aux=True))
         arguments = jax.device_put((parameters, X), specs)
         assert_same_step(step(*arguments), expected)
