@@ -74,7 +74,7 @@ def on_shards(function: Callable[..., Any], operands: Sequence[Any], in_specs: S
     if not splitting and not any(_axes_in(spec) or spec.reduced or spec.unreduced for spec in others):
         return function(*operands)
 
-    gathered = [_gathered_inside(leaf, spec, splitting) for leaf, spec in zip(leaves, wanted, strict=True)]
+    gathered = [_gathered_inside(mesh, leaf, spec, splitting) for leaf, spec in zip(leaves, wanted, strict=True)]
     specs = [
         partition_spec(*map(operator.add, _padded(spec, len(extra)), extra))
         for spec, extra in zip(wanted, gathered, strict=True)
@@ -140,7 +140,9 @@ def sum_unreduced(terms: jax.Array) -> jax.Array:
         return lax.reduce_sum(terms, (0,), out_sharding=NamedSharding(mesh, spec))
 
 
-def _gathered_inside(array: jax.Array, wanted: PartitionSpec, splitting: set[str]) -> list[MeshAxes]:
+def _gathered_inside(
+    mesh: AbstractMesh, array: jax.Array, wanted: PartitionSpec, splitting: set[str]
+) -> list[MeshAxes]:
     """For each dimension, the axes to gather inside the map, as they split the other operands (FSDP).
 
     The gradient is then one reduce-scatter. Gathering by `reshard` makes it one all-reduce and a slice, which is better
@@ -153,7 +155,7 @@ def _gathered_inside(array: jax.Array, wanted: PartitionSpec, splitting: set[str
     ]
     aval = jax.typeof(array)
     others = free - set(sum(gathered, ())) - aval.sharding.spec.reduced
-    sums_twice = array.dtype == jnp.bfloat16 and any(mesh_of(aval).shape[axis] > 1 for axis in others)
+    sums_twice = array.dtype == jnp.bfloat16 and any(mesh.shape[axis] > 1 for axis in others)
     return [()] * array.ndim if sums_twice else gathered
 
 

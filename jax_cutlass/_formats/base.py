@@ -126,6 +126,10 @@ class Quantized(abc.ABC):
             return f"{type(self).__name__}({fields})"
         return f"{type(self).__name__}(shape={self.shape}, {self._options()}, contract_axis={self.contract_axis})"
 
+    def _logical_spec(self) -> tuple[MeshAxes, ...]:
+        *leading, rows, k = spec_of(jax.tree.leaves(self)[0])[: self.ndim]
+        return (*leading, *self._logical(rows, k))
+
     def _specs_on(self, mesh: AbstractMesh, spec: PartitionSpec) -> Self:
         if not isinstance(spec, PartitionSpec) or len(spec) > self.ndim:
             raise ValueError(f"spec must be a PartitionSpec of at most {self.ndim} entries, got {spec!r}.")
@@ -139,7 +143,8 @@ class Quantized(abc.ABC):
             if shards > 1 and length % (shards * block):
                 raise ValueError(
                     f"{self!r} cannot be split {shards} ways along its axis of length {length}: a shard would end "
-                    f"inside a block of {block}. Split another axis, or quantize after splitting."
+                    f"inside a block of {block}. jc.shard splits block FP8 and INT4 every 32, and NVFP4 every 16, "
+                    "along one axis. Otherwise split another axis, or quantize after splitting."
                 )
         return self._specs_with_stand_ins(lambda *last: partition_spec(*leading, *last), rows, k)
 
@@ -301,10 +306,7 @@ def _requantized(array: Quantized, w: Array) -> Array:
 
 def logical_spec(operand: Any) -> tuple[MeshAxes, ...]:
     """`spec_of`, for a plain or quantized array."""
-    if not isinstance(operand, Quantized):
-        return spec_of(operand)
-    *leading, rows, k = spec_of(jax.tree.leaves(operand)[0])[: operand.ndim]
-    return (*leading, *operand._logical(rows, k))
+    return operand._logical_spec() if isinstance(operand, Quantized) else spec_of(operand)
 
 
 def leaf_specs(operand: Any, spec: PartitionSpec) -> Any:

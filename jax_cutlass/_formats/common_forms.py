@@ -21,8 +21,7 @@ from jax_cutlass._formats.fp4 import E8M0_BIAS, E8M0_NAN, Fp4Array
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, CHANNEL_BLOCK, E4M3, WEIGHT_BLOCK, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
 from jax_cutlass._formats.nibbles import DEPTH
-
-ROWS, K = -2, -1
+from jax_cutlass._formats.split_array import ROWS, K, SplitArray
 
 _E4M3_POWERS = range(-9, 9)
 
@@ -174,7 +173,14 @@ _FORMS: dict[type[Quantized], Any] = {Int4Array: _Int4Form, Fp4Array: _Fp4Form, 
 
 def common_form(parts: Sequence[Quantized], along: int | None) -> Callable[[Sequence[Any]], list[Any]]:
     """A pytree that converts `parts`, or else an error that says why none can. `along` is an axis of the first."""
+    if isinstance(parts[0], SplitArray):  # They are cut alike, and are joined along a leading axis.
+        return jax.tree_util.Partial(list)
     return _FORMS[type(parts[0])].of(parts, along)
+
+
+def regrouped(array: Int4Array, group_size: int) -> Int4Array:
+    """The same values in shorter groups, whose length divides that of the array's own."""
+    return _Int4Form(None, group_size, False)._regrouped(array)
 
 
 def _no_common_form(reason: str) -> ValueError:

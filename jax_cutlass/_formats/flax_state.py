@@ -33,8 +33,11 @@ def _leaf_names(array: Any) -> list[str]:
 
 
 def _to_state(array: Any) -> dict[str, Any]:
+    from flax import serialization
+
     array._check_stand_ins()
-    return {"description_v1": _description(array)} | {name: getattr(array, name) for name in _leaf_names(array)}
+    leaves = {name: serialization.to_state_dict(getattr(array, name)) for name in _leaf_names(array)}
+    return {"description_v1": _description(array)} | leaves
 
 
 def _from_state(target: Any, state: Any) -> Any:
@@ -46,4 +49,5 @@ def _from_state(target: Any, state: Any) -> Any:
             f"the state at {serialization.current_path()} holds {stored or 'no quantized array'}, but its target is "
             f"{wanted}. Restore into a target that is quantized as the saved one was."
         )
-    return dataclasses.replace(target, **{name: state[name] for name in _leaf_names(target)})
+    leaves = {name: serialization.from_state_dict(getattr(target, name), state[name]) for name in _leaf_names(target)}
+    return dataclasses.replace(target, **leaves)

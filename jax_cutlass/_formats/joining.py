@@ -13,7 +13,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import mesh_of, partition_spec
 from jax_cutlass._formats.base import Quantized, logical_spec
-from jax_cutlass._formats.common_forms import ROWS, K, common_form
+from jax_cutlass._formats.common_forms import common_form
+from jax_cutlass._formats.split_array import ROWS, K, SplitArray
 
 
 def stack(arrays: Iterable[Any]) -> Any:
@@ -39,7 +40,7 @@ def concatenate(arrays: Iterable[Any], axis: int) -> Any:
     _check_shapes(parts, axis)
     if not isinstance(parts[0], Quantized):
         return jnp.concatenate(parts, axis)
-    parts = [part for part in parts if part.shape[axis]] or parts[:1]
+    parts = [part for part in (_unsplit(parts) if axis >= rank - 2 else parts) if part.shape[axis]] or parts[:1]
     return parts[0]._with_stand_ins() if len(parts) == 1 else _join(parts, axis)
 
 
@@ -49,6 +50,8 @@ def _parts(arrays: Iterable[Any]) -> list[Any]:
     parts = [each._checked() if isinstance(each, Quantized) else check.as_array("arrays", each) for each in arrays]
     if not parts:
         raise ValueError("arrays must hold at least one array, got none.")
+    if len({jax.tree.structure(part) for part in parts}) > 1:
+        parts = _unsplit(parts)
     kinds = {type(part).__name__ if isinstance(part, Quantized) else "a plain array" for part in parts}
     if len(kinds) > 1:
         raise TypeError(
@@ -56,6 +59,10 @@ def _parts(arrays: Iterable[Any]) -> list[Any]:
             "join their .dequantize(), or quantize them alike."
         )
     return parts if isinstance(parts[0], Quantized) else _in_one_dtype(parts)
+
+
+def _unsplit(parts: list[Any]) -> list[Any]:
+    return [part._whole()._checked() if isinstance(part, SplitArray) else part for part in parts]
 
 
 def _in_one_dtype(parts: list[Any]) -> list[Any]:

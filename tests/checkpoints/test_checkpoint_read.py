@@ -258,13 +258,13 @@ def test_bad_arguments(tmp_path, names, options, error, message):
 @pytest.mark.parametrize(
     ("writer", "spec", "message"),
     [
-        (layers.fp8, P(("a", "b")), "inside a block of 128"),
+        (layers.fp8, P(("a", "b"), None), "inside a block of 128"),
         (functools.partial(layers.gptq, reordered=True), P(None, "a"), "cannot be split along k"),
         (layers.plain, P(None, None, "a"), "at most the 2 axes"),
     ],
 )
 def test_a_sharding_that_cannot_be_is_refused(tmp_path, writer, spec, message):
-    checkpoint, (name,), _ = experts(tmp_path, [writer])
+    checkpoint, (name,), _ = experts(tmp_path, [writer], n=192)
     with jax.set_mesh(mesh_of()), pytest.raises(ValueError, match=message):
         checkpoint.read(name, sharding=spec)
 
@@ -284,3 +284,31 @@ def test_an_uneven_share_is_refused(tmp_path):
 def test_the_benchmark_reads_back_what_it_wrote(tmp_path):
     layer = loading.gptq_layer(np.random.default_rng(0), experts=1)
     assert " in 6 reads" in loading.measure(tmp_path, layer, loading.write(tmp_path, layer, 0.003))
+
+
+@pytest.mark.parametrize(
+    ("writers", "length"),
+    [
+        ([layers.fp8] * 2, 768),
+        ([layers.fp8] * 2, 384),
+        ([functools.partial(layers.gptq, size=128)] * 2, 768),
+        ([layers.nvfp4] * 2, 192),
+    ],
+    ids=["FP8 192", "FP8 96", "GPTQ", "NVFP4"],
+)
+def test_shares_may_end_inside_blocks(tmp_path, writers, length):
+    checkpoint, names, want = experts(tmp_path, writers, length, length)
+    whole = checkpoint.read(names, transpose=True)
+    for spec in P("a", "b"), P(None, None, "b"):
+        sharding = NamedSharding(mesh_of((2, 4)), spec)
+        got = checkpoint.read(names, transpose=True, sharding=sharding)
+        assert isinstance(got, type(whole)) and got.nbytes < (1.7 if length == 384 else 1.4) * whole.nbytes
+        assert_sharded(got, sharding)
+        np.testing.assert_array_equal(floats(got), want.mT)
+        assert jax.tree.structure(got) == jax.tree.structure(jc.shard(whole, sharding))
+    jc.save_checkpoint(
+        tmp_path / "saved",
+        {"one.weight": checkpoint.read(names[0], sharding=sharding.update(spec=P(None, "b")))},
+        config={},
+    )
+    np.testing.assert_array_equal(floats(jc.load_checkpoint(tmp_path / "saved")["one.weight"]), want[0])

@@ -95,6 +95,6 @@ def _check_reads_back(path: Path, entries: Mapping[str, Entry]) -> None:
                     turned = checkpoint._is_turned(name) != entry.is_turned
                 if turned or checkpoint.shape(name) != entry.shape:
                     raise ValueError(f"{name} would come back with other axes: pass fused experts as [e, n, k].")
-                checkpoint._stored(name, dequantize=False)
+                checkpoint._stored(name, dequantize=False, linear=False)
     except ValueError as error:
         raise ValueError(f"nothing was saved, since load_checkpoint could not read it back. {error}") from error

@@ -15,6 +15,7 @@ from jax_cutlass._checkpoint.schemes.fp8 import write_fp8
 from jax_cutlass._checkpoint.schemes.pack_quantized import write_int4
 from jax_cutlass._checkpoint.schemes.writing import Scheme, Written
 from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array, Quantized
+from jax_cutlass._formats.split_array import SplitArray
 
 _WRITERS: dict[type, Callable[[str, Any, bool], Written]] = {
     Int4Array: write_int4,
@@ -38,6 +39,7 @@ class Entry(NamedTuple):
 
 def on_host(name: str, array: Any) -> Any:
     """Returns a plain or quantized array, with NumPy leaves."""
+    array = array._whole() if isinstance(array, SplitArray) else array
     if type(array) not in _WRITERS and not isinstance(array, jax.Array | np.ndarray | np.generic):
         raise TypeError(
             f"{name} must be an array, an Int4Array, an Fp4Array or an Fp8Array, got a {type(array).__name__}: "

@@ -25,6 +25,7 @@ from jax_cutlass._checkpoint.transfer.sources import Shape, Source
 from jax_cutlass._checkpoint.transfer.staging import Copier, Copies, Piece, window_pieces
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.base import ceil_div
+from jax_cutlass._formats.splitting import Cut, cut_for, splittable
 
 BATCH_BYTES = 32 << 20
 """This bounds one device's batch. A batch is also at most an eighth of the share, and at least one matrix."""
@@ -49,12 +50,12 @@ def read_matrices(
     shape = *[len(sources)] * stacked, *leading, *((k, n) if transpose else (n, k))
     shares, own_forms = Shares(shape, sharding), list(map(Form.of, sources))
     forms = tuple(dict.fromkeys(own_forms))
-    whole = None if sharding is None else _whole(forms, (n, k), shape[:-2], transpose, sharding)
+    whole, cut = (None, None) if sharding is None else _whole(forms, (n, k), shape[:-2], transpose, sharding)
     result = None
     if shares.boxes:
         # A result that is only partly filled may hold anything.
         with shares.running(), jax.debug_nans(False), jax.debug_infs(False):
-            result = _Stream(shares, sources, own_forms, stacked, transpose).run(label)
+            result = _Stream(shares, sources, own_forms, stacked, transpose, cut).run(label)
     if whole is None:
         return result  # type: ignore[return-value]
     leaves, tree = jax.tree.flatten(whole)
@@ -62,27 +63,30 @@ def read_matrices(
     return jax.tree.unflatten(tree, list(map(shares.assemble, shards or [[]] * len(leaves), leaves)))
 
 
-def _whole(forms: tuple[Form, ...], sides: Shape, leading: Shape, transpose: bool, sharding: NamedSharding) -> Any:
-    """Returns the result's sharded leaves. Raises, before anything is read, if a share would cut a block."""
-
-    def typed(form: Form, common: tuple[Form, ...]) -> Any:
-        matrix = matrix_type(Program(form, common, sides, sides, transpose))
-        array = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype), matrix)
-        shardings = sharding if isinstance(array, jax.ShapeDtypeStruct) else array.partition_spec(sharding)
-        return jax.tree.map(lambda leaf, own: leaf.update(sharding=own), array, shardings)
-
-    if len(forms) > 1:  # Each is decoded in its own blocks, which may be larger than those of the common form.
-        for form in forms:
-            typed(form, (form,))
-    return typed(forms[0], forms)
+def _whole(
+    forms: tuple[Form, ...], sides: Shape, leading: Shape, transpose: bool, sharding: NamedSharding
+) -> tuple[Any, Cut | None]:
+    """Returns the result's sharded leaves, and where shares end inside blocks. Raises if no form allows that."""
+    matrix = matrix_type(Program(forms[0], forms, sides, sides, transpose))
+    array = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype), matrix)
+    if cut := cut_for(array, sharding):
+        array = jax.eval_shape(lambda array: splittable(array, cut), array)
+    shardings = sharding if isinstance(array, jax.ShapeDtypeStruct) else array.partition_spec(sharding)
+    return jax.tree.map(lambda leaf, own: leaf.update(sharding=own), array, shardings), cut
 
 
 class _Stream:
     def __init__(
-        self, shares: Shares, sources: Sequence[Source], forms: list[Form], stacked: bool, transpose: bool
+        self,
+        shares: Shares,
+        sources: Sequence[Source],
+        forms: list[Form],
+        stacked: bool,
+        transpose: bool,
+        cut: Cut | None,
     ) -> None:
         self._shares, self._transpose, self._sides = shares, transpose, sources[0].shape[-2:]
-        self._forms = tuple(dict.fromkeys(forms))
+        self._forms, self._cut = tuple(dict.fromkeys(forms)), cut
         self._matrices: dict[Form, dict[Box, list[_Matrix]]] = {
             form: {box: [] for box in shares.boxes} for form in self._forms
         }
@@ -109,19 +113,19 @@ class _Stream:
             yield program, self._shares.put(batch)
 
     def _program(self, form: Form) -> Program:
-        windows = [self._window(form, box) for box in self._shares.boxes]
+        windows = [self._window(box) for box in self._shares.boxes]
         window = tuple(max(map(len, sides)) for sides in zip(*windows, strict=True))
-        return Program(form, self._forms, window, self._stored(self._shares.shape), self._transpose)
+        return Program(form, self._forms, window, self._stored(self._shares.shape), self._transpose, self._cut)
 
     def _stored(self, axes: Any) -> Any:
         """Returns the entries for `n` and `k`, out of one for each of the result's axes."""
         return axes[:-3:-1] if self._transpose else axes[-2:]
 
-    def _window(self, form: Form, box: Box) -> list[range]:
-        """Returns the share's weights along `n` and `k`, widened to whole runs of every part."""
-        window = []
+    def _window(self, box: Box) -> list[range]:
+        """Returns the share's weights along `n` and `k`, widened to whole runs of every part of every form."""
+        window, parts = [], [part for form in self._forms for part in form.parts]
         for axis, (held, length) in enumerate(zip(self._stored(box), self._sides, strict=True)):
-            run = math.lcm(*(step.weights for part in form.parts if (step := part.layout[axis])))  # type: ignore[union-attr]
+            run = math.lcm(*(step.weights for part in parts if (step := part.layout[axis])))  # type: ignore[union-attr]
             window.append(range(held.start // run * run, min(ceil_div(held.stop, run) * run, length)))
         return window
 
@@ -143,7 +147,7 @@ class _Stream:
 
     def _fill(self, batch: Batch, form: Form, box: Box, matrices: list[_Matrix]) -> Iterator[Piece]:
         """Writes the matrices' places in the batch, and yields the pieces to copy there."""
-        windows = {part.name: part.layout.window(*self._window(form, box)) for part in form.parts}
+        windows = {part.name: part.layout.window(*self._window(box)) for part in form.parts}
         batch.places[len(matrices) :] = NOWHERE
         for slot, (source, origin, place) in enumerate(matrices):
             batch.places[slot] = place
@@ -152,7 +156,7 @@ class _Stream:
 
     def _empty_batch(self, program: Program, box: Box, size: int) -> Batch:
         parts = {name: np.empty((size, *a.shape), a.dtype) for name, a in program.form.windows(*program.window).items()}
-        window = zip(self._stored(box), self._window(program.form, box), strict=True)
+        window = zip(self._stored(box), self._window(box), strict=True)
         corner = np.array([held.start - widened.start for held, widened in window], np.int32)
         return Batch(parts, np.zeros((size, len(box) - 2), np.int32), corner)
 

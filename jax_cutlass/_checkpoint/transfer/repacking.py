@@ -13,6 +13,8 @@ from jax_cutlass._checkpoint.transfer.shares import on_each
 from jax_cutlass._checkpoint.transfer.sources import Decoder, Layout, Shape, Source
 from jax_cutlass._formats import Matrix
 from jax_cutlass._formats.joining import stack
+from jax_cutlass._formats.split_array import ROWS, K
+from jax_cutlass._formats.splitting import Cut, share_of
 
 NOWHERE = np.iinfo(np.int32).max
 
@@ -50,9 +52,10 @@ class Program(NamedTuple):
     forms: tuple[Form, ...]
     """The forms of all the matrices in the result, which is brought to a form common to them."""
     window: Shape
-    """The `[n, k]` weights that are decoded. Only for floats may that be more than the share."""
+    """The `[n, k]` weights that are decoded. Only for floats, or with a `cut`, may that be more than the share."""
     share: Shape
     transpose: bool
+    cut: Cut | None = None
 
 
 class Batch(NamedTuple):
@@ -124,12 +127,17 @@ def _decoded(form: Form, window: Shape, parts: dict[str, Array]) -> Matrix:
 @functools.partial(jax.jit, static_argnums=0)
 def _matrix(program: Program, parts: dict[str, Array], corner: Array) -> Matrix:
     matrix: Any = _decoded(program.form, program.window, parts)
-    if program.window != program.share:
+    if isinstance(matrix, Array) and program.window != program.share:
         matrix = lax.dynamic_slice(matrix, corner, program.share)
     if len(program.forms) > 1 and not isinstance(matrix, Array):
         # Stacking finds the common form. The others only stand in, and the compiler drops them.
         matrices = [matrix if form == program.form else _stand_in(form, program.window) for form in program.forms]
         matrix = stack(matrices)[program.forms.index(program.form)]
+    cut = program.cut
+    if not cut and matrix.shape != program.share:  # It was stored in longer INT4 groups than the common form has.
+        cut = Cut(K, 1, program.share[K], matrix.group_size)
+    if cut:
+        matrix = share_of(matrix, cut, corner[cut.axis if matrix.contract_axis == -1 else ROWS + K - cut.axis])
     return matrix.mT if program.transpose else matrix
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass._core import bind
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.rows import in_range, iota, take_rows
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._product import Experts, Tokens
@@ -39,6 +40,17 @@ class AllToAll(Transport):
     """The first round takes `capacity` rows to each shard. Further ones take what the fullest pair has left."""
 
     def run(self, layer: Layer, tokens: Tokens, experts: Experts) -> Array:
+        if not is_batch_invariant.value:
+            return self._run(layer, tokens, experts)
+        # A token's slots are summed after all the rounds, since its neighbours decide which round takes each.
+        count, top_k = tokens.expert_ids.shape
+        slots, move = iota(count * top_k), MoveRows(implementation=self.implementation)
+        owners, slots = slots[:, None] // max(top_k, 1), slots.reshape(count, top_k)
+        x = bind(move, MoveOperands(tokens.x, owners, slots))
+        rows = self._run(layer, Tokens(x, tokens.expert_ids.ravel()[:, None], tokens.gates.ravel()[:, None]), experts)
+        return bind(move, MoveOperands(rows, slots, owners))
+
+    def _run(self, layer: Layer, tokens: Tokens, experts: Experts) -> Array:
         slots = self._sorted(tokens.expert_ids)
 
         def first(shared: Any, experts: Experts) -> Array:

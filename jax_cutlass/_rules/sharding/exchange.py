@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core.annotation import Annotation, AnnotationOperands
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import format_of
 from jax_cutlass._formats.base import ceil_div
@@ -87,14 +88,19 @@ class Exchange:
         in_fp8, whole_row = self._sends_fp8(tokens.x, experts), h * tokens.x.dtype.itemsize
         row, slot = whole_row + (h + 4 * ceil_div(h, BLOCK) if in_fp8 else whole_row), 4 + tokens.gates.dtype.itemsize
         name, reason = self.name, "requested"
-        if name is None:
+        if name is None and is_batch_invariant.value:
+            name = "all_to_all" if factor * top_k < shards else "all_gather"
+            reason = "batch-invariant, so chosen by the rows that each token sends"
+        elif name is None:
             sizes = {"tokens": count, "top_k": top_k, "row_bytes": row, "held": held, "expert_shards": shards}
             traffic = Traffic(**sizes, peers=peers, peers_on_host=peers_on_host(token_axes))
             name, reason = _default(traffic, capacity, peers * count * whole_row)
 
         if name == "all_gather":
             share = max(Fraction(peers * slots, shards), _FEW_SLOTS)
-            capacity = min(math.ceil(_GATHER_ROOM * factor * share), peers * slots) if held else peers * slots
+            capacity = min(math.ceil(_GATHER_ROOM * factor * share), peers * slots)
+            if is_batch_invariant.value or not held:  # A token's neighbours would decide which slots are summed first.
+                capacity = peers * slots
             kind, rows, sent = AllGather, count, count * (row + top_k * slot)
             text = f"all_gather among {peers} shards, works on {capacity} rows in a round, sends {{}} bytes forward"
         else:

@@ -15,6 +15,7 @@ from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.products.portable import accumulator
 from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
 from jax_cutlass._rules.sharding.exchange import Exchange
+from jax_cutlass._rules.sharding.split_weights import experts_as_stored
 from jax_cutlass._rules.sharding.transport import Layer
 
 AxisName = str | MeshAxes
@@ -72,6 +73,7 @@ def run_sharded(
     exchange_axes = tuple(axis for axis in expert_axes if axis in token_axes)
 
     def local(tokens: Tokens, experts: Experts) -> Array:
+        experts = experts_as_stored(experts, tokens.x.dtype, elementwise, is_transposed)
         if inner_axes and experts.bias_out is not None:  # Each shard adds the bias, and the shards are summed.
             share = experts.bias_out.astype(accumulator(tokens.x.dtype)) / lax.axis_size(inner_axes)
             experts = experts._replace(bias_out=share)

@@ -1,6 +1,7 @@
 """Splits a product over a mesh, from the shardings in its operands' types."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from jax_cutlass._rules.products.float16 import needs_widening, widened
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator, addend
 from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
+from jax_cutlass._rules.sharding.split_weights import product_as_stored
 
 OutSharding = NamedSharding | PartitionSpec | None
 Labels = Sequence[Hashable]
@@ -132,6 +134,9 @@ class Layout:
         operands: ProductOperands,
         labels: ProductOperands,
     ) -> Array:
+        def as_stored(op: GroupedProduct, share: ProductOperands) -> Array:
+            return product_as_stored(functools.partial(local, op), share, labels, self._out_labels)
+
         summed = sum((axes for label, axes in self._axes.items() if label not in self._out_labels), ())
         specs = ProductOperands._make(
             leaf_specs(operand, partition_spec(*(self[label] for label in names or ())))
@@ -139,7 +144,7 @@ class Layout:
         )
         if not summed:
             out_spec = partition_spec(*(self[label] for label in self._out_labels))
-            return on_shards(lambda share: local(op, share), [operands], [specs], out_spec)
+            return on_shards(lambda share: as_stored(op, share), [operands], [specs], out_spec)
 
         scattered = self._scattered(summed)
         asked = () if self._out_sharding is None or operands.c is not None else self._out_sharding.spec.unreduced
@@ -155,7 +160,7 @@ class Layout:
         def sum_of_shares(share: ProductOperands) -> Array:
             if bias_axes and share.bias is not None:
                 share = share._replace(bias=jnp.where(lax.axis_index(bias_axes) == 0, share.bias, 0))
-            out = local(partial, share)
+            out = as_stored(partial, share)
             for dimension, axes in enumerate(scattered):
                 out = psum_scatter(out, axes, dimension) if axes else out
             out = psum(out, tuple(axis for axis in summed if axis not in sum(scattered, unreduced)))
