@@ -56,7 +56,8 @@ class _Mergeable(Composite[_Operands]):
         if any(jax.tree.leaves(mapped.experts)):
             merged = jax.tree.map(stack, operands.value, mapped.value)
         else:
-            merged = self._remade(operands.value, *jax.tree.map(stack, operands.rows, mapped.rows), operands.experts)
+            tokens, dy = jax.tree.map(stack, operands.rows, mapped.rows)
+            merged = self._remade(operands.value, tokens, dy, operands.experts)
         return jax.tree.map(lambda one, rows: rows.reshape(size, *one.shape[-2:]), operands.value, merged)
 
     def _remade(self, like: Any, tokens: Tokens, dy: Array | None, experts: Experts) -> Any:
