@@ -4,6 +4,7 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jax_cutlass._activations import SwiGLU
+from jax_cutlass._api.accumulate import accumulate_gradients
 from jax_cutlass._api.block import moe_block
 from jax_cutlass._api.dense import dot_general, matmul
 from jax_cutlass._api.export import export_checks
@@ -33,6 +34,7 @@ __all__ = [
     "Router",
     "Routing",
     "SwiGLU",
+    "accumulate_gradients",
     "batch_invariant",
     "choose_experts",
     "concatenate",

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.weight_uses import as_weight
 from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Quantized, format_of, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK
 from jax_cutlass._formats.recipes import Quantization, recipes_for
@@ -15,7 +16,7 @@ def factor(name: str, value: Any) -> Any:
     """Returns a float array, a plain FP8 one, or a quantized one, which takes no gradient."""
     if isinstance(value, Quantized):
         return lax.stop_gradient(value._checked())
-    array = check.as_array(name, value)
+    array = as_weight(check.as_array(name, value))
     return array if array.dtype in FP8_DTYPES else check.float_array(name, array)
 
 

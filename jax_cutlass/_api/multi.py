@@ -13,6 +13,7 @@ from jax_cutlass._api.dense import matmul
 from jax_cutlass._core import Implementation, bind, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
+from jax_cutlass._core.weight_uses import as_weight
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.products.float16 import needs_widening
 from jax_cutlass._rules.products.multi import MultiOperands, MultiProduct
@@ -61,7 +62,7 @@ def _factors(name: str, arrays: Any) -> list[Array]:
     for i, array in enumerate(arrays):
         if isinstance(array, Quantized):
             raise TypeError(f"{name}[{i}] is an {type(array).__name__}, but only floats share a launch: use matmul.")
-        factors.append(check.float_array(f"{name}[{i}]", array))
+        factors.append(as_weight(check.float_array(f"{name}[{i}]", array)))
     return factors
 
 

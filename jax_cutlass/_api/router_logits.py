@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_cutlass._api.dense import dot_general
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
+from jax_cutlass._core.weight_uses import as_weight
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.sharding.products import OutSharding, canonical_sharding
 
@@ -36,7 +37,7 @@ def router_logits(x: Any, weight: Any, *, out_sharding: OutSharding = None) -> A
     sharding = canonical_sharding(out_sharding, x.ndim, x, weight)
     if isinstance(weight, Quantized):
         weight = weight.dequantize()
-    weight = check.float_array("weight", weight)
+    weight = as_weight(check.float_array("weight", weight))
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[0]:
         raise ValueError(f"x must be [..., h] and the router's weight [h, e], got {x.shape} and {weight.shape}.")
     return _compiled(sharding, x, weight if weight.dtype == x.dtype else weight.astype(jnp.float32))

@@ -51,9 +51,11 @@ def sum_over_rounds(
 
     # To add in place, the loop must follow the first term in each pass. So one before it serves only the derivatives.
     operands, cuts = [*leaves, *traced.consts], [None, *cuts, *[None] * len(traced.consts)]
-    (rest,), passed = _bind(terms, counts, [ad.Zero(traced.out_avals[0])], operands, cuts, len(leaves), runs=False)
+    (rest,), passed = bind_rounds(
+        terms, counts, [ad.Zero(traced.out_avals[0])], operands, cuts, len(leaves), runs=False
+    )
     start = first(*jax.tree.unflatten(tree, passed))
-    (total,), _ = _bind(terms, counts, *lax.stop_gradient(([start], operands)), cuts, 0)
+    (total,), _ = bind_rounds(terms, counts, *lax.stop_gradient(([start], operands)), cuts, 0)
     return with_derivative_of(total, start + rest)
 
 
@@ -65,7 +67,7 @@ def _traced(terms: Callable[[Array, Arrays], Any], counts: Array, operands: Arra
     return jax.make_jaxpr(terms)(jax.typeof(counts).update(shape=(2,)), parts)
 
 
-def _bind(
+def bind_rounds(
     terms: Callable[[Array, Arrays], Arrays],
     counts: Array,
     totals: Arrays,
@@ -86,7 +88,10 @@ def _split(values: Arrays, body: Any) -> tuple[list[Any], list[Any]]:
     return list(values[: len(body.out_avals)]), list(values[len(body.out_avals) :])
 
 
-def _run(counts: Array, *values: Array, body: Any, cuts: Cuts, num_passed: int, runs: bool) -> list[Array]:
+def run_rounds(
+    counts: Array, *values: Array, body: Any, cuts: Cuts, num_passed: int, runs: bool, adders: Any = None
+) -> list[Array]:
+    """Runs the primitive. `adders` may give a float32 total, by its place, a function `(total, term, axis, start)`."""
     (totals, operands), (total_cuts, operand_cuts) = _split(values, body), _split(cuts, body)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
 
@@ -100,8 +105,10 @@ def _run(counts: Array, *values: Array, body: Any, cuts: Cuts, num_passed: int, 
         part = jnp.sum(ends <= number, dtype=jnp.int32)
         i = number - (ends - counts)[part]
 
-        def added(so_far: tuple[Array, Any], axis: int | None, term: Array) -> tuple[Array, Any]:
+        def added(place: int, so_far: tuple[Array, Any], axis: int | None, term: Array) -> tuple[Array, Any]:
             total, remainder = so_far
+            if place in (adders or ()):
+                return adders[place](total, term, axis, part * term.shape[axis or 0]), None
             if axis is None:
                 return _add(total, remainder, term)
             remainder = None if remainder is None else remainder * (i > 0).astype(jnp.int8)
@@ -110,7 +117,7 @@ def _run(counts: Array, *values: Array, body: Any, cuts: Cuts, num_passed: int, 
             return lax.dynamic_update_slice_in_dim(total, new, start, axis, allow_negative_indices=False), remainder
 
         parts = (part_of(operand, axis, part) for operand, axis in zip(operands, operand_cuts, strict=True))
-        return list(map(added, sums, total_cuts, jaxpr_as_fun(body)(jnp.stack([part, i]), *parts)))
+        return list(map(added, range(len(sums)), sums, total_cuts, jaxpr_as_fun(body)(jnp.stack([part, i]), *parts)))
 
     def add_rounds(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         count, totals = state
@@ -146,7 +153,7 @@ def _abstract_eval(counts: Any, *avals: Any, body: Any, num_passed: int, **_: An
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
     with jax.sharding.use_abstract_mesh(mesh_of(*ctx.avals_in)):
-        return mlir.lower_fun(functools.partial(_run, **params))(ctx, *values)
+        return mlir.lower_fun(functools.partial(run_rounds, **params))(ctx, *values)
 
 
 def _replaced(values: Arrays, places: Sequence[int], new: Arrays) -> list[Any]:
@@ -175,7 +182,7 @@ def _jvp(values: Arrays, tangents: Arrays, *, body: Any, cuts: Cuts, num_passed:
         return jax.jvp(terms, _picked(primals, perturbed), list(directions))[1]
 
     both, d_cuts = [*_picked(d_operands, perturbed), *operands], [*_picked(operand_cuts, perturbed), *operand_cuts]
-    d_totals, d_passed = _bind(d_terms, values[0], d_totals, both, [*total_cuts, *d_cuts], len(passed))
+    d_totals, d_passed = bind_rounds(d_terms, values[0], d_totals, both, [*total_cuts, *d_cuts], len(passed))
     if runs:
         totals = rounds_p.bind(*values, body=body, cuts=cuts, num_passed=num_passed, runs=runs)[: len(totals)]
     # The operands themselves, so that JAX does not keep a copy of one as a residual.
@@ -201,7 +208,7 @@ def _transpose(cotangents: Arrays, counts: Array, *values: Any, body: Any, cuts:
     ]
     both = [*map(ad.instantiate_zeros, cotangents[: len(totals)]), *_picked(operands, fixed)]
     new_cuts = [*_picked(operand_cuts, linear), *total_cuts, *_picked(operand_cuts, fixed)]
-    d_linear, d_totals = _bind(transposed_terms, counts, so_far, both, new_cuts, len(totals), params["runs"])
+    d_linear, d_totals = bind_rounds(transposed_terms, counts, so_far, both, new_cuts, len(totals), params["runs"])
     d_totals = [d if ad.is_undefined_primal(total) else None for total, d in zip(totals, d_totals, strict=True)]
     return [None, *d_totals, *_replaced(blank, linear, d_linear)]
 
@@ -226,13 +233,13 @@ def _batch(axis: Any, values: Arrays, dimensions: Cuts, **params: Any) -> Any:
     cuts = [
         cut if cut is None or d is None else cut + (d <= cut) for cut, d in zip(params["cuts"], mapped, strict=True)
     ]
-    totals, passed = _bind(terms, counts, totals, operands, cuts, num_passed, params["runs"])
+    totals, passed = bind_rounds(terms, counts, totals, operands, cuts, num_passed, params["runs"])
     return [*totals, *passed], mapped[: len(totals) + num_passed]
 
 
-rounds_p.def_impl(_run)
+rounds_p.def_impl(run_rounds)
 # JAX asks for this when the body has primitives that it rewrites before lowering, as it does after differentiation.
-rounds_p.to_lojax = _run  # type: ignore[method-assign]
+rounds_p.to_lojax = run_rounds  # type: ignore[method-assign]
 rounds_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(rounds_p, _lower)
 batching.fancy_primitive_batchers[rounds_p] = _batch
