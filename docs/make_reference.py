@@ -6,6 +6,7 @@ import itertools
 import re
 import textwrap
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -51,7 +52,7 @@ def _class(name: str, cls: type) -> Iterator[str]:
     yield _prose(cls.__doc__)
 
     attributes = {key: text for base in reversed(own) for key, text in _documented_fields(base)}
-    attributes |= {key: member.__doc__ for key, member in members.items() if isinstance(member, property)}
+    attributes |= {key: one.__doc__ for key, one in members.items() if isinstance(one, property | cached_property)}
     public = {key: " ".join(text.split()) for key, text in attributes.items() if text and not key.startswith("_")}
     yield "\n".join(f"- `{key}`: {text}" for key, text in public.items())
 

@@ -1,6 +1,7 @@
-"""Answers a prompt with Granite MoE or gpt-oss, or measures the model's perplexity on a text.
+"""Answers a prompt with Granite MoE, Qwen3-MoE or gpt-oss, or measures the model's perplexity on a text.
 
 python examples/generate.py --weights int4 "Why is the sky blue?"
+python examples/generate.py --model Qwen/Qwen3-30B-A3B-FP8 "Why is the sky blue?"
 python examples/generate.py --model openai/gpt-oss-20b "Why is the sky blue?"
 """
 
@@ -11,17 +12,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import decoder
 import gpt_oss
-import granite
 import jax
 import jax.numpy as jnp
 from decoding import generate
 from tokenizers import Tokenizer
 from tqdm import trange
 from transformer import Model, read_settings
+from weights import Formats
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ARCHITECTURES = {"granitemoe": granite, "gpt_oss": gpt_oss}  # Each has `read_config`, `load` and `CHAT`.
+# Each module has `read_config`, `load` and `CHATS`.
+ARCHITECTURES = {kind: module for module in (decoder, gpt_oss) for kind in module.CHATS}
+FORMATS = "bf16", "fp8", "int4"
 WINDOW = 512
 
 
@@ -79,7 +83,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face hub")
-    parser.add_argument("--weights", choices=["bf16", "fp8", "int4"], default="bf16", help="packed experts stay so")
+    parser.add_argument("--weights", choices=FORMATS, default="bf16", help="of the experts, unless they come quantized")
+    parser.add_argument("--attention", choices=FORMATS, default="bf16", help="the same for the attention weights")
+    parser.add_argument("--group-size", type=int, choices=[32, 64, 128], default=32, help="of int4")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--perplexity", type=Path, metavar="FILE", help="score this UTF-8 text, and generate nothing")
     options = parser.parse_args(arguments)
@@ -95,8 +101,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         config = architecture.read_config(folder)
         tokenizer = read_tokenizer(folder)
     except (OSError, ValueError) as error:
-        parser.error(f"--model must be Granite MoE or gpt-oss, by folder or hub name: {' '.join(str(error).split())}")
-    tokens = tokenizer.encode(architecture.CHAT.format(options.prompt) if text is None else text).ids
+        parser.error(f"--model must be a model that this runs, by folder or hub name: {' '.join(str(error).split())}")
+    tokens = tokenizer.encode(
+        architecture.CHATS[config.model_type].format(options.prompt) if text is None else text
+    ).ids
     if len(tokens) < 2:
         parser.error("--perplexity needs a text of two tokens or more")
     if text is None and len(tokens) + options.tokens > config.max_position_embeddings:
@@ -105,7 +113,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{config.max_position_embeddings} tokens: ask for fewer, or shorten the prompt"
         )
 
-    model = architecture.load(folder, options.weights)
+    try:
+        model = architecture.load(folder, Formats(options.weights, options.attention, options.group_size))
+    except (OSError, KeyError, ValueError) as error:
+        parser.error(f"--model cannot be read: {error}")
     if options.perplexity:
         print(f"Perplexity {perplexity(model, tokens):.3f} over {len(tokens) - 1} tokens")
         return

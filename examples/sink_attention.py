@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.backend import get_default_device
 from transformer import DTYPE
 
 import jax_cutlass as jc
@@ -37,9 +38,26 @@ def attend(
     visible = (seen_positions >= 0) & (ages >= 0) & (True if window is None else ages < window)
 
     keys, values = seen
+    if count > 1:
+        return _prefill(queries, keys, values, visible, sinks), updated
     scores = jnp.where(visible, _product(queries, keys, 3, jnp.float32) * head_size**-0.5, -jnp.inf)
     weights = jax.nn.softmax(jnp.where(jnp.arange(keys.shape[2]) == 0, sinks[..., None, None], scores))
     return _product(weights, values, 2, DTYPE), updated
+
+
+def _prefill(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, sinks: jax.Array) -> jax.Array:
+    """cuDNN's attention never writes the scores out, but it has no sinks. So they take their share afterwards."""
+    batch, heads, group, count, size = queries.shape
+    attended, log_sums = jax.nn.dot_product_attention(
+        jnp.moveaxis(queries, 3, 1).reshape(batch, count, -1, size),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
+        mask=visible.at[:, 0].set(False)[None, None],
+        implementation="cudnn" if get_default_device().platform == "gpu" else "xla",
+        return_residual=True,
+    )
+    kept = jax.nn.sigmoid(log_sums.astype(jnp.float32) - sinks.ravel())[..., None]
+    return jnp.moveaxis((kept * attended).astype(DTYPE).reshape(batch, count, heads, group, size), 1, 3)
 
 
 def _product(rows: jax.Array, matrices: jax.Array, axis: int, dtype: Any) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from transformer import Cache, Model
+from transformer import DTYPE, Cache, Model
 
 ROUNDS, CALLS = 5, 10
 
@@ -25,11 +25,19 @@ def random_prompt(description: str, arguments: Sequence[str] | None, vocabulary:
     return np.random.default_rng(0).integers(vocabulary, size=(options.batch, options.prompt), dtype=np.int32)
 
 
+@jax.jit(static_argnums=1)
+def random_weight(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """[..., n, k], scaled so that a product keeps the size of its input."""
+    return jax.random.uniform(key, shape, minval=-1, maxval=1).astype(DTYPE) * shape[-1] ** -0.5
+
+
 def timer(
     compilers: Executor, model: Model, step: Callable[..., Any], tokens: np.ndarray, start: int, capacity: int
 ) -> Callable[[], float]:
     """Starts to compile `step`, and returns what measures its median milliseconds for each token that it makes."""
-    weights, structure = jax.tree.flatten(model)  # Flattening a Flax model at each call would take longer than a step.
+    weights, structure = jax.tree.flatten(
+        model
+    )  # Flattening the model at each call would take about as long as a step.
 
     def flat_step(weights: list[jax.Array], cache: Cache, tokens: jax.Array, start: jax.Array) -> Any:
         return step(structure.unflatten(weights), tokens, cache, start)[::-1]

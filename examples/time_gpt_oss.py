@@ -9,64 +9,65 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 from decoding import BURST, next_burst, next_token
-from gpt_oss import Block, Config, GptOss, Linear
-from stopwatch import random_prompt, timer
+from gpt_oss import Config, GptOss, Layer
+from stopwatch import random_prompt, random_weight, timer
 from transformer import DTYPE
+from weights import Linear
 
 import jax_cutlass as jc
 
 CONFIG = Config(
+    model_type="gpt_oss",
     vocab_size=201088,
     hidden_size=2880,
-    intermediate_size=2880,
     layer_types=("sliding_attention", "full_attention") * 12,
     sliding_window=128,
     num_attention_heads=64,
     num_key_value_heads=8,
     head_dim=64,
-    num_local_experts=32,
-    num_experts_per_tok=4,
     max_position_embeddings=131072,
     rope_theta=150000.0,
     factor=32.0,
     original_max_position_embeddings=4096,
     truncate=False,
 )
+EXPERTS = 32, 4, 2880
+"""The number of experts, how many a token takes, and their width."""
 
 
 @jax.jit(static_argnums=1)
-def random_weight(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.uniform(key, shape, minval=-1, maxval=1).astype(DTYPE) * shape[-1] ** -0.5
-
-
-@jax.jit
-def random_block(config: Config, key: jax.Array) -> Block:
+def random_layer(config: Config, experts: tuple[int, int, int], key: jax.Array) -> Layer:
     keys, hidden, heads = iter(jax.random.split(key, 5)), config.hidden_size, config.num_attention_heads
+    count, top_k, width = experts
 
     def linear(*shape: int) -> Linear:
         return Linear(random_weight(next(keys), shape), jnp.zeros(shape[:-1], DTYPE))
 
-    def experts(n: int, k: int) -> Linear:
-        weight, bias = linear(config.num_local_experts, n, k)
-        return Linear(jc.quantize_fp4(weight.mT).mT, bias)
-
-    return Block(
+    router, first, second = linear(count, hidden), linear(count, 2 * width, hidden), linear(count, hidden, width)
+    block = jc.Block(
+        norm=jnp.ones(hidden, DTYPE),
+        epsilon=config.rms_norm_eps,
+        router=jc.Router(router.weight.mT, top_k, logit_bias=router.bias),
+        w_in=jc.quantize_fp4(first.weight.mT),
+        w_out=jc.quantize_fp4(second.weight.mT),
+        bias_in=first.bias,
+        bias_out=second.bias,
+        activation=jc.SwiGLU(7.0, 1.702, 1.0),
+    )
+    return Layer(
         attention_norm=jnp.ones(hidden, DTYPE),
         qkv=linear((heads + 2 * config.num_key_value_heads) * config.head_dim, hidden),
         sinks=jnp.zeros(heads, DTYPE),
         out=linear(hidden, heads * config.head_dim),
-        moe_norm=jnp.ones(hidden, DTYPE),
-        router=linear(config.num_local_experts, hidden),
-        gate_up=experts(2 * config.intermediate_size, hidden),
-        down=experts(hidden, config.intermediate_size),
+        block=block,
     )
 
 
-def random_model(config: Config) -> GptOss:
+def random_model(config: Config = CONFIG, experts: tuple[int, int, int] = EXPERTS) -> GptOss:
     keys = jax.random.split(jax.random.key(0), 2 + len(config.layer_types))
     embedding, head = (random_weight(key, (config.vocab_size, config.hidden_size)) for key in keys[:2])
-    blocks = [random_block(config, key) for key in keys[2:]]
-    return GptOss(config, embedding, blocks, jnp.ones(config.hidden_size, DTYPE), Linear(head, None))
+    layers = [random_layer(config, experts, key) for key in keys[2:]]
+    return GptOss(config, embedding, layers, jnp.ones(config.hidden_size, DTYPE), Linear(head))
 
 
 def active_bytes(model: GptOss) -> float:
@@ -75,15 +76,18 @@ def active_bytes(model: GptOss) -> float:
     def size(weights: object) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
 
-    unused = 1 - model.config.num_experts_per_tok / model.config.num_local_experts
-    experts = [(block.gate_up, block.down) for block in model.blocks]
+    router = model.layers[0].block["router"]
+    unused = 1 - router.top_k / router.weight.shape[1]
+    experts = [layer.block[name] for layer in model.layers for name in ("w_in", "w_out", "bias_in", "bias_out")]
     return size(model) - unused * size(experts) - size(model.embedding) * (1 - 1 / len(model.embedding))
 
 
-def main(arguments: Sequence[str] | None = None, config: Config = CONFIG) -> None:
+def main(
+    arguments: Sequence[str] | None = None, config: Config = CONFIG, experts: tuple[int, int, int] = EXPERTS
+) -> None:
     prompt = random_prompt(__doc__, arguments, config.vocab_size)
     print("Compiling...", flush=True)
-    model, length = random_model(config), prompt.shape[1]
+    model, length = random_model(config, experts), prompt.shape[1]
     phases = (next_token, prompt, 0, length + BURST), (next_burst, prompt[:, :1], length, length + BURST)
     with ThreadPoolExecutor() as compilers:  # Nothing is timed until both are done.
         prefill, decode = [timer(compilers, model, *phase) for phase in phases]

@@ -1,5 +1,6 @@
 """What the example language models have in common."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,14 +26,32 @@ class Model(Protocol):
 
 
 def read_settings(folder: Path, supported: dict[str, Any]) -> dict[str, Any]:
-    """A folder's config, with its rotary embedding's settings and `quant_method`. It must agree with `supported`."""
+    """A folder's config, with its rotary embedding's settings. It must agree with `supported`."""
     settings = json.loads((folder / "config.json").read_text("utf-8-sig"))
     settings |= settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    settings["quant_method"] = (settings.get("quantization_config") or {}).get("quant_method")
+    settings.setdefault("rope_type", settings.get("type", "default"))  # Older folders spell it so.
     for name, value in supported.items():
         if (found := settings.get(name, value)) != value:
             raise ValueError(f"{folder / 'config.json'} has {name}={found!r}: use a model with {value!r}.")
     return settings
+
+
+def as_config(kind: Any, settings: dict[str, Any], folder: Path) -> Any:
+    """Fills the fields of the dataclass `kind` from the settings that have their names."""
+    values = {}
+    for field in dataclasses.fields(kind):
+        if (value := settings.get(field.name)) is not None:
+            values[field.name] = tuple(value) if isinstance(value, list) else value
+        elif field.default is dataclasses.MISSING:
+            raise ValueError(f"{folder / 'config.json'} has no {field.name}: use a folder in Transformers' format.")
+    return kind(**values)
+
+
+def norm(config: Any, x: jax.Array, scale: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
+    # With the constants inside the sum, XLA makes one kernel of a single row's norm, and otherwise two.
+    mean_square = ((x * x + config.rms_norm_eps) / x.shape[-1]).sum(-1, keepdims=True)
+    return (x * jax.lax.rsqrt(mean_square) * scale).astype(DTYPE)
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

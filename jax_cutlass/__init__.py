@@ -15,6 +15,7 @@ from jax_cutlass._api.quantize import quantize_fp8
 from jax_cutlass._api.ragged import ragged_dot_general
 from jax_cutlass._api.router import Router, choose_experts
 from jax_cutlass._checkpoint import load_checkpoint
+from jax_cutlass._checkpoint.models.block import Block
 from jax_cutlass._checkpoint.saving import save_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._core.invariance import batch_invariant
@@ -27,6 +28,7 @@ from jax_cutlass._formats.splitting import shard
 __version__ = "0.2.0"
 
 __all__ = [
+    "Block",
     "FallbackWarning",
     "Fp4Array",
     "Fp8Array",

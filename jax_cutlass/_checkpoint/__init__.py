@@ -95,9 +95,9 @@ class Checkpoint(Mapping[str, Matrix]):
     ) -> dict[str, Any]:
         """Reads the keyword arguments of one layer's `moe_block`, as in `jc.moe_block(x, **block, residual=x)`.
 
-        They are the norm before the MoE module, its router, its experts and any shared expert. The dict is a pytree
-        whose leaves are its arrays, so it can be an argument of a jitted function. Quantized weights stay so, unless no
-        kernel takes their format: they then come in bfloat16, as do the block's other 16-bit experts.
+        They are the norm before the MoE module, its router, its experts and any shared expert. The dict is a `Block`,
+        a pytree whose leaves are its arrays, so it can be an argument of a jitted function. Quantized weights stay so,
+        unless no kernel takes their format: they then come in bfloat16, as do the block's other float experts.
 
         It raises `ValueError` for a model that is not known, a dense or hash-routed layer, and a setting or a tensor
         that could change the result but is not understood.

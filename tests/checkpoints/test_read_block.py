@@ -126,6 +126,13 @@ def test_a_block_on_a_mesh(tmp_path, case, writer, kind):
     assert np.median(row_errors(y, case)) < (0.06 if writer else 1e-5)
 
 
+def test_the_halves_of_fused_fp8_experts_split_inside_their_blocks(tmp_path):
+    sharding = NamedSharding(jax.make_mesh((4,), ("tensor",), devices=jax.devices("cpu")), jax.P(None, None, "tensor"))
+    block = opened(tmp_path, "qwen3_5_moe fused", tiny.fp8).read_block(1, sharding=sharding)
+    assert all(isinstance(w, jc.Fp8Array) for w in matrices(block))
+    assert_matches(block, "qwen3_5_moe fused")
+
+
 def test_a_block_is_replicated_on_the_current_mesh_or_split_by_a_spec(tmp_path):
     checkpoint = opened(tmp_path, "qwen2_moe")
     with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))):
@@ -249,7 +256,7 @@ def test_a_tensor_that_is_missing_or_unexplained_is_refused(tmp_path, name, shap
 
 def test_blocks_stack_for_a_scan_and_are_read_inside_jit(tmp_path):
     checkpoint = opened(tmp_path, "gpt_oss")
-    block = checkpoint.read_block(1).copy() | {"norm": None}
+    block = checkpoint.read_block(1).copy() | {"norm": None, "implementation": "xla"}
     stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), block)
     y, _ = jax.lax.scan(lambda x, block: (jc.moe_block(x, **block, residual=x), None), X, stacked)
     once = X + run(X, block)

@@ -15,6 +15,7 @@ import pytest
 import stopwatch
 import time_gpt_oss
 from paths import DATA
+from weights import Formats
 
 import jax_cutlass as jc
 
@@ -39,7 +40,7 @@ def step_logits(model, tokens, cache, start):
 def test_logits_match_transformers_in_pieces_and_a_token_at_a_time(load):
     model, logits = load(FOLDER), []
     tokens, cache = np.int32([TOKENS[::-1], TOKENS]), model.empty_cache(2, len(TOKENS))
-    assert isinstance(model.blocks[0].gate_up.weight, jc.Fp4Array)
+    assert isinstance(model.layers[0].block["w_in"], jc.Fp4Array)
     assert cache[0].shape[3] == 16  # So each piece, and the single tokens between them, pass the end of the ring.
     for start, end in itertools.pairwise([0, 17, *range(18, 34), 50, *range(51, len(TOKENS) + 1)]):
         piece, cache = step_logits(model, tokens[:, start:end], cache, start)
@@ -55,7 +56,8 @@ def test_the_real_models_rotation_matches_transformers(truncate):
 
 
 def test_attention_weights_can_be_quantized_too():
-    model = gpt_oss.load(FOLDER, "fp8")
+    model = gpt_oss.load(FOLDER, Formats(experts="int4", attention="fp8"))
+    assert isinstance(model.layers[0].block["w_in"], jc.Fp4Array)
     assert 0.03 < np.median(row_errors(generate.window_logits(model, TOKENS[None])[0])) < 0.15
 
 
@@ -72,7 +74,7 @@ def test_generated_tokens_are_the_likeliest_across_pieces_and_bursts(monkeypatch
 
 def test_a_prompt_is_answered_in_text(capsys):
     generate.main([f"--model={FOLDER}", "--tokens=1", "1 2"])
-    prompt = generate.read_tokenizer(FOLDER).encode(gpt_oss.CHAT.format("1 2")).ids
+    prompt = generate.read_tokenizer(FOLDER).encode(gpt_oss.CHATS["gpt_oss"].format("1 2")).ids
     answer = decoding.generate(load_once(FOLDER), prompt, 1, stop=())
     assert capsys.readouterr().out.split() == list(map(str, answer))
 
@@ -91,7 +93,6 @@ def test_the_released_models_older_spelling_of_yarn_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": None}, "quant_method=None"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope_type='linear'"),
         ({"layer_types": None}, "no layer_types"),
         ({"model_type": "llama"}, "model_type='llama'"),
@@ -104,7 +105,7 @@ def test_another_kind_of_model_is_refused(changes, cause, tmp_path, capsys):
 
 
 def test_the_timed_model_has_the_shapes_of_a_loaded_one():
-    made = jax.eval_shape(lambda: time_gpt_oss.random_model(gpt_oss.read_config(FOLDER)))
+    made = jax.eval_shape(lambda: time_gpt_oss.random_model(gpt_oss.read_config(FOLDER), (4, 3, 32)))
     assert jax.tree.flatten(made) == jax.tree.flatten(jax.eval_shape(lambda: load_once(FOLDER)))
 
 
@@ -117,5 +118,7 @@ def test_the_active_weights_of_gpt_oss_20b():
 
 def test_both_phases_are_timed(capsys, monkeypatch):
     monkeypatch.setattr(stopwatch, "CALLS", 1)
-    time_gpt_oss.main(["--prompt=8"], dataclasses.replace(gpt_oss.read_config(FOLDER), layer_types=("full_attention",)))
+    time_gpt_oss.main(
+        ["--prompt=8"], dataclasses.replace(gpt_oss.read_config(FOLDER), layer_types=("full_attention",)), (4, 3, 32)
+    )
     assert np.float64(capsys.readouterr().out.split()[-3:-1]).min() > 0

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jax_cutlass._api.moe import moe
 from jax_cutlass._api.router import Router
 from jax_cutlass._checkpoint.folder.config import Config
 from jax_cutlass._checkpoint.folder.layers import NoKernel
@@ -16,14 +17,19 @@ from jax_cutlass._checkpoint.models.settings import BlockSettings
 from jax_cutlass._formats import Quantized
 
 _EXPERTS, _HIDDEN, _INNER = range(3)
+_SETTINGS = {"epsilon", *(moe.__kwdefaults__ or {})} - {"bias_in", "bias_out", "adapter_ids"}
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class Block(dict[str, Any]):
-    """A dict whose settings are static, since `jax.jit` would refuse the activation and trace epsilon."""
+    """A dict of `moe_block`'s keyword arguments, as `read_block` returns it, that can be passed to a jitted function.
+
+    It is a pytree whose leaves are its arrays. Its other values, such as `epsilon` and `activation`, are static.
+    `block | changes` and `block.copy()` are `Block`s too.
+    """
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        keys = tuple(key for key in sorted(self) if key not in ("activation", "epsilon"))
+        keys = tuple(key for key in sorted(self) if key not in _SETTINGS)
         settings = tuple((key, self[key]) for key in sorted(self) if key not in keys)
         return [(jax.tree_util.DictKey(key), self[key]) for key in keys], (keys, settings)
 
