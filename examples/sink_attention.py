@@ -49,15 +49,21 @@ def _prefill(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: ja
     """cuDNN's attention never writes the scores out, but it has no sinks. So they take their share afterwards."""
     batch, heads, group, count, size = queries.shape
     attended, log_sums = jax.nn.dot_product_attention(
-        jnp.moveaxis(queries, 3, 1).reshape(batch, count, -1, size),
-        keys.swapaxes(1, 2),
-        values.swapaxes(1, 2),
-        mask=visible.at[:, 0].set(False)[None, None],
+        _padded(jnp.moveaxis(queries, 3, 1).reshape(batch, count, -1, size), 1),
+        _padded(keys.swapaxes(1, 2), 1),
+        _padded(values.swapaxes(1, 2), 1),
+        mask=_padded(_padded(visible.at[:, 0].set(False), 1), 0, True)[None, None],
         implementation="cudnn" if get_default_device().platform == "gpu" else "xla",
         return_residual=True,
     )
-    kept = jax.nn.sigmoid(log_sums.astype(jnp.float32) - sinks.ravel())[..., None]
-    return jnp.moveaxis((kept * attended).astype(DTYPE).reshape(batch, count, heads, group, size), 1, 3)
+    attended *= jax.nn.sigmoid(log_sums.astype(jnp.float32) - sinks.ravel())[..., None]
+    return jnp.moveaxis(attended[:, :count].astype(DTYPE).reshape(batch, count, heads, group, size), 1, 3)
+
+
+def _padded(array: jax.Array, axis: int, fill: bool = False) -> jax.Array:
+    """With a mask, cuDNN refuses odd numbers of queries or keys."""
+    widths = [(0, -length % 16 * (each == axis)) for each, length in enumerate(array.shape)]
+    return jnp.pad(array, widths, constant_values=fill)
 
 
 def _product(rows: jax.Array, matrices: jax.Array, axis: int, dtype: Any) -> jax.Array:
