@@ -63,6 +63,12 @@ class Activation:
     gated: bool = False
     parameters: tuple[float, ...] = ()
 
+    @property
+    def attributes(self) -> dict[str, str | bool | float]:
+        """The same, as a launch's attributes."""
+        parameters = {f"parameter{i}": value for i, value in enumerate(self.parameters)}
+        return {"function": self.function, "gated": self.gated, **parameters}
+
     def apply(self, pre: Array) -> Array:
         """Returns `[m, i]` from the pre-activation, which if gated is `[m, 2i]` with the gate half first."""
         gate, up = jnp.split(pre, 2, axis=1) if self.gated else (pre, 1)

@@ -1,5 +1,6 @@
 #include "ffi/operations.h"
 
+#include "kernels/decode/decode.h"
 #include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "kernels/routing/routing.h"
@@ -39,20 +40,75 @@ Launch read_dequantize(Arguments& a) {
   return launch_of(Dequantize{.w = read_factor(a, "w", "w"), .out = a.result("out")});
 }
 
+ChoiceRule read_rule(Arguments& a, std::string_view bias) {
+  return {.bias = a.optional_operand(bias),
+          .score = a.flag("is_softmax")                  ? Score::kSoftmax
+                   : a.integer_or("is_sqrt_softplus", 0) ? Score::kSqrtSoftplus
+                                                         : Score::kSigmoid,
+          .normalize = a.flag("normalize"),
+          .groups_rank_by_best = a.integer_or("groups_rank_by_best", 0) != 0,
+          .num_groups = a.integer("num_groups"),
+          .top_groups = a.integer("top_groups"),
+          .scale = a.real("scale")};
+}
+
 Launch read_choose_experts(Arguments& a) {
   return launch_of(ChooseExperts{.logits = a.operand("logits"),
-                                 .bias = a.optional_operand("bias"),
                                  .given_ids = a.optional_operand("given_ids"),
-                                 .score = a.flag("is_softmax")                  ? Score::kSoftmax
-                                          : a.integer_or("is_sqrt_softplus", 0) ? Score::kSqrtSoftplus
-                                                                                : Score::kSigmoid,
-                                 .normalize = a.flag("normalize"),
-                                 .groups_rank_by_best = a.integer_or("groups_rank_by_best", 0) != 0,
-                                 .num_groups = a.integer("num_groups"),
-                                 .top_groups = a.integer("top_groups"),
-                                 .scale = a.real("scale"),
+                                 .rule = read_rule(a, "bias"),
                                  .gates = a.result("gates"),
                                  .ids = a.result("ids")});
+}
+
+Launch read_norm_and_router(Arguments& a) {
+  return launch_of(NormAndRouter{.x = a.operand("x"),
+                                 .weight = a.operand("weight"),
+                                 .norm = a.optional_operand("norm"),
+                                 .logit_bias = a.optional_operand("logit_bias"),
+                                 .shared_gate = a.optional_operand("shared_gate"),
+                                 .epsilon = a.real("epsilon"),
+                                 .normalized = a.optional_result("normalized"),
+                                 .logit_parts = a.result("logit_parts")});
+}
+
+BlockChoice read_block_choice(Arguments& a) {
+  return {.logit_parts = a.operand("logit_parts"),
+          .has_shared_gate = a.flag("has_shared_gate"),
+          .top_k = a.integer("top_k"),
+          .rule = read_rule(a, "rank_bias")};
+}
+
+Launch read_choose_and_sort(Arguments& a) {
+  return launch_of(ChooseAndSort{.choice = read_block_choice(a),
+                                 .gates = a.result("gates"),
+                                 .ids = a.result("ids"),
+                                 .shared_gates = a.optional_result("shared_gates"),
+                                 .tokens = a.optional_result("tokens"),
+                                 .position = a.optional_result("position"),
+                                 .group_sizes = a.optional_result("group_sizes")});
+}
+
+decode::Weights read_decode_weights(Arguments& a, const std::string& role) {
+  return {.w = read_factor(a, role, role),
+          .w_up = read_factor(a, role + "_up", role),
+          .transpose_w = a.flag(role + "_is_transposed"),
+          .bias = a.optional_operand(role + "_bias"),
+          .bias_up = a.optional_operand(role + "_up_bias"),
+          .inner = a.integer(role + "_inner")};
+}
+
+Launch read_decode_product(Arguments& a) {
+  return launch_of(
+      decode::Problem{.choice = read_block_choice(a),
+                      .x = a.operand("x"),
+                      .routed = read_decode_weights(a, "w"),
+                      .shared = a.has("shared_format") ? read_decode_weights(a, "shared") : decode::Weights{},
+                      .activation = read_activation(a),
+                      .residual = a.optional_operand("residual"),
+                      .out = a.result("out"),
+                      .tile_tokens = a.integer("tile_tokens"),
+                      .warps = a.integer("warps"),
+                      .shared_bytes = a.integer("block_bytes")});
 }
 
 Launch read_route(Arguments& a) {
@@ -72,6 +128,9 @@ Launch read_combine(Arguments& a) {
                            .gates = a.optional_operand("gates"),
                            .c = a.optional_operand("c"),
                            .beta = a.optional_operand("beta"),
+                           .residual = a.optional_operand("residual"),
+                           .shared = a.optional_operand("shared"),
+                           .shared_gates = a.optional_operand("shared_gates"),
                            .keys = a.optional_operand("keys"),
                            .partials = a.optional_result("partials"),
                            .unsorted_experts = a.integer_or("unsorted_experts", 0),
@@ -89,10 +148,19 @@ Launch read_column_sums(Arguments& a) {
 }
 
 constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
-    {"product", read_product},         {"weight_gradient", read_weight_gradient}, {"multi_product", read_multi_product},
-    {"quantize", read_quantize},       {"choose_experts", read_choose_experts},   {"route", read_route},
-    {"combine", read_combine},         {"quantize_rows", read_quantize_rows},     {"dequantize", read_dequantize},
+    {"product", read_product},
+    {"weight_gradient", read_weight_gradient},
+    {"multi_product", read_multi_product},
+    {"quantize", read_quantize},
+    {"choose_experts", read_choose_experts},
+    {"route", read_route},
+    {"combine", read_combine},
+    {"quantize_rows", read_quantize_rows},
+    {"dequantize", read_dequantize},
     {"column_sums", read_column_sums},
+    {"norm_and_router", read_norm_and_router},
+    {"choose_and_sort", read_choose_and_sort},
+    {"decode_product", read_decode_product},
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 """`moe_block`."""
 
-import dataclasses
 import functools
 import math
 import numbers
@@ -10,19 +9,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jax_cutlass._api.block_front import BlockFront
 from jax_cutlass._api.factors import factor
-from jax_cutlass._api.moe import moe
+from jax_cutlass._api.moe import checked_experts, checked_options, moe
 from jax_cutlass._api.router import Router
-from jax_cutlass._api.router_logits import router_logits
 from jax_cutlass._core import arguments as check
-from jax_cutlass._core.sharding import placed_like
-from jax_cutlass._formats import Quantized
-from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._core import bind, on_shards, spec_of
+from jax_cutlass._core.odd_slices import WHILE_TRACING
+from jax_cutlass._core.sharding import has_auto_axes, mesh_of, partition_spec, placed_like
+from jax_cutlass._formats import Quantized, halves
+from jax_cutlass._formats.split_array import SplitArray
+from jax_cutlass._rules.moe.block import Block, BlockOperands, added_up, on_shared_expert, sum_dtype
+from jax_cutlass._rules.moe.forward import Options
+from jax_cutlass._rules.products.float16 import needs_widening
+from jax_cutlass._rules.sharding.exchange import Exchange
 from jax_cutlass._rules.sharding.moe import bound_axes
 
-_OF_SHARED_EXPERT = "activation", "transpose_w", "quantize", "implementation"
+_OF_ANY_EXPERT = "activation", "quantize", "transpose_w", "implementation"
 
 
 def moe_block(
@@ -44,7 +50,7 @@ def moe_block(
         gates, expert_ids = router(h)
         y = residual + moe(h, w_in, w_out, expert_ids, gates) + sigmoid(h @ shared_gate) * shared_expert(h)
 
-    Gradients reach every float but the router's `bias`.
+    Up to 64 tokens on one device, all of this is one custom call. Gradients reach every float but the router's `bias`.
 
     Args:
       x: `[..., h]`. The result has its shape and sharding, and its dtype unless `residual` has a wider one.
@@ -59,10 +65,9 @@ def moe_block(
       residual: shaped like `x`, and usually `x` itself.
       **options: those of `moe`. Its `implementation` also serves a router that names none.
     """
-    if unknown := sorted(options.keys() - (moe.__kwdefaults__ or {}).keys()):
-        raise TypeError(
-            f"moe_block has no option {unknown[0]!r}: beside its own, it takes {', '.join(moe.__kwdefaults__ or {})}."
-        )
+    defaults = moe.__kwdefaults__ or {}
+    if unknown := sorted(options.keys() - defaults.keys()):
+        raise TypeError(f"moe_block has no option {unknown[0]!r}: beside its own, it takes {', '.join(defaults)}.")
     if not isinstance(router, Router):
         raise TypeError(f"router must be a Router, got {type(router).__name__}: pass Router(weight, top_k).")
     x = check.float_array("x", x)
@@ -79,50 +84,69 @@ def moe_block(
         _floats("shared_gate", shared_gate, x.shape[-1:], "[h]"),
     )
     residual = _floats("residual", residual, x.shape, "that of x")
-    _check_expert_count(router, factor("w_out", w_out), options.get("axis_name"))
-    if router._op.implementation is None:
-        op = dataclasses.replace(router._op, implementation=options.get("implementation"))
-        router = Router.tree_unflatten(op, [array for _, array in router.tree_flatten_with_keys()[0]])
+    options = defaults | options
+    of_any_expert = {name: options[name] for name in _OF_ANY_EXPERT}
+    settings, axes = checked_options(**of_any_expert), bound_axes(options["axis_name"])
+    Exchange(options["exchange"], options["capacity_factor"], settings.implementation)  # This checks them.
+    experts = checked_experts(x, w_in, w_out, options["bias_in"], options["bias_out"], settings)
+    router = router._checked(x.shape[-1], settings.implementation)
+    # The layer would silently skip the ids that a router with too many columns chooses.
+    if router.weight.shape[1] != (count := experts.w_out.shape[0] * lax.axis_size(axes)):
+        raise ValueError(
+            f"the router's weight must have shape [h, e], with a column for each of the {count} experts, got "
+            f"{router.weight.shape}. To run only some of a router's experts, pass its results to moe."
+        )
+    one_expert = None if shared is None else _as_one_expert(shared)
+    try:
+        shared_experts = None if one_expert is None else checked_experts(x, *one_expert, None, None, settings)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in shared, taken as a layer with e = 1: {error}") from None
+    front = BlockFront(router, norm, shared_gate, float(epsilon))
+    operands = BlockOperands(x, residual, front, (experts, shared_experts))
+    if not (axes or callable(settings.activation)) and router.expert_ids is None and _is_local(operands):
+        return _local_block(settings, operands)
 
-    h = x if norm is None else _rms_norm(x, norm, float(epsilon))
-    gates, ids = router(h)
+    (h, ids, gates), shared_gates = front(x)
     terms = [moe(h, w_in, w_out, ids, gates, **options)]
-    if shared is not None:
-        weights = jnp.ones_like(gates, shape=(*x.shape[:-1], 1))
-        if shared_gate is not None:
-            weights = jax.nn.sigmoid(router_logits(h, shared_gate[:, None]))
-        own = {name: options[name] for name in _OF_SHARED_EXPERT if name in options}
-        stacked = _as_one_expert(shared)
-        try:
-            terms.append(moe(h, *stacked, jnp.zeros_like(weights, jnp.int32), weights, **own))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"in shared, taken as a layer with e = 1: {error}") from None
-    if residual is not None:
-        terms.append(placed_like(residual, x))
-    dtype = x.dtype if residual is None else max(x.dtype, residual.dtype, key=lambda dtype: dtype.itemsize)
-    return functools.reduce(jnp.add, [term.astype(accumulator(dtype)) for term in terms]).astype(dtype)
+    if one_expert is not None:
+        terms.append(moe(h, *one_expert, *on_shared_expert(h, shared_gates)[1:], **of_any_expert))
+    terms, residual = jax.tree.map(lambda term: placed_like(term, x), (terms, residual))
+    return added_up(x, terms, residual)
 
 
-def _rms_norm(x: Array, norm: Array, epsilon: float) -> Array:
-    wide = x.astype(accumulator(x.dtype))
-    factor = lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + epsilon)
-    return (wide * factor * placed_like(norm.astype(wide.dtype), x)).astype(x.dtype)
+def _is_local(operands: BlockOperands) -> bool:
+    """Whether each device runs all of its own tokens' block, perhaps after gathering weights as FSDP does."""
+    x, residual, _, experts = operands
+    mesh, (*token_axes, feature_axes) = mesh_of(*map(jax.typeof, jax.tree.leaves(operands))), spec_of(x)
+    if feature_axes or has_auto_axes(mesh) or needs_widening(x, operands):
+        return False
+    if residual is not None and residual.dtype.itemsize > 4:
+        return False
+    if any(isinstance(w, SplitArray) for each in experts if each for w in (*halves(each.w_in), each.w_out)):
+        return False
+    specs, gathered = [spec_of(leaf) for leaf in jax.tree.leaves(experts)], set(sum(token_axes, ()))
+    return all(not of_experts and gathered.issuperset(sum(others, ())) for of_experts, *others in specs)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=WHILE_TRACING)
+def _local_block(options: Options, operands: BlockOperands) -> Array:
+    x, residual, front, experts = operands
+
+    def local(rows: tuple[Array, Array | None], weights: tuple[Any, Any]) -> Array:
+        shape = rows[0].shape
+        x, residual = jax.tree.map(lambda array: array.reshape(math.prod(shape[:-1]), shape[-1]), rows)
+        block = Block(implementation=options.implementation, options=options)
+        return bind(block, BlockOperands(x, residual, *weights)).reshape(shape)
+
+    # The combine reads no 16-bit type but x's own.
+    is_other = residual is not None and residual.dtype != x.dtype
+    spec, rows = partition_spec(*spec_of(x)), (x, residual.astype(jnp.float32) if is_other else residual)
+    y = on_shards(local, [rows, (front, experts)], [spec, PartitionSpec()], spec)
+    return y.astype(sum_dtype(x, residual))
 
 
 def _floats(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> Array | None:
     return None if value is None else check.with_shape(name, check.float_array(name, value), shape, meaning)
-
-
-def _check_expert_count(router: Router, w_out: Any, axis_name: Any) -> None:
-    """`moe` would silently skip the ids that a router with too many columns chooses."""
-    if w_out.ndim != 3 or router.weight.ndim != 2:
-        return  # `moe` and the router name these faults.
-    experts = w_out.shape[0] * lax.axis_size(bound_axes(axis_name))
-    if router.weight.shape[1] != experts:
-        raise ValueError(
-            f"the router's weight must have shape [h, e], with a column for each of the {experts} experts, got "
-            f"{router.weight.shape}. To run only some of a router's experts, pass its results to moe."
-        )
 
 
 def _as_one_expert(shared: Any) -> tuple[Any, Any]:

@@ -9,7 +9,6 @@ from jax_cutlass import _cuda
 from jax_cutlass._api.router import Router
 from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array
 from jax_cutlass._formats.split_array import SplitFp4Array, SplitFp8Array
-from jax_cutlass._rules.moe.top_k import ChooseExperts
 
 
 def export_checks() -> list[DisabledSafetyCheck]:
@@ -35,6 +34,6 @@ for _kind in (Fp4Array, Fp8Array, Int4Array, SplitFp4Array, SplitFp8Array):
 register_pytree_node_serialization(
     Router,
     serialized_name="jax_cutlass.Router.v1",
-    serialize_auxdata=lambda op: json.dumps(vars(op)).encode(),
-    deserialize_auxdata=lambda stored: ChooseExperts(**json.loads(stored)),
+    serialize_auxdata=lambda rule: json.dumps(rule).encode(),
+    deserialize_auxdata=_static_fields,
 )

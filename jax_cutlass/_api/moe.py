@@ -107,16 +107,19 @@ def moe(
         gradient of `x` too.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
-    function = as_activation(activation)
-    tokens = _tokens(x, expert_ids, gates)
-    transpose_w = flag("transpose_w", transpose_w)
-    settings = jax.default_matmul_precision.value, jax.debug_nans.value or jax.debug_infs.value
-    options = Options(function, check_quantize(quantize), transpose_w, implementation, *settings)
-    experts = _experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
+    options = checked_options(activation, quantize, transpose_w, implementation)
+    function, tokens = options.activation, _tokens(x, expert_ids, gates)
+    experts = checked_experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
     # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
     run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe
     how = Exchange(exchange, capacity_factor, implementation, options.quantize)
     return run(options, how, bound_axes(axis_name), tokens, experts)
+
+
+def checked_options(activation: Any, quantize: Any, transpose_w: Any, implementation: Implementation) -> Options:
+    settings = jax.default_matmul_precision.value, jax.debug_nans.value or jax.debug_infs.value
+    function, transpose_w = as_activation(activation), flag("transpose_w", transpose_w)
+    return Options(function, check_quantize(quantize), transpose_w, implementation, *settings)
 
 
 def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: Tokens, experts: Experts) -> Array:
@@ -164,7 +167,7 @@ def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
     return Tokens(x, ids, with_shape("gates", gates, ids.shape, "that of expert_ids"))
 
 
-def _experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, options: Options) -> Experts:
+def checked_experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, options: Options) -> Experts:
     activation, transpose_w = options.activation, options.transpose_w
     w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
 

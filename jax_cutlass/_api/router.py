@@ -17,6 +17,7 @@ from jax_cutlass._core import Implementation, on_shards, spec_of, vary_together
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import partition_spec, placed_like
+from jax_cutlass._core.weight_uses import as_weight
 from jax_cutlass._formats import Quantized
 from jax_cutlass._rules.moe.top_k import GROUP_RANKS, SCORES, ChooseExperts, ChooseOperands, choose
 
@@ -93,38 +94,55 @@ class Router:
             raise ValueError(f"the router's weight must have shape [h, e], got {weight.shape}.")
         self.weight, self.logit_bias = weight, _unless_listed(logit_bias)
         self.bias, self.expert_ids = _unless_listed(choice.pop("bias")), _unless_listed(choice.pop("expert_ids"))
-        self._op = _checked_op(weight.shape[-1], top_k, **choice)
+        op = _checked_op(weight.shape[-1], top_k, **choice)
+        self._rule = tuple((name, getattr(op, name)) for name in ("top_k", *choice))
 
     @property
     def top_k(self) -> int:
         """How many experts each token takes."""
-        return self._op.top_k
+        return self._op().top_k
 
     def logits(self, x: ArrayLike) -> Array:
         """Returns `x @ weight + logit_bias` for an `x` of `[..., h]`, with float32's full precision on every device."""
         logits = router_logits(check.float_array("x", x), self.weight)
         if self.logit_bias is None:
             return logits
-        return logits + placed_like(per_expert("logit_bias", self.logit_bias, logits.shape[-1]), logits)
+        return logits + placed_like(_per_expert("logit_bias", self.logit_bias, logits.shape[-1]), logits)
 
     def __call__(self, x: ArrayLike, expert_ids: ArrayLike | None = None) -> tuple[Array, Array]:
         """Returns `(gates, expert_ids)`, both `[..., top_k]`. With `expert_ids`, the gates are those experts'."""
         given = self.expert_ids if expert_ids is None else expert_ids
-        return _checked_choice(self._op, self.logits(x), self.bias, given)
+        return _checked_choice(self._op(), self.logits(x), self.bias, given)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], ChooseExperts]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._ARRAYS], self._op
+    def _op(self) -> ChooseExperts:
+        """Each call makes its own, which notes whether `batch_invariant` holds there."""
+        return ChooseExperts(**dict(self._rule))
+
+    def _checked(self, h: int, implementation: Implementation) -> "Router":
+        """Returns this router with float arrays of the right shapes, and with `implementation` if it names none."""
+        weight = self.weight.dequantize() if isinstance(self.weight, Quantized) else self.weight
+        weight = as_weight(check.float_array("the router's weight", weight))
+        if weight.ndim != 2 or len(weight) != h:
+            raise ValueError(f"x is [..., {h}], so it needs the router's weight [h, e] to match, got {weight.shape}.")
+        biases = [_per_expert(name, getattr(self, name), weight.shape[1]) for name in ("logit_bias", "bias")]
+        if biases[0] is not None and getattr(self.logit_bias, "dtype", None) in check.FLOATS:
+            biases[0] = self.logit_bias  # The kernels read it as it is.
+        rule = dict(self._rule) | {"implementation": self._op().implementation or implementation}
+        return self.tree_unflatten(tuple(rule.items()), (weight, *biases, self.expert_ids))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._ARRAYS], self._rule
 
     @classmethod
-    def tree_unflatten(cls, op: ChooseExperts, arrays: Any) -> "Router":
+    def tree_unflatten(cls, rule: Any, arrays: Any) -> "Router":
         router = object.__new__(cls)  # JAX puts anything in the leaves, so they are not checked.
-        vars(router).update(zip(cls._ARRAYS, arrays, strict=True), _op=op)
+        vars(router).update(zip(cls._ARRAYS, arrays, strict=True), _rule=rule)
         return router
 
     def __repr__(self) -> str:
         arrays = {name: getattr(self, name) for name in self._ARRAYS}
         shown = {name: f"{a.dtype}{list(a.shape)}" if hasattr(a, "shape") else a for name, a in arrays.items()}
-        fields = shown | {name: repr(value) for name, value in vars(self._op).items() if value is not None}
+        fields = shown | {name: repr(value) for name, value in self._rule if value is not None}
         return f"Router({', '.join(f'{name}={value}' for name, value in fields.items() if value is not None)})"
 
 
@@ -133,8 +151,10 @@ def _unless_listed(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, list | tuple) else value
 
 
-def per_expert(name: str, value: Any, experts: int) -> Array:
-    """Checks one of a router's biases, and returns it in float32."""
+def _per_expert(name: str, value: Any, experts: int) -> Any:
+    """Checks one of a router's optional biases, and returns it in float32."""
+    if value is None:
+        return None
     return check.with_shape(name, check.scale_array(name, value, jnp.float32), (experts,), "[e]")
 
 
@@ -171,7 +191,7 @@ def _checked_op(
 
 def _checked_choice(op: ChooseExperts, logits: Array, bias: Any, expert_ids: Any) -> tuple[Array, Array]:
     if bias is not None:
-        bias = lax.stop_gradient(per_expert("bias", bias, logits.shape[-1]))
+        bias = lax.stop_gradient(_per_expert("bias", bias, logits.shape[-1]))
     if expert_ids is not None:
         shape = *logits.shape[:-1], op.top_k
         expert_ids = check.with_shape("expert_ids", check.index_array("expert_ids", expert_ids), shape, "[..., top_k]")

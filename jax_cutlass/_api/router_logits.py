@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._api.dense import dot_general
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.weight_uses import as_weight
 from jax_cutlass._formats import Quantized
@@ -40,28 +41,33 @@ def router_logits(x: Any, weight: Any, *, out_sharding: OutSharding = None) -> A
     weight = as_weight(check.float_array("weight", weight))
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[0]:
         raise ValueError(f"x must be [..., h] and the router's weight [h, e], got {x.shape} and {weight.shape}.")
-    return _compiled(sharding, x, weight if weight.dtype == x.dtype else weight.astype(jnp.float32))
+    return _compiled(
+        sharding, is_batch_invariant.value, x, weight if weight.dtype == x.dtype else weight.astype(jnp.float32)
+    )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _logits(sharding: NamedSharding | None, x: Array, weight: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _logits(sharding: NamedSharding | None, is_invariant: bool, x: Array, weight: Array) -> Array:
+    """The derivative's rule calls this again, perhaps after `batch_invariant` has ended."""
     on_gpu, elsewhere = functools.partial(_on_tensor_cores, sharding), functools.partial(_in_float32, sharding)
-    return lax.platform_dependent(x, weight, cuda=on_gpu, default=elsewhere)
+    with is_batch_invariant(is_invariant):
+        return lax.platform_dependent(x, weight, cuda=on_gpu, default=elsewhere)
 
 
 @functools.partial(_logits.defjvp, symbolic_zeros=True)
-def _logits_jvp(sharding: NamedSharding | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _logits_jvp(sharding: NamedSharding | None, is_invariant: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x, weight), (dx, dw) = primals, tangents
     pairs = [pair for pair in ((dx, weight), (x, dw)) if not any(isinstance(each, SymbolicZero) for each in pair)]
-    terms = [_in_float32(sharding, *pair, precision=None) for pair in pairs]
-    return _logits(sharding, x, weight), functools.reduce(operator.add, terms)
+    with is_batch_invariant(False):
+        terms = [_in_float32(sharding, *pair, precision=None) for pair in pairs]
+    return _logits(sharding, is_invariant, x, weight), functools.reduce(operator.add, terms)
 
 
-_compiled = jax.jit(_logits, static_argnums=0, inline=WHILE_TRACING)
+_compiled = jax.jit(_logits, static_argnums=(0, 1), inline=WHILE_TRACING)
 
 
 def _on_tensor_cores(sharding: NamedSharding | None, x: Array, weight: Array) -> Array:
-    tokens = math.prod(x.shape[:-1])
+    tokens = None if is_batch_invariant.value else math.prod(x.shape[:-1])
     if x.dtype == weight.dtype != jnp.float32:
         return _dot(sharding, x, weight, lax.Precision.DEFAULT)
     if isinstance(tokens, int) and tokens <= 1:  # XLA makes this a reduction, in one kernel.
@@ -94,4 +100,6 @@ def _in_float32(sharding: NamedSharding | None, x: Array, w: Array, precision: A
 
 def _dot(sharding: NamedSharding | None, x: Array, w: Array, precision: Any) -> Array:
     dimensions = ((x.ndim - 1,), (0,)), ((), ())
-    return dot_general(x, w, dimensions, precision, jnp.float32, out_sharding=sharding, implementation="xla")
+    # Under `batch_invariant` the portable path is a slow loop, so the kernels take what they can.
+    who: Any = None if is_batch_invariant.value and x.dtype.itemsize == 2 else "xla"
+    return dot_general(x, w, dimensions, precision, jnp.float32, out_sharding=sharding, implementation=who)

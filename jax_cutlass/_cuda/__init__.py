@@ -4,9 +4,10 @@ They take any size, 0 included, and lower with neither a GPU nor the extension. 
 bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
 """
 
+from jax_cutlass._cuda.block import Gating, block_launches
 from jax_cutlass._cuda.call import TARGET
 from jax_cutlass._cuda.column_sums import column_sums
-from jax_cutlass._cuda.decode import decode_launches
+from jax_cutlass._cuda.decode import Addends, Mlp, decode_launches
 from jax_cutlass._cuda.dtypes import term_dtype
 from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.padding import pad_halves, unpad_halves
@@ -23,10 +24,14 @@ from jax_cutlass._cuda.weight_gradient import weight_gradient
 __all__ = [
     "MAX_RANKED_EXPERTS",
     "TARGET",
+    "Addends",
+    "Gating",
+    "Mlp",
     "Sizes",
     "activate_and_quantize",
     "always_quantizes_x",
     "beats_xla",
+    "block_launches",
     "choose_experts",
     "column_sums",
     "combine",

@@ -5,11 +5,12 @@ PDL, each starts before the one ahead has ended, and waits only where it needs t
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note, taking_notes
@@ -27,41 +28,58 @@ from jax_cutlass._formats.fp8 import Block
 from jax_cutlass._product import Experts, Product, ProductOperands, Tokens
 
 _MAX_UNSORTED_SLOTS = 32  # A warp keeps one slot's expert in each lane.
-_ROWS = {"x", "x_scales", "a", "rows"}  # The operands that `Overlap.ALL_BUT_ROWS` waits for
+_ROWS = {"x", "x_scales", "a", "rows", "shared"}  # The operands that `Overlap.ALL_BUT_ROWS` waits for
+
+
+class Mlp(NamedTuple):
+    """Holds the two products of the routed experts, or of the shared one, with their weights."""
+
+    up: Product
+    down: Product
+    experts: Experts
+
+    @property
+    def inner(self) -> int:
+        return self.up.columns(self.experts.w_in)
+
+    def planned(self, x: Any, slots: int | None, gpu: Gpu) -> list[tuple[Product, ProductOperands, Plan]]:
+        """Returns both products, with shapes for their indices and hidden rows. With no `slots` they are dense."""
+        w_in, w_out, bias_in, bias_out = self.experts
+        indices = [None if slots is None else ShapeDtypeStruct((n,), jnp.int32) for n in (w_out.shape[0], slots)]
+        first = ProductOperands(x, w_in, *indices, bias=bias_in)
+        second = ProductOperands(ShapeDtypeStruct((first.m, self.inner), x.dtype), w_out, indices[0], bias=bias_out)
+        return [(product, own, plan_of(product, own, gpu)) for product, own in ((self.up, first), (self.down, second))]
+
+
+class Addends(NamedTuple):
+    """What a block adds to its layer."""
+
+    residual: Array | None = None
+    shared: Mlp | None = None
+    shared_gates: Any = None
 
 
 def decode_launches(
-    up: Product, down: Product, tokens: Tokens, experts: Experts, out_dtype: DTypeLike, gpu: Gpu
+    routed: Mlp, tokens: Tokens, out_dtype: DTypeLike, gpu: Gpu, addends: Addends | None = None
 ) -> list[Launch] | str:
-    """Returns the launches of the layer with these two products, or the reason why they cannot be one call."""
-    (x, ids, gates), num_experts = tokens, experts.w_out.shape[0]
-    sizes, gather = ShapeDtypeStruct((num_experts,), jnp.int32), ShapeDtypeStruct((ids.size,), jnp.int32)
-    activated = ShapeDtypeStruct((ids.size, up.columns(experts.w_in)), x.dtype)
-    first = ProductOperands(x, experts.w_in, sizes, gather, bias=experts.bias_in)
-    second = ProductOperands(activated, experts.w_out, sizes, bias=experts.bias_out)
-    up_plan, down_plan = plan_of(up, first, gpu), plan_of(down, second, gpu)
-    if reason := _obstacle(up, first, second, up_plan, down_plan):
+    """Returns the layer's launches, or the reason why they cannot be one call."""
+    addends = addends or Addends()
+    if reason := layer_obstacle(tokens.x, tokens.expert_ids.size, routed, addends.shared, gpu):
         return reason
-
-    launches = _Launches(gpu)
-    if len(ids) == 1 and ids.size <= _MAX_UNSORTED_SLOTS:
-        # One token's slots share no weights, so each is a tile of its own, and the kernels read the experts' ids.
-        # They take only the length of this gather.
-        groups: dict[str, Any] = {"group_sizes": None, "row_groups": ids.ravel()}
-        rows: Any = groups["row_groups"]
-        position: Any = ids
-        unsorted = {"unsorted_experts": num_experts}
-    else:
-        sort = launches.add("route", lambda: route_launch(ids, num_experts, ids.shape[1]))
-        groups, rows, position, unsorted = {"group_sizes": sort["group_sizes"]}, sort["tokens"], sort["position"], {}
-
-    hidden = launches.add_product("activated_product", up, first._replace(gather=rows), up_plan, groups)
-    outputs = launches.add_product("grouped_product", down, second._replace(x=hidden), down_plan, groups)
-    launches.add("combine", lambda: combine_launch(outputs, position, gates, out_dtype).having(**unsorted))
+    launches = Launches(gpu)
+    launches.add_layer(routed, tokens, addends, out_dtype)
     return launches.in_order
 
 
-def _obstacle(up: Product, first: ProductOperands, second: ProductOperands, *plans: Plan) -> str | None:
+def layer_obstacle(x: Array, slots: int, routed: Mlp, shared: Mlp | None, gpu: Gpu) -> str | None:
+    if reason := _obstacle(*routed.planned(x, slots, gpu)):
+        return reason
+    reason = _obstacle(*shared.planned(x, None, gpu)) if shared else None
+    return reason and f"in the shared expert, {reason}"
+
+
+def _obstacle(*planned: tuple[Product, ProductOperands, Plan]) -> str | None:
+    (up, _), (first, second), plans = zip(*planned, strict=True)
     if any(plan.family != "streamer" for plan in plans):
         return "a product runs on a large kernel, beside which a call costs little"
     if has_row_order(first.w) or has_row_order(second.w):
@@ -79,7 +97,7 @@ def _obstacle(up: Product, first: ProductOperands, second: ProductOperands, *pla
     return None
 
 
-class _Launches:
+class Launches:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.in_order: list[Launch] = []
@@ -96,6 +114,40 @@ class _Launches:
                 launch = launch.having(runs_beside=True)
         self.in_order.append(dataclasses.replace(launch, label=(op, ", ".join(notes))))
         return self.in_order[-1]
+
+    def add_layer(
+        self, routed: Mlp, tokens: Tokens, addends: Addends, out_dtype: DTypeLike, sort: Launch | None = None
+    ) -> None:
+        """Appends a layer that has no `layer_obstacle`. An earlier launch may have done its `sort`."""
+        (x, ids, gates), num_experts = tokens, routed.experts.w_out.shape[0]
+        slots = math.prod(ids.shape)
+        if ids.shape[0] == 1 and slots <= _MAX_UNSORTED_SLOTS:
+            # One token's slots share no weights, so each is a tile of its own, and the kernels read the experts' ids.
+            # They take only the length of this gather.
+            groups: dict[str, Any] = {"group_sizes": None, "row_groups": ids.reshape((slots,))}
+            rows: Any = groups["row_groups"]
+            position: Any = ids
+            unsorted = {"unsorted_experts": num_experts}
+        else:
+            sort = sort or self.add("route", lambda: route_launch(ids, num_experts, ids.shape[1]))
+            groups, rows, position, unsorted = (
+                {"group_sizes": sort["group_sizes"]},
+                sort["tokens"],
+                sort["position"],
+                {},
+            )
+
+        # The shared expert's products come first and last, so that each loads its weights behind another's work.
+        more = {"residual": addends.residual, "shared_gates": addends.shared_gates}
+        if addends.shared:
+            shared_up, (product, operands, plan) = addends.shared.planned(x, None, self.gpu)
+            shared_down = product, operands._replace(x=self.add_product("activated_product", *shared_up, {})), plan
+        (up, first, up_plan), (down, second, down_plan) = routed.planned(x, slots, self.gpu)
+        hidden = self.add_product("activated_product", up, first._replace(gather=rows), up_plan, groups)
+        outputs = self.add_product("grouped_product", down, second._replace(x=hidden), down_plan, groups)
+        if addends.shared:
+            more["shared"] = self.add_product("grouped_product", *shared_down, {})
+        self.add("combine", lambda: combine_launch(outputs, position, gates, out_dtype, **more).having(**unsorted))
 
     def add_product(
         self, op: str, product: Product, operands: ProductOperands, plan: Plan, groups: dict[str, Any]

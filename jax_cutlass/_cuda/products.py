@@ -159,9 +159,8 @@ class PlannedProduct:
         attributes |= {"element": self.element.name, "transpose_w": product.transpose_w, "atomic": atomic}
         if product.skips_tail:
             attributes["skips_tail"] = True
-        if activation := product.activation:
-            attributes |= {"function": activation.function, "gated": activation.gated}
-            attributes |= {f"parameter{i}": value for i, value in enumerate(activation.parameters)}
+        if product.activation:
+            attributes |= product.activation.attributes
         return Launch("product", buffers | {"alpha": operands.alpha} | more, {**results, **plan.scratch}, attributes)
 
 

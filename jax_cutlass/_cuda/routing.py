@@ -1,5 +1,6 @@
 """Chooses experts, sorts slots by expert, and sums rows back into their tokens."""
 
+import math
 from typing import Any
 
 import jax
@@ -58,7 +59,8 @@ def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array
 
 
 def route_launch(expert_ids: Array, num_experts: int, top_k: int) -> Launch:
-    blocks, slots = route_blocks(expert_ids.size), ShapeDtypeStruct((expert_ids.size,), jnp.int32)
+    slots = ShapeDtypeStruct((math.prod(expert_ids.shape),), jnp.int32)
+    blocks = route_blocks(slots.size)
     note(f"counting sort, {'one launch' if blocks == 1 else 'two launches'}")
     shapes = {
         "order": slots,
@@ -67,7 +69,7 @@ def route_launch(expert_ids: Array, num_experts: int, top_k: int) -> Launch:
         "group_sizes": ShapeDtypeStruct((num_experts,), jnp.int32),
         "histograms": ShapeDtypeStruct((blocks, num_experts + 1), jnp.int32),
     }
-    return Launch("route", {"expert_ids": expert_ids.ravel()}, shapes, {"top_k": top_k})
+    return Launch("route", {"expert_ids": expert_ids}, shapes, {"top_k": top_k})
 
 
 def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
@@ -80,9 +82,9 @@ def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
     return keys, order, edges.astype(jnp.int32)
 
 
-def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike) -> Array:
+def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike, **addends: Any) -> Array:
     """Returns `out[t] = sum over j of gates[t, j] * rows[position[t, j]]`. A position out of range adds nothing."""
-    return call(combine_launch(rows, position, gates, out_dtype))["out"][:, : rows.shape[1]]
+    return call(combine_launch(rows, position, gates, out_dtype, **addends))["out"][:, : rows.shape[1]]
 
 
 def is_sparse(rows: Array, position: Array) -> bool:
@@ -110,10 +112,21 @@ def combine_sparse(rows: Array, position: Array, gates: Array | None, *, out_dty
     return call(Launch("combine", operands, {"out": out}))["out"][:, : rows.shape[1]]
 
 
-def combine_launch(rows: Any, position: Any, gates: Array | None, out_dtype: DTypeLike) -> Launch:
+def combine_launch(
+    rows: Any,
+    position: Any,
+    gates: Array | None,
+    out_dtype: DTypeLike,
+    residual: Any = None,
+    shared: Any = None,
+    shared_gates: Any = None,
+) -> Launch:
     note("ordered row sum")
+    note("fused residual", when=residual is not None)
+    note("fused shared expert", when=shared is not None)
+    addends = {"residual": pad(residual), "shared": pad(shared), "shared_gates": shared_gates}
     out = ShapeDtypeStruct((position.shape[0], aligned(rows.shape[1])), out_dtype)
-    return Launch("combine", {"rows": pad(rows), "position": position, "gates": gates}, {"out": out})
+    return Launch("combine", {"rows": pad(rows), "position": position, "gates": gates, **addends}, {"out": out})
 
 
 def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:

@@ -84,6 +84,13 @@ def test_stacked_layers_scan_and_map():
     assert_all_close(jax.jit(by_token)(blocks[0]["x"], blocks[0]["residual"]), expected[0], jnp.bfloat16)
 
 
+def test_mapped_gradients_through_frozen_experts_are_the_whole_batchs():
+    block, _ = make_block((3, 2), **WHOLE, dtype=np.float32)
+    gradient = jax.value_and_grad(lambda x: jnp.square(run(block | {"x": x, "residual": x})).sum())
+    (total, expected), (losses, mapped) = jax.jit(gradient)(block["x"]), jax.jit(jax.vmap(gradient))(block["x"])
+    assert_all_close((losses.sum(), mapped), as_float64((total, expected)), np.float32)
+
+
 def specs_of(block, tokens=None, experts=None, inner=None, features=None):
     specs = {
         "x": P(tokens, features),

@@ -98,6 +98,10 @@ Action bits32(const Instruction& in) {
 
 Action float32(const Instruction& in) {
   const std::string_view name = in.words[0];
+  if (name == "rcp" && in.has("ftz")) {
+    const auto flushed = [](float a) { return std::fpclassify(a) == FP_SUBNORMAL ? a * 0 : a; };
+    return lanewise<float>(in, [=](float a) { return flushed(1 / flushed(a)); });
+  }
   if (in.has("ftz") || in.has("sat")) return {};
   if (in.has("NaN")) {
     const auto choose = name == "min" ? fminf : fmaxf;

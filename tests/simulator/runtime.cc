@@ -211,7 +211,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute, int bytes) {
+cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute attribute, int bytes) {
+  if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) return cudaSuccess;
   Kernel& kernel = kernels().at(stub);
   kernel.reserved_shared_bytes = bytes;
   return program_of(kernel).dynamic_shared_offset + bytes <= kCards[ordinal].shared_bytes ? cudaSuccess

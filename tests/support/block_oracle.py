@@ -84,7 +84,7 @@ def oracle(numbers, dtype, activation="swiglu", epsilon=1e-6):
         return numbers["x"]
     if "norm" in numbers:
         h = np.float64((h / np.sqrt(np.mean(h**2, -1, keepdims=True) + epsilon) * numbers["norm"]).astype(dtype))
-    rule = {name: value for name, value in vars(router._op).items() if name != "implementation"}
+    rule = {name: value for name, value in router._rule if name != "implementation"}
     logits = h @ router.weight + (0 if router.logit_bias is None else router.logit_bias)
     gates, ids = router_oracle.oracle(logits, bias=router.bias, **rule)
 

@@ -31,6 +31,13 @@ void enqueue_kernel(Stream stream, const void* kernel, const LaunchConfig& confi
   check_cuda(cudaLaunchKernelExC(&launch, kernel, arguments), action);
 }
 
+void leave_room_for_next(Stream stream, const void* kernel) {
+  if (stream.loads_only || !device_facts(stream.device).has_pdl) return;
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+      "reserving shared memory");
+}
+
 void enqueue_clear(Stream stream, void* data, int64_t bytes) {
   if (!stream.loads_only) check_cuda(cudaMemsetAsync(data, 0, bytes, stream.handle), "clearing a buffer");
 }

@@ -30,6 +30,10 @@ void enqueue(Stream stream, const char* action, void (*kernel)(Parameters...), c
   enqueue_kernel(stream, reinterpret_cast<const void*>(kernel), config, addresses, action);
 }
 
+// Has the multiprocessors that run `kernel` keep all the shared memory that they can. They change that amount only when
+// they are idle, so without this the next kernel might not fit beside it.
+void leave_room_for_next(Stream stream, const void* kernel);
+
 void enqueue_clear(Stream stream, void* data, int64_t bytes);
 void enqueue_copy(Stream stream, void* to, const void* from, int64_t bytes);
 

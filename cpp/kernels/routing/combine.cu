@@ -26,6 +26,8 @@ struct Params {
   const uint8_t* written;
   const int* keys;
   float* partials;
+  FloatArray residual, shared;
+  const float* shared_gates;
   FloatArray c, out;
   int num_sources, unsorted_experts, slots_per_row, columns, num_rows;
   int64_t num_threads;
@@ -94,7 +96,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
 
   int64_t begin = params.segments ? params.segments[row] : int64_t(row) * params.slots_per_row;
   const int64_t end = params.segments ? params.segments[row + 1] : begin + params.slots_per_row;
+  const int64_t index = thread * kColumnsPerThread;
   float4 sums[2] = {};
+  if (params.residual) {
+    for (int half : {0, 1}) sums[half] = params.residual.load4<Element>(index + 4 * half);
+  }
   if (const int64_t first_run = ceil_div<int64_t>(begin, kRun); kHasRuns && first_run < end / kRun) {
     add_slots<Source>(params, begin, first_run * kRun, column, sums);
     auto partial = [&](int64_t run) { return params.partials + run * params.columns + column; };
@@ -103,7 +109,10 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
   }
   add_slots<Source, kIsEarly>(params, begin, end, column, sums);
 
-  const int64_t index = thread * kColumnsPerThread;
+  if (params.shared) {
+    const float gate = params.shared_gates ? params.shared_gates[row] : 1.f;
+    for (int half : {0, 1}) sums[half] = axpy(gate, params.shared.load4<Element>(index + 4 * half), sums[half]);
+  }
   if (const float beta = params.c ? value_or(params.beta, 1.f) : 0.f; beta != 0) {
     for (int half : {0, 1}) sums[half] = axpy(beta, params.c.load4<Element>(index + 4 * half), sums[half]);
   }
@@ -147,11 +156,14 @@ __global__ void __launch_bounds__(kThreads) single_slot_kernel(const Params para
   }
 }
 
-// `params` has all but what `rows`, `c` and `out` give. Those that are not float32 share one 16-bit type.
-void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, const Tensor& out) {
+// `params` has all but what the tensors give. Those that are not float32 share one 16-bit type.
+void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, const Tensor& out,
+         const Tensor& residual = {}, const Tensor& shared = {}) {
   require(out.columns() % kColumnsPerThread == 0, "rows to combine must be a multiple of 8 long");
   params.rows = rows.data;
   params.next_overlaps = stream.next_overlaps;
+  params.residual = residual;
+  params.shared = shared;
   params.c = c;
   params.out = out;
   params.columns = out.columns();
@@ -159,15 +171,16 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
   params.num_threads = out.size() / kColumnsPerThread;
   if (params.num_threads == 0) return;
 
-  const bool any_float16 = rows.dtype == DType::kFloat16 || c.dtype == DType::kFloat16 || out.dtype == DType::kFloat16;
+  bool any_float16 = false;
+  for (const Tensor& matrix : {rows, c, out, residual, shared}) any_float16 |= matrix.dtype == DType::kFloat16;
   const DType element = any_float16 ? DType::kFloat16 : DType::kBFloat16;
   expect(rows, {element, DType::kFloat32}, {kAnyLength, out.columns()});
-  for (const Tensor& matrix : {c, out}) {
+  for (const Tensor& matrix : {c, out, residual, shared}) {
     expect(matrix, {element, DType::kFloat32}, {out.rows(), out.columns()});
   }
   auto blocks = [](int64_t threads) { return ceil_div<int64_t>(threads, kThreads); };
-  const bool has_single_slots = !params.segments && !params.unsorted_experts && params.slots_per_row <= 1 && !c &&
-                                out.dtype == element && (!rows || rows.dtype == element);
+  const bool has_single_slots = !params.segments && !params.unsorted_experts && params.slots_per_row <= 1 &&
+                                !(c || residual || shared) && out.dtype == element && (!rows || rows.dtype == element);
   const bool is_early = stream.overlap == Overlap::kAllButRows && !params.segments && params.slots_per_row > 0;
   const char* action = "launching the combine";
   auto launch_for = [&]<class Element, class Source>(Element, Source) {
@@ -196,6 +209,7 @@ void launch(Stream stream, const Combine& problem) {
   expect(problem.position, {DType::kInt32}, {rows, slots});
   expect(problem.gates, {DType::kFloat32}, {rows, slots});
   expect(problem.segments, {DType::kInt32}, {problem.out.rows() + 1});
+  expect(problem.shared_gates, {DType::kFloat32}, {problem.out.rows(), 1});
   expect(problem.beta, {DType::kFloat32}, {});
   require(bool(problem.keys) == bool(problem.partials) && (!problem.keys || problem.segments),
           "summing in two steps needs segments, keys and partials");
@@ -208,10 +222,11 @@ void launch(Stream stream, const Combine& problem) {
        .beta = problem.beta.as<float>(),
        .keys = problem.keys.as<int>(),
        .partials = problem.partials.as<float>(),
+       .shared_gates = problem.shared_gates.as<float>(),
        .num_sources = int(problem.rows.rows()),
        .unsorted_experts = problem.unsorted_experts,
        .slots_per_row = int(problem.position.columns())},
-      problem.rows, problem.c, problem.out);
+      problem.rows, problem.c, problem.out, problem.residual, problem.shared);
 }
 
 void launch(Stream stream, const Fill& problem) {

@@ -7,16 +7,49 @@ namespace jax_cutlass {
 
 enum class Score : int { kSoftmax, kSigmoid, kSqrtSoftplus };
 
-// Finds each token's best `top_k` experts, best first, and their gates. `jax_cutlass.choose_experts` has the rules.
-struct ChooseExperts {
-  Tensor logits;     // `[tokens, experts]`
-  Tensor bias;       // This is optional.
-  Tensor given_ids;  // With these, nothing is chosen, and `ids` is their copy.
+// These are the options of `jax_cutlass.choose_experts`, which has the rules.
+struct ChoiceRule {
+  Tensor bias;  // This is optional.
   Score score;
   bool normalize, groups_rank_by_best;
   int num_groups, top_groups;
   float scale;
+};
+
+// Finds each token's best `top_k` experts, best first, and their gates.
+struct ChooseExperts {
+  Tensor logits;     // `[tokens, experts]`
+  Tensor given_ids;  // With these, nothing is chosen, and `ids` is their copy.
+  ChoiceRule rule;
   Tensor gates, ids;  // `[tokens, top_k]`
+};
+
+// Begins a block: it normalizes `x`, and multiplies the rounded rows by the router's weight in float32.
+struct NormAndRouter {
+  static constexpr int kDepth = 512;
+
+  Tensor x, weight;                      // `[tokens, h]` and `[h, experts]`
+  Tensor norm, logit_bias, shared_gate;  // These are optional.
+  float epsilon;
+  Tensor normalized;  // This comes with `norm`.
+  // The logits are the sum of these `[ceil(h / kDepth), tokens, experts]`. A `shared_gate` has one more column.
+  Tensor logit_parts;
+};
+
+// This tells a later launch of the block how to choose from those logits.
+struct BlockChoice {
+  Tensor logit_parts;
+  bool has_shared_gate;
+  int top_k;
+  ChoiceRule rule;
+};
+
+// Does the work of `ChooseExperts` for a block and, for up to 32 tokens, that of `Route` too.
+struct ChooseAndSort {
+  BlockChoice choice;
+  Tensor gates, ids;
+  Tensor shared_gates;                   // `[tokens, 1]`, if there is a shared gate
+  Tensor tokens, position, group_sizes;  // These come together, or not at all.
 };
 
 // Sorts `expert_ids` stably, with the ids that name no expert last.
@@ -35,6 +68,10 @@ struct Route {
 struct Combine {
   Tensor rows, position;
   Tensor segments, gates, c, beta;  // These are optional.
+
+  // These optional rows are added too, with `shared` times the float32 `shared_gates`, `[rows, 1]`, if those are given.
+  // Unlike `c`, none is overwritten.
+  Tensor residual, shared, shared_gates;
 
   // With these, long segments are summed in two steps: first each run of 128 slots that lies within one, into a row of
   // the float32 scratch `partials`. `keys` has each slot's segment.
@@ -64,6 +101,8 @@ struct ColumnSums {
 };
 
 void launch(Stream stream, const ChooseExperts& problem);
+void launch(Stream stream, const NormAndRouter& problem);
+void launch(Stream stream, const ChooseAndSort& problem);
 void launch(Stream stream, const Route& problem);
 void launch(Stream stream, const Combine& problem);
 void launch(Stream stream, const Fill& problem);

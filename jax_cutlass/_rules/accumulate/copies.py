@@ -21,6 +21,7 @@ from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._rules.accumulate import jaxprs
 from jax_cutlass._rules.accumulate.jaxprs import Scan, Values, apply, body_of, full_spec
 from jax_cutlass._rules.accumulate.views import IDENTITIES, VIEWS, has_whole_blocks, stored_spec, view_in_fp8
+from jax_cutlass._rules.moe.block import Block
 from jax_cutlass._rules.moe.layer import Layer
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
@@ -148,7 +149,8 @@ class _Run:
             parts = tuple(self._factor(op, _plain(operands), half) for half in halves(operands.w))
             if all(part is not None for part in parts):
                 operands = operands._replace(w=parts if isinstance(operands.w, tuple) else parts[0])
-        elif isinstance(op, Layer):  # A layer that nothing differentiates would prepare its weights at lowering.
+        elif isinstance(op, Layer | Block):
+            # A layer that nothing differentiates would prepare its weights at lowering.
             with is_batch_invariant(op.batch_invariant):
                 steps = jax.make_jaxpr(op.steps)(_plain(operands))
             return _plain(self.jaxpr(steps, jax.tree.leaves(operands, is_leaf=_is_weight)))

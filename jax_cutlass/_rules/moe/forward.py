@@ -140,13 +140,21 @@ def up_operands(tokens: Tokens, experts: Experts, routes: Routes) -> ProductOper
     return ProductOperands(tokens.x, experts.w_in, routes.group_sizes, routes.tokens, bias=experts.bias_in)
 
 
-def down(options: Options, act: Any, tokens: Tokens, experts: Experts, routes: Routes, source: Any = None) -> Array:
+def down(
+    options: Options,
+    act: Any,
+    tokens: Tokens,
+    experts: Experts,
+    routes: Routes,
+    source: Any = None,
+    combine: Any = bind,
+) -> Array:
     """An FP8 `act` has a derivative if `source` holds the product, and its operands, that would give it in floats."""
     operands = ProductOperands(act, experts.w_out, routes.group_sizes, bias=experts.bias_out)
     product = down_product(options, tokens, experts.w_out)
     rows = bind(product, operands) if source is None else multiply_activation(product, operands, *source)
-    combine = Combine(implementation=options.implementation, out_dtype=options.summand(tokens.x))
-    return bind(combine, CombineOperands(rows, routes.position, tokens.gates))
+    op = Combine(implementation=options.implementation, out_dtype=options.summand(tokens.x))
+    return combine(op, CombineOperands(rows, routes.position, tokens.gates))
 
 
 def _quantizer(options: Options, keep: bool) -> Quantize:
@@ -181,8 +189,10 @@ class Residuals(NamedTuple):
     pre: Any
 
 
-def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> tuple[Array, Residuals]:
-    """Returns the layer, and, if it is to `keep` them, what its derivatives need."""
+def fused(
+    options: Options, tokens: Tokens, experts: Experts, *, keep: bool, combine: Any = bind
+) -> tuple[Array, Residuals]:
+    """Returns the layer, and, if it is to `keep` them, what its derivatives need. `combine` runs the last op."""
     tokens, experts = options.narrow(tokens, experts)
     routes, w_in = route(options, tokens, experts), _for_each_pass(options, experts.w_in, keep)
     operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
@@ -198,5 +208,5 @@ def fused(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -> 
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
     source = (up_product(options, tokens, operands.w), operands) if quantize_output and keep else None
-    y = down(options, act, tokens, passes[0], routes, source)
+    y = down(options, act, tokens, passes[0], routes, source, combine)
     return y, Residuals(tokens, experts, passes[-1], routes, pre)

@@ -32,6 +32,23 @@ def run_experts(options: Options, tokens: Tokens, experts: Experts, max_rows: in
     return bind(layer, LayerOperands(tokens, experts)).reshape(shape)
 
 
+def kernel_products(options: Options, tokens: Tokens, experts: Experts) -> _cuda.Mlp | str:
+    """Returns the layer's products for a list of launches, or the reason why it has none."""
+    tokens, experts = options.narrow(tokens, experts)
+    up, down = up_product(options, tokens, experts.w_in), down_product(options, tokens, experts.w_out)
+    sizes = ShapeDtypeStruct(experts.w_out.shape[:1], jnp.int32)
+    choices = [
+        choose(product, own, on_cuda=True, auto_sharded=False)
+        for product, own in [
+            (up, ProductOperands(tokens.x, experts.w_in, sizes)),
+            (down, ProductOperands(tokens.x, experts.w_out, sizes)),
+        ]
+    ]
+    if any(choice.implementation != "cutlass" or choice.obstacle for choice in choices):
+        return "a product takes the portable path"
+    return _cuda.Mlp(up, down, experts)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer(Composite[LayerOperands]):
     """The layer with a fused activation."""
@@ -52,19 +69,10 @@ class Layer(Composite[LayerOperands]):
     def launches(self, operands: LayerOperands) -> list[Any] | str | None:
         if self.implementation == "xla":
             return None
-        tokens, experts = self.options.narrow(*operands)
-        up, down = up_product(self.options, tokens, experts.w_in), down_product(self.options, tokens, experts.w_out)
-        sizes = ShapeDtypeStruct(experts.w_out.shape[:1], jnp.int32)
-        choices = [
-            choose(product, own, on_cuda=True, auto_sharded=False)
-            for product, own in [
-                (up, ProductOperands(tokens.x, experts.w_in, sizes)),
-                (down, ProductOperands(tokens.x, experts.w_out, sizes)),
-            ]
-        ]
-        if any(choice.implementation != "cutlass" or choice.obstacle for choice in choices):
-            return "a product takes the portable path"
-        return _cuda.decode_launches(up, down, tokens, experts, operands.tokens.x.dtype, _cuda.this_gpu())
+        if isinstance(routed := kernel_products(self.options, *operands), str):
+            return routed
+        tokens = self.options.narrow(*operands)[0]
+        return _cuda.decode_launches(routed, tokens, operands.tokens.x.dtype, _cuda.this_gpu())
 
     def cuda(self, operands: LayerOperands) -> Array:
         launches = self.launches(operands)

@@ -61,6 +61,10 @@ class CombineOperands(NamedTuple):
     rows: Array
     position: Array
     gates: Array | None = None
+    residual: Array | None = None
+    shared: Array | None = None
+    """One more row for each token, which `shared_gates`, `[tokens, 1]`, multiply if they are given."""
+    shared_gates: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,19 +82,24 @@ class Combine(Op[CombineOperands]):
         return None if self.out_dtype == jnp.float32 else unless_16_bit(self.out_dtype)
 
     def portable(self, operands: CombineOperands) -> Array:
-        rows, position, gates = operands
+        rows, position, gates, residual, shared, shared_gates = operands
         terms = take_rows(rows.astype(accumulator(rows.dtype)), position.ravel()).reshape(
             *position.shape, rows.shape[1]
         )
         if gates is not None:
             terms *= jnp.where(position >= 0, gates, 0)[:, :, None]
-        if self.batch_invariant:  # The order of XLA's reductions depends on their shapes.
-            return sum_in_order(terms, 1).astype(self.out_dtype)
-        return terms.sum(1).astype(self.out_dtype)
+        # The order of XLA's reductions depends on their shapes.
+        total = sum_in_order(terms, 1) if self.batch_invariant else terms.sum(1)
+        if shared is not None:
+            total += shared.astype(total.dtype) * (1 if shared_gates is None else shared_gates)
+        return (total if residual is None else total + residual.astype(total.dtype)).astype(self.out_dtype)
 
     def cuda(self, operands: CombineOperands) -> Array:
-        is_sparse = _cuda.is_sparse(operands.rows, operands.position)
-        return (_cuda.combine_sparse if is_sparse else _cuda.combine)(*operands, out_dtype=self.out_dtype)
+        rows, position, gates, residual, shared, shared_gates = operands
+        if residual is None and shared is None and _cuda.is_sparse(rows, position):
+            return _cuda.combine_sparse(rows, position, gates, out_dtype=self.out_dtype)
+        addends = {"residual": residual, "shared": shared, "shared_gates": shared_gates}
+        return _cuda.combine(rows, position, gates, out_dtype=self.out_dtype, **addends)
 
     def jvp(self, operands: CombineOperands, tangents: CombineOperands) -> Array:
         return jvp_through(self.portable, operands, tangents)

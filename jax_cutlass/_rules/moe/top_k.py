@@ -76,11 +76,14 @@ class ChooseExperts(Op[ChooseOperands]):
         return self.gates(logits, ids), ids
 
     def cuda(self, operands: ChooseOperands) -> tuple[Array, Array]:
+        return _cuda.choose_experts(*operands, self.top_k, **self.attributes)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The rule, as a launch's attributes."""
         options = {name: getattr(self, name) for name in ("num_groups", "top_groups", "normalize", "scale")}
-        options["is_softmax"] = self.score == "softmax"
-        if self.score == "sqrtsoftplus":
-            options["is_sqrt_softplus"] = True
-        return _cuda.choose_experts(*operands, self.top_k, groups_rank_by_best=self.group_rank == "max", **options)
+        options |= {"is_softmax": self.score == "softmax", "groups_rank_by_best": self.group_rank == "max"}
+        return options | ({"is_sqrt_softplus": True} if self.score == "sqrtsoftplus" else {})
 
     def batch(self, operands: ChooseOperands, mapped: ChooseOperands, size: int) -> Any:
         if mapped.bias:
