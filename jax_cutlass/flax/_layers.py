@@ -140,7 +140,7 @@ def apply_moe(
             f"num_experts is {layer.num_experts}, but the parameters hold {held} experts on each of {shards} shards. "
             f"Split the first axis of gate, up and down over axis_name ({axis_name!r}) and nothing else."
         )
-    choice = _choice(layer) | {"bias": selection_bias, "expert_ids": expert_ids}
+    choice: dict[str, Any] = _choice(layer) | {"bias": selection_bias, "expert_ids": expert_ids}
     if mask is None and not return_aux and (block := _as_block(layer, x, choice, axis_name)):
         return moe_block(**block)
 

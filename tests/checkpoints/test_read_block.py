@@ -110,11 +110,12 @@ def test_dtype_casts_the_experts_that_are_floats(tmp_path):
         ("qwen3_5_moe fused", tiny.fp8, jc.Fp8Array),
         ("qwen3_moe fused", tiny.nvfp4, jc.Fp4Array),
         ("granitemoe", tiny.fp8, None),  # Its gate and up channels share a block.
+        ("gpt_oss", tiny.fp8, None),  # They also alternate.
     ],
 )
 def test_a_block_on_a_mesh(tmp_path, case, writer, kind):
     mesh = jax.make_mesh((2, 2), ("expert", "tensor"), devices=jax.devices("cpu"))
-    where = tiny.PROJECTION if kind else "input_linear"
+    where = tiny.PROJECTION if kind else "input_linear|gate_up_proj$"
     sharding = NamedSharding(mesh, jax.P("expert", None, "tensor"))
     block = opened(tmp_path, case, writer, where).read_block(1, sharding=sharding)
     assert all(isinstance(w, kind or jax.Array) for w in matrices(block))

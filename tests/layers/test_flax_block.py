@@ -118,6 +118,19 @@ def test_the_block_runs_wherever_it_computes_the_layer(options, dtype, is_block,
     np.testing.assert_allclose(np.float32(y), np.float32(by_parts), atol=0.03)
 
 
+def test_the_block_takes_the_marked_kernels_of_accumulated_gradients():
+    layer, x = jc.flax.linen.MoE(*SIZES, **SHARED, dtype=jnp.bfloat16), X.astype(jnp.bfloat16)
+    params = parameters(make(**SHARED))
+
+    def loss(params, x):
+        return jnp.sin(layer.apply({"params": params}, x).astype(jnp.float32)).sum()
+
+    where = {name: name in ("gate", "up", "down", "shared") for name in params}
+    _, gradients = jax.jit(jc.accumulate_gradients(loss, where))(params, x)
+    for got, wanted in zip(*map(jax.tree.leaves, (gradients, jax.jit(jax.grad(loss))(params, x))), strict=True):
+        assert np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
 def test_a_router_of_the_users_own_is_called():
     layer = make()
     layer.router = lambda x: jnp.broadcast_to(jnp.arange(8.0), (*x.shape[:-1], 8))
