@@ -58,7 +58,7 @@ def _class(name: str, cls: type) -> Iterator[str]:
 
     for key, member in members.items():
         is_operator = key == "__call__" or (key == "__getitem__" and member.__doc__)
-        is_public = is_operator or not (key.startswith("_") or key == "setup")
+        is_public = is_operator or not (key.startswith(("_", "tree_")) or key == "setup")
         is_method = inspect.isfunction(member) or isinstance(member, classmethod)
         if is_public and is_method and _is_ours(member):  # A field's default may be a function of JAX's.
             yield f"#### `{name}.{key}`"

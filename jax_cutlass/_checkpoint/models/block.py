@@ -38,6 +38,7 @@ class Block(dict[str, Any]):
         return cls([*zip(static[0], values, strict=True), *static[1]])
 
     def copy(self) -> "Block":
+        """Returns a shallow copy."""
         return Block(self)
 
     def __or__(self, other: Any) -> "Block":  # type: ignore[override]
