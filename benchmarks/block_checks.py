@@ -1,7 +1,7 @@
 """Float32 references for whole blocks, in JAX. Every expert takes every token, and the gates pick the results.
 
-A block reports which experts it chose, and the reference follows it, since rounding decides a near tie. It also reports
-the values that its quantized weights stand for.
+A contender reports which experts it chose, and the reference follows it, since rounding decides a near tie. It also
+reports the values that its quantized weights stand for.
 """
 
 import jax

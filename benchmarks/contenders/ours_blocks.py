@@ -1,4 +1,4 @@
-"""A model's block around `jc.moe`: decoding through a stack of them, and one's training step."""
+"""`jc.moe_block`: decoding through a stack of blocks, and one's training step."""
 
 import jax
 import jax.numpy as jnp
@@ -11,49 +11,62 @@ from benchmarks.contenders.ours_serving import QUANTIZERS, values_of
 
 
 def _block(top_k, x, router, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, quantize=None):
-    wide = x.astype(jnp.float32)
-    normed = (wide * jax.lax.rsqrt(jnp.square(wide).mean(1, keepdims=True) + 1e-6)).astype(x.dtype)
-    gates, ids = jc.choose_experts(jnp.dot(normed, router, preferred_element_type=jnp.float32), top_k)
     biases = {} if down_bias is None else {"bias_in": (gate_bias, up_bias), "bias_out": down_bias}
-    y = jc.moe(normed, (gate, up), down, ids, gates, **biases, quantize=quantize, implementation=IMPLEMENTATION)
-    return x + y, ids
+    options = {"norm": jnp.ones(x.shape[1], x.dtype), "quantize": quantize, "implementation": IMPLEMENTATION}
+    return jc.moe_block(x, jc.Router(router, top_k), (gate, up), down, residual=x, **biases, **options)
+
+
+@jax.tree_util.register_static
+class _TopK(int):
+    """Takes `top_k` to the check as part of the output's structure, which costs no time."""
+
+
+def _chosen(top_k, x, router):
+    """A block does not say which experts it chose, so they are found again from its input, untimed."""
+    wide = x.astype(jnp.float32)
+    normed = jax.lax.reduce_precision(wide * jax.lax.rsqrt(jnp.square(wide).mean(1, keepdims=True) + 1e-6), 8, 7)
+    return jc.Router(router, int(top_k), implementation="xla")(normed)[1]
 
 
 def _experts(operands):
     return {name: array for name, array in operands.items() if name.rstrip("0123456789") in PARTS}
 
 
-def _with_experts_in(format):
+def _with_experts_in(format, with_ids):
     """The experts' values go with the output to the check."""
     quantize = jax.jit(QUANTIZERS[format])
-    return Layout(
-        before=lambda **operands: operands | {name: quantize(w) for name, w in _experts(operands).items()},
-        after=lambda output, arguments: (*output, {name: values_of(w) for name, w in _experts(arguments).items()}),
-    )
+
+    def after(output, arguments):
+        return *with_ids(*output, arguments), {name: values_of(w) for name, w in _experts(arguments).items()}
+
+    return Layout(lambda **operands: operands | {name: quantize(w) for name, w in _experts(operands).items()}, after)
 
 
 def _decoder(format):
-    @_with_experts_in(format)
+    def with_ids(y, inputs, top_k, arguments):
+        return y, jnp.stack([_chosen(top_k, x, arguments[f"router{index}"]) for index, x in enumerate(inputs)])
+
+    @_with_experts_in(format, with_ids)
     def decode(top_k, x, **weights):
-        block, experts, choices = jax.jit(_block, static_argnums=0), len(_experts(weights)), []
+        block, experts, inputs = jax.jit(_block, static_argnums=0), len(_experts(weights)), []
         for index in range(len(weights) - experts):
             layer = index % (experts // len(PARTS))
-            x, ids = block(top_k, x, weights[f"router{index}"], *(weights[f"{part}{layer}"] for part in PARTS))
-            choices.append(ids)
-        return x, jnp.stack(choices)
+            inputs.append(x)
+            x = block(top_k, x, weights[f"router{index}"], *(weights[f"{part}{layer}"] for part in PARTS))
+        return x, jnp.stack(inputs), _TopK(top_k)
 
     return decode
 
 
 def _trainer(format="bf16", frozen=(), quantize=None):
-    @_with_experts_in(format)
-    def step(top_k, dy, **operands):
-        def block(variables):
-            return _block(top_k, **operands | variables, quantize=quantize)
+    def with_ids(y, gradients, top_k, arguments):
+        return y, _chosen(top_k, arguments["x"], arguments["router"]), gradients
 
+    @_with_experts_in(format, with_ids)
+    def step(top_k, dy, **operands):
         variables = {name: array for name, array in operands.items() if name not in frozen}
-        y, pull_back, ids = jax.vjp(block, variables, has_aux=True)
-        return y, ids, pull_back(dy)[0]
+        y, pull_back = jax.vjp(lambda variables: _block(top_k, **operands | variables, quantize=quantize), variables)
+        return y, pull_back(dy)[0], _TopK(top_k)
 
     return step
 

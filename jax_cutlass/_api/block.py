@@ -50,7 +50,7 @@ def moe_block(
         gates, expert_ids = router(h)
         y = residual + moe(h, w_in, w_out, expert_ids, gates) + sigmoid(h @ shared_gate) * shared_expert(h)
 
-    Up to 64 tokens on one device, all of this is one custom call. Gradients reach every float but the router's `bias`.
+    For few tokens, all of this is one custom call. Gradients reach every float but the router's `bias`.
 
     Args:
       x: `[..., h]`. The result has its shape and sharding, and its dtype unless `residual` has a wider one.

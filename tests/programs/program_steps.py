@@ -51,6 +51,7 @@ FAMILIES = {
 }
 GROUPED = ("grouped_matmul", "gather", "scatter", "unique", "atomic", "route", "quantize_fp8")
 OPERATIONS = ("matmul", *GROUPED, "dot_general", "ragged_dot", "multi_matmul", "moe")
+BLOCKS = ("moe_block", "two-token moe_block")
 QUANTIZERS = {
     "Fp8Array": jc.quantize_fp8,
     "channel": functools.partial(jc.quantize_fp8, block=(1, None)),
@@ -73,11 +74,15 @@ class Step:
 
     @property
     def possible_options(self):
-        if self.operation == "moe":
+        if self.is_layer:
             return ("bias", "swiglu")
         if self.operation not in ("matmul", *GROUPED):
             return ()
         return ("bias", *["row_scale"] * (self.operation in GROUPED), *["transpose_w"] * self.has_float_weights)
+
+    @property
+    def is_layer(self):
+        return self.operation in ("moe", *BLOCKS)
 
     @property
     def is_16_bit(self):
@@ -104,8 +109,8 @@ class Step:
     @property
     def reads_c(self):
         if self.derivative:
-            return self.derivative == "dw" or self.operation == "moe"
-        return self.operation in ("matmul", "multi_matmul", *GROUPED)
+            return self.derivative == "dw" or self.is_layer
+        return self.operation in ("matmul", "multi_matmul", *GROUPED, *BLOCKS)
 
     @property
     def is_differentiable(self):
@@ -119,7 +124,7 @@ class Step:
         return not (
             ((needs_16_bits or self.family in ("odd-rows", "tiny-groups")) and not self.is_16_bit)
             or (operation in ("matmul", "multi_matmul") and self.family == "tiny-groups")
-            or (operation == "moe" and self.format == "e4m3")
+            or (self.is_layer and self.format == "e4m3")
             or (operation == "quantize_fp8" and not self.has_fp8_scales)
             or (self.derivative and not self.is_differentiable)
             or (self.derivative == "dw" and not (self.is_square and self.has_float_weights))
@@ -140,6 +145,7 @@ class Step:
         rows, side, groups = sizes
         is_dense = self.operation in ("matmul", "multi_matmul")
         m, leading = (rows, ()) if is_dense else (rows * groups, (groups,))
+        m = 2 if self.operation == "two-token moe_block" else m
 
         def floats(*shape, dtype=self.dtype, scale=side**-0.5):
             return normal(rng, (layers, *shape), dtype, scale)
@@ -151,7 +157,9 @@ class Step:
             return self._in_format(floats(*leading, side, columns, **more), implementation)
 
         arrays = {name: floats(m, side, dtype=self.result_dtype) for name in ("x", "c")}
-        if self.operation == "moe":
+        if self.operation in BLOCKS:
+            arrays |= {"norm": floats(side), "router": floats(side, groups, scale=1)}
+        if self.is_layer:
             # A gated activation is quadratic, so its argument must be near 1.
             is_gated = "swiglu" in self.options
             arrays["w_in"] = weights(2 * side, scale=1) if is_gated else weights()
@@ -208,12 +216,15 @@ class Step:
                 return jc.ragged_dot(x, w, more["group_sizes"], **chosen), None
             case "multi_matmul":
                 return tuple(jc.multi_matmul([x, c], [w, more["second_w"]], **chosen))
-            case "moe":
+            case _ if self.is_layer:
                 options |= {
                     "activation": "swiglu" if "swiglu" in self.options else "relu",
                     "bias_out": more.get("bias"),
                 }
-                return jc.moe(x, more["w_in"], w, more["expert_ids"], more["gates"], **options), None
+                if self.operation == "moe":
+                    return jc.moe(x, more["w_in"], w, more["expert_ids"], more["gates"], **options), None
+                options |= {"norm": more["norm"], "shared": (more["w_in"][1], w[1]), "shared_gate": more["norm"]}
+                return jc.moe_block(x, jc.Router(more["router"], TOP_K), more["w_in"], w, residual=c, **options), None
 
         options |= {"c": c, "out_dtype": self.result_dtype, "transpose_w": "transpose_w" in self.options}
         other = None

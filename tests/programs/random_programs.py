@@ -190,6 +190,7 @@ CHOICES = {
     "reads": ("x", "xc", "xc", "c", "w", "xw"),
     "writes": ("carry", "carry", "same", "same", "same", "stack", "next", "first"),
 }
+_TWO_TOKENS = {"operation": "two-token moe_block", "derivative": ""}
 THEMES = [
     *({name: value} for name, values in CHOICES.items() for value in dict.fromkeys(values) if value),
     {"operation": "atomic", "family": "streamer", "derivative": "", "reads": "c", "construct": "map"},
@@ -197,6 +198,10 @@ THEMES = [
     {"operation": "moe", "family": "streamer", "derivative": "", "writes": "same"},
     {"operation": "moe", "format": "mxfp4", "family": "streamer", "derivative": "", "construct": "scan"},
     {"operation": "quantize_fp8", "format": "channel", "family": "large"},
+    {**_TWO_TOKENS, "format": "Int4Array", "family": "streamer", "construct": "scan", "writes": "same"},
+    {**_TWO_TOKENS, "format": "Fp8Array", "family": "ampere-streamer", "reads": "xc", "writes": "carry"},
+    {"operation": "moe_block", "family": "streamer", "derivative": "", "reads": "xc", "construct": "fori_loop"},
+    {"operation": "moe_block", "format": "bf16", "family": "large", "construct": "checkpoint"},
 ]
 """Seeds take these in turn, so that the first `len(THEMES)` programs have every value of every choice."""
 

@@ -46,7 +46,7 @@ def test_a_toy_program_on_the_portable_path(seed, poison_memory):
 
 @pytest.mark.gpu
 @pytest.mark.simulated
-@pytest.mark.parametrize("seed", programs([10, 12, 40, 48, 51]))
+@pytest.mark.parametrize("seed", programs([10, 12, 40, 48, 51, 53]))
 def test_a_toy_program_on_the_kernels(seed, poison_memory):
     check(seed, "cutlass", poison_memory, toy=True)
 

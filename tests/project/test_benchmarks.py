@@ -115,7 +115,7 @@ def test_a_blocks_check_sees_a_wrong_router():
     def decode(router1, **operands):
         return ours_blocks.decode_bf16(router1=-router1, **operands)
 
-    assert Trial(tiny_case("decode-blocks", "bf16"), decode).load()[0] == np.inf
+    assert Trial(tiny_case("decode-blocks", "bf16"), decode).load()[0] > 0.1
 
 
 @pytest.mark.parametrize("routing", models.ROUTINGS)
