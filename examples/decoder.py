@@ -70,6 +70,10 @@ class Layer(NamedTuple):
 
     @jax.jit  # So that it is traced once.
     def __call__(self, config: Config, x: jax.Array, cache: Any, start: jax.Array) -> tuple[jax.Array, Any]:
+        x, cache = self.attend(config, x, cache, start)
+        return x + config.residual_multiplier * self.experts(config, x).astype(jnp.float32), cache
+
+    def attend(self, config: Config, x: jax.Array, cache: Any, start: jax.Array) -> tuple[jax.Array, Any]:
         positions, shared = start + jnp.arange(x.shape[1]), config.num_key_value_heads
         heads = self.qkv(norm(config, x, self.attention_norm)).reshape(*x.shape[:2], -1, config.head_size)
         q, k, v = heads[:, :, : -2 * shared], heads[:, :, -2 * shared : -shared], heads[:, :, -shared:]
@@ -84,7 +88,6 @@ class Layer(NamedTuple):
         )
         # The residual stream is float32, so that its many sums do not each round it.
         x += config.residual_multiplier * self.out(attended.reshape(*x.shape[:2], -1)).astype(jnp.float32)
-        x += config.residual_multiplier * self.experts(config, x).astype(jnp.float32)
         return x, (keys, values)
 
     def experts(self, config: Config, x: jax.Array) -> jax.Array:

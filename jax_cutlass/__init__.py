@@ -23,6 +23,7 @@ from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
 from jax_cutlass._formats.joining import concatenate, stack
+from jax_cutlass._formats.low_rank import LowRank
 from jax_cutlass._formats.splitting import shard
 
 __version__ = "0.2.0"
@@ -33,6 +34,7 @@ __all__ = [
     "Fp4Array",
     "Fp8Array",
     "Int4Array",
+    "LowRank",
     "Router",
     "Routing",
     "SwiGLU",

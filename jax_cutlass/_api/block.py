@@ -20,7 +20,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core import bind, on_shards, spec_of
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, partition_spec, placed_like
-from jax_cutlass._formats import Quantized, halves
+from jax_cutlass._formats import LowRank, Quantized, halves
 from jax_cutlass._formats.split_array import SplitArray
 from jax_cutlass._rules.moe.block import Block, BlockOperands, added_up, on_shared_expert, sum_dtype
 from jax_cutlass._rules.moe.forward import Options
@@ -34,8 +34,8 @@ _OF_ANY_EXPERT = "activation", "quantize", "transpose_w", "implementation"
 def moe_block(
     x: ArrayLike,
     router: Router,
-    w_in: ArrayLike | Quantized | Sequence[ArrayLike | Quantized],
-    w_out: ArrayLike | Quantized,
+    w_in: ArrayLike | Quantized | LowRank | Sequence[ArrayLike | Quantized | LowRank],
+    w_out: ArrayLike | Quantized | LowRank,
     *,
     norm: ArrayLike | None = None,
     epsilon: float = 1e-6,
@@ -50,7 +50,7 @@ def moe_block(
         gates, expert_ids = router(h)
         y = residual + moe(h, w_in, w_out, expert_ids, gates) + sigmoid(h @ shared_gate) * shared_expert(h)
 
-    For few tokens, all of this is one custom call. Gradients reach every float but the router's `bias`.
+    For few tokens and no adapter, all of this is one custom call. Gradients reach every float but the router's `bias`.
 
     Args:
       x: `[..., h]`. The result has its shape and sharding, and its dtype unless `residual` has a wider one.
@@ -60,7 +60,7 @@ def moe_block(
       norm: `[h]`, the weight of an RMS norm. Without it, `h` is `x`.
       epsilon: the norm's, a Python number.
       shared: `(w_in, w_out)` of one expert that every token takes. They have no expert axis, and any width and format.
-        The expert has the layer's activation, `transpose_w` and `quantize`, and no biases.
+        The expert has the layer's activation, `transpose_w`, `quantize` and `adapter_ids`, and no biases.
       shared_gate: `[h]`. Without it, the shared expert's weight is 1.
       residual: shaped like `x`, and usually `x` itself.
       **options: those of `moe`. Its `implementation` also serves a router that names none.
@@ -103,13 +103,20 @@ def moe_block(
         raise type(error)(f"in shared, taken as a layer with e = 1: {error}") from None
     front = BlockFront(router, norm, shared_gate, float(epsilon))
     operands = BlockOperands(x, residual, front, (experts, shared_experts))
-    if not (axes or callable(settings.activation)) and router.expert_ids is None and _is_local(operands):
+    weights = jax.tree.leaves((w_in, w_out, shared), is_leaf=lambda w: isinstance(w, LowRank))
+    has_adapters = any(isinstance(w, LowRank) for w in weights)
+    if (
+        not (axes or callable(settings.activation) or has_adapters)
+        and router.expert_ids is None
+        and _is_local(operands)
+    ):
         return _local_block(settings, operands)
 
     (h, ids, gates), shared_gates = front(x)
     terms = [moe(h, w_in, w_out, ids, gates, **options)]
     if one_expert is not None:
-        terms.append(moe(h, *one_expert, *on_shared_expert(h, shared_gates)[1:], **of_any_expert))
+        only = on_shared_expert(h, shared_gates)[1:]
+        terms.append(moe(h, *one_expert, *only, adapter_ids=options["adapter_ids"], **of_any_expert))
     terms, residual = jax.tree.map(lambda term: placed_like(term, x), (terms, residual))
     return added_up(x, terms, residual)
 
@@ -155,7 +162,10 @@ def _as_one_expert(shared: Any) -> tuple[Any, Any]:
 
     def stacked(weight: Any) -> Any:
         weight = factor("shared", weight)
-        return check.with_rank("each weight of shared", weight, 2, "[k, n], with no expert axis")[None]
+        check.with_rank("each weight of shared", weight, 2, "[k, n], with no expert axis")
+        if isinstance(weight, LowRank):
+            return LowRank(weight.w[None], weight.a[..., None, :, :], weight.b[..., None, :, :])
+        return weight[None]
 
     w_in, w_out = shared
     return tuple(map(stacked, w_in)) if isinstance(w_in, tuple | list) else stacked(w_in), stacked(w_out)

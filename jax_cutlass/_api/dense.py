@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._api import adapters
 from jax_cutlass._api.dimensions import (
     Labels,
     as_rows,
@@ -25,7 +26,7 @@ from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
-from jax_cutlass._formats import float_dtype, format_of, logical_spec
+from jax_cutlass._formats import LowRank, float_dtype, format_of, logical_spec
 from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.products.grouped import GroupedProduct
@@ -60,6 +61,9 @@ def matmul(
     check.with_rank("w", w, 2, f"{'[n, k]' if transpose_w else '[k, n]'} (use jax.vmap for a batch of weights)")
     quantization = applicable(check_quantize(quantize), format_of(w))
     n, scale_dtype = check_contraction(x, w, transpose_w), accumulator(float_dtype(x))
+    if isinstance(w, LowRank):
+        shared = {"alpha": alpha, "transpose_w": transpose_w, "out_dtype": out_dtype, "out_sharding": out_sharding}
+        return adapters.matmul(matmul, x, w, bias, quantize, c, beta, **shared, implementation=implementation)
     if bias is not None:
         bias = check.with_shape("bias", check.float_array("bias", bias), (n,), "[n]")
     if c is not None:
@@ -94,6 +98,14 @@ def dot_general(
     """
     lhs, rhs = lax_operand("lhs", lhs), lax_operand("rhs", rhs)
     x_labels, w_labels = label_operands(dimension_numbers, lhs, rhs)
+    if isinstance(rhs, LowRank):
+
+        def with_factor(x: Any, w: Any, is_second: bool, out_sharding: OutSharding = out_sharding) -> Array:
+            numbers = adapters.after_first_factor(dimension_numbers, x.ndim) if is_second else dimension_numbers
+            options: dict[str, Any] = {"out_sharding": out_sharding, "implementation": implementation}
+            return dot_general(x, w, numbers, precision, preferred_element_type, **options)
+
+        return adapters.lax_product(with_factor, lhs, rhs, w_labels)
     check_quantized(lhs, x_labels, rhs, w_labels)
     sharding = canonical_sharding(out_sharding, len(result_labels(x_labels, w_labels)), lhs, rhs)
     product = functools.partial(_dense, x_labels, w_labels, sharding)

@@ -7,7 +7,7 @@ from jax import lax
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.weight_uses import as_weight
-from jax_cutlass._formats import FP8_DTYPES, Fp8Array, Quantized, format_of, is_float
+from jax_cutlass._formats import FP8_DTYPES, Fp8Array, LowRank, Quantized, base_of, format_of, is_float
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK
 from jax_cutlass._formats.recipes import Quantization, recipes_for
 
@@ -16,6 +16,8 @@ def factor(name: str, value: Any) -> Any:
     """Returns a float array, a plain FP8 one, or a quantized one, which takes no gradient."""
     if isinstance(value, Quantized):
         return lax.stop_gradient(value._checked())
+    if isinstance(value, LowRank) and name not in ("x", "lhs"):
+        return LowRank(factor(name, value.w), value.a, value.b)
     array = as_weight(check.as_array(name, value))
     return array if array.dtype in FP8_DTYPES else check.float_array(name, array)
 
@@ -36,6 +38,7 @@ def is_master_weight(x: Any, w: Any) -> bool:
 
 def check_kinds(x: Any, name: str, w: Any, transpose_w: bool = False, *, x_name: str = "x") -> None:
     """Checks that some kernel multiplies these kinds of array."""
+    w = base_of(w)
     if isinstance(x, Quantized) and not isinstance(x, Fp8Array):
         raise TypeError(
             f"{x_name} cannot be an {type(x).__name__}, which is for weights: pass {x_name}.dequantize(jnp.bfloat16)."

@@ -9,13 +9,14 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._api import adapters
 from jax_cutlass._api.factors import check_contraction, check_kinds, check_quantize, factor
 from jax_cutlass._api.lax_rules import lax_operand, like_lax
 from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.rows import group_edges
-from jax_cutlass._formats import Quantized, float_dtype, format_of, logical_spec
+from jax_cutlass._formats import LowRank, Quantized, float_dtype, format_of, logical_spec
 from jax_cutlass._formats.recipes import applicable
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.products.grouped import GroupedProduct
@@ -104,6 +105,12 @@ def grouped_matmul(
     num_rows = _result_rows(num_rows, m, scatter, c)
     if c is not None:
         check.with_shape("c", c, (num_rows, n), "that of the result")
+    if isinstance(w, LowRank):
+        shared = {"group_sizes": group_sizes, "group_offset": group_offset, "scatter": scatter, "num_rows": num_rows}
+        shared |= {"unique_indices": unique_indices, "deterministic": deterministic, "transpose_w": transpose_w}
+        shared |= {"row_scale": row_scale, "alpha": alpha, "out_dtype": out_dtype, "out_sharding": out_sharding}
+        options = {"implementation": implementation, **shared}
+        return adapters.grouped_matmul(grouped_matmul, x, w, gather, bias, quantize, c, beta, **options)
 
     op = GroupedProduct(
         implementation=implementation,
@@ -154,6 +161,13 @@ def ragged_dot(
     rhs = check.with_rank("rhs", lax_operand("rhs", rhs), 3, "[g, k, n]")
     if lhs.shape[1] != rhs.shape[1]:
         raise ValueError(f"lhs [m, k] and rhs [g, k, n] must agree on k, got shapes {lhs.shape} and {rhs.shape}.")
+    if isinstance(rhs, LowRank):
+
+        def with_factor(x: Any, w: Any, _: bool, out_sharding: OutSharding = out_sharding) -> Array:
+            options = precision, preferred_element_type, group_offset, out_sharding
+            return ragged_dot(x, w, group_sizes, *options, implementation=implementation)
+
+        return adapters.lax_product(with_factor, lhs, rhs, ("g", "k", "n"))
     if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
         check_kinds(lhs, "rhs", rhs, x_name="lhs")
     group_sizes, group_offset = _groups(group_sizes, group_offset, "rhs", rhs.shape[0])

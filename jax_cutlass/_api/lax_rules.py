@@ -15,7 +15,7 @@ from jax_cutlass._api.factors import factor
 from jax_cutlass._core import Implementation
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.weight_uses import as_weight
-from jax_cutlass._formats import FP8_DTYPES, Quantized, float_dtype, format_of
+from jax_cutlass._formats import FP8_DTYPES, LowRank, Quantized, float_dtype, format_of
 from jax_cutlass._formats.recipes import W8A8
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.products.grouped import GroupedProduct
@@ -30,7 +30,7 @@ _dot = jax.jit(lax.dot, static_argnames=("precision", "preferred_element_type"))
 
 def lax_operand(name: str, value: Any) -> Any:
     """Returns an array of any dtype, or a quantized one."""
-    return factor(name, value) if isinstance(value, Quantized) else as_weight(check.as_array(name, value))
+    return factor(name, value) if isinstance(value, Quantized | LowRank) else as_weight(check.as_array(name, value))
 
 
 def like_lax(

@@ -13,12 +13,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_cutlass._activations import Activation, ActivationLike, as_activation
+from jax_cutlass._api.adapters import with_adapters
 from jax_cutlass._api.factors import check_kinds, check_quantize, factor
 from jax_cutlass._core import Implementation, bind, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import MeshAxes
-from jax_cutlass._formats import Halves, Quantized, halves
+from jax_cutlass._formats import Halves, LowRank, Quantized, base_of, halves
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.moe.forward import Options
 from jax_cutlass._rules.moe.layer import run_experts
@@ -62,14 +63,15 @@ def _route(op: Route, expert_ids: Array) -> Routing:
 
 def moe(
     x: ArrayLike,
-    w_in: ArrayLike | Quantized | Sequence[ArrayLike | Quantized],
-    w_out: ArrayLike | Quantized,
+    w_in: ArrayLike | Quantized | LowRank | Sequence[ArrayLike | Quantized | LowRank],
+    w_out: ArrayLike | Quantized | LowRank,
     expert_ids: ArrayLike,
     gates: ArrayLike,
     *,
     activation: ActivationLike = "swiglu",
     bias_in: ArrayLike | Sequence[ArrayLike] | None = None,
     bias_out: ArrayLike | None = None,
+    adapter_ids: ArrayLike | None = None,
     transpose_w: bool = False,
     axis_name: AxisName | None = None,
     exchange: ExchangeName = None,
@@ -94,6 +96,8 @@ def moe(
         Unless that function or the caller is jitted, each call on a mesh compiles anew.
       bias_in: `[e, w_in.shape[-1]]`, or a pair.
       bias_out: `[e, h]`.
+      adapter_ids: integers, `[...]`: each token's adapter. Any weight may be a `LowRank`, whose `a` and `b` then have a
+        first axis of adapters. An id that names no adapter takes the weights alone.
       transpose_w: whether the weights have their last two axes swapped, as PyTorch stores them: `w_in` is then
         `[e, 2i, h]`, or a pair of `[e, i, h]`, and `w_out` is `[e, h, i]`. Neither is copied.
       axis_name: inside `shard_map`, the mesh axis (or axes) that both tokens and experts are split over. Ids are then
@@ -110,6 +114,7 @@ def moe(
     options = checked_options(activation, quantize, transpose_w, implementation)
     function, tokens = options.activation, _tokens(x, expert_ids, gates)
     experts = checked_experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
+    tokens, experts = with_adapters(tokens, experts, (w_in, w_out), adapter_ids, transpose_w, bound_axes(axis_name))
     # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
     run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe
     how = Exchange(exchange, capacity_factor, implementation, options.quantize)
@@ -168,8 +173,9 @@ def _tokens(x: ArrayLike, expert_ids: ArrayLike, gates: ArrayLike) -> Tokens:
 
 
 def checked_experts(x: Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, options: Options) -> Experts:
+    """Returns the weights without their adapters."""
     activation, transpose_w = options.activation, options.transpose_w
-    w_in, w_out, h = _halves("w_in", w_in, factor), factor("w_out", w_out), x.shape[-1]
+    w_in, w_out, h = _halves("w_in", base_of(w_in), factor), factor("w_out", base_of(w_out)), x.shape[-1]
 
     def stored(*axes: Any) -> tuple[Any, ...]:
         """Returns a weight's axes, from their usual order to the caller's, or back."""

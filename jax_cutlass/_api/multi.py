@@ -14,7 +14,7 @@ from jax_cutlass._core import Implementation, bind, spec_of
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.weight_uses import as_weight
-from jax_cutlass._formats import Quantized
+from jax_cutlass._formats import LowRank, Quantized
 from jax_cutlass._rules.products.float16 import needs_widening
 from jax_cutlass._rules.products.multi import MultiOperands, MultiProduct
 
@@ -33,7 +33,8 @@ def multi_matmul(
 ) -> list[Array]:
     """Returns `[x @ w for x, w in zip(xs, ws)]`, summed in float32, with many products to a launch.
 
-    Each `x` is `[..., k]` and its `w` is `[k, n]`, with sizes of their own. A large or sharded pair runs as `matmul`.
+    Each `x` is `[..., k]` and its `w` is `[k, n]`, with sizes of their own. A large or sharded pair runs as `matmul`,
+    as does a `LowRank`.
     """
     lefts, rights = _factors("xs", xs), _factors("ws", ws)
     if len(lefts) != len(rights):
@@ -42,7 +43,7 @@ def multi_matmul(
     by_dtype = collections.defaultdict(list)
     for i, (x, w) in enumerate(zip(lefts, rights, strict=True)):
         _check_pair(i, x, w)
-        if _shares_a_launch(x, w):
+        if not isinstance(w, LowRank) and _shares_a_launch(x, w):
             by_dtype[x.dtype].append(i)
         else:
             outs[i] = matmul(x, w, out_dtype=out_dtype, implementation=implementation)
@@ -55,22 +56,23 @@ def multi_matmul(
     return [outs[i] for i in range(len(lefts))]
 
 
-def _factors(name: str, arrays: Any) -> list[Array]:
+def _factors(name: str, arrays: Any) -> list[Any]:
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | dict | Quantized):
         raise TypeError(f"{name} must be a list of arrays, got {type(arrays).__name__}.")
     factors = []
     for i, array in enumerate(arrays):
         if isinstance(array, Quantized):
             raise TypeError(f"{name}[{i}] is an {type(array).__name__}, but only floats share a launch: use matmul.")
-        factors.append(as_weight(check.float_array(f"{name}[{i}]", array)))
+        is_adapted = name == "ws" and isinstance(array, LowRank)
+        factors.append(array if is_adapted else as_weight(check.float_array(f"{name}[{i}]", array)))
     return factors
 
 
 def _check_pair(i: int, x: Array, w: Array) -> None:
     check.with_rank(f"ws[{i}]", w, 2, "[k, n]")
     if x.shape[-1:] != w.shape[:1]:
-        raise ValueError(f"xs[{i}] must have shape [..., {len(w)}] to match ws[{i}] {w.shape}, got {x.shape}.")
-    if x.dtype != w.dtype:
+        raise ValueError(f"xs[{i}] must have shape [..., {w.shape[0]}] to match ws[{i}] {w.shape}, got {x.shape}.")
+    if not isinstance(w, LowRank) and x.dtype != w.dtype:
         raise TypeError(f"xs[{i}] and ws[{i}] must share a dtype, got {x.dtype} and {w.dtype}: cast one of them.")
 
 

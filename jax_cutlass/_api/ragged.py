@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._api import adapters
 from jax_cutlass._api.dense import dot_general
 from jax_cutlass._api.dimensions import (
     GROUPS,
@@ -30,7 +31,7 @@ from jax_cutlass._core import Implementation, bind
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.rows import group_edges
-from jax_cutlass._formats import Quantized, logical_spec
+from jax_cutlass._formats import LowRank, Quantized, logical_spec
 from jax_cutlass._product import ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.products.batching import MergedRows
 from jax_cutlass._rules.products.grouped import GroupedProduct
@@ -70,6 +71,20 @@ def ragged_dot_general(
     if dimensions.mode == "batch":
         options: dict[str, Any] = {"out_sharding": out_sharding, "implementation": implementation}
         return dot_general(lhs, rhs, numbers.dot_dimension_numbers, precision, preferred_element_type, **options)
+    if isinstance(rhs, LowRank):
+        if dimensions.mode == "k":
+            raise TypeError("rhs cannot be a LowRank when the ragged dimension is contracted: pass rhs.merge().")
+
+        def with_factor(x: Any, w: Any, is_second: bool, out_sharding: OutSharding = out_sharding) -> Array:
+            own = numbers
+            if is_second:
+                dot = adapters.after_first_factor(numbers.dot_dimension_numbers, x.ndim)
+                ragged = [dimensions.out.index(dimensions.ragged)]
+                own = lax.RaggedDotDimensionNumbers(dot, ragged, numbers.rhs_group_dimensions)
+            options = precision, preferred_element_type, offset, out_sharding
+            return ragged_dot_general(x, w, sizes, own, *options, implementation=implementation)
+
+        return adapters.lax_product(with_factor, lhs, rhs, dimensions.w)
     if dimensions.mode == "k" and (isinstance(lhs, Quantized) or isinstance(rhs, Quantized)):
         raise TypeError(
             "lhs and rhs cannot be quantized when the ragged dimension is contracted, since groups would end inside "

@@ -12,13 +12,13 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_cutlass._api.router_logits import router_logits
+from jax_cutlass._api.router_logits import in_floats, router_logits
 from jax_cutlass._core import Implementation, on_shards, spec_of, vary_together
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import partition_spec, placed_like
 from jax_cutlass._core.weight_uses import as_weight
-from jax_cutlass._formats import Quantized
+from jax_cutlass._formats import LowRank, Quantized
 from jax_cutlass._rules.moe.top_k import GROUP_RANKS, SCORES, ChooseExperts, ChooseOperands, choose
 
 
@@ -88,7 +88,7 @@ class Router:
         if unknown := sorted(choice.keys() - defaults.keys()):
             raise TypeError(f"Router has no option {unknown[0]!r}: it takes logit_bias, {', '.join(defaults)}.")
         choice = defaults | choice
-        if not isinstance(weight, Quantized | jax.ShapeDtypeStruct):
+        if not isinstance(weight, Quantized | LowRank | jax.ShapeDtypeStruct):
             weight = check.float_array("the router's weight", weight)
         if weight.ndim < 2:
             raise ValueError(f"the router's weight must have shape [h, e], got {weight.shape}.")
@@ -120,8 +120,7 @@ class Router:
 
     def _checked(self, h: int, implementation: Implementation) -> "Router":
         """Returns this router with float arrays of the right shapes, and with `implementation` if it names none."""
-        weight = self.weight.dequantize() if isinstance(self.weight, Quantized) else self.weight
-        weight = as_weight(check.float_array("the router's weight", weight))
+        weight = as_weight(check.float_array("the router's weight", in_floats(self.weight)))
         if weight.ndim != 2 or len(weight) != h:
             raise ValueError(f"x is [..., {h}], so it needs the router's weight [h, e] to match, got {weight.shape}.")
         biases = [_per_expert(name, getattr(self, name), weight.shape[1]) for name in ("logit_bias", "bias")]

@@ -20,7 +20,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.weight_uses import as_weight
-from jax_cutlass._formats import Quantized
+from jax_cutlass._formats import LowRank, Quantized
 from jax_cutlass._rules.sharding.products import OutSharding, canonical_sharding
 
 _MANY_TOKENS = 1024
@@ -36,14 +36,20 @@ def router_logits(x: Any, weight: Any, *, out_sharding: OutSharding = None) -> A
     x = check.as_array("x", x)
     x = x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
     sharding = canonical_sharding(out_sharding, x.ndim, x, weight)
-    if isinstance(weight, Quantized):
-        weight = weight.dequantize()
+    weight = in_floats(weight)
     weight = as_weight(check.float_array("weight", weight))
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[0]:
         raise ValueError(f"x must be [..., h] and the router's weight [h, e], got {x.shape} and {weight.shape}.")
     return _compiled(
         sharding, is_batch_invariant.value, x, weight if weight.dtype == x.dtype else weight.astype(jnp.float32)
     )
+
+
+def in_floats(weight: Any) -> Any:
+    """A router's weight is small, so it is dequantized, or merged with its adapter."""
+    if isinstance(weight, LowRank):
+        return weight.merge()
+    return weight.dequantize() if isinstance(weight, Quantized) else weight
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

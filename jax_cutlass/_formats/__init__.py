@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_cutlass._formats.base import Quantized, leaf_specs, logical_spec
+from jax_cutlass._formats.base import Quantized
 from jax_cutlass._formats.format import FLOAT, FLOATS, PLAIN_FP8, WIDE_FLOAT, Format
 from jax_cutlass._formats.fp4 import Fp4Array
 from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
+from jax_cutlass._formats.low_rank import LowRank, base_of, leaf_specs, logical_spec
 
 Matrix = Array | Quantized
 Halves = Array | tuple[Array, Array]
@@ -23,8 +24,10 @@ __all__ = [
     "Fp8Array",
     "Halves",
     "Int4Array",
+    "LowRank",
     "Matrix",
     "Quantized",
+    "base_of",
     "float_dtype",
     "format_of",
     "halves",
@@ -37,7 +40,7 @@ __all__ = [
 
 def format_of(operand: Any) -> Format:
     """Returns the format of an array, a quantized array, or a pair."""
-    first = halves(operand)[0]
+    first = base_of(halves(operand)[0])
     if isinstance(first, Quantized):
         return first._format
     return PLAIN_FP8 if first.dtype in FP8_DTYPES else WIDE_FLOAT if first.dtype.itemsize > 2 else FLOAT

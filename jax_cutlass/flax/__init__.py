@@ -18,6 +18,7 @@ except ImportError as _error:
 from jax_cutlass import _formats
 from jax_cutlass._formats import flax_state as _flax_state
 from jax_cutlass.flax import linen
+from jax_cutlass.flax._adapters import add_adapters, merge_adapters
 from jax_cutlass.flax._kernel_format import QuantizedWeight
 from jax_cutlass.flax._layers import MoEAux
 from jax_cutlass.flax._nnx import GroupedLinear, Linear, MoE
@@ -26,4 +27,14 @@ from jax_cutlass.flax._quantize import quantize_model
 for _kind in (_formats.Fp4Array, _formats.Fp8Array, _formats.Int4Array):
     _flax_state.register(_kind)
 
-__all__ = ["GroupedLinear", "Linear", "MoE", "MoEAux", "QuantizedWeight", "linen", "quantize_model"]
+__all__ = [
+    "GroupedLinear",
+    "Linear",
+    "MoE",
+    "MoEAux",
+    "QuantizedWeight",
+    "add_adapters",
+    "linen",
+    "merge_adapters",
+    "quantize_model",
+]

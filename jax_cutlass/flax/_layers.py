@@ -14,10 +14,10 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax_cutlass import Router, choose_experts, dot_general, grouped_matmul, matmul, moe, moe_block
 from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._api.factors import is_master_weight
-from jax_cutlass._api.router_logits import router_logits
+from jax_cutlass._api.router_logits import in_floats, router_logits
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import placed_like
-from jax_cutlass._formats import Quantized
+from jax_cutlass._formats import LowRank, Quantized, base_of
 from jax_cutlass._rules.sharding.moe import AxisName, bound_axes
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
 from jax_cutlass.flax._kernel_format import check_format
@@ -180,8 +180,7 @@ def _as_block(layer: Any, x: jax.Array, choice: dict[str, Any], axis_name: AxisN
         if jax.tree.leaves(biases) or shared_x.dtype != x.dtype:
             return None
     if layer.use_shared_gate:
-        kernel = _parameters(layer.shared_gate)[0]
-        block["shared_gate"] = (kernel.dequantize() if _is_quantized(kernel) else kernel)[:, 0]
+        block["shared_gate"] = in_floats(_parameters(layer.shared_gate)[0])[:, 0]
     kernel, bias = _parameters(layer.router)
     return block | {"router": Router(kernel, layer.top_k, logit_bias=bias, **choice)}
 
@@ -256,6 +255,8 @@ def _parameters(layer: Any) -> tuple[Any, Any]:
     kernel, bias = (
         value.get_value() if isinstance(value, nnx.Variable) else value for value in (layer.kernel, layer.bias)
     )
+    if hasattr(layer, "lora_scale"):
+        kernel = LowRank(kernel, layer.lora_a[...], layer.lora_scale * layer.lora_b[...])
     return kernel, bias
 
 
@@ -264,6 +265,15 @@ def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, masters: bool
 
     Quantized weights stay as they are. So do float32 `masters`, which the products round themselves.
     """
+    weights, tree = jax.tree.flatten(kernels, is_leaf=lambda leaf: isinstance(leaf, LowRank | Quantized))
+    if any(isinstance(weight, LowRank) for weight in weights):  # Adapters have no say in the dtype.
+        x, bases, biases = _promoted(layer, x, base_of(weights), biases, masters)
+        pairs = zip(weights, bases, strict=True)
+        return (
+            x,
+            tree.unflatten(LowRank(w, own.a, own.b) if isinstance(own, LowRank) else w for own, w in pairs),
+            biases,
+        )
     leaves, structure = jax.tree.flatten((x, kernels, biases), is_leaf=_is_quantized)
     floats = tuple(None if isinstance(leaf, Quantized) else leaf for leaf in leaves)
     quantized = any(leaf is None for leaf in floats)

@@ -39,23 +39,36 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
     """
     if format not in _QUANTIZERS:
         raise ValueError(f'format must be "int4", "fp8", "mxfp4" or "nvfp4", got {format!r}.')
+    quantize = functools.partial(_QUANTIZERS[format], **options)
+
+    def convert(path: Any, layer: Any) -> None:
+        kernel = layer.kernel
+        if format_of(kernel) is None:
+            layer.kernel = QuantizedWeight(quantize(kernel[...]), **_annotations(kernel))
+        elif not isinstance(kernel, QuantizedWeight):
+            layer.kernel = QuantizedWeight(kernel.get_value(), **_annotations(kernel))
+        layer._kernel_format = format_of(layer.kernel, path)
+
+    return map_linear_layers(convert, model, where)
+
+
+def map_linear_layers(change: Callable[[Any, Any], None], model: Model, where: nnx.filterlib.Filter) -> Model:
+    """Returns a copy of `model` in which each chosen layer is this library's, and has had `change(path, layer)`."""
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}.")
-    quantize = functools.partial(_QUANTIZERS[format], **options)
     chosen = _is_no_router if where is None else nnx.filterlib.to_predicate(where)
 
-    def convert(path: Any, node: Any) -> Any:
+    def visit(path: Any, node: Any) -> Any:
         if not (_only_multiplies(node) or isinstance(node, Linear | GroupedLinear)) or not chosen(path, node):
             return node
-        layer: Any = _as_ours(node) if type(node) is nnx.Linear else node
-        if format_of(node.kernel) is None:
-            layer.kernel = QuantizedWeight(quantize(node.kernel[...]), **_annotations(node.kernel))
-        elif not isinstance(node.kernel, QuantizedWeight):
-            layer.kernel = QuantizedWeight(node.kernel.get_value(), **_annotations(node.kernel))
-        layer._kernel_format = format_of(layer.kernel, path)
+        layer: Any = node
+        if type(node) is nnx.Linear:
+            layer = _as_ours(node)
+            layer.kernel = node.kernel
+        change(path, layer)
         return layer
 
-    return nnx.recursive_map(convert, nnx.clone(model))
+    return nnx.recursive_map(visit, nnx.clone(model))
 
 
 def _is_no_router(path: Any, layer: Any) -> bool:

@@ -149,8 +149,12 @@ def test_sharded_arrays(tmp_path):
     tensors = {"a.weight": weight("int4 zeros", 64, 256), "b.weight": weight("floats", 64, 256)}
     with jax.set_mesh(jax.make_mesh((4, 2), ("n", "k"), devices=jax.devices("cpu"))):
         specs = {"a.weight": tensors["a.weight"].partition_spec(P("n", "k")), "b.weight": P("n", "k")}
-        jc.save_checkpoint(tmp_path, jax.device_put(tensors, specs))
-    assert_same(tmp_path, tensors)
+        cut = {"c.weight": weight("fp8", 384, 128), "d.weight": weight("nvfp4", 64, 96)}  # Inside their blocks
+        placed = jax.device_put(tensors, specs) | {
+            name: jc.shard(w, P("n", "k" if "d" in name else None)) for name, w in cut.items()
+        }
+        jc.save_checkpoint(tmp_path, placed)
+    assert_same(tmp_path, tensors | cut)
 
 
 def test_arrays_that_span_processes(tmp_path):

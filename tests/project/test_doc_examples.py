@@ -24,7 +24,7 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["products.md", "quantization.md", "serving.md"])
+@pytest.mark.parametrize("page", ["products.md", "quantization.md", "saving.md", "serving.md"])
 def test_the_examples_pass_their_own_assertions(page):
     assert jnp.isfinite(run_examples(page)["y"]).all()
 
@@ -44,10 +44,11 @@ def test_explicit_axes_is_the_remedy_that_explain_names_and_gathers_nothing():
     [
         ("training.md", {"y_ragged_dot": "y", "y_function": "y_fused"}),
         ("recipes.md", {"y_by_hand": "y"}),
+        ("finetuning.md", {"y_merged": "y"}),
         ("flax.md", {"y_linen": "y_nnx"}),
         ("sharding.md", {"y_explicit": "y_one_device", "y_expert_parallel": "y_one_device"}),
     ],
-    ids=["training", "recipes", "flax", "sharding"],
+    ids=["training", "recipes", "finetuning", "flax", "sharding"],
 )
 def test_the_examples_run_and_agree(page, twins):
     names = run_examples(page)
@@ -60,13 +61,6 @@ def test_accumulated_gradients_are_the_whole_batchs():
     whole = jax.jit(jax.grad(names["summed_loss"]))((names["w_in"], names["w_out"]), names["batch"])
     expected = dict(zip(("dw_in", "dw_out"), whole, strict=True))
     assert_all_close({name: names[name] for name in expected}, expected, jnp.bfloat16)
-
-
-def test_the_trained_adapters_give_what_their_merged_weights_give():
-    names = run_examples("recipes.md")
-    y = jax.jit(names["lora_moe"])(names["adapters"], names["frozen"], *names["batch"])
-    assert names["losses"][-1] < 0.8 * names["losses"][0]  # So the adapters matter to the comparison.
-    assert_all_close({"y": y}, {"y": names["y_merged"]}, jnp.bfloat16)
 
 
 def test_the_sharded_recipes_give_what_one_device_gives():

@@ -46,9 +46,7 @@ def save_checkpoint(
         raise ValueError("tensors is empty: there must be at least one to save.")
     if not (isinstance(max_shard_bytes, numbers.Real) and max_shard_bytes > 0):
         raise ValueError(f"max_shard_bytes must be a positive number, got {max_shard_bytes!r}.")
-    model = without_quantization(
-        tensors._config.model if config is None and isinstance(tensors, Checkpoint) else config
-    )
+    model = without_quantization(tensors.config if config is None and isinstance(tensors, Checkpoint) else config)
     if jax.process_index() != 0:
         for name in tensors:  # Process 0 needs this one's shards.
             on_host(name, tensors[name])

@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 def on_host(name: str, array: Any) -> Any:
     """Returns a plain or quantized array, with NumPy leaves."""
     array = array._whole() if isinstance(array, SplitArray) else array
-    if type(array) not in _WRITERS and not isinstance(array, jax.Array | np.ndarray | np.generic):
+    if not isinstance(array, (*_WRITERS, jax.Array, np.ndarray, np.generic)):
         raise TypeError(
             f"{name} must be an array, an Int4Array, an Fp4Array or an Fp8Array, got a {type(array).__name__}: "
             "flatten nested mappings, and merge adapters."
@@ -66,6 +66,9 @@ def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.n
     """Returns the tensors by name, in the order of axes and channels that the model's own folders have."""
     interleaves = array.ndim > 0 and gpt_oss.is_interleaved(config, name)
     is_fused = gpt_oss.is_gpt_oss(config) and array.ndim == 3 and name.endswith(("gate_up_proj", "down_proj"))
+    if isinstance(array, SplitArray):
+        with jax.set_mesh(None):
+            array = jax.device_get(array._whole())
     if isinstance(array, Quantized):
         scheme, parts = _WRITERS[type(array)](name, array, interleaves)
         entry = Entry(

@@ -115,14 +115,19 @@ def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
     routes = route(options, tokens, experts)
     product = product_with(options, experts.w_in, options.element(tokens.x))
     pre = preactivation(product, up_operands(tokens, experts, routes))
-    act = options.activation(_with_stand_ins(checkpoint_name(pre, "moe_preactivation"), routes))
+    act = activated_by_function(options, checkpoint_name(pre, "moe_preactivation"), experts, routes)
+    return down(options, act.astype(pre.dtype), tokens, experts, routes)
+
+
+def activated_by_function(options: Options, pre: Array, experts: Experts, routes: Routes) -> Array:
+    act = options.activation(_with_stand_ins(pre, routes))
     shape = len(pre), experts.w_out.shape[1 + options.is_transposed(experts.w_out)]
     if getattr(act, "shape", None) != shape:
         raise ValueError(
             f"activation must map the projection {pre.shape} to an array of shape {shape}, whose width is "
             f"the i of w_out, but it gave {getattr(act, 'shape', type(act))}."
         )
-    return down(options, act.astype(pre.dtype), tokens, experts, routes)
+    return act
 
 
 def _with_stand_ins(pre: Array, routes: Routes) -> Array:

@@ -15,6 +15,7 @@ from jax_cutlass._core.choice import choose
 from jax_cutlass._core.rows import in_range, iota
 from jax_cutlass._cuda.call import call
 from jax_cutlass._product import Experts, ProductOperands, Tokens
+from jax_cutlass._rules.moe.adapted import adapted, has_adapters
 from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
 from jax_cutlass._rules.moe.forward import Options, down_product, fused, unfused, up_product
 from jax_cutlass._rules.moe.merging import LayerOperands, mergeable
@@ -26,6 +27,8 @@ def run_experts(options: Options, tokens: Tokens, experts: Experts, max_rows: in
     shape, options = tokens.x.shape, options._replace(max_rows=max_rows)
     tokens = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens)
     tokens, experts = vary_together((tokens, experts))
+    if has_adapters(experts):
+        return adapted(options, tokens, experts).reshape(shape)
     if callable(options.activation):
         return unfused(options, tokens, experts).reshape(shape)
     layer = Layer(implementation=options.implementation, options=options)

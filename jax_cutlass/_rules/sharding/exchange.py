@@ -17,6 +17,7 @@ from jax_cutlass._formats import format_of
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK
+from jax_cutlass._formats.low_rank import ForEachAdapter
 from jax_cutlass._formats.recipes import Quantization, recipes_for
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.sharding.all_gather import AllGather
@@ -139,6 +140,8 @@ def _default(traffic: Traffic, capacity: int, gathered_bytes: int) -> tuple[Exch
 
 def _count_parts(experts: Experts, row_bytes: int) -> int:
     """Each round passes over its weights and over all the rows, so a part's weights are no smaller than those."""
+    if isinstance(experts.w_out, ForEachAdapter):  # Its leaves do not all have the experts first.
+        return 1
     weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(experts))
     most = max(min(weight_bytes // max(row_bytes, 1), _MAX_PARTS), 1)
     return max(parts for parts in range(1, most + 1) if experts.w_out.shape[0] % parts == 0)
