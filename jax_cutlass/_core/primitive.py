@@ -71,9 +71,8 @@ def _abstract_eval(*avals: ShapedArray, op: Op, tree: PyTreeDef) -> list[ShapedA
 
 def _lower_operands(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef) -> Any:
     if op.implementation != "xla" and "cuda" in ctx.module_context.platforms:
-        values = tuple(
-            copied_if_odd(value, aval.dtype.itemsize) for value, aval in zip(values, ctx.avals_in, strict=True)
-        )
+        avals: Sequence[Any] = ctx.avals_in
+        values = tuple(copied_if_odd(value, aval.dtype.itemsize) for value, aval in zip(values, avals, strict=True))
     with jax.sharding.use_abstract_mesh(mesh_of(*ctx.avals_in)):
         return mlir.lower_fun(functools.partial(body_p.bind, op=op, tree=tree))(ctx, *values)
 
