@@ -23,7 +23,7 @@ class Linear(NamedTuple):
 class Formats(NamedTuple):
     """Says what weights that are stored as floats become: "bf16", "fp8" or "int4". Quantized ones stay as they are.
 
-    The experts hold nearly all of a model's bytes, and attention loses more by rounding. So each has its own format.
+    The experts hold nearly all of a model's bytes, so attention has a format of its own and usually stays as it is.
     """
 
     experts: str = "bf16"
