@@ -9,7 +9,7 @@ from jax_cutlass._api.block import moe_block
 from jax_cutlass._api.dense import dot_general, matmul
 from jax_cutlass._api.export import export_checks
 from jax_cutlass._api.grouped import grouped_matmul, ragged_dot
-from jax_cutlass._api.moe import Routing, moe, route
+from jax_cutlass._api.moe import Routing, moe, moe_rounds, route
 from jax_cutlass._api.multi import multi_matmul
 from jax_cutlass._api.quantize import quantize_fp8
 from jax_cutlass._api.ragged import ragged_dot_general
@@ -50,6 +50,7 @@ __all__ = [
     "matmul",
     "moe",
     "moe_block",
+    "moe_rounds",
     "multi_matmul",
     "products_saveable",
     "quantize_fp4",

@@ -134,3 +134,5 @@ class Experts(NamedTuple):
     w_out: Any
     bias_in: Halves | None
     bias_out: Array | None
+    in_fp8: tuple[Any, ...] | None = None
+    """For each half of `w_in` and for `w_out`, None or its `Fp8Array`s along the axes -2 and -1, if it has them."""

@@ -26,6 +26,7 @@ from jax_cutlass._rules.moe.block import Block, BlockOperands, added_up, on_shar
 from jax_cutlass._rules.moe.forward import Options
 from jax_cutlass._rules.products.float16 import needs_widening
 from jax_cutlass._rules.sharding.exchange import Exchange
+from jax_cutlass._rules.sharding.fsdp import Rounding
 from jax_cutlass._rules.sharding.moe import bound_axes
 
 _OF_ANY_EXPERT = "activation", "quantize", "transpose_w", "implementation"
@@ -87,7 +88,7 @@ def moe_block(
     options = defaults | options
     of_any_expert = {name: options[name] for name in _OF_ANY_EXPERT}
     settings, axes = checked_options(**of_any_expert), bound_axes(options["axis_name"])
-    Exchange(options["exchange"], options["capacity_factor"], settings.implementation)  # This checks them.
+    Exchange(options["exchange"], options["capacity_factor"], Rounding(x.dtype, None, None))  # This checks them.
     experts = checked_experts(x, w_in, w_out, options["bias_in"], options["bias_out"], settings)
     router = router._checked(x.shape[-1], settings.implementation)
     # The layer would silently skip the ids that a router with too many columns chooses.

@@ -1,6 +1,6 @@
 """`moe` and `route`."""
 
-import dataclasses
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -27,6 +27,7 @@ from jax_cutlass._rules.moe.route import Route, RouteOperands
 from jax_cutlass._rules.products.float16 import needs_widening, widened
 from jax_cutlass._rules.products.portable import accumulator
 from jax_cutlass._rules.sharding.exchange import Exchange, ExchangeName
+from jax_cutlass._rules.sharding.fsdp import Rounding
 from jax_cutlass._rules.sharding.moe import AxisName, bound_axes, run_sharded
 
 
@@ -117,8 +118,8 @@ def moe(
     tokens, experts = with_adapters(tokens, experts, (w_in, w_out), adapter_ids, transpose_w, bound_axes(axis_name))
     # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
     run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe
-    how = Exchange(exchange, capacity_factor, implementation, options.quantize)
-    return run(options, how, bound_axes(axis_name), tokens, experts)
+    how = Exchange(exchange, capacity_factor, Rounding(tokens.x.dtype, options.quantize, implementation))
+    return run(options, how, bound_axes(axis_name), _counts_rounds.get(), tokens, experts)
 
 
 def checked_options(activation: Any, quantize: Any, transpose_w: Any, implementation: Implementation) -> Options:
@@ -127,12 +128,29 @@ def checked_options(activation: Any, quantize: Any, transpose_w: Any, implementa
     return Options(function, check_quantize(quantize), transpose_w, implementation, *settings)
 
 
-def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: Tokens, experts: Experts) -> Array:
+_counts_rounds = contextvars.ContextVar("counts_rounds", default=False)
+
+
+def moe_rounds(x: ArrayLike, w_in: Any, w_out: Any, expert_ids: ArrayLike, gates: ArrayLike, **options: Any) -> Array:
+    """Returns how many rounds the exchange of `moe` takes with these arguments, as an int32 scalar.
+
+    It is 1 if every slot fits the first buffers, and otherwise that of the device with the most. Only the ids are read
+    and sorted, so a training step can afford to log it. If it is often above 1, raise `capacity_factor`.
+    """
+    token = _counts_rounds.set(True)  # It takes `moe`'s own path, so that the two cannot size the buffers differently.
+    try:
+        return moe(x, w_in, w_out, expert_ids, gates, **options)
+    finally:
+        _counts_rounds.reset(token)
+
+
+def _moe(
+    options: Options, exchange: Exchange, manual_axes: MeshAxes, counts_rounds: bool, tokens: Tokens, experts: Experts
+) -> Array:
     function, dtype = options.activation, tokens.x.dtype
     tokens = tokens._replace(gates=tokens.gates.astype(accumulator(dtype)))
     if needs_widening(tokens.x, tokens, experts) or (manual_axes and dtype == jnp.float16):
         options, (tokens, experts) = options._replace(widened=True), widened((tokens, experts))
-        exchange = dataclasses.replace(exchange, widened=not options.quantize)
     return run_sharded(
         functools.partial(run_experts, options),
         tokens,
@@ -141,10 +159,11 @@ def _moe(options: Options, exchange: Exchange, manual_axes: MeshAxes, tokens: To
         manual_axes=manual_axes,
         elementwise=isinstance(function, Activation) and (not function.gated or isinstance(experts.w_in, tuple)),
         is_transposed=options.is_transposed,
-    ).astype(dtype)
+        counts_rounds=counts_rounds,
+    ).astype(jnp.int32 if counts_rounds else dtype)
 
 
-_cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2), inline=WHILE_TRACING)
+_cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2, 3), inline=WHILE_TRACING)
 
 
 def _expert_ids(expert_ids: ArrayLike) -> Array:

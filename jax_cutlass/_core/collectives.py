@@ -10,6 +10,9 @@ from jax_cutlass._core.invariance import is_batch_invariant, sum_in_order
 
 Tree = TypeVar("Tree")
 
+_MIN_TRADED = 2**16
+"""A smaller share is transposed sooner than another collective starts."""
+
 
 def vary_together(tree: Tree) -> Tree:
     """Marks each leaf as varying over every manual axis that any leaf varies over.
@@ -56,6 +59,19 @@ def all_gather(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
     """Returns a tiled `lax.all_gather` that has a gradient on any mesh."""
     to = "invarying" if _explicit_axes_remain() else "varying"
     return lax.all_gather(_summable(share), axes, axis=dimension, tiled=True, to=to).astype(share.dtype)
+
+
+def all_gather_in_place(share: jax.Array, axes: Any, dimension: int) -> jax.Array:
+    """Returns `all_gather` of a stack of matrices, and where it pays, spares XLA a transposition of the result.
+
+    XLA gathers only along the outermost dimension. So the devices first trade their shares for whole matrices, which
+    moves and reorders only a share. With fewer than four devices, that is more than the transposition costs.
+    """
+    count = lax.axis_size(axes)
+    is_large = share.ndim >= 3 and isinstance(share.size, int) and share.size >= _MIN_TRADED
+    if dimension and is_large and count >= 4 and len(share) % count == 0 and not _explicit_axes_remain():
+        share, dimension = lax.all_to_all(share, axes, 0, dimension, tiled=True), 0
+    return all_gather(share, axes, dimension)
 
 
 def _needs_order(axes: Any) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_cutlass._core.collectives import all_gather
+from jax_cutlass._core.collectives import all_gather_in_place
 
 MeshAxes = tuple[str, ...]
 
@@ -162,5 +162,5 @@ def _gathered_inside(
 def _gather_share(share: jax.Array, axes_by_dimension: list[MeshAxes]) -> jax.Array:
     for dimension, axes in enumerate(axes_by_dimension):
         if axes:
-            share = all_gather(share, axes, dimension)
+            share = all_gather_in_place(share, axes, dimension)
     return share

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jax_cutlass import Router, choose_experts, dot_general, grouped_matmul, matmul, moe, moe_block
+from jax_cutlass import Router, choose_experts, dot_general, grouped_matmul, matmul, moe_block
 from jax_cutlass._activations import ActivationLike, as_activation
 from jax_cutlass._api.factors import is_master_weight
 from jax_cutlass._api.router_logits import in_floats, router_logits
@@ -19,6 +19,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import placed_like
 from jax_cutlass._formats import LowRank, Quantized, base_of
 from jax_cutlass._rules.sharding.moe import AxisName, bound_axes
+from jax_cutlass.flax._auto_mesh import annotation_of, moe_in_place
 from jax_cutlass.flax._initializers import EXPERTS, FEATURES, HIDDEN, Initializer, per_matrix, with_axes
 from jax_cutlass.flax._kernel_format import check_format
 
@@ -141,7 +142,8 @@ def apply_moe(
             f"Split the first axis of gate, up and down over axis_name ({axis_name!r}) and nothing else."
         )
     choice: dict[str, Any] = _choice(layer) | {"bias": selection_bias, "expert_ids": expert_ids}
-    if mask is None and not return_aux and (block := _as_block(layer, x, choice, axis_name)):
+    annotation = annotation_of(layer, x)
+    if mask is None and not return_aux and not annotation and (block := _as_block(layer, x, choice, axis_name)):
         return moe_block(**block)
 
     kept = None if mask is None else _token_mask(mask, x)
@@ -153,13 +155,15 @@ def apply_moe(
     logits = masked(layer.router(x))
     gates, ids = choose_experts(logits, layer.top_k, **choice)
     ids = masked(ids, -1)
-    y = moe(**_moe_arguments(layer, x, _projections(layer), axis_name), expert_ids=ids, gates=gates)
+    y = moe_in_place(
+        annotation, **_moe_arguments(layer, x, _projections(layer), axis_name), expert_ids=ids, gates=gates
+    )
     if layer.shared is not None:
         # As one expert that every token picks, it gets the fused activation and the same sharding rules.
         stacked = jax.tree.map(lambda parameter: parameter[None], _projections(layer.shared))
         gate = jax.nn.sigmoid(layer.shared_gate(x)) if layer.use_shared_gate else jnp.ones_like(gates[..., :1])
         only = masked(jnp.zeros_like(ids[..., :1]), -1)
-        y += moe(**_moe_arguments(layer, x, stacked, None), expert_ids=only, gates=gate)
+        y += moe_in_place(annotation, **_moe_arguments(layer, x, stacked, None), expert_ids=only, gates=gate)
     if not return_aux:
         return y
     counted = masked(jnp.ones_like(logits[..., :1]))

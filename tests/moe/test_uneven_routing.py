@@ -134,3 +134,14 @@ def test_the_model_of_the_fullest_pair_fits_the_recorded_routing():
         fullest = recorded_counts().reshape(-1, 8, shards, 32 // shards).sum(-1).max((1, 2))
         traffic = dataclasses.replace(one_host, held=32 // shards, expert_shards=shards, peers=shards)
         assert traffic.fullest_pair() == pytest.approx(np.median(fullest), rel=0.15)
+
+
+@pytest.mark.parametrize(("options", "collapsed"), [({"exchange": "all_to_all"}, 3), (SMALL_GATHER, 2), ({}, 1)])
+def test_moe_rounds_counts_them(options, collapsed):
+    """A shard has 4 slots: 2 fit an all-to-all's first round, and 1 each further one. An all-gather takes 8 and 4."""
+    problem = make_problem((16,), 16, 1, 4, 1)
+    count = jax.jit(lambda inputs, ids: jc.moe_rounds(**inputs, expert_ids=ids, **options))
+    for ids, expected in (np.arange(16) % 4, 1), (np.arange(16) // 12 * 3, collapsed):
+        problem.expert_ids[:, 0] = ids
+        assert count(*place(problem, *on_line(problem, 4))[:2]) == expected
+    assert count(*problem.arguments[:2]) == 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import gpu_compiler
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
@@ -50,6 +50,31 @@ def costs(shards, exchange, **options):
     first = sent_bytes(text, shards, lambda line: "/while/" not in line)
     further = sent_bytes(text, shards, lambda line: "/while/" in line and not re.search("branch_[1-9]", line))
     return Costs(compiled.memory_analysis().temp_size_in_bytes, first, own_bytes, text, further)
+
+
+def fsdp_text(dtype, quantize):
+    """Compiles the gradient of a scan of Qwen3-30B-A3B's layers, with FSDP along `h` over eight GPUs."""
+    mesh, (layers, e, h, i) = (
+        Mesh(gpu_compiler.h100s(8), ("data",), axis_types=(AxisType.Explicit,)),
+        (4, 128, 2048, 768),
+    )
+
+    def loss(weights, x, ids, gates):
+        @jax.checkpoint
+        def layer(x, own):
+            return x + jc.moe(x, own[:2], own[2], ids, gates, quantize=quantize, implementation="cutlass"), None
+
+        return jax.lax.scan(layer, x, weights)[0].astype(jnp.float32).sum()
+
+    def array(shape, dtype, *spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*spec)))
+
+    w_in, w_out = (
+        array((layers, e, h, i), dtype, None, None, "data"),
+        array((layers, e, i, h), dtype, *[None] * 3, "data"),
+    )
+    tokens = (array((8 * TOKENS, n), kind, "data") for n, kind in ((h, jnp.bfloat16), (8, jnp.int32), (8, jnp.float32)))
+    return jax.jit(jax.grad(loss)).lower((w_in, w_in, w_out), *tokens).compile().as_text()
 
 
 def sent_bytes(text, shards, counts):

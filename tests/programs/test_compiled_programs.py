@@ -6,6 +6,7 @@ The functions that are handed to `compiler` run in its own process.
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import re
 from unittest import mock
@@ -250,6 +251,20 @@ def test_rows_travel_in_fp8(compiler, exchange):
     fp8, plain = (compiler(exchange_costs.costs, 32, exchange, quantize=q, **FORCED) for q in ("fp8", None))
     x_in_16_bits = exchange_costs.sent_bytes(plain.text, 32, lambda line: "bf16" in line and "/while/" not in line) / 4
     assert 0.5 <= 1 - (plain.sent_bytes - fp8.sent_bytes) / x_in_16_bits <= 0.55
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "sent"), [("bfloat16", None, "u16"), ("float32", None, "u16"), ("float32", "fp8", "f8e4m3fn")]
+)
+def test_fsdp_gathers_rounded_weights_and_transposes_none(compiler, dtype, quantize, sent):
+    made = [
+        (maker, found)
+        for results, maker in re.findall(r" = (.*?) ([a-z-]+)\(", compiler(exchange_costs.fsdp_text, dtype, quantize))
+        for found, shape in re.findall(r"(\w+)\[([\d,]+)\]", results)
+        if math.prod(map(int, shape.split(","))) == 128 * 2048 * 768
+    ]
+    assert {found for maker, found in made if maker.startswith("all-gather")} == {sent}
+    assert not {"copy", "transpose", "convert", "concatenate"} & {maker for maker, _ in made}
 
 
 def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):

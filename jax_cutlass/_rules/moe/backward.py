@@ -88,7 +88,7 @@ class LayerTangent(Composite[TangentOperands]):
 
 def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens, Experts]:
     """Each gradient is a launch of its own, so that XLA drops those that nobody asked for."""
-    (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out), factors, routes, pre = residuals
+    (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out, _), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     dy, row_gates = dy.astype(x.dtype), take_rows(gates.ravel(), order)
     of_rows: dict[str, Any] = shared | {"skips_tail": options.skips_tail(x)}

@@ -171,7 +171,8 @@ def _quantizer(options: Options, keep: bool) -> Quantize:
 def _for_each_pass(options: Options, w: Any, keep: bool, stored: Any = None) -> list[Any]:
     """Returns a weight as each pass multiplies by it. `stored` may hold the quantizer's results already."""
     if isinstance(w, tuple):
-        return list(zip(*(_for_each_pass(options, half, keep) for half in w), strict=True))
+        parts = zip(w, stored or (None, None), strict=True)
+        return list(zip(*(_for_each_pass(options, half, keep, own) for half, own in parts), strict=True))
     if not (options.quantize and is_float(w)):
         return [w] * (1 + keep)
     stored = stored or bind(_quantizer(options, keep), QuantizeOperands(w))
@@ -199,16 +200,20 @@ def fused(
 ) -> tuple[Array, Residuals]:
     """Returns the layer, and, if it is to `keep` them, what its derivatives need. `combine` runs the last op."""
     tokens, experts = options.narrow(tokens, experts)
-    routes, w_in = route(options, tokens, experts), _for_each_pass(options, experts.w_in, keep)
+    *given_in, given_out = (
+        both and both[:: -1 if options.transpose_w else 1][: 1 + keep] for both in experts.in_fp8 or (None, None)
+    )
+    routes = route(options, tokens, experts)
+    w_in = _for_each_pass(options, experts.w_in, keep, given_in if len(given_in) == 2 else given_in[0])
     operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
     fuses = fuses_activation(up_product(options, tokens, operands.w), operands.w)
     quantize_output = fuses and takes_prequantized_rows(options, tokens, experts.w_out)
     up = up_product(options, tokens, operands.w, keep_preactivation=keep, quantize_output=quantize_output)
-    if fuses and _may_quantize_concurrently(up, operands, experts):
+    if fuses and not given_out and _may_quantize_concurrently(up, operands, experts):
         both = ProductWhileQuantizing(implementation=options.implementation, first=up, second=_quantizer(options, keep))
         (act, pre), stored = bind(both, ConcurrentOperands(operands, QuantizeOperands(experts.w_out)))
     else:
-        (act, pre), stored = bind(up, operands) if fuses else up.unfused(operands), None
+        (act, pre), stored = bind(up, operands) if fuses else up.unfused(operands), given_out
     w_out = _for_each_pass(options, experts.w_out, keep, stored)
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None

@@ -70,7 +70,7 @@ class Layer(Composite[LayerOperands]):
         return fused(self.options, *operands, keep=False)[0]
 
     def launches(self, operands: LayerOperands) -> list[Any] | str | None:
-        if self.implementation == "xla":
+        if self.implementation == "xla" or operands.experts.in_fp8:
             return None
         if isinstance(routed := kernel_products(self.options, *operands), str):
             return routed

@@ -44,7 +44,7 @@ class AllToAll(Transport):
             return self._run(layer, tokens, experts)
         # A token's slots are summed after all the rounds, since its neighbours decide which round takes each.
         count, top_k = tokens.expert_ids.shape
-        slots, move = iota(count * top_k), MoveRows(implementation=self.implementation)
+        slots, move = iota(count * top_k), MoveRows(implementation=self.rounding.implementation)
         owners, slots = slots[:, None] // max(top_k, 1), slots.reshape(count, top_k)
         x = bind(move, MoveOperands(tokens.x, owners, slots))
         rows = self._run(layer, Tokens(x, tokens.expert_ids.ravel()[:, None], tokens.gates.ravel()[:, None]), experts)
@@ -114,7 +114,7 @@ class AllToAll(Transport):
         self, layer: Layer, tokens: Tokens, experts: Experts, slots: Array, places: Array, swap: Callable[[Any], Any]
     ) -> Array:
         owners = jnp.where(slots < 0, -1, slots // max(places.shape[1], 1))[:, None]
-        move = MoveRows(implementation=self.implementation)
+        move = MoveRows(implementation=self.rounding.implementation)
         ids = take_rows(tokens.expert_ids.ravel() % max(experts.w_out.shape[0], 1), slots, fill=-1)[:, None]
         moved_gates = MoveOperands(tokens.gates.ravel()[:, None], slots[:, None], places.ravel()[:, None])
         ids, gates = self._swap((ids, bind(MoveRows(implementation="xla"), moved_gates)))

@@ -9,7 +9,7 @@ from typing import Literal
 import jax
 from jax import Array, lax
 
-from jax_cutlass._core import Implementation, bind
+from jax_cutlass._core import bind
 from jax_cutlass._core.annotation import Annotation, AnnotationOperands
 from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.sharding import MeshAxes
@@ -18,10 +18,11 @@ from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK
 from jax_cutlass._formats.low_rank import ForEachAdapter
-from jax_cutlass._formats.recipes import Quantization, recipes_for
+from jax_cutlass._formats.recipes import recipes_for
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.sharding.all_gather import AllGather
 from jax_cutlass._rules.sharding.all_to_all import AllToAll
+from jax_cutlass._rules.sharding.fsdp import Rounding
 from jax_cutlass._rules.sharding.links import Traffic, peers_on_host
 from jax_cutlass._rules.sharding.transport import Layer, Transport, local_ids
 
@@ -42,10 +43,7 @@ class Exchange:
 
     name: ExchangeName
     capacity_factor: float
-    implementation: Implementation
-    quantize: Quantization = None
-    widened: bool = False
-    """Whether the float32 weights are copies of float16 ones."""
+    rounding: Rounding
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | None) or self.name not in ("all_gather", "all_to_all", None):
@@ -113,16 +111,15 @@ class Exchange:
             held=held,
             capacity=capacity,
             parts=_count_parts(experts, peers * rows * whole_row),
-            implementation=self.implementation,
-            widened=self.widened,
+            rounding=self.rounding,
             in_fp8=in_fp8,
         )
         return transport, _Row(text=text + ", with x in FP8" * in_fp8, bytes_sent=(peers - 1) * sent, reason=reason)
 
     def _sends_fp8(self, x: Array, experts: Experts) -> bool:
         """Whether the first product would round these bfloat16 rows to FP8 anyway."""
-        recipes = recipes_for(FLOAT, format_of(experts.w_in), self.quantize)
-        return bool(self.quantize) and x.dtype == "bfloat16" and recipes[0].x_block == ACTIVATION_BLOCK
+        recipes = recipes_for(FLOAT, format_of(experts.w_in), self.rounding.quantize)
+        return bool(self.rounding.quantize) and x.dtype == "bfloat16" and recipes[0].x_block == ACTIVATION_BLOCK
 
 
 def _flat(tokens: Tokens) -> Tokens:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cutlass._core import on_shards, spec_of
@@ -15,6 +16,7 @@ from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.products.portable import accumulator
 from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
 from jax_cutlass._rules.sharding.exchange import Exchange
+from jax_cutlass._rules.sharding.fsdp import Rounding
 from jax_cutlass._rules.sharding.split_weights import experts_as_stored
 from jax_cutlass._rules.sharding.transport import Layer
 
@@ -43,12 +45,15 @@ def run_sharded(
     manual_axes: MeshAxes,
     elementwise: bool,
     is_transposed: Callable[[Any], bool],
+    counts_rounds: bool = False,
 ) -> Array:
     """Runs `layer` on each device's share. The result is sharded like `x`.
 
     An enclosing `shard_map` has split both tokens and experts over `manual_axes`. On explicit mesh axes, tokens and
     experts stay where they are. So does `i`, on axes that shard neither, if the activation is `elementwise` in the
     columns of `w_in`. Whatever else is sharded is gathered first, as FSDP wants. `Auto` axes split the tokens.
+
+    With `counts_rounds`, the result is instead the most rounds that the exchange takes on any device.
     """
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((tokens, experts))))
 
@@ -72,11 +77,16 @@ def run_sharded(
     summed_axes = _without(expert_axes, token_axes) + inner_axes
     exchange_axes = tuple(axis for axis in expert_axes if axis in token_axes)
 
-    def local(tokens: Tokens, experts: Experts) -> Array:
+    def local(tokens: Tokens, weights: tuple[Experts, list[Any]]) -> Array:
+        experts = _from_copies(exchange.rounding, *weights)
         experts = experts_as_stored(experts, tokens.x.dtype, elementwise, is_transposed)
         if inner_axes and experts.bias_out is not None:  # Each shard adds the bias, and the shards are summed.
             share = experts.bias_out.astype(accumulator(tokens.x.dtype)) / lax.axis_size(inner_axes)
             experts = experts._replace(bias_out=share)
+        if counts_rounds:
+            rounds = exchange.count_rounds(tokens, experts, manual_axes + exchange_axes, manual_axes + expert_axes)
+            rounds = lax.pmax(rounds, manual_axes + expert_axes) if manual_axes + exchange_axes else rounds
+            return jnp.zeros_like(tokens.x, jnp.int32, (*tokens.x.shape[:-1], 1)) + rounds
         if manual_axes or expert_axes:
             y = exchange.run(layer, tokens, experts, manual_axes + exchange_axes, manual_axes + expert_axes)
         else:
@@ -93,11 +103,23 @@ def run_sharded(
         bias_in=spec(experts.bias_in, inner_axes),
         bias_out=spec(experts.bias_out, ()),
     )
-    y = _on_token_shards(local, tokens, experts, expert_specs)
+    weights, specs = ((*halves(each.w_in), each.w_out) for each in (experts, expert_specs))
+    copies = list(map(exchange.rounding.copy_to_gather, weights, specs))
+    y = _on_token_shards(local, tokens, (experts, copies), (expert_specs, list(map(leaf_specs, copies, specs))))
+    if counts_rounds:
+        return y.max(initial=1)
     return reshard(y, mesh, partition_spec(*x_spec)) if x_spec[-1] else y
 
 
-def _on_token_shards(local: Layer, tokens: Tokens, experts: Experts, expert_specs: Experts) -> Array:
+def _from_copies(rounding: Rounding, experts: Experts, copies: list[Any]) -> Experts:
+    """Returns the experts, with their values from the copies that were gathered in their place."""
+    *w_in, w_out = map(rounding.from_copy, (*halves(experts.w_in), experts.w_out), copies)
+    in_fp8 = tuple(copy if isinstance(copy, tuple) else None for copy in copies)
+    experts = experts._replace(w_in=tuple(w_in) if len(w_in) == 2 else w_in[0], w_out=w_out)
+    return experts._replace(in_fp8=in_fp8) if any(in_fp8) else experts
+
+
+def _on_token_shards(local: Layer, tokens: Tokens, experts: Any, expert_specs: Any) -> Array:
     """Returns `on_shards`, with the tokens split as their type says, and one of their dimensions over any `Auto` axes
     too.
     """
@@ -106,7 +128,7 @@ def _on_token_shards(local: Layer, tokens: Tokens, experts: Experts, expert_spec
         spec = partition_spec(*axes, ())
         return on_shards(function, (tokens, experts), (spec, expert_specs), spec)
 
-    def on_some_tokens(tokens: Tokens, experts: Experts) -> Array:
+    def on_some_tokens(tokens: Tokens, experts: Any) -> Array:
         return local(tokens._replace(expert_ids=marked(tokens.expert_ids)), experts)
 
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((tokens, experts))))
@@ -116,13 +138,13 @@ def _on_token_shards(local: Layer, tokens: Tokens, experts: Experts, expert_spec
     choices = [(missing_rows(tokens.x.shape[d], mesh, each, auto_axes), d) for d, each in enumerate(axes)]
     missing, dimension = min(((rows, d) for rows, d in choices if rows is not None), default=(0, None))
     if dimension is None:
-        return run(local, tokens, axes).reshape(shape)
+        return (y := run(local, tokens, axes)).reshape(*shape[:-1], y.shape[-1])
     axes[dimension] += auto_axes
     filled = Tokens._make(
         padded(array, dimension, missing, fill) for array, fill in zip(tokens, (0, -1, 0), strict=True)
     )
     y = run(on_some_tokens, filled, axes)
-    return (lax.slice_in_dim(y, 0, -missing, axis=dimension) if missing else y).reshape(shape)
+    return (lax.slice_in_dim(y, 0, -missing, axis=dimension) if missing else y).reshape(*shape[:-1], y.shape[-1])
 
 
 def _without(axes: MeshAxes, others: MeshAxes) -> MeshAxes:

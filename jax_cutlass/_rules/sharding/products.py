@@ -14,12 +14,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_cutlass._core import on_shards
 from jax_cutlass._core.collectives import psum, psum_scatter
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard, sum_unreduced
-from jax_cutlass._formats import Quantized, float_dtype, leaf_specs
+from jax_cutlass._formats import Quantized, float_dtype, is_float, leaf_specs
 from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.products.float16 import needs_widening, widened
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator, addend
 from jax_cutlass._rules.sharding.auto_axes import free_auto_axes, marked, missing_rows, padded
+from jax_cutlass._rules.sharding.fsdp import Rounding
 from jax_cutlass._rules.sharding.split_weights import product_as_stored
 
 OutSharding = NamedSharding | PartitionSpec | None
@@ -134,7 +135,8 @@ class Layout:
         operands: ProductOperands,
         labels: ProductOperands,
     ) -> Array:
-        def as_stored(op: GroupedProduct, share: ProductOperands) -> Array:
+        def as_stored(op: GroupedProduct, share: ProductOperands, copy: Any) -> Array:
+            share = share._replace(w=rounding.from_copy(share.w, copy))
             return product_as_stored(functools.partial(local, op), share, labels, self._out_labels)
 
         summed = sum((axes for label, axes in self._axes.items() if label not in self._out_labels), ())
@@ -142,9 +144,13 @@ class Layout:
             leaf_specs(operand, partition_spec(*(self[label] for label in names or ())))
             for operand, names in zip(operands, labels, strict=True)
         )
+        element = jnp.dtype(jnp.float16 if op.widened else operands.x.dtype if is_float(operands.x) else jnp.float32)
+        rounding = Rounding(element, op.quantize, op.implementation)
+        copy = rounding.copy_to_gather(operands.w, specs.w)
+        copy_specs = leaf_specs(copy, specs.w)
         if not summed:
             out_spec = partition_spec(*(self[label] for label in self._out_labels))
-            return on_shards(lambda share: as_stored(op, share), [operands], [specs], out_spec)
+            return on_shards(functools.partial(as_stored, op), [operands, copy], [specs, copy_specs], out_spec)
 
         scattered = self._scattered(summed)
         asked = () if self._out_sharding is None or operands.c is not None else self._out_sharding.spec.unreduced
@@ -157,17 +163,17 @@ class Layout:
         exact = summed == self["g"] and operands.scatter is None and operands.c is None
         partial = op if exact else dataclasses.replace(op, out_dtype=accumulator(float_dtype(operands.x)))
 
-        def sum_of_shares(share: ProductOperands) -> Array:
+        def sum_of_shares(share: ProductOperands, copy: Any) -> Array:
             if bias_axes and share.bias is not None:
                 share = share._replace(bias=jnp.where(lax.axis_index(bias_axes) == 0, share.bias, 0))
-            out = as_stored(partial, share)
+            out = as_stored(partial, share, copy)
             for dimension, axes in enumerate(scattered):
                 out = psum_scatter(out, axes, dimension) if axes else out
             out = psum(out, tuple(axis for axis in summed if axis not in sum(scattered, unreduced)))
             return out[None].astype(op.out_dtype) if unreduced else out
 
         no_addend = {"c": None, "beta": None}
-        shares = [operands._replace(**no_addend)], [specs._replace(**no_addend)]
+        shares = [operands._replace(**no_addend), copy], [specs._replace(**no_addend), copy_specs]
         if unreduced:
             return sum_unreduced(on_shards(sum_of_shares, *shares, PartitionSpec(unreduced, *out_spec)))
         out = on_shards(sum_of_shares, *shares, out_spec)

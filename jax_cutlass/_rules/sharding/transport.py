@@ -10,16 +10,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_cutlass._core import Implementation, bind, vary_together
+from jax_cutlass._core import bind, vary_together
 from jax_cutlass._core.derivative import with_derivative_of
 from jax_cutlass._core.rounds import sum_over_rounds
 from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._formats import format_of
+from jax_cutlass._formats.format import WIDE_FLOAT
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.moe.route import Route, RouteOperands, Routes
-from jax_cutlass._rules.products.float16 import read_from, unwidened
+from jax_cutlass._rules.products.float16 import read_from, rounded
 from jax_cutlass._rules.products.portable import accumulator
 from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
+from jax_cutlass._rules.sharding.fsdp import Rounding
 
 Layer = Callable[..., Array]
 """It takes `Tokens`, `Experts` and, optionally, a bound on the number of slots that name an expert."""
@@ -39,8 +42,7 @@ class Transport(abc.ABC):
     """The rows of the first round's buffer."""
     parts: int
     """A further round works on one of so many runs of a shard's experts."""
-    implementation: Implementation
-    widened: bool
+    rounding: Rounding
     in_fp8: bool
 
     @property
@@ -57,14 +59,14 @@ class Transport(abc.ABC):
         """Returns how many rounds follow the first on this shard, for each part."""
 
     def sort(self, keys: Array, num_keys: int) -> Routes:
-        routes = bind(Route(implementation=self.implementation, num_experts=num_keys), RouteOperands(keys))
+        routes = bind(Route(implementation=self.rounding.implementation, num_experts=num_keys), RouteOperands(keys))
         return Routes._make(checkpoint_name(array, "moe_routing") for array in routes)
 
     def send_rows(self, send: Callable[[Any], Any], x: Array) -> Array:
         """Returns `send(x)`, where `send` moves the rows of a pytree's arrays. Gradients always travel in 16 bits."""
         if not self.in_fp8:
             return checkpoint_name(send(x), RECEIVED)
-        op = Quantize(implementation=self.implementation, block=ACTIVATION_BLOCK, contract_axes=(-1,))
+        op = Quantize(implementation=self.rounding.implementation, block=ACTIVATION_BLOCK, contract_axes=(-1,))
         values, scales = bind(op, QuantizeOperands(lax.stop_gradient(x)))[0].to_parts()
         values, scales = (checkpoint_name(part, RECEIVED) for part in send((values.view(jnp.uint8), scales)))
         # A block's largest value comes back exactly, so the layer's own quantizing finds these values and scales again.
@@ -80,7 +82,10 @@ class Transport(abc.ABC):
         experts = experts._replace(**jax.tree.map(lambda bias: bias.astype(accumulator(bias.dtype)), biases))
         # Cast here, a replicated weight's gradient is summed once and not in each round.
         shared, experts = vary_together((shared, experts))
-        narrow = lax.stop_gradient(unwidened((experts.w_in, experts.w_out))) if self.widened else None
+        weights, narrow = (experts.w_in, experts.w_out), None
+        is_wide = any(format_of(w) == WIDE_FLOAT for w in weights)
+        if is_wide and self.rounding.element.itemsize == 2 and not self.rounding.quantize:
+            narrow = lax.stop_gradient(rounded(weights, self.rounding.element))
 
         def on_part(part: Array, i: Array, shared: Any, weights: Any) -> Array:
             experts, narrow = weights
