@@ -78,10 +78,8 @@ def _beside(x: Any, name: str, weight: LowRank, *, has_ids: bool = False) -> Low
     """Returns `weight`, checked, with `a` and `b` in the dtype in which `x` meets them, or as masters of that."""
     weight._check(name, has_ids=has_ids)
     like = jnp.zeros((), float_dtype(x))
-    a, b = (
-        each if is_master_weight(like, each) else each.astype(like.dtype)
-        for each in map(jnp.asarray, (weight.a, weight.b))
-    )
+    given = factor(f"{name}.a", weight.a), factor(f"{name}.b", weight.b)
+    a, b = (each if is_master_weight(like, each) else each.astype(like.dtype) for each in given)
     return LowRank(factor(name, weight.w), a, b)
 
 

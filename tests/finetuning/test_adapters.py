@@ -298,3 +298,15 @@ def test_wrong_arguments():
         jc.matmul(x, jc.LowRank(one.w[0], one.a[0].astype(np.int32), one.b[0]))
     with pytest.raises(ValueError, match="must be contracted"):
         jc.dot_general(x, one, (((1,), (1,)), ((), ())))
+
+
+def test_accumulated_gradients():
+    (x, w_in, w_out, gates, *_), ids, _ = layer_problem(["masters"])
+
+    def loss(adapter, x):
+        return jc.moe(x, jc.LowRank(w_in.w, *adapter), w_out, ids, gates).astype(jnp.float32).sum()
+
+    adapter = w_in.a, w_in.b
+    _, sums = jax.jit(jc.accumulate_gradients(loss, True))(adapter, np.stack([x, x]))
+    for got, one in zip(sums, jax.jit(jax.grad(loss))(adapter, x), strict=True):
+        np.testing.assert_allclose(got, 2 * one, rtol=1e-3, atol=1e-3)

@@ -70,7 +70,7 @@ class Step:
     derivative: str = ""
     """With "dx" or "dw", the step is that gradient of the operation at `c`, and `x` is the cotangent."""
     options: tuple[str, ...] = ()
-    """Any of `possible_options`."""
+    """Any of `possible_options`, and "adapter"."""
 
     @property
     def possible_options(self):
@@ -179,6 +179,8 @@ class Step:
             arrays["scatter"] = integers(m, m)
         if self.operation == "unique":
             arrays["scatter"] = np.int32([rng.permutation(m) for _ in range(layers)])
+        if "adapter" in self.options:
+            arrays |= {"a": floats(*leading, side, 8), "b": floats(*leading, 8, side, scale=0.1)}
         if "bias" in self.options:
             arrays["bias"] = floats(*leading, side, scale=0.25 * side**-0.5)
         if "row_scale" in self.options:
@@ -206,6 +208,8 @@ class Step:
             x = x.astype(jnp.float8_e4m3fn if self.format == "e4m3" else self.dtype)
         if self.has_float_weights:
             w = w.astype(self.dtype)
+        if "adapter" in self.options:
+            w = jc.LowRank(w, more.pop("a"), more.pop("b"))
         chosen = {"implementation": implementation}
         options = chosen | {"quantize": "fp8" if self.format == "quantize" else None}
         match self.operation:

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from program_steps import FAMILIES
-from random_programs import THEMES, describe_differences, random_program
+from program_steps import FAMILIES, Step
+from random_programs import THEMES, Program, describe_differences, random_program
+
+from jax_cutlass._core.extension import cuda_devices
 
 SOAKED = 500
 
@@ -19,8 +21,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", programs(range(SOAKED if metafunc.config.getoption("soak") else len(THEMES))))
 
 
-def check(seed, implementation, prepare, *, toy):
-    program = random_program(seed)
+def check(seed, implementation, prepare, *, toy, program=None):
+    program = program or random_program(seed)
     with FAMILIES[program.step.family].chosen():
         state, layers = program.draw(seed, implementation, toy=toy)
         want = jax.device_get(program.one_call_at_a_time(implementation)(state, layers))
@@ -49,6 +51,19 @@ def test_a_toy_program_on_the_portable_path(seed, poison_memory):
 @pytest.mark.parametrize("seed", programs([10, 12, 40, 48, 51, 53]))
 def test_a_toy_program_on_the_kernels(seed, poison_memory):
     check(seed, "cutlass", poison_memory, toy=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "program",
+    [
+        Program(Step("moe", "Int4Array", "large", options=("adapter",)), "scan", "x", "next", donates=True),
+        Program(Step("gather", "bf16", "streamer", options=("adapter",)), "fori_loop", "xc", "same", donates=True),
+    ],
+    ids=str,
+)
+def test_a_program_with_adapters(program, poison_memory):
+    check(0, "cutlass", poison_memory, toy=not cuda_devices(), program=program)
 
 
 @pytest.mark.parametrize(("error", "tolerance"), [(2**-7, 0), (0.5, 0.015), (np.nan, 0.08)])
