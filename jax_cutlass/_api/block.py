@@ -20,7 +20,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core import bind, on_shards, spec_of
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, partition_spec, placed_like
-from jax_cutlass._formats import LowRank, Quantized, halves
+from jax_cutlass._formats import LowRank, Quantized, halves, is_float
 from jax_cutlass._formats.split_array import SplitArray
 from jax_cutlass._rules.moe.block import Block, BlockOperands, added_up, on_shared_expert, sum_dtype
 from jax_cutlass._rules.moe.forward import Options
@@ -105,12 +105,9 @@ def moe_block(
     front = BlockFront(router, norm, shared_gate, float(epsilon))
     operands = BlockOperands(x, residual, front, (experts, shared_experts))
     weights = jax.tree.leaves((w_in, w_out, shared), is_leaf=lambda w: isinstance(w, LowRank))
-    has_adapters = any(isinstance(w, LowRank) for w in weights)
-    if (
-        not (axes or callable(settings.activation) or has_adapters)
-        and router.expert_ids is None
-        and _is_local(operands)
-    ):
+    has_adapters = options["adapter_ids"] is not None or any(isinstance(w, LowRank) for w in weights)
+    is_plain = not (axes or callable(settings.activation) or has_adapters) and router.expert_ids is None
+    if is_plain and _is_local(settings, operands):
         return _local_block(settings, operands)
 
     (h, ids, gates), shared_gates = front(x)
@@ -122,7 +119,7 @@ def moe_block(
     return added_up(x, terms, residual)
 
 
-def _is_local(operands: BlockOperands) -> bool:
+def _is_local(options: Options, operands: BlockOperands) -> bool:
     """Whether each device runs all of its own tokens' block, perhaps after gathering weights as FSDP does."""
     x, residual, _, experts = operands
     mesh, (*token_axes, feature_axes) = mesh_of(*map(jax.typeof, jax.tree.leaves(operands))), spec_of(x)
@@ -130,7 +127,10 @@ def _is_local(operands: BlockOperands) -> bool:
         return False
     if residual is not None and residual.dtype.itemsize > 4:
         return False
-    if any(isinstance(w, SplitArray) for each in experts if each for w in (*halves(each.w_in), each.w_out)):
+    weights = [w for each in experts if each for w in (*halves(each.w_in), each.w_out)]
+    # `moe` rounds or quantizes a weight before it gathers it, which moves fewer bytes.
+    rounded = [w for w in weights if is_float(w) and (options.quantize or w.dtype != x.dtype)]
+    if any(any(spec_of(w)) for w in rounded) or any(isinstance(w, SplitArray) for w in weights):
         return False
     specs, gathered = [spec_of(leaf) for leaf in jax.tree.leaves(experts)], set(sum(token_axes, ()))
     return all(not of_experts and gathered.issuperset(sum(others, ())) for of_experts, *others in specs)
@@ -147,8 +147,8 @@ def _local_block(options: Options, operands: BlockOperands) -> Array:
         return bind(block, BlockOperands(x, residual, *weights)).reshape(shape)
 
     # The combine reads no 16-bit type but x's own.
-    is_other = residual is not None and residual.dtype != x.dtype
-    spec, rows = partition_spec(*spec_of(x)), (x, residual.astype(jnp.float32) if is_other else residual)
+    rows = x, residual if residual is None or residual.dtype == x.dtype else residual.astype(jnp.float32)
+    spec = partition_spec(*spec_of(x))
     y = on_shards(local, [rows, (front, experts)], [spec, PartitionSpec()], spec)
     return y.astype(sum_dtype(x, residual))
 

@@ -140,7 +140,7 @@ class Router:
 
     def __repr__(self) -> str:
         arrays = {name: getattr(self, name) for name in self._ARRAYS}
-        shown = {name: f"{a.dtype}{list(a.shape)}" if hasattr(a, "shape") else a for name, a in arrays.items()}
+        shown = {name: f"{a.dtype}{list(a.shape)}" if hasattr(a, "dtype") else a for name, a in arrays.items()}
         fields = shown | {name: repr(value) for name, value in self._rule if value is not None}
         return f"Router({', '.join(f'{name}={value}' for name, value in fields.items() if value is not None)})"
 

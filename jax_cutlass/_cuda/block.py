@@ -147,7 +147,7 @@ def _add_decoding(
         attributes |= {"warps": residency.warps, "block_bytes": residency.shared_bytes}
         attributes |= activation.attributes if is_up else {}
         for role, mlp in mlps.items():
-            w_in, w_out, bias_in, bias_out = mlp.experts
+            w_in, w_out, bias_in, bias_out, *_ = mlp.experts
             own = (mlp.up, w_in, bias_in) if is_up else (mlp.down, w_out, bias_out)
             buffers, options = _weights(x, *own, launches.gpu)
             operands |= {role + name: buffer for name, buffer in buffers.items()}

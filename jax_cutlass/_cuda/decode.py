@@ -44,10 +44,10 @@ class Mlp(NamedTuple):
 
     def planned(self, x: Any, slots: int | None, gpu: Gpu) -> list[tuple[Product, ProductOperands, Plan]]:
         """Returns both products, with shapes for their indices and hidden rows. With no `slots` they are dense."""
-        w_in, w_out, bias_in, bias_out = self.experts
-        indices = [None if slots is None else ShapeDtypeStruct((n,), jnp.int32) for n in (w_out.shape[0], slots)]
-        first = ProductOperands(x, w_in, *indices, bias=bias_in)
-        second = ProductOperands(ShapeDtypeStruct((first.m, self.inner), x.dtype), w_out, indices[0], bias=bias_out)
+        w_in, w_out, bias_in, bias_out, *_ = self.experts
+        sizes, gather = (None if slots is None else ShapeDtypeStruct((n,), jnp.int32) for n in (w_out.shape[0], slots))
+        first = ProductOperands(x, w_in, sizes, gather, bias=bias_in)
+        second = ProductOperands(ShapeDtypeStruct((first.m, self.inner), x.dtype), w_out, sizes, bias=bias_out)
         return [(product, own, plan_of(product, own, gpu)) for product, own in ((self.up, first), (self.down, second))]
 
 

@@ -1,5 +1,6 @@
 """A block of few tokens is one custom call, with either of two lists of launches."""
 
+import functools
 import sys
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from block_oracle import FORMATS, assert_block_is_right, make_block
-from moe_oracle import assert_same_bits
+from moe_oracle import assert_all_close, assert_same_bits
 from product_lowering import bf16, custom_calls, launches, operations_of
 
 import jax_cutlass as jc
@@ -111,6 +112,24 @@ def test_the_combine_adds_the_residual_and_the_shared_expert_for_many_tokens(fam
     case = make_block((66,), h=32, i=16, e=16, shared=24, shared_gate=True, dtype=dtype)
     with forced_family(family):
         assert_block_is_right(*case, implementation="cutlass")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("weights", "quantize"), [(jnp.bfloat16, None), (np.float32, "fp8")])
+def test_the_kernels_gradients_are_those_in_float32(weights, quantize):
+    """test_block.py holds those to float64's differences."""
+    block, _ = make_block((6,), e=2, shared=128, shared_gate=True)
+    block |= jax.tree.map(lambda w: w.astype(weights), {name: block[name] for name in ("w_in", "w_out", "shared")})
+
+    def step(block, **options):
+        y, pull = jax.vjp(lambda block: run(block, **options), block)
+        gradients = pull(block["x"])[0]
+        return y, {name: gradients[name] for name in ("x", "residual", "norm", "w_in", "w_out", "shared")}, gradients
+
+    *actual, gradients = jax.jit(functools.partial(step, implementation="cutlass", quantize=quantize))(block)
+    *expected, _ = jax.jit(functools.partial(step, implementation="xla"))(jax.tree.map(np.float32, block))
+    assert [a.dtype for a in jax.tree.leaves(gradients)] == [a.dtype for a in jax.tree.leaves(block)]
+    assert_all_close(actual, expected, jnp.bfloat16, epsilons=24 if quantize else 4)
 
 
 @pytest.mark.parametrize("router_dtype", [jnp.bfloat16, np.float32])
