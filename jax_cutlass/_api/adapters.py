@@ -110,6 +110,6 @@ def with_adapters(
             chosen = jnp.where(in_range(chosen, count), chosen, count)
             chosen = placed_like(jnp.broadcast_to(chosen[..., None], ids.shape), ids)
             tokens = tokens._replace(expert_ids=jnp.where(in_range(ids, total), ids * (count + 1) + chosen, -1))
-            parts = (w_out.w, w_out.a, w_out.b) if isinstance(w_out, LowRank) else (w_out, None, None)
-            w_out = ForEachAdapter(*parts, choices=count + 1)
+            w_out = w_out if isinstance(w_out, LowRank) else LowRank(w_out, None, None)
+            w_out = ForEachAdapter(w_out.w, w_out.a, w_out.b, count + 1)
     return tokens, experts._replace(w_in=w_in, w_out=w_out)

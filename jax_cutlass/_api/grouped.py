@@ -106,11 +106,11 @@ def grouped_matmul(
     if c is not None:
         check.with_shape("c", c, (num_rows, n), "that of the result")
     if isinstance(w, LowRank):
-        shared = {"group_sizes": group_sizes, "group_offset": group_offset, "scatter": scatter, "num_rows": num_rows}
+        shared: dict[str, Any] = {"group_sizes": group_sizes, "group_offset": group_offset}
+        shared |= {"scatter": scatter, "num_rows": num_rows, "implementation": implementation}
         shared |= {"unique_indices": unique_indices, "deterministic": deterministic, "transpose_w": transpose_w}
         shared |= {"row_scale": row_scale, "alpha": alpha, "out_dtype": out_dtype, "out_sharding": out_sharding}
-        options = {"implementation": implementation, **shared}
-        return adapters.grouped_matmul(grouped_matmul, x, w, gather, bias, quantize, c, beta, **options)
+        return adapters.grouped_matmul(grouped_matmul, x, w, gather, bias, quantize, c, beta, **shared)
 
     op = GroupedProduct(
         implementation=implementation,

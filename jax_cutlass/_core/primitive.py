@@ -108,7 +108,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef,
     if auto_sharded and mesh.empty and choice.implementation == "cutlass":
         _warn_once_per_program(ctx, UserWarning(_UNSEEN_MESH))
     joins_steps = isinstance(op, Composite) and on_cuda and not auto_sharded
-    body = op.cuda if choice.implementation == "cutlass" or joins_steps else op.portable
+    body: Callable[[Any], Any] = op.cuda if choice.implementation == "cutlass" or joins_steps else op.portable
     if op.batch_invariant and choice.implementation == "xla" and not isinstance(op, Composite):
         body = _fenced(body)
     # The body is local to a device. Hiding which manual axes vary spares its loops from casting their carries.

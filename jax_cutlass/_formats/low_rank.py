@@ -75,7 +75,7 @@ class LowRank:
 
     def _specs(self, spec: PartitionSpec) -> Self:
         """The rank is never split, so a shard's adapter gives its own part of the product."""
-        *leading, rows, columns = *spec, *[None] * (self.w.ndim - len(spec))
+        *leading, rows, columns = list(spec) + [None] * (self.w.ndim - len(spec))
         a = b = None
         if self.a is not None:
             leading = [None] * (self.a.ndim - self.w.ndim) + leading

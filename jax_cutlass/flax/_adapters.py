@@ -14,6 +14,8 @@ from jax_cutlass.flax._layers import _parameters
 from jax_cutlass.flax._nnx import GroupedLinear, Linear
 from jax_cutlass.flax._quantize import Model, _annotations, map_linear_layers
 
+_OF_SHARDING = "sharding_rules", "mesh", "eager_sharding"
+
 
 def add_adapters(
     model: Model, rank: int, *, where: nnx.filterlib.Filter = None, alpha: float | None = None, rngs: nnx.Rngs
@@ -41,9 +43,10 @@ def add_adapters(
                 f"the layer {'/'.join(map(str, path))!r} has an adapter already: merge it, or leave it out."
             )
         *leading, k, n = shape = _parameters(layer)[0].shape
-        of_a, of_b = {}, {}
+        of_a: dict[str, Any] = {}
+        of_b: dict[str, Any] = {}
         if names := _annotations(layer.kernel).get("out_sharding"):
-            *others, rows, columns = *names, *[None] * (len(shape) - len(names))
+            *others, rows, columns = list(names) + [None] * (len(shape) - len(names))
             rules = {key: value for key, value in _annotations(layer.kernel).items() if key in _OF_SHARDING}
             of_a, of_b = (rules | {"out_sharding": (*others, *sides)} for sides in ((rows, None), (None, columns)))
         a = jax.random.normal(rngs.params(), (*leading, k, rank), jnp.float32) * max(k, 1) ** -0.5
@@ -56,9 +59,6 @@ def add_adapters(
     if not paths:
         raise ValueError("the model has no linear layer that `where` chooses, so there would be nothing to train.")
     return adapted
-
-
-_OF_SHARDING = "sharding_rules", "mesh", "eager_sharding"
 
 
 def merge_adapters(model: Model, dtype: DTypeLike = jnp.bfloat16) -> Model:

@@ -260,7 +260,8 @@ def _parameters(layer: Any) -> tuple[Any, Any]:
         value.get_value() if isinstance(value, nnx.Variable) else value for value in (layer.kernel, layer.bias)
     )
     if hasattr(layer, "lora_scale"):
-        kernel = LowRank(kernel, layer.lora_a[...], layer.lora_scale * layer.lora_b[...])
+        a, b = layer.lora_a.get_value(), layer.lora_b.get_value()
+        kernel = LowRank(kernel, a, b if layer.lora_scale == 1 else layer.lora_scale * b)
     return kernel, bias
 
 
@@ -273,11 +274,8 @@ def _promoted(layer: Any, x: jax.Array, kernels: Any, biases: Any, masters: bool
     if any(isinstance(weight, LowRank) for weight in weights):  # Adapters have no say in the dtype.
         x, bases, biases = _promoted(layer, x, base_of(weights), biases, masters)
         pairs = zip(weights, bases, strict=True)
-        return (
-            x,
-            tree.unflatten(LowRank(w, own.a, own.b) if isinstance(own, LowRank) else w for own, w in pairs),
-            biases,
-        )
+        adapted = [LowRank(w, own.a, own.b) if isinstance(own, LowRank) else w for own, w in pairs]
+        return x, jax.tree.unflatten(tree, adapted), biases
     leaves, structure = jax.tree.flatten((x, kernels, biases), is_leaf=_is_quantized)
     floats = tuple(None if isinstance(leaf, Quantized) else leaf for leaf in leaves)
     quantized = any(leaf is None for leaf in floats)

@@ -74,7 +74,7 @@ def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.n
         entry = Entry(
             array.shape, scheme, in_blocks=is_fused and scheme.format == "mxfp4" and array.shape[-1] % 32 == 0
         )
-        entry = entry._replace(has_global_scales=np.ndim(parts.get("_global_scale")) == array.ndim)
+        entry = entry._replace(has_global_scales=np.ndim(parts.get("_global_scale", 0)) == array.ndim)
         parts = gpt_oss.in_blocks(parts) if entry.in_blocks else parts
     else:
         if array.dtype.newbyteorder("=") not in STORED_DTYPES:
