@@ -1,8 +1,9 @@
 """Trains a small mixture-of-experts language model on the bytes of a text file, on CPUs or GPUs.
 
-    python examples/train_moe.py [--text FILE] [--steps N] [--fp8] [--implementation cutlass|xla]
+    python examples/train_moe.py [--text FILE] [--steps N] [--microbatches N] [--fp8] [--implementation cutlass|xla]
 
-The default text is the language reference that ships with Python.
+The default text is the language reference that ships with Python. A step's --batch runs as --microbatches equal parts,
+one after another, and jc.accumulate_gradients sums their gradients.
 
 --data-shards and --expert-shards make a mesh: the batch is split over both axes, and the experts over the second. On
 several hosts, give each process the same options and --distributed. Outside a cluster that JAX knows, such as Slurm,
@@ -83,16 +84,22 @@ class LanguageModel(nnx.Module):
         return self.head(self.norm(x)).astype(jnp.float32), jnp.stack(balance_losses).mean()
 
 
-@nnx.jit
-def train_step(model: LanguageModel, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
-    def objective(model: LanguageModel) -> tuple[jax.Array, jax.Array]:
-        logits, balance_loss = model(batch[:, :-1])
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-        return loss + BALANCE_WEIGHT * balance_loss, loss
+def expert_kernels(params: nnx.State) -> nnx.State:
+    return nnx.map_state(lambda path, _: path[-2] in ("gate", "up", "down"), params)
 
-    gradients, loss = nnx.grad(objective, has_aux=True)(model)
+
+@nnx.jit
+def train_step(model: LanguageModel, optimizer: nnx.Optimizer, microbatches: jax.Array) -> jax.Array:
+    graph, params = nnx.split(model)
+
+    def objective(params: nnx.State, batch: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits, balance_loss = nnx.merge(graph, params)(batch[:, :-1])
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+        return (loss + BALANCE_WEIGHT * balance_loss) / len(microbatches), loss
+
+    (_, losses), gradients = jc.accumulate_gradients(objective, expert_kernels, has_aux=True)(params, microbatches)
     optimizer.update(model, gradients)
-    return loss
+    return losses.mean()
 
 
 def train(model: LanguageModel, options: argparse.Namespace) -> list[float]:
@@ -107,8 +114,9 @@ def train(model: LanguageModel, options: argparse.Namespace) -> list[float]:
     with trange(options.steps, unit="step", disable=jax.process_index() > 0) as progress:
         for _ in progress:
             batch = windows[rng.integers(len(windows), size=options.batch)].astype(np.int32)
+            batch = batch.reshape(options.microbatches, -1, options.context + 1)
             if is_sharded():  # Every process draws the same batch, and takes its own devices' rows.
-                sharding = jax.NamedSharding(jax.sharding.get_mesh(), P(AXES))
+                sharding = jax.NamedSharding(jax.sharding.get_mesh(), P(None, AXES))
                 batch = jax.make_array_from_callback(batch.shape, sharding, batch.__getitem__)
             losses.append(float(train_step(model, optimizer, batch)))
             progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
@@ -127,7 +135,7 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--implementation", choices=["cutlass", "xla"], help="default: the fastest that can run")
     parser.add_argument("--fp8", action="store_true", help="multiply the experts' weights in FP8")
     sizes = {"steps": 200, "batch": 16, "context": 64, "features": 128, "layers": 2, "experts": 8, "top-k": 2}
-    sizes |= {"data-shards": 1, "expert-shards": 1}
+    sizes |= {"microbatches": 1, "data-shards": 1, "expert-shards": 1}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
     parser.add_argument("--learning-rate", type=float, default=3e-3, metavar="RATE", help="default: %(default)s")
@@ -151,10 +159,9 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"--top-k is {options.top_k}, but cannot exceed --experts ({options.experts})")
     if options.experts % options.expert_shards:
         parser.error(f"--expert-shards is {options.expert_shards}, but must divide --experts ({options.experts})")
-    if options.batch % (devices := options.data_shards * options.expert_shards):
-        parser.error(
-            f"--batch is {options.batch}, but must be a multiple of --data-shards * --expert-shards ({devices})"
-        )
+    if options.batch % (parts := options.microbatches * options.data_shards * options.expert_shards):
+        factors = "--microbatches * --data-shards * --expert-shards"
+        parser.error(f"--batch is {options.batch}, but must be a multiple of {factors} ({parts})")
     if not options.distributed and (options.coordinator, options.processes, options.process_id) != (None,) * 3:
         parser.error("--coordinator, --processes and --process-id need --distributed")
     return options

@@ -23,7 +23,7 @@ def accumulate_gradients(
 
     It is `jax.value_and_grad(loss)(params, microbatch, *args)`, scanned over the leading axis of `microbatches`, in
     fewer passes over memory. Each marked weight is cast or quantized once for the step, its gradient's kernel adds
-    into the sum, and data-parallel gradients are all-reduced once. Call it under `jax.jit`.
+    into the sum, and data-parallel gradients are all-reduced once. Call it under `jax.jit`. It has no derivative.
 
     Args:
       loss: a function of `(params, microbatch, *args)` that returns a scalar.
@@ -67,10 +67,25 @@ def accumulate_gradients(
         jaxpr, constants = traced(gradients_first, leaves, one)
         marked = [i for i, name in enumerate(names, len(constants)) if name]
         run = jax.jit(functools.partial(accumulate, jaxpr, len(leaves), marked), inline=WHILE_TRACING)
-        gradients, values = run([*constants, *leaves], stacks)
+        gradients, values = run(*jax.tree.map(_constant, ([*constants, *leaves], stacks)))
         return trees[0].unflatten(values), structure.unflatten(gradients)
 
     return step
+
+
+def _constant(value: Any) -> Any:
+    return _undifferentiated(value) if isinstance(value, jax.Array) else value
+
+
+@jax.custom_jvp
+def _undifferentiated(array: jax.Array) -> jax.Array:
+    return array
+
+
+@_undifferentiated.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    # The rewritten loop has lost the loss's custom derivatives, so its own would be silently wrong.
+    raise NotImplementedError("accumulate_gradients has no derivative: scan jax.value_and_grad(loss) instead.")
 
 
 def _marked_names(where: Any, params: Any) -> list[str | None]:

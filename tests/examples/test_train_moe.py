@@ -24,7 +24,7 @@ def test_learns_a_text_file(tmp_path, capsys):
 
 
 def test_two_processes_learn_as_one_device_does(capsys):
-    short = [*SMALL, "--steps=10"]
+    short = [*SMALL, "--steps=10", "--microbatches=2"]
     example.main(short)
     expected = re.findall(r"\d+\.\d{3}", capsys.readouterr().out)
 
@@ -75,6 +75,7 @@ def test_fp8_ends_within_one_percent_of_bfloat16():
         "--steps=0",
         "--expert-shards=3",
         "--data-shards=3",
+        "--microbatches=3",
         "--processes=2",
     ],
 )

@@ -11,6 +11,7 @@ import os
 import re
 from unittest import mock
 
+import compiled_steps
 import decoding
 import exchange_costs
 import gpu_compiler
@@ -147,6 +148,35 @@ def test_a_gradient_is_added_with_no_copy_of_its_sum(stacked, family, compiler):
     assert count_calls(compiled.text) == 1
     assert unsafe_sharing(compiled.text) == []
     assert compiled.temporary_bytes < MIB
+
+
+ADDED, CAST = {(2, "weight_gradient", "f32"): 3}, {(0, "fusion", "bf16"): 3}
+QUANTIZED, CLEARED = {(0, "quantize", "f8e4m3fn"): 6}, {(0, "fusion", "f32"): 3}
+ALL_REDUCED, EXPERTS = {(0, "all-reduce", "f32"): 3}, {"shape": (2, 2), "experts": "model"}
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"),
+    [
+        ({}, CAST),
+        ({"quantize": "fp8", "remat": False}, QUANTIZED),
+        ({"shape": (2, 1)}, CAST | ALL_REDUCED),
+        (EXPERTS | {"exchange": "all_to_all"}, CAST | CLEARED | ALL_REDUCED),
+        (EXPERTS | {"exchange": "all_gather", "quantize": "fp8"}, QUANTIZED | CLEARED | ALL_REDUCED),
+    ],
+    ids=["bf16", "fp8", "data", "all_to_all", "all_gather"],
+)
+def test_only_kernels_write_an_array_like_a_weight_in_an_accumulated_steps_loops(options, passes, compiler):
+    text = compiler(compiled_steps.compile_step, **options).text
+    held = compiled_steps.EXPERTS // (2 if "experts" in options else 1)
+    assert compiled_steps.weight_passes(text, held) == ADDED | passes
+    assert unsafe_sharing(text) == []
+
+
+def test_a_master_weights_gradient_is_written_straight_into_its_stack(compiler):
+    passes = compiled_steps.weight_passes(compiler(compiled_steps.compile_step, accumulates=False).text)
+    in_loops = {key[1:]: count for key, count in passes.items() if key[0]}
+    assert in_loops == {("fusion", "bf16"): 6, ("weight_gradient", "f32"): 3}
 
 
 WEIGHTS = {"bf16": lambda w: w, **QUANTIZERS}

@@ -57,10 +57,9 @@ def test_the_examples_run_and_agree(page, twins):
 
 
 def test_accumulated_gradients_are_the_whole_batchs():
-    names = run_examples("recipes.md")
-    whole = jax.jit(jax.grad(names["summed_loss"]))((names["w_in"], names["w_out"]), names["batch"])
-    expected = dict(zip(("dw_in", "dw_out"), whole, strict=True))
-    assert_all_close({name: names[name] for name in expected}, expected, jnp.bfloat16)
+    names = run_examples("training.md")
+    whole = jax.jit(jax.grad(lambda params: 4 * names["loss"](params, names["x"])))(names["params"])
+    assert_all_close(names["gradients"], whole, jnp.bfloat16)
 
 
 def test_the_sharded_recipes_give_what_one_device_gives():

@@ -60,6 +60,10 @@ def equations(jaxpr, *, rare=True):
                 yield from equations(inner, rare=rare)
 
 
+def quantizes_weights(op):
+    return getattr(getattr(op, "second", op), "block", None) == (128, 128)
+
+
 class Loop:
     """The live equations of the loop over the microbatches."""
 
@@ -79,10 +83,10 @@ class Loop:
 
     def assert_in_place(self):
         """Every weight gradient has a `c`, and no product is left to round or quantize a master weight."""
-        gradients = [operands for op, operands in self.ops if op.name == "weight_gradient"]
+        gradients = [operands for op, operands in self.ops if op.name == "weight_gradient" and operands.a.dtype != F32]
         assert gradients and all(operands.c is not None for operands in gradients)
         for op, operands in self.ops:
-            assert op.name not in ("quantize", "moe") and not hasattr(op, "second")
+            assert op.name != "moe" and not quantizes_weights(op)
             if hasattr(operands, "w") and (op.quantize or getattr(operands.x, "dtype", None) != F32):
                 assert not any(getattr(w, "dtype", None) == F32 for w in halves(operands.w))
         return self

@@ -46,8 +46,9 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("quantize", [None, "fp8"])
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    ("use", "quantize"), [*((use, "fp8") for use in USES), *((use, None) for use in ("scan", "astype", "mT"))]
+)
 def test_a_marked_leaf_is_prepared_once_and_summed_in_place(use, quantize):
     layer = functools.partial(there_and_back, quantize=quantize)
     loop = check(
@@ -75,6 +76,7 @@ UNUSUAL = {
     "lax's rules": lambda x, w: jc.ragged_dot(x.astype(F32), w, jnp.array([3, 0, 9])),
     "float16": lambda x, w: jc.grouped_matmul(x.astype(jnp.float16), w, jnp.array([3, 0, 9]), row_scale=x[:, 0]),
     "multi_matmul": lambda x, w: jc.multi_matmul([x], [w[0].astype(BF16)])[0],
+    "LowRank": lambda x, w: jc.matmul(x, jc.LowRank(w[0], w[1, :, :K], w[2])),
     "never": lambda x, w: x,
     "stop_gradient": lambda x, w: scanned(there_and_back, x, lax.stop_gradient(w)),
 }
@@ -147,7 +149,7 @@ def test_against_float64(implementation):
     np.testing.assert_array_equal(step(w, (x, dy, sizes))[1], found)
 
 
-@pytest.mark.parametrize("use", ["scan", "indices", "two scans"])
+@pytest.mark.parametrize("use", ["scan", "a slice", "two scans"])
 def test_memory_that_was_not_cleared_is_never_read(use, monkeypatch):
     monkeypatch.setattr(lax, "empty", lambda shape, dtype, **_: jnp.full(shape, jnp.nan, dtype))
     params = {"w": STACK, "scale": normal(2, K)}
@@ -173,10 +175,15 @@ def test_few_microbatches_with_aux_and_no_jit(count, monkeypatch):
     assert_close(gradient, count * expected, 1e-2)
 
 
+def test_it_refuses_a_derivative():
+    step = jc.accumulate_gradients(lambda w, x: energy(jc.matmul(x, w[0])), True)
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        jax.grad(lambda w: step(w, X)[1].sum())(STACK)
+
+
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("quantize", [None, "fp8"])
-def test_an_nnx_model_with_scanned_layers(quantize):
-    options = {"dtype": BF16, "quantize": quantize}
+def test_an_nnx_model_with_scanned_layers():
+    options = {"dtype": BF16, "quantize": "fp8"}
 
     class Block(nnx.Module):
         def __init__(self, rngs):

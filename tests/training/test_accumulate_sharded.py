@@ -5,14 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from accumulation import BF16, F32, Loop, assert_close, by_hand, check, energy, normal
+from accumulation import BF16, F32, Loop, assert_close, by_hand, check, energy, normal, quantizes_weights
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
 
-LAYERS, E, H, INNER, TOKENS = 2, 8, 256, 256, 32
+LAYERS, E, H, INNER, TOKENS = 2, 4, 256, 256, 32
 WHERE = {"gate": True, "up": True, "down": True, "router": False, "norm": False}
 BOTH = ("a", "b")
 
@@ -48,7 +48,6 @@ def all_reduced_matrices(loop):
 
 OVERFLOW = {"capacity_factor": 0.3}
 LAYOUTS = {
-    "data": (specs(), BOTH, {}),
     "data, no checkpoint, fp8": (specs(), BOTH, {"remat": False, "quantize": "fp8"}),
     "data and tensor, fp8": (specs(inner="b"), "a", {"quantize": "fp8"}),
     "data and all-gather": (specs("b"), BOTH, {"exchange": "all_gather", **OVERFLOW}),
@@ -86,7 +85,7 @@ def test_fsdp(weights, options):
     sums = [variable.aval for variable in loop.scan.outvars if variable.aval.ndim == 5]
     assert len(sums) == 3 and all(any(aval.sharding.spec.partitions[1:]) for aval in sums)
     if weights["gate"][2] == "b":
-        assert all_reduced_matrices(loop) == [] and "quantize" not in {op.name for op, _ in loop.ops}
+        assert all_reduced_matrices(loop) == [] and not any(quantizes_weights(op) for op, _ in loop.ops)
         gathers = [each.outvars[0].aval for each in loop.named("all_gather")]
         assert gathers and all(aval.dtype != F32 or aval.size < H * INNER for aval in gathers)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
@@ -92,9 +93,17 @@ class Scan(NamedTuple):
         first, second = self.num_constants, self.num_constants + self.num_carries
         return list(arguments[:first]), list(arguments[first:second]), list(arguments[second:])
 
-    def run(self, step: Callable[[Any, Any], Any], carry: Any, stacks: Any) -> Any:
+    def run(self, step: Callable[[jax.Array, Any, Any], Any], carry: Any, stacks: Any) -> Any:
+        """Scans `step(index, carry, slices)`. XLA takes the index for the loop's own, and so copies no slice at it."""
         options = {name: self.equation.params[name] for name in ("length", "reverse", "unroll")}
-        return lax.scan(step, carry, stacks, **options)
+
+        def counted(state: Any, slices: Any) -> Any:
+            count, carry = state
+            carry, outputs = step(options["length"] - 1 - count if options["reverse"] else count, carry, slices)
+            return (count + 1, carry), outputs
+
+        (_, carry), outputs = lax.scan(counted, (jnp.int32(0), carry), stacks, **options)
+        return carry, outputs
 
 
 def map_again(equation: JaxprEqn, local: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ from jax_cutlass._rules.products.grouped import WeightGradient
 _SUMS = "add", "add_any"
 _RESHAPES = "reshape", "squeeze", "broadcast_in_dim", "reduce_sum"
 _ALL_REDUCES = "psum", "psum_invariant"
-_BEFORE_ALL_REDUCE = "reduce_scatter", "convert_element_type", "reshape", "transpose"
+_BEFORE_ALL_REDUCE = "reduce_scatter", "all_to_all", "convert_element_type", "reshape", "transpose"
 
 
 class Plan:
@@ -44,9 +44,10 @@ class Plan:
         self.specs: dict[int, Spec] = {}
         """If this is a `shard_map`'s body, how that splits each leaf's sums."""
         self.rounds: dict[int, dict[int, Place]] = defaultdict(dict)
-        """The places of an exchange's totals. Its further rounds add to what the first one has put there."""
+        """The places of an exchange's totals. Its further rounds add to them too."""
         self.zeros: set[Var] = set()
         """These arguments are sums that have moved out of a scan's carry."""
+        self._delays: dict[int, float] = {}
         self._makers = {variable: i for i, equation in enumerate(self.jaxpr.eqns) for variable in equation.outvars}
         atoms = [*(atom for equation in self.jaxpr.eqns for atom in equation.invars), *self.jaxpr.outvars]
         self._uses = Counter(atom for atom in atoms if not isinstance(atom, Literal))
@@ -54,6 +55,10 @@ class Plan:
     def send(self, result: int, place: Place) -> None:
         self.results[result] = place
         self._follow(self.jaxpr.outvars[result], place, len(self.jaxpr.eqns))
+
+    def order(self) -> list[int]:
+        """Returns the positions of the equations, in the order in which they are to run."""
+        return sorted(range(len(self.jaxpr.eqns)), key=lambda position: self._delays.get(position, position))
 
     def places(self) -> Iterator[Place]:
         """Yields the place of every term."""
@@ -96,11 +101,7 @@ class Plan:
         elif kind == "shard_map":
             return self._enter_map(position, result, place)
         elif equation.primitive is rounds_p:
-            total, taken = equation.invars[1 + result], self.rounds[position]
-            if result >= len(body_of(equation).out_avals) or self._is_zero(total) or place.leaf in _leaves(taken):
-                return False
-            taken[result] = place
-            self._follow(total, place, position)
+            return self._enter_rounds(position, result, place)
         elif terms := self._terms(equation, place):
             self.skipped.add(position)
             for operand, its_place in terms:
@@ -161,6 +162,20 @@ class Plan:
             atom = equation.invars[0]
         return place
 
+    def _enter_rounds(self, position: int, result: int, place: Place) -> bool:
+        equation, taken, before = self.jaxpr.eqns[position], self.rounds[position], set(self.kernels)
+        if result >= len(body_of(equation).out_avals) or self._is_zero(total := equation.invars[1 + result]):
+            return False
+        if any(other.leaf == place.leaf for other in taken.values()):
+            return False
+        # XLA lets a kernel write into a stack only if that update is the loop body's last, so the first round's waits.
+        is_stacked = any(step.starts for step in place.steps)
+        taken[result] = place
+        self._follow(total, dataclasses.replace(place, is_whole=place.is_whole and not is_stacked), position)
+        if is_stacked:
+            self._delays |= dict.fromkeys(self.kernels.keys() - before, position + 0.5)
+        return True
+
     def _enter_scan(self, position: int, result: int, place: Place) -> bool:
         equation = self.jaxpr.eqns[position]
         scan, plan = Scan.of(equation), self.inner.get(position) or Plan(body_of(equation))
@@ -219,10 +234,6 @@ def _keeps_order(equation: JaxprEqn) -> bool:
 
 def _deferring(all_reduce: JaxprEqn, place: Place) -> Place | None:
     return None if all_reduce.params.get("axis_index_groups") else place.deferring(all_reduce.params["axes"])
-
-
-def _leaves(places: dict[int, Place]) -> set[int]:
-    return {place.leaf for place in places.values()}
 
 
 def _contracted_axes(equation: Any) -> MeshAxes:

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jax_cutlass._core import bind, on_shards, vary_together
 from jax_cutlass._core.rounds import run_rounds
-from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._core.sharding import MeshAxes, has_auto_axes, mesh_axes
 from jax_cutlass._rules.accumulate import jaxprs
 from jax_cutlass._rules.accumulate.jaxprs import Scan, Values, full_spec
 from jax_cutlass._rules.accumulate.places import Key, Place
@@ -43,9 +43,13 @@ def new_sum(aval: Any, deferred: MeshAxes, mesh: Any, *, cleared: bool) -> Array
     """Returns room for a sum of gradients of type `aval`."""
     explicit = tuple(axis for axis in deferred if axis not in mesh.manual_axes)
     spec = PartitionSpec(explicit or None, *aval.sharding.spec.partitions)
-    shape = math.prod(mesh.shape[axis] for axis in explicit), *aval.shape
-    sharding = None if mesh.empty else NamedSharding(mesh, spec)
-    room = (jnp.zeros if cleared else lax.empty)(shape, sum_dtype(aval), out_sharding=sharding)
+    shape = [
+        length // math.prod(mesh.shape[axis] for axis in mesh_axes(entry))
+        for length, entry in zip(aval.shape, full_spec(aval.sharding.spec, aval.ndim), strict=True)
+    ]
+    # XLA would allocate all of an empty array on each device, so each allocates its own share where that is known.
+    allocate = jnp.zeros if cleared or has_auto_axes(mesh) else lax.empty
+    room = on_shards(lambda: allocate((1, *shape), sum_dtype(aval)), [], [], spec)
     varying = aval.manual_axis_type.varying | (set(deferred) - set(explicit))
     return lax.pcast(room, tuple(sorted(varying, key=str)), to="varying") if varying else room
 
@@ -68,12 +72,12 @@ class Adder:
     def run(self, plan: Plan, arguments: Sequence[Any]) -> Values:
         """Returns the jaxpr's results, with None for those that have been added to `sums`."""
         self.values = self.values.new_child(jaxprs.bindings(plan.body, arguments))
-        for position, equation in enumerate(plan.jaxpr.eqns):
-            with jaxprs.context_of(equation):
+        for position in (*plan.skipped, *plan.kernels):
+            self.values.update(dict.fromkeys(plan.jaxpr.eqns[position].outvars))
+        for position in plan.order():
+            with jaxprs.context_of(equation := plan.jaxpr.eqns[position]):
                 self._add_values(plan, position)
-                if position in plan.skipped:
-                    self.values.update(dict.fromkeys(equation.outvars))
-                else:
+                if position not in plan.skipped:
                     results = self._equation(plan, position, jaxprs.read(self.values, equation.invars))
                     self.values.update(zip(equation.outvars, results, strict=True))
         self._add_values(plan, len(plan.jaxpr.eqns))
@@ -136,18 +140,16 @@ class Adder:
 
     def _scan(self, scan: Scan, plan: Plan, arguments: Values) -> Values:
         constants, carries, stacks = scan.split(arguments)
-        length, reverse = scan.equation.params["length"], scan.equation.params["reverse"]
 
-        def step(state: tuple[Array, Sums, Values], slices: Values) -> tuple[Any, Values]:
-            count, sums, carries = state
-            index = {plan: length - 1 - count if reverse else count}
-            inner = dataclasses.replace(self, sums=dict(sums), values=self.values.new_child(index))
+        def step(index: Array, state: tuple[Sums, Values], slices: Values) -> tuple[Any, Values]:
+            sums, carries = state
+            inner = dataclasses.replace(self, sums=dict(sums), values=self.values.new_child({plan: index}))
             results = inner.run(plan, [*constants, *carries, *slices])
-            return (count + 1, inner.sums, results[: scan.num_carries]), results[scan.num_carries :]
+            return (inner.sums, results[: scan.num_carries]), results[scan.num_carries :]
 
         own = {place.key: self.sums[place.key] for place in plan.places()}
         carries = [None if i in plan.results else carry for i, carry in enumerate(carries)]
-        (_, own, carries), stacks = scan.run(step, (jnp.int32(0), own, carries), stacks)
+        (own, carries), stacks = scan.run(step, (own, carries), stacks)
         self.sums |= own
         return [*carries, *stacks]
 
