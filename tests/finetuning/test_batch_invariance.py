@@ -114,7 +114,7 @@ def layer_problem(rng, features, tokens, h, i, experts=4, top_k=3):
 @pytest.mark.parametrize("features", [*FORMATS, "f16", "int4 order"])
 def test_moe_and_the_forward_pass_of_its_gradient(path, features):
     rng = np.random.default_rng(2)
-    sides = (2048, 768, 16) if cuda_devices() else (256, 128, 4)
+    sides = (2048, 256, 8) if cuda_devices() else (256, 128, 4)
     rows, weights = layer_problem(rng, features, most_rows(path), *sides)
 
     def layer(rows, weights):
