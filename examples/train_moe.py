@@ -140,7 +140,9 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
     parser.add_argument("--learning-rate", type=float, default=3e-3, metavar="RATE", help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    parser.add_argument("--exchange", choices=["all_gather", "all_to_all"], help="default: whichever moves fewer bytes")
+    parser.add_argument(
+        "--exchange", choices=["all_gather", "all_to_all"], help="default: whichever is modelled as faster"
+    )
     parser.add_argument("--distributed", action="store_true", help="run as one of several processes")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     parser.add_argument("--processes", type=positive, metavar="N")

@@ -1,19 +1,22 @@
 """One GPU's memory and traffic in DeepSeek-V3's layer, forward and backward, from XLA's GPU compiler.
 
-Run as a script, it prints the table of docs/performance.md.
+Run as a script, it prints the tables of docs/performance.md.
 """
 
 import math
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import gpu_compiler
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
+from jax_cutlass._rules.sharding.links import Traffic
 
 TOKENS, H, I, E, TOP_K = 4096, 7168, 2048, 256, 8  # noqa: E741
 _ITEM_BYTES = {"bf16": 2, "f32": 4, "s32": 4, "u8": 1}
@@ -90,11 +93,31 @@ def sent_bytes(text, shards, counts):
     return whole * (shards - 1) // shards
 
 
+def print_model():
+    """Prints Granite's recorded routing, and the times that the default compares for DeepSeek-V3's layer."""
+    counts = np.loadtxt(Path(__file__).parents[2] / "benchmarks/results/granite-routing.csv", delimiter=",")
+    print("| Shards | Granite's fullest pair | Its fullest shard | Fullest pair | all_gather | all_to_all |")
+    for shards in (8, 16, 32, 64):
+        recorded = ["", ""]
+        if shards <= 32:
+            loads = counts.reshape(-1, 8, shards, 32 // shards).mean(-1) / counts.mean()
+            recorded = [f"{np.median(a):.2f} ({a.max():.2f})" for a in (loads.max((1, 2)), loads.mean(1).max(1))]
+        sizes = {"tokens": TOKENS, "top_k": TOP_K, "row_bytes": 4 * H, "held": E // shards, "peers_on_host": 8}
+        traffic, share = Traffic(**sizes, expert_shards=shards, peers=shards), TOKENS * TOP_K // shards
+        times = (
+            f"{1e3 * t:.1f} ms" for t in (traffic.all_gather_seconds(), traffic.all_to_all_seconds(share * 5 // 4))
+        )
+        print("", shards, *recorded, f"{traffic.fullest_pair() / share:.2f}", *times, "", sep=" | ")
+
+
 if __name__ == "__main__":
-    print("| Exchange | Shards | Temporaries | Sent | Over its own slots |")
+    print_model()
+    print("| Exchange | Shards | Temporaries | Sent | Over its own slots | A short further round |")
     with gpu_compiler.compiler_process() as process:
         for exchange in ("all_to_all", "all_gather"):
             for shards in (8, 32, 64):
-                temporary, sent, own, *_ = process.submit(costs, shards, exchange).result()
-                figures = f"{temporary / 2**30:.1f} GiB | {sent / 1e9:.2f} GB | {sent / own:.2f}x"
+                temporary, sent, own, _, further = process.submit(costs, shards, exchange).result()
+                figures = (
+                    f"{temporary / 2**30:.1f} GiB | {sent / 1e9:.2f} GB | {sent / own:.2f}x | {further / sent:.3f}x"
+                )
                 print(f"| {exchange} | {shards} | {figures} |")
