@@ -60,6 +60,18 @@ def test_an_all_gather_s_rounds_under_vmap(implementation):
         assert_matches_oracle(case, jax.tree.map(np.concatenate, jax.device_get(result)), name)
 
 
+def test_vmap_merges_the_buffers_of_frozen_experts():
+    problem = make_problem((16,), 16, 8, 4, 2, dtype=np.float32)
+    inputs, ids, dy = place(problem, *on_line(problem, 2))
+
+    def steps(inputs, ids, dy, **options):
+        step = with_gradients(lambda x, ids: problem.layer(**options)(inputs | {"x": x}, ids))
+        return jax.vmap(step, (0, None, None))(jnp.stack([inputs["x"], -inputs["x"]]), ids, dy)
+
+    got = jax.jit(lambda *arguments: steps(*arguments, **SMALL_GATHER))(inputs, ids, dy)
+    assert_all_close(got, jax.jit(steps)(*problem.arguments), np.float32)
+
+
 @pytest.mark.parametrize("exchange", ["all_gather", "all_to_all"])
 def test_rows_that_travel_in_fp8_give_one_device_s_result(exchange):
     problem = make_problem((16,), 192, 128, 2, 1)
@@ -88,10 +100,10 @@ def test_a_policy_can_keep_the_received_rows(exchange, quantize):
     assert count_sends("moe_received") < count_sends()
 
 
-def exchange_row(shards, tokens, **options):
+def exchange_row(shards, tokens, top_k=8, **options):
     """The row of `explain` for DeepSeek-V3's layer, on hosts of eight GPUs."""
     mesh = AbstractMesh((shards,), ("a",), (AxisType.Explicit,))
-    rows, slots = (shards * tokens, 7168), (shards * tokens, 8)
+    rows, slots = (shards * tokens, 7168), (shards * tokens, top_k)
     shapes = [(rows, "bfloat16"), ((256, 7168, 4096), "bfloat16"), ((256, 2048, 7168), "bfloat16")]
     shapes += [(slots, "int32"), (slots, "float32")]
     arguments = [jax.ShapeDtypeStruct(*each, sharding=NamedSharding(mesh, P("a"))) for each in shapes]
@@ -113,10 +125,16 @@ def test_the_default_on_hosts_of_eight(shards, tokens, expected):
 
 
 def test_the_default_depends_on_the_links(monkeypatch):
+    assert exchange_row(8, 4096, top_k=2).kernel.startswith("all_to_all")
     monkeypatch.setattr(links, "_USUAL_HOST", 64)
     assert exchange_row(64, 2048).kernel.startswith("all_to_all")
     monkeypatch.undo()
     assert exchange_row(64, 2049).kernel.startswith("all_gather")  # Another size, so that no cached trace serves.
+
+
+def test_the_default_has_no_loop_where_the_weights_outweigh_the_buffers():
+    rows = [exchange_row(shards, 4096, exchange=name) for shards, name in ((8, None), (8, "all_gather"), (32, None))]
+    assert [int(re.search(r"works on (\d+)", row.kernel)[1]) for row in rows] == [8 * 32768, 81920, 81920]
 
 
 def test_decoding_has_no_loop_and_fp8_rows_are_smaller():

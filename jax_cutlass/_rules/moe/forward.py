@@ -39,6 +39,10 @@ class Options(NamedTuple):
     max_rows: int | None = None
     """A promise that no more slots name an expert. It sizes the work buffers, which otherwise hold every slot."""
 
+    def for_merged(self, size: int) -> "Options":
+        """Returns the options of one layer that takes the tokens of `size` such layers."""
+        return self._replace(max_rows=self.max_rows and size * self.max_rows)
+
     def element(self, x: Any) -> jnp.dtype:
         """Returns the dtype in which the layer multiplies."""
         return jnp.dtype(jnp.float16 if self.widened else x.dtype)

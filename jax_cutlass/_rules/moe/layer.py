@@ -102,5 +102,5 @@ class Layer(Composite[LayerOperands]):
             mapped = mapped._replace(tokens=mapped.tokens._replace(expert_ids=True))
             experts = jax.tree.map(stack, experts, mapped.experts)
         merged = LayerOperands(jax.tree.map(stack, tokens, mapped.tokens), experts)
-        options = self.options._replace(max_rows=self.options.max_rows and size * self.options.max_rows)
-        return bind(dataclasses.replace(self, options=options), merged).reshape(size, *tokens.x.shape[-2:])
+        layer = dataclasses.replace(self, options=self.options.for_merged(size))
+        return bind(layer, merged).reshape(size, *tokens.x.shape[-2:])

@@ -39,7 +39,7 @@ class _Mergeable(Composite[_Operands]):
     name = "mergeable_moe"
     is_worth_saving = False
 
-    layer: Op
+    layer: Any
 
     def results(self, operands: _Operands) -> Any:
         return operands.value
@@ -57,7 +57,8 @@ class _Mergeable(Composite[_Operands]):
             merged = jax.tree.map(stack, operands.value, mapped.value)
         else:
             tokens, dy = jax.tree.map(stack, operands.rows, mapped.rows)
-            merged = self._remade(operands.value, tokens, dy, operands.experts)
+            layer = dataclasses.replace(self.layer, options=self.layer.options.for_merged(size))
+            merged = dataclasses.replace(self, layer=layer)._remade(operands.value, tokens, dy, operands.experts)
         return jax.tree.map(lambda one, rows: rows.reshape(size, *one.shape[-2:]), operands.value, merged)
 
     def _remade(self, like: Any, tokens: Tokens, dy: Array | None, experts: Experts) -> Any:

@@ -100,6 +100,8 @@ class Exchange:
             capacity = min(math.ceil(_GATHER_ROOM * factor * share), peers * slots)
             if is_batch_invariant.value or not held:  # A token's neighbours would decide which slots are summed first.
                 capacity = peers * slots
+            elif self.name is None and peers * slots * whole_row <= 2 * _weight_bytes(experts):
+                capacity = peers * slots  # In a scan, XLA would copy the weights and their gradients for the loop.
             kind, rows, sent = AllGather, count, count * (row + top_k * slot)
             text = f"all_gather among {peers} shards, works on {capacity} rows in a round, sends {{}} bytes forward"
         else:
@@ -135,12 +137,15 @@ def _default(traffic: Traffic, capacity: int, gathered_bytes: int) -> tuple[Exch
     return "all_to_all" if swap < gather else "all_gather", reason
 
 
+def _weight_bytes(experts: Experts) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((experts.w_in, experts.w_out)))
+
+
 def _count_parts(experts: Experts, row_bytes: int) -> int:
     """Each round passes over its weights and over all the rows, so a part's weights are no smaller than those."""
     if isinstance(experts.w_out, ForEachAdapter):  # Its leaves do not all have the experts first.
         return 1
-    weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(experts))
-    most = max(min(weight_bytes // max(row_bytes, 1), _MAX_PARTS), 1)
+    most = max(min(_weight_bytes(experts) // max(row_bytes, 1), _MAX_PARTS), 1)
     return max(parts for parts in range(1, most + 1) if experts.w_out.shape[0] % parts == 0)
 
 
