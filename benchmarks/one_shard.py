@@ -43,10 +43,12 @@ def choices(tokens: int, odds: np.ndarray, top_k: int = 8) -> np.ndarray:
     return np.argpartition(-scores, top_k - 1)[:, :top_k].astype(np.int32)
 
 
-def gathered_cases(shards: int = 32, tokens: int = 4096, h: int = 7168, i: int = 2048) -> Iterator[Case]:
+def gathered_cases(
+    shards: int = 32, tokens: int = 4096, h: int = 7168, i: int = 2048, factor: float = 1.25
+) -> Iterator[Case]:
     """Yields DeepSeek-V3's layer, forward and backward, on the first of the shards of an all-gather."""
     held, options = 256 // shards, Options(as_activation("swiglu"), None, False, None, None)
-    sizes = {"held": held, "capacity": int(2.5 * tokens * 8), "parts": 1}
+    sizes = {"held": held, "capacity": int(2 * factor * tokens * 8), "parts": 1}
     exchange = AllGather(token_axes=(), expert_axes=(), **sizes, rounding=Rounding(BF16, None, None), in_fp8=False)
 
     def whole(ids: Any, x: Any, w_in: Any, w_out: Any, gates: Any) -> Any:

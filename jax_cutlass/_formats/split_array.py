@@ -86,7 +86,8 @@ class SplitArray(Quantized):
 
     def _merged(self) -> tuple[Any, Array | None]:
         """Returns this device's segments as one ordinary array, and each row's place in it unless they are in order."""
-        segments, places = self.segments_v1, self._places()
+        segments = self.segments_v1
+        places: Any = self._places()
         merged = jax.tree.map(lambda leaf: lax.index_in_dim(leaf, 0, len(self._leading()), False), segments)
         if isinstance(segments, Fp4Array):
             if len(places) > 1:
@@ -120,7 +121,7 @@ class SplitArray(Quantized):
     def _specs_on(self, mesh: AbstractMesh, spec: PartitionSpec) -> Self:
         if not isinstance(spec, PartitionSpec) or len(spec) > self.ndim:
             raise ValueError(f"spec must be a PartitionSpec of at most {self.ndim} entries, got {spec!r}.")
-        *leading, first, second = *map(mesh_axes, spec), *[()] * (self.ndim - len(spec))
+        *leading, first, second = [*map(mesh_axes, spec), *[()] * (self.ndim - len(spec))]
         sides = list(self._logical(first, second))
         axes, sides[self.axis] = sides[self.axis], ()
         if self.starts_v1.shape[-1] % (shards := math.prod(mesh.shape.get(axis, 1) for axis in axes)):
@@ -155,7 +156,7 @@ class SplitArray(Quantized):
     def _options(self) -> str:
         return f"{self.segments_v1._options()}, split every {self.width} along axis {self._logical_axis}"
 
-    def _only_for_merged(self, *_: Any) -> NoReturn:
+    def _only_for_merged(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(f"{self!r} is cut inside its blocks, and can only be a product's weight.")
 
     _exponent = _times_power_of_two = _buffers = _attributes = _only_for_merged

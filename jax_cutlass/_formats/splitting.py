@@ -35,10 +35,10 @@ _FINEST = {BLOCK_FP8: {ROWS: 32, K: 32}, INT4: {K: DEPTH}, NVFP4: {K: 16}}
 
 
 class Cut(NamedTuple):
-    """A stored axis is split into `count` shards that are `width` long, and end inside blocks."""
+    """A stored axis is split into `shards` that are `width` long, and end inside blocks."""
 
     axis: int
-    count: int
+    shards: int
     width: int
     group_size: int | None
     """The length of INT4's finer groups."""
@@ -64,8 +64,9 @@ def shard(w: Any, sharding: NamedSharding | PartitionSpec) -> Any:
 
 def _counts(array: Quantized, sharding: NamedSharding | PartitionSpec) -> Sequence[int]:
     """Returns the number of shards along each stored axis."""
-    is_named = isinstance(sharding, NamedSharding)
-    mesh, spec = (sharding.mesh, sharding.spec) if is_named else (jax.sharding.get_abstract_mesh(), sharding)  # type: ignore[union-attr]
+    named = sharding if isinstance(sharding, NamedSharding) else None
+    mesh = named.mesh if named else jax.sharding.get_abstract_mesh()
+    spec: Any = named.spec if named else sharding
     entries = [*spec, *[None] * array.ndim][array.ndim - 2 : array.ndim]
     return array._logical(*(math.prod(mesh.shape.get(axis, 1) for axis in mesh_axes(entry)) for entry in entries))
 
@@ -93,7 +94,7 @@ def _splittable(array: Any, cut: Cut) -> Any:
     def local(share: Any) -> Any:
         if cut.group_size:
             return regrouped(share, cut.group_size)
-        return _segments(share, cut, jnp.arange(cut.count, dtype=jnp.int32) * cut.width)
+        return _segments(share, cut, jnp.arange(cut.shards, dtype=jnp.int32) * cut.width)
 
     return on_own_shares(local, array, partition_spec(*logical_spec(array)))
 
@@ -104,7 +105,7 @@ def share_of(window: Any, cut: Cut, first: Array) -> Any:
     if not cut.group_size:
         return _segments(window, cut, first[None])
 
-    def sliced(leaf: Array, run: int) -> Array:
+    def sliced(leaf: Array, run: Any) -> Array:
         return lax.dynamic_slice_in_dim(leaf, first // run, cut.width // run, -2)
 
     array = regrouped(window, cut.group_size)
@@ -119,7 +120,7 @@ def _segments(array: Any, cut: Cut, firsts: Array) -> SplitArray:
     """Returns the segments that start at the rows `firsts`."""
     is_fp8, leading = isinstance(array, Fp8Array), array._leading()
     starts = firsts % BLOCK if is_fp8 else jnp.zeros_like(firsts)
-    all_starts = np.arange(cut.count) * cut.width % BLOCK * is_fp8
+    all_starts = np.arange(cut.shards) * cut.width % BLOCK * is_fp8
     length = int(places_in_segments(all_starts, cut.width, np).max()) + 1
     order = jax.vmap(lambda places: inverse(places, length))(places_in_segments(starts, cut.width))
     rows = jnp.where(order < 0, -1, firsts[:, None] + order)
@@ -139,7 +140,7 @@ def _segments(array: Any, cut: Cut, firsts: Array) -> SplitArray:
         starts_v1=jnp.broadcast_to(starts, (*leading, len(firsts))),
         axis=cut.axis,
         width=cut.width,
-        count=cut.count,
+        count=cut.shards,
         contract_axis=array.contract_axis,
         uneven_lengths=(None, None),
     )

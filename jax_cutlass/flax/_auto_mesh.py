@@ -38,7 +38,8 @@ def annotation_of(layer: Any, x: Array) -> Annotation | None:
 
 def _names(layer: Any) -> tuple[Any, ...]:
     if isinstance(layer, nnx.Module):
-        metadata = layer.kernel.get_metadata() if isinstance(layer.kernel, nnx.Variable) else {}
+        kernel = layer.kernel  # type: ignore[attr-defined]
+        metadata = kernel.get_metadata() if isinstance(kernel, nnx.Variable) else {}
         names, rules = metadata.get("out_sharding") or (), metadata.get("sharding_rules")
     else:  # Programs often unbox their parameters, but the initialiser still knows.
         boxed = jax.eval_shape(lambda: layer.kernel_init(jax.random.key(0), (1, 1, 1), jnp.float32))

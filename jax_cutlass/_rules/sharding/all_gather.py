@@ -9,7 +9,6 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass._core.collectives import all_gather, psum_scatter
-from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.sharding.transport import RECEIVED, Layer, Transport, beyond, local_ids
 
@@ -26,7 +25,7 @@ class AllGather(Transport):
 
     def further_rounds(self, expert_ids: Array) -> Array:
         _, starts, ends = self._overflow(local_ids(self._gather(expert_ids), self.held, self.expert_axes))
-        return ceil_div(ends - starts, self.further_capacity)
+        return self.rounds_for(ends - starts)
 
     def _gather(self, rows: Any) -> Any:
         return jax.tree.map(lambda array: jax.lax.collapse(all_gather(array[None], self.token_axes, 0), 0, 2), rows)
@@ -53,6 +52,4 @@ class AllGather(Transport):
             taken = (ranks - starts[part]) // self.further_capacity == i
             return on_slots(taken, tokens, experts, self.further_capacity, part * (self.held // self.parts))
 
-        return self.in_rounds(
-            first, further, ceil_div(ends - starts, self.further_capacity), (tokens, ranks, starts), experts
-        )
+        return self.in_rounds(first, further, self.rounds_for(ends - starts), (tokens, ranks, starts), experts)

@@ -66,11 +66,11 @@ class AllToAll(Transport):
         if self.capacity == tokens.expert_ids.size:
             return first((tokens, slots), experts)
         fullest = checkpoint_name(self._fullest(slots), "moe_routing")
-        counts = ceil_div(fullest, self.further_capacity)
+        counts = self.rounds_for(fullest)
         return self.in_rounds(first, further, counts, (tokens, slots, fullest), experts)
 
     def further_rounds(self, expert_ids: Array) -> Array:
-        return ceil_div(self._fullest(self._sorted(expert_ids)), self.further_capacity)
+        return self.rounds_for(self._fullest(self._sorted(expert_ids)))
 
     def _fullest(self, slots: _Sorted) -> Array:
         """Returns, for each part, the most rows that any shard has left for any other after the first round."""

@@ -96,7 +96,7 @@ class Exchange:
             name, reason = _default(traffic, capacity, peers * count * whole_row)
 
         if name == "all_gather":
-            share = max(Fraction(peers * slots, shards), _FEW_SLOTS)
+            share = max(Fraction(peers * slots, shards), Fraction(_FEW_SLOTS))
             capacity = min(math.ceil(_GATHER_ROOM * factor * share), peers * slots)
             if is_batch_invariant.value or not held:  # A token's neighbours would decide which slots are summed first.
                 capacity = peers * slots

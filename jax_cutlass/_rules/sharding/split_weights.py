@@ -43,7 +43,7 @@ def experts_as_stored(experts: Experts, dtype: Any, elementwise: bool, is_transp
     """Returns the same layer in ordinary arrays. The order of `i` is free if all the weights have the same one."""
     given = [*halves(experts.w_in), experts.w_out]
     weights = base_of(given)
-    merged = [w._merged() if isinstance(w, SplitArray) else (w, None) for w in weights]
+    merged: list[Any] = [w._merged() if isinstance(w, SplitArray) else (w, None) for w in weights]
     cuts = [
         places is not None and (w._logical_axis, w.width, w.count)
         for w, (_, places) in zip(weights, merged, strict=True)

@@ -50,6 +50,9 @@ class Transport(abc.ABC):
         """A further round also holds a term of each gradient. With half the rows, it needs little more memory."""
         return -(-self.capacity // 2)
 
+    def rounds_for(self, rows: Array) -> Array:
+        return -(-rows // self.further_capacity)
+
     @abc.abstractmethod
     def run(self, layer: Layer, tokens: Tokens, experts: Experts) -> Array:
         """Returns what the experts add to this shard's tokens."""
