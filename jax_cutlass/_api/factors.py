@@ -17,7 +17,7 @@ def factor(name: str, value: Any) -> Any:
     if isinstance(value, Quantized):
         return lax.stop_gradient(value._checked())
     if isinstance(value, LowRank) and name not in ("x", "lhs"):
-        return LowRank(factor(name, value.w), as_weight(value.a), as_weight(value.b))
+        return LowRank(factor(name, value.w), value.a, value.b)
     array = as_weight(check.as_array(name, value))
     return array if array.dtype in FP8_DTYPES else check.float_array(name, array)
 

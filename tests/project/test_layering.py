@@ -95,7 +95,7 @@ def test_dependencies_run_one_way(graph, order):
     ("part", "order"),
     [
         ("_checkpoint", [{"saving"}, {"__init__"}, {"schemes"}, {"transfer", "models"}, {"folder"}]),
-        ("_rules", [{"sharding"}, {"moe"}, {"products"}]),
+        ("_rules", [{"accumulate"}, {"sharding"}, {"moe"}, {"products"}]),
     ],
 )
 def test_a_parts_folders_import_one_way(part, order):

@@ -153,6 +153,20 @@ def test_an_automatic_mesh():
         check(functools.partial(model, quantize="fp8"), WHERE, *problem(specs(hidden="b"), BOTH))
 
 
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_loss_that_changes_the_type_of_the_axes(kind):
+    def product(x, w):
+        return jc.matmul(x, w[1], quantize="fp8" if kind == AxisType.Auto else None)
+
+    def loss(w, x):
+        if kind == AxisType.Auto:
+            return energy(jax.sharding.explicit_axes(product, in_sharding=(P("a"), P()))(x, w))
+        return energy(jax.sharding.auto_axes(product, out_sharding=P("a"))(x, w))
+
+    with jax.set_mesh(mesh(kind)):
+        check(loss, True, jax.device_put(normal(0, 2, H, H), P()), problem(specs(), "a")[1])
+
+
 def test_a_reduced_weight_keeps_its_unreduced_gradient():
     def loss(w, x):
         return energy(jc.matmul(x, w))

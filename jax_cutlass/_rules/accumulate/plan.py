@@ -223,7 +223,8 @@ def _axes(aval: Any) -> set[str]:
 
 def _are_alike(a: Any, b: Any) -> bool:
     specs = [(full_spec(each.sharding.spec, each.ndim), each.sharding.spec.unreduced) for each in (a, b)]
-    return a.shape == b.shape and specs[0] == specs[1]
+    meshes = {each.sharding.mesh for each in (a, b) if not each.sharding.mesh.empty}  # `auto_axes` changes only that.
+    return a.shape == b.shape and specs[0] == specs[1] and len(meshes) <= 1
 
 
 def _keeps_order(equation: JaxprEqn) -> bool:
