@@ -15,9 +15,7 @@ persistent::Plan read_persistent_plan(Arguments& a) {
           .reserved_clusters = a.integer_or("spare", 0),
           .early_release = a.integer_or("eager", 0) != 0,
           .counter = a.optional_result("counter"),
-          .written = a.optional_result("written"),
-          .prefetches = a.integer_or("prefetches", 0) != 0,
-          .evicts_first = a.integer_or("evicts_first", 0) != 0};
+          .written = a.optional_result("written")};
 }
 
 tiled::Plan read_tiled_plan(Arguments& a) {

@@ -16,7 +16,7 @@ constexpr unsigned kMaxRank = 5;
 struct TensorMap {
   uint64_t data, pitches[kMaxRank], lengths[kMaxRank];
   uint16_t box[kMaxRank], rank, element_bytes;
-  bool is_swizzled, is_float32;
+  bool is_swizzled;
 };
 static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
 
@@ -27,15 +27,10 @@ struct Chunk {
   uint32_t shared;
 };
 
-TensorMap map_at(Warp& warp, int lane, int slot) {
-  TensorMap map;
-  std::memcpy(&map, warp.memory(Space::kGeneric, warp.get<uint64_t>(slot, lane), sizeof map, lane, false, 64),
-              sizeof map);
-  return map;
-}
-
 std::vector<Chunk> chunks_of(Warp& warp, int lane, std::span<const int> map_and_corner, uint32_t shared, bool stores) {
-  const TensorMap map = map_at(warp, lane, map_and_corner[0]);
+  TensorMap map;
+  const uint64_t address = warp.get<uint64_t>(map_and_corner[0], lane);
+  std::memcpy(&map, warp.memory(Space::kGeneric, address, sizeof map, lane, false, 64), sizeof map);
   expect(map.rank + 1u == map_and_corner.size(), "a descriptor that is empty, or of another rank");
   const int64_t first_byte = int64_t{warp.get<int>(map_and_corner[1], lane)} * map.element_bytes;
   expect(first_byte % 16 == 0 && shared % 128 == 0, "a misaligned box");
@@ -81,20 +76,13 @@ Action load(const Instruction& in, int rank) {
   });
 }
 
-// The operands are the descriptor and the corner, then the source. A reduction adds floats.
+// The operands are the descriptor and the corner, then the source.
 Action store(const Instruction& in, int rank) {
-  const bool adds = in.has("reduce");
-  expect(adds == in.has("add"), "a reduction other than a sum");
   return each_lane([=, slots = in.operands](Warp& warp, int lane) {
-    expect(!adds || map_at(warp, lane, slots[0]).is_float32, "a sum through a descriptor of integers");
-    const auto chunks = chunks_of(warp, lane, {&slots[0], rank + 1u}, warp.get<uint32_t>(slots[rank + 1], lane), true);
+    const auto chunks = chunks_of(warp, lane, {&slots[0], rank + 1u}, warp.get<uint32_t>(slots.back(), lane), true);
     warp.bulk_stores[lane].add([=, &warp] {
       for (const Chunk& chunk : chunks) {
-        const char* from = warp.memory(Space::kShared, chunk.shared, 16, 0, false);
-        if (!adds) std::copy_n(from, chunk.bytes, chunk.global);
-        for (int i = 0; adds && i < chunk.bytes / 4; ++i) {
-          reinterpret_cast<float*>(chunk.global)[i] += reinterpret_cast<const float*>(from)[i];
-        }
+        std::copy_n(warp.memory(Space::kShared, chunk.shared, 16, 0, false), chunk.bytes, chunk.global);
       }
     });
   });
@@ -105,8 +93,7 @@ Action store(const Instruction& in, int rank) {
 Action decode_tma(const Instruction& in) {
   if (in.words[0] != "cp" || !in.has("bulk")) return {};
   if (!in.has("tensor")) return commit_or_wait(in, &Warp::bulk_stores);
-  if (in.has("prefetch")) return each_lane([](Warp&, int) {});
-  const int rank = in.words[4 + in.has("reduce")][0] - '0';
+  const int rank = in.words[4][0] - '0';
   return in.has("bulk_group") ? store(in, rank) : load(in, rank);
 }
 
@@ -114,16 +101,13 @@ CUresult encode_tensor_map(CUtensorMap* encoded, CUtensorMapDataType type, cuuin
                            const cuuint64_t* lengths, const cuuint64_t* pitches, const cuuint32_t* box,
                            const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                            CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
-  const bool is_wide = type == CU_TENSOR_MAP_DATA_TYPE_UINT64, is_float32 = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  const bool is_wide = type == CU_TENSOR_MAP_DATA_TYPE_UINT64;
   TensorMap map{.data = reinterpret_cast<uint64_t>(data),
                 .rank = uint16_t(rank),
-                .element_bytes = uint16_t(is_wide      ? 8
-                                          : is_float32 ? 4
-                                                       : 1 << type),
-                .is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
-                .is_float32 = is_float32};
-  bool is_valid = (type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 || is_wide || is_float32) && rank <= kMaxRank &&
-                  map.data % 16 == 0 && !interleave && !fill;
+                .element_bytes = uint16_t(is_wide ? 8 : 1 << type),
+                .is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
+  bool is_valid = (type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 || is_wide) && rank <= kMaxRank && map.data % 16 == 0 &&
+                  !interleave && !fill;
   for (unsigned axis = 0; is_valid && axis < rank; ++axis) {
     const int unit = axis == 0 ? map.element_bytes : 1;
     map.lengths[axis] = lengths[axis] * unit;

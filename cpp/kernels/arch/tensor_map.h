@@ -37,9 +37,6 @@ inline std::pair<MatrixView, MatrixView> row_halves(const MatrixView& first, con
 // Describes boxes of `box_rows` swizzled 128-byte lines. An empty view's descriptor must not be used.
 CUtensorMap make_tensor_map(const MatrixView& view, int box_rows);
 
-// Describes the same boxes as floats, which TMA can add. The other maps hold integers.
-CUtensorMap make_float32_map(const MatrixView& view, int box_rows);
-
 // Describes the same boxes by the coordinates (column, row of a window, window, matrix). Window `i` is the `box_rows`
 // rows from row `first_row + i` on, and the last one ends with the matrix.
 CUtensorMap make_window_map(const MatrixView& view, int box_rows, int first_row);

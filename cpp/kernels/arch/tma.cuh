@@ -34,26 +34,6 @@ CUTLASS_DEVICE void tma_load_once(const CUtensorMap& map, Corner at, void* to, B
   cute::SM90_TMA_LOAD_3D::copy(&map, barrier.word(), hint, to, at.column, at.row, at.matrix);
 }
 
-CUTLASS_DEVICE void tma_prefetch(const CUtensorMap& map, Corner at) {
-  cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.column, at.row, at.matrix);
-}
-
-CUTLASS_DEVICE void tma_store(const CUtensorMap& map, Corner at, const void* from, uint64_t eviction) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-               :
-               : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(ptx::shared_address(from)), "l"(eviction)
-               : "memory");
-}
-
-// Adds a box to what global memory holds. The map's type says how, so floats need `make_float32_map`.
-CUTLASS_DEVICE void tma_add(const CUtensorMap& map, Corner at, const void* from, uint64_t eviction) {
-  asm volatile(
-      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-      :
-      : "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(ptx::shared_address(from)), "l"(eviction)
-      : "memory");
-}
-
 // The next two classes move only the first rows of a box, so that it stops where a group does and no descriptor needs
 // patching. They see a matrix as overlapping windows of `kBoxRows` rows. They take the window that ends with the wanted
 // rows, and start the box part of the way into it, which leaves the rest of the box out of bounds.

@@ -20,8 +20,6 @@ struct Plan {
   bool early_release;  // If so, a 16-bit consumer ends each step and releases its stage before it waits for the next.
   Tensor counter;      // With this optional int32 scratch, clusters claim tiles as they go instead of taking turns.
   Tensor written;      // A unique scatter needs this scratch, a byte for each row of the result.
-  // These tune a float32 weight gradient: a tile's sum comes to L2 during its main loop, and leaves L2 first.
-  bool prefetches, evicts_first;
 };
 
 void launch(Stream stream, const Plan& plan, const Product& product);

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params para
   const int offset = value_or(groups.offset, 0);
   Starts starts;
   const int first_column = blockIdx.x % params.strips * kStrip, part = blockIdx.x / params.strips, parts = params.parts;
-  for (int group = blockIdx.y; group < params.matrices; group += gridDim.y) {
+  // The last groups go first, since L2 still holds the rows that the kernel before wrote last.
+  for (int group = gridDim.y - 1 - blockIdx.y; group < params.matrices; group += gridDim.y) {
     const int64_t entry = int64_t(group) + offset;
     int begin = 0, rows = 0;
     if (entry >= 0 && entry < groups.num_sizes) {

@@ -1,7 +1,7 @@
 // This epilogue writes a weight gradient in float32: `alpha * accumulators + beta * c`.
 //
-// If `out` is `c` and `beta` is 1, TMA adds the tile to it in L2. Each element has one writer, so the sums repeat.
-// Otherwise `c` comes through the stages, unless `beta` is 0.
+// `c` comes through the stages, unless `beta` is 0. A tile reads its part before it writes it, and each element has one
+// writer, so `out` may be `c`, and the sums repeat. Having TMA add the tile in L2 instead is slower.
 #pragma once
 
 #include "kernels/persistent/epilogue/epilogue.cuh"
@@ -11,11 +11,6 @@ namespace jax_cutlass::persistent {
 // Tiles must be a multiple of this tall, so that no store tile spans both blocks of a cluster. TMA clips the last one.
 constexpr int kFloat32RowUnit = kClusterSize * kStoreTileRows;
 
-struct Float32Output {
-  CUtensorMap map;
-  uint64_t eviction;
-};
-
 // Sends a consumer's fragments to the output. Registers keep the last ones until the next tile's steps have begun.
 template <TileLayout kLayout>
 class Float32Store {
@@ -23,29 +18,23 @@ class Float32Store {
   static constexpr int kFragments = kAccumulators / Fragment::kSize, kKept = kStoreSlots / 2;
 
   CUTLASS_DEVICE Float32Store() {}
-  CUTLASS_DEVICE Float32Store(const BlockTile<kLayout>& tile, int consumer, bool adds)
-      : first_{tile.column(consumer * kPanels), tile.own_first_row(), tile.matrix}, adds_(adds) {}
+  CUTLASS_DEVICE Float32Store(const BlockTile<kLayout>& tile, int consumer)
+      : first_{tile.column(consumer * kPanels), tile.own_first_row(), tile.matrix} {}
 
   // Takes the tile's fragments in order. `index` must be a constant.
-  CUTLASS_DEVICE void take(int index, const Fragment& fragment, const Float32Output& output, ConsumerContext& context) {
+  CUTLASS_DEVICE void take(int index, const Fragment& fragment, const CUtensorMap& output, ConsumerContext& context) {
     if (index < kFragments - kKept) return send<1>(index, &fragment, output, context);
     kept_[index - (kFragments - kKept)] = fragment;
     due_ = kKeptStep;
   }
 
-  CUTLASS_DEVICE void at_step(int step, const Float32Output& output, ConsumerContext& context) {
+  CUTLASS_DEVICE void at_step(int step, const CUtensorMap& output, ConsumerContext& context) {
     if (step == due_) flush(output, context);
   }
 
-  CUTLASS_DEVICE void flush(const Float32Output& output, ConsumerContext& context) {
+  CUTLASS_DEVICE void flush(const CUtensorMap& output, ConsumerContext& context) {
     if (due_ >= 0) send<kKept>(kFragments - kKept, kept_, output, context);
     due_ = -1;
-  }
-
-  // Returns where half `part` of fragment `index` goes.
-  CUTLASS_DEVICE Corner corner(int index, int part) const {
-    return {first_.column + index % kPanels * kPanel + part * kPanel / 2, first_.row + index / kPanels * kStoreTileRows,
-            first_.matrix};
   }
 
  private:
@@ -54,7 +43,7 @@ class Float32Store {
   static_assert(kKept == kFloat32RowUnit / kStoreTileRows, "a tile has all of the kept fragments, or none");
 
   template <int kCount>
-  CUTLASS_DEVICE void send(int first, const Fragment* fragments, const Float32Output& output,
+  CUTLASS_DEVICE void send(int first, const Fragment* fragments, const CUtensorMap& output,
                            ConsumerContext& context) const {
     StoreTileWriter& store_tiles = context.store_tiles;
     store_tiles.acquire<2 * kCount>();
@@ -62,15 +51,15 @@ class Float32Store {
     for (int i = 0; i < kCount; ++i)
       FragmentCopy::store_float32(fragments[i], store_tiles[2 * i], store_tiles[2 * i + 1]);
     store_tiles.publish<2 * kCount>([&](int i, uint8_t* data) {
-      const Corner at = corner(first + i / 2, i % 2);
-      adds_ ? tma_add(output.map, at, data, output.eviction) : tma_store(output.map, at, data, output.eviction);
+      const int index = first + i / 2, column = first_.column + index % kPanels * kPanel + i % 2 * kPanel / 2;
+      cute::SM90_TMA_STORE_3D::copy(&output, data, column, first_.row + index / kPanels * kStoreTileRows,
+                                    first_.matrix);
     });
     __syncwarp();
   }
 
   Fragment kept_[kKept] = {};
   Corner first_ = {};
-  bool adds_ = false;
   int due_ = -1;  // The kept fragments are sent at this step.
 };
 
@@ -90,16 +79,12 @@ struct Float32GradientEpilogue {
   };
 
   Input input;
-  Float32Output output;
+  CUtensorMap output;
   const float *alpha, *beta;
   int columns;
-  bool out_is_c, prefetches;
-
-  CUTLASS_DEVICE float scale_of_c() const { return input.boxes.parts > 0 ? value_or(beta, 1.f) : 0.f; }
-  CUTLASS_DEVICE bool adds_in_place(float scale) const { return out_is_c && scale == 1; }
 
   // With `beta == 0`, `c` is not read: it may hold NaN.
-  CUTLASS_DEVICE bool has_input() const { return scale_of_c() != 0 && !adds_in_place(scale_of_c()); }
+  CUTLASS_DEVICE bool has_input() const { return input.boxes.parts > 0 && value_or(beta, 1.f) != 0; }
   CUTLASS_DEVICE bool reads_input(const Tile&) const { return true; }
 
   template <TileLayout kLayout>
@@ -114,16 +99,10 @@ struct Float32GradientEpilogue {
 
    public:
     // An empty group's product is 0, whatever `alpha` is.
-    CUTLASS_DEVICE ForTile(const Float32GradientEpilogue& params, const Block& tile, int consumer)
-        : params_(params), alpha_(tile.slices > 0 ? value_or(params.alpha, 1.f) : 0.f), beta_(params.scale_of_c()) {
-      if (!params.prefetches || uniform(Fragment::warp()) != 1) return;
-      if (params.out_is_c && beta_ != 0 && tile.slices > 0 && cute::elect_one_sync()) {
-        const Store store(tile, consumer, false);
-        CUTLASS_PRAGMA_NO_UNROLL
-        for (int i = 0; i < 2 * tile.fragments(); ++i) tma_prefetch(params.output.map, store.corner(i / 2, i % 2));
-      }
-      __syncwarp();
-    }
+    CUTLASS_DEVICE ForTile(const Float32GradientEpilogue& params, const Block& tile, int)
+        : params_(params),
+          alpha_(tile.slices > 0 ? value_or(params.alpha, 1.f) : 0.f),
+          beta_(value_or(params.beta, 1.f)) {}
 
     CUTLASS_DEVICE void finish(const Block& tile, const Accumulators& accumulators, bool has_input,
                                ConsumerContext& context) const {
@@ -132,15 +111,12 @@ struct Float32GradientEpilogue {
 
     CUTLASS_DEVICE Store finish_later(const Block& tile, const Accumulators& accumulators, bool has_input,
                                       ConsumerContext& context) const {
-      const bool adds = uniform(params_.adds_in_place(beta_));
-      const int fragments = adds && tile.slices == 0 ? 0 : tile.fragments();
-      Store store(tile, context.consumer, adds);
+      Store store(tile, context.consumer);
       InputReader</*kStoresInPlace=*/false> input(context.stages, context.consumer);
       CUTLASS_PRAGMA_UNROLL
       for (int index = 0; index < Store::kFragments; ++index) {
-        if (index >= fragments) break;
+        if (index >= tile.fragments()) break;
         Fragment fragment = Fragment::of<kLayout>(accumulators, index);
-        // The product is rounded before it is added, as it is for TMA, so that both ways give the same sum.
         CUTLASS_PRAGMA_UNROLL
         for (float& value : fragment.values) value = __fmul_rn(alpha_, value);
         if (has_input) {

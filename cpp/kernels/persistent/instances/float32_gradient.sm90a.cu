@@ -5,13 +5,10 @@ namespace jax_cutlass::persistent {
 
 void launch_float32_gradient(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const MatrixView out = MatrixView::of(gradient.out);
-  const uint64_t eviction = plan.evicts_first ? uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST) : kNormalEviction;
-  Float32GradientEpilogue epilogue{.output = {make_float32_map(out, kStoreTileRows), eviction},
+  Float32GradientEpilogue epilogue{.output = make_tensor_map(out, kStoreTileRows),
                                    .alpha = gradient.alpha.as<float>(),
                                    .beta = gradient.beta.as<float>(),
-                                   .columns = out.columns,
-                                   .out_is_c = gradient.c.data == gradient.out.data,
-                                   .prefetches = plan.prefetches};
+                                   .columns = out.columns};
   if (gradient.c) {
     require(int64_t{out.matrices} * out.rows <= INT_MAX - kTileSide, "c has 2**31 rows or more: split it");
     MatrixView c = MatrixView::of(gradient.c);
