@@ -12,7 +12,7 @@ from product_lowering import bf16, int32, launches
 import jax_cutlass as jc
 from benchmarks import fit_costs
 from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
-from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_LEVEL_ROWS, MAX_UNEVEN_ROWS
+from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_UNEVEN_ROWS
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._formats.format import BLOCK_FP8
@@ -40,14 +40,15 @@ def test_the_next_size_goes_to_xla():
     assert launches(jc.matmul, bf16(MAX_DENSE_ROWS + 1, 4096), bf16(4096, 1024)) == ["dot"]
 
 
-def test_a_large_weight_stays_longer_since_xla_would_copy_it_in_a_scan():
-    assert "dot" not in launches(jc.matmul, bf16(MAX_LEVEL_ROWS, 4096), bf16(4096, 12288))
-    assert launches(jc.matmul, bf16(MAX_LEVEL_ROWS + 1, 4096), bf16(4096, 12288)) == ["dot"]
+@pytest.mark.parametrize(("n", "rows"), [(4096, 32), (12288, 128)])
+def test_a_large_weight_stays_longer_since_xla_would_copy_it_in_a_scan(n, rows):
+    assert "dot" not in launches(jc.matmul, bf16(rows, 4096), bf16(4096, n))
+    assert launches(jc.matmul, bf16(rows + 1, 4096), bf16(4096, n)) == ["dot"]
 
 
 @pytest.mark.parametrize(
     ("m", "k", "groups", "streams"),
-    [(256, 16, 1024, False), (256, 64, 256, False), (8, 16, 1024, True), (256, 512, 512, True)],
+    [(256, 16, 1024, False), (256, 64, 256, False), (4, 16, 1024, True), (256, 512, 512, True)],
 )
 def test_many_shallow_groups_leave_the_streamer(m, k, groups, streams):
     found = launches(jc.grouped_matmul, bf16(m, k), bf16(groups, k, 2048), int32(groups))

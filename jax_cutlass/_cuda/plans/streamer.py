@@ -22,8 +22,8 @@ MAX_SEARCHED_ROWS = 2048
 """The most work rows that the kernel searches for each row of a scatter's result, to find those that it misses."""
 
 _WIDEST_TILE = 128
-_SIZES_PER_DEPTH = 2  # A block scans this many sizes in the time that it reads one row of its 16-bit weights.
-_SIZES_PER_LAUNCH = 2**18  # All the blocks together scan this many in about 10 microseconds.
+_SIZES_PER_DEPTH = 2  # With this many sizes for each row of its weights, a block is bound by scanning them.
+_SIZES_PER_LAUNCH = 2**17  # All the blocks together scan this many in about the time of a launch.
 
 Variant = TypeVar("Variant", StreamerVariant, WgmmaVariant)
 
