@@ -1,6 +1,5 @@
 #include "ffi/operations.h"
 
-#include "kernels/decode/decode.h"
 #include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "kernels/routing/routing.h"
@@ -40,8 +39,8 @@ Launch read_dequantize(Arguments& a) {
   return launch_of(Dequantize{.w = read_factor(a, "w", "w"), .out = a.result("out")});
 }
 
-ChoiceRule read_rule(Arguments& a, std::string_view bias) {
-  return {.bias = a.optional_operand(bias),
+ChoiceRule read_rule(Arguments& a) {
+  return {.bias = a.optional_operand("bias"),
           .score = a.flag("is_softmax")                  ? Score::kSoftmax
                    : a.integer_or("is_sqrt_softplus", 0) ? Score::kSqrtSoftplus
                                                          : Score::kSigmoid,
@@ -55,7 +54,7 @@ ChoiceRule read_rule(Arguments& a, std::string_view bias) {
 Launch read_choose_experts(Arguments& a) {
   return launch_of(ChooseExperts{.logits = a.operand("logits"),
                                  .given_ids = a.optional_operand("given_ids"),
-                                 .rule = read_rule(a, "bias"),
+                                 .rule = read_rule(a),
                                  .gates = a.result("gates"),
                                  .ids = a.result("ids")});
 }
@@ -68,47 +67,22 @@ Launch read_norm_and_router(Arguments& a) {
                                  .shared_gate = a.optional_operand("shared_gate"),
                                  .epsilon = a.real("epsilon"),
                                  .normalized = a.optional_result("normalized"),
+                                 .values = a.optional_result("values"),
+                                 .scales = a.optional_result("scales"),
                                  .logit_parts = a.result("logit_parts")});
 }
 
-BlockChoice read_block_choice(Arguments& a) {
-  return {.logit_parts = a.operand("logit_parts"),
-          .has_shared_gate = a.flag("has_shared_gate"),
-          .top_k = a.integer("top_k"),
-          .rule = read_rule(a, "rank_bias")};
-}
-
 Launch read_choose_and_sort(Arguments& a) {
-  return launch_of(ChooseAndSort{.choice = read_block_choice(a),
+  return launch_of(ChooseAndSort{.logit_parts = a.operand("logit_parts"),
+                                 .rule = read_rule(a),
+                                 .releases_early = a.flag("releases_early"),
+                                 .rehearses = a.flag("rehearses"),
                                  .gates = a.result("gates"),
                                  .ids = a.result("ids"),
                                  .shared_gates = a.optional_result("shared_gates"),
                                  .tokens = a.optional_result("tokens"),
                                  .position = a.optional_result("position"),
                                  .group_sizes = a.optional_result("group_sizes")});
-}
-
-decode::Weights read_decode_weights(Arguments& a, const std::string& role) {
-  return {.w = read_factor(a, role, role),
-          .w_up = read_factor(a, role + "_up", role),
-          .transpose_w = a.flag(role + "_is_transposed"),
-          .bias = a.optional_operand(role + "_bias"),
-          .bias_up = a.optional_operand(role + "_up_bias"),
-          .inner = a.integer(role + "_inner")};
-}
-
-Launch read_decode_product(Arguments& a) {
-  return launch_of(
-      decode::Problem{.choice = read_block_choice(a),
-                      .x = a.operand("x"),
-                      .routed = read_decode_weights(a, "w"),
-                      .shared = a.has("shared_format") ? read_decode_weights(a, "shared") : decode::Weights{},
-                      .activation = read_activation(a),
-                      .residual = a.optional_operand("residual"),
-                      .out = a.result("out"),
-                      .tile_tokens = a.integer("tile_tokens"),
-                      .warps = a.integer("warps"),
-                      .shared_bytes = a.integer("block_bytes")});
 }
 
 Launch read_route(Arguments& a) {
@@ -160,7 +134,7 @@ constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"column_sums", read_column_sums},
     {"norm_and_router", read_norm_and_router},
     {"choose_and_sort", read_choose_and_sort},
-    {"decode_product", read_decode_product},
+
 };
 
 }  // namespace

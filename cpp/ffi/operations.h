@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "ffi/arguments.h"
-#include "kernels/product.h"
+#include "kernels/formats/format.h"
 
 namespace jax_cutlass::ffi {
 
@@ -13,10 +13,8 @@ using Launch = std::function<void(Stream)>;
 // The one that the attribute "operation" names.
 Launch read_launch(Arguments& arguments);
 
-// `role` is "x", "w" or "shared". A weight's second part is stored as the first is.
+// `role` is "x" or "w". A weight's second part is stored as the first is.
 Factor read_factor(Arguments& a, const std::string& name, const std::string& role);
-
-std::optional<Activation> read_activation(Arguments& a);
 
 Launch read_product(Arguments& arguments);
 Launch read_weight_gradient(Arguments& arguments);

@@ -8,6 +8,15 @@
 namespace jax_cutlass::ffi {
 namespace {
 
+std::optional<Activation> read_activation(Arguments& a) {
+  if (!a.has("function")) return std::nullopt;
+  Activation activation{.function = a.text("function"), .gated = a.flag("gated"), .parameters = {}};
+  for (int i = 0; i < Activation::kMaxParameters; ++i) {
+    if (const std::string name = "parameter" + std::to_string(i); a.has(name)) activation.parameters[i] = a.real(name);
+  }
+  return activation;
+}
+
 persistent::Plan read_persistent_plan(Arguments& a) {
   return {.layout = a.flag("wide") ? persistent::TileLayout::kWide : persistent::TileLayout::kTall,
           .unswapped = a.flag("unswapped"),
@@ -53,15 +62,6 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
 }
 
 }  // namespace
-
-std::optional<Activation> read_activation(Arguments& a) {
-  if (!a.has("function")) return std::nullopt;
-  Activation activation{.function = a.text("function"), .gated = a.flag("gated"), .parameters = {}};
-  for (int i = 0; i < Activation::kMaxParameters; ++i) {
-    if (const std::string name = "parameter" + std::to_string(i); a.has(name)) activation.parameters[i] = a.real(name);
-  }
-  return activation;
-}
 
 Factor read_factor(Arguments& a, const std::string& name, const std::string& role) {
   const Format format = a.choice<Format>(role + "_format", kFormatNames);

@@ -5,6 +5,7 @@ handler cannot copy a slice in some steps of a loop and not in others.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,28 @@ def copied_if_odd(value: Any, itemsize: int) -> Any:
             return stablehlo.OptimizationBarrierOp([value]).results[0]
         source = operation.operands[0]
     return value
+
+
+def apart_from_their_wholes(values: Sequence[Any]) -> list[Any]:
+    """Returns one call's MLIR operands, with a barrier on any that is a slice of another.
+
+    If that other is itself a slice, as in a scan, XLA's compiler fails on the call.
+    """
+    sources = [list(_sources(value)) for value in values]
+    wholes = {own[0] for own in sources}
+    return [
+        value if wholes.isdisjoint(own[1:]) else stablehlo.OptimizationBarrierOp([value]).results[0]
+        for value, own in zip(values, sources, strict=True)
+    ]
+
+
+def _sources(value: Any) -> Iterator[Any]:
+    """Yields the array that `value` is a reshape of, and then each array that the last one is a slice of."""
+    while isinstance(value, ir.OpResult) and (operation := value.owner.operation).name in _VIEWS:
+        if "slice" in operation.name:
+            yield value
+        value = operation.operands[0]
+    yield value
 
 
 def _may_be_odd(operation: Any, itemsize: int) -> bool:

@@ -20,7 +20,7 @@ from jax.tree_util import PyTreeDef
 from jax_cutlass._core.choice import FallbackWarning, choose
 from jax_cutlass._core.collectives import vary_together
 from jax_cutlass._core.invariance import is_batch_invariant
-from jax_cutlass._core.odd_slices import copied_if_odd
+from jax_cutlass._core.odd_slices import apart_from_their_wholes, copied_if_odd
 from jax_cutlass._core.op import Composite, Concurrent, Op, Operands
 from jax_cutlass._core.sharding import has_auto_axes, mesh_of, on_shards, spec_of
 
@@ -86,6 +86,7 @@ def _abstract_eval(*avals: ShapedArray, op: Op, tree: PyTreeDef) -> list[ShapedA
 def _lower_operands(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef) -> Any:
     if op.implementation != "xla" and "cuda" in ctx.module_context.platforms:
         avals: Sequence[Any] = ctx.avals_in
+        values = tuple(apart_from_their_wholes(values))
         values = tuple(copied_if_odd(value, aval.dtype.itemsize) for value, aval in zip(values, avals, strict=True))
     with jax.sharding.use_abstract_mesh(mesh_of(*ctx.avals_in)):
         return mlir.lower_fun(functools.partial(body_p.bind, op=op, tree=tree))(ctx, *values)

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jax_cutlass._core.notes import note, taking_notes
 from jax_cutlass._cuda.call import Launch, Overlap, Result
 from jax_cutlass._cuda.dtypes import kernel_dtype
+from jax_cutlass._cuda.plans.block import ORDER
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT
@@ -71,6 +72,10 @@ def decode_launches(
     return launches.in_order
 
 
+def is_unsorted(expert_ids: Any) -> bool:
+    return expert_ids.shape[0] == 1 and expert_ids.shape[1] <= _MAX_UNSORTED_SLOTS
+
+
 def layer_obstacle(x: Array, slots: int, routed: Mlp, shared: Mlp | None, gpu: Gpu) -> str | None:
     if reason := _obstacle(*routed.planned(x, slots, gpu)):
         return reason
@@ -101,6 +106,7 @@ class Launches:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.in_order: list[Launch] = []
+        self.quantized: list[tuple[Any, Launch]] = []  # Rows, with the launch that also leaves them in FP8
 
     def add(self, op: str, make: Callable[[], Launch]) -> Launch:
         """Appends a launch, with as much overlap as its operands allow."""
@@ -121,7 +127,7 @@ class Launches:
         """Appends a layer that has no `layer_obstacle`. An earlier launch may have done its `sort`."""
         (x, ids, gates), num_experts = tokens, routed.experts.w_out.shape[0]
         slots = math.prod(ids.shape)
-        if ids.shape[0] == 1 and slots <= _MAX_UNSORTED_SLOTS:
+        if is_unsorted(ids):
             # One token's slots share no weights, so each is a tile of its own, and the kernels read the experts' ids.
             # They take only the length of this gather.
             groups: dict[str, Any] = {"group_sizes": None, "row_groups": ids.reshape((slots,))}
@@ -137,17 +143,25 @@ class Launches:
                 {},
             )
 
-        # The shared expert's products come first and last, so that each loads its weights behind another's work.
-        more = {"residual": addends.residual, "shared_gates": addends.shared_gates}
-        if addends.shared:
-            shared_up, (product, operands, plan) = addends.shared.planned(x, None, self.gpu)
-            shared_down = product, operands._replace(x=self.add_product("activated_product", *shared_up, {})), plan
-        (up, first, up_plan), (down, second, down_plan) = routed.planned(x, slots, self.gpu)
-        hidden = self.add_product("activated_product", up, first._replace(gather=rows), up_plan, groups)
-        outputs = self.add_product("grouped_product", down, second._replace(x=hidden), down_plan, groups)
-        if addends.shared:
-            more["shared"] = self.add_product("grouped_product", *shared_down, {})
-        self.add("combine", lambda: combine_launch(outputs, position, gates, out_dtype, **more).having(**unsorted))
+        outputs: dict[str, Result] = {}
+        for name in ORDER:
+            kind, _, half = name.rpartition(" ")
+            if mlp := addends.shared if kind else routed:
+                product, operands, plan = mlp.planned(x, None if kind else slots, self.gpu)[half == "down"]
+                if half == "down":
+                    operands = operands._replace(x=outputs[name.replace("down", "up")])
+                elif not kind:
+                    operands = operands._replace(gather=rows)
+                op = "activated_product" if half == "up" else "grouped_product"
+                outputs[name] = self.add_product(op, product, operands, plan, {} if kind else groups)
+        more = {
+            "residual": addends.residual,
+            "shared": outputs.get("shared down"),
+            "shared_gates": addends.shared_gates,
+        }
+        self.add(
+            "combine", lambda: combine_launch(outputs["down"], position, gates, out_dtype, **more).having(**unsorted)
+        )
 
     def add_product(
         self, op: str, product: Product, operands: ProductOperands, plan: Plan, groups: dict[str, Any]
@@ -165,4 +179,5 @@ class Launches:
             note(f"{block[0]}x{block[1]} blocks")
             return quantize_launch(a, block, axes)
 
-        return quantized_arrays(a.shape, self.add("quantize", make), block, axes)
+        done = next((launch for rows, launch in self.quantized if rows is a), None)
+        return quantized_arrays(a.shape, done or self.add("quantize", make), block, axes)

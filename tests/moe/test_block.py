@@ -124,6 +124,19 @@ def test_explicit_meshes(axes):
     assert_all_close((y, gradients), (oracle(numbers, np.float32), as_float64(expected)), np.float32)
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("Auto", jnp.bfloat16), ("Explicit", jnp.float16), ("Explicit", jnp.bfloat16)]
+)
+@pytest.mark.filterwarnings("ignore:jax_cutlass splits a call")
+def test_gathered_weights_and_a_mapped_batch_on_a_mesh(kind, dtype):
+    block, numbers = make_block((2, 3), **WHOLE, dtype=dtype, pair=True)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (getattr(jax.sharding.AxisType, kind),))):
+        placed = jax.device_put(block, specs_of(block, tokens="a", inner="a"))
+        by_row = jax.vmap(lambda x, residual: run(block | {"x": x, "residual": residual}))
+        results = jax.jit(run)(placed), jax.jit(by_row)(placed["x"], placed["residual"])
+    assert_all_close(results, [oracle(numbers, dtype)] * 2, dtype)
+
+
 @pytest.mark.parametrize("axis_name", [None, "a"])
 def test_shard_map(axis_name):
     block, numbers = make_block((8,), **WHOLE)
@@ -147,9 +160,17 @@ def test_a_router_is_its_product_and_choose_experts():
     assert repr(router).startswith("Router(weight=bfloat16[16, 4], logit_bias=bfloat16[4], bias=float32[4], top_k=2")
 
 
+def test_a_router_that_holds_expert_ids_takes_those():
+    ids = np.array([[3, 0]] * 5)
+    block, numbers = make_block(**WHOLE, expert_ids=ids)
+    y = jax.jit(run)(block)
+    assert_all_close(y, oracle(numbers, y.dtype), y.dtype)
+
+
 def test_an_exported_program_takes_a_router():
     block, numbers = make_block(**WHOLE, score="sigmoid", scale=2)
-    y = jax.export.deserialize(jax.export.export(jax.jit(run))(block).serialize()).call(block)
+    exported = jax.export.export(jax.jit(run), platforms=["cpu"])(block)
+    y = jax.export.deserialize(exported.serialize()).call(block)
     assert_all_close(y, oracle(numbers, y.dtype), y.dtype)
 
 

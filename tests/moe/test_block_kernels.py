@@ -1,4 +1,4 @@
-"""A block of few tokens is one custom call, with either of two lists of launches."""
+"""A block of few tokens is one custom call."""
 
 import functools
 import sys
@@ -12,10 +12,8 @@ from moe_oracle import assert_all_close, assert_same_bits
 from product_lowering import bf16, custom_calls, launches, operations_of
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.plans.block import Residency, forced_block_plan, usual_plan
-from jax_cutlass._cuda.plans.gpu import forced_family, this_gpu
+from jax_cutlass._cuda.plans.gpu import forced_family
 
-DECODING = ["norm_and_router", "decode_product", "decode_product"]
 STREAMING = ["norm_and_router", "choose_and_sort", "streamed_product", "streamed_product", "combine"]
 DEEPSEEK = {"score": "sigmoid", "bias_scale": 0.1, "num_groups": 4, "top_groups": 2, "scale": 2.5}
 
@@ -24,83 +22,51 @@ def run(block, **options):
     return jc.moe_block(**block, **options)
 
 
-def check(plan, case, **options):
-    """Runs a case as `plan` says, and returns its launches."""
-    block, numbers = make_block(**case)
-    options |= {"activation": case.get("activation", "swiglu"), "implementation": "cutlass"}
-    if options.get("transpose_w"):
-        weights = {name: block.get(name) for name in ("w_in", "w_out", "shared")}
-        block |= jax.tree.map(lambda w: w.mT, weights, is_leaf=lambda w: hasattr(w, "mT"))
-    with forced_block_plan(plan):
-        (call,) = custom_calls(lambda block: run(block, **options), block)
-        assert_block_is_right(block, numbers, epsilons=12 if '"quantize"' in call else 2, **options)
-    return operations_of(call)
-
-
-def small_plan(tile_tokens, warps=4, kilobytes=64):
-    return usual_plan(1, this_gpu())._make([tile_tokens, *[Residency(warps, kilobytes * 1024)] * 2])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_decoding_kernel_takes_every_format(format, dtype):
-    case = {"tokens": (3,), "h": 336, "i": 144, "shared": 48, "pair": True, "bias": True, "shared_gate": True}
-    assert check(small_plan(2), case | {"format": format, "dtype": dtype}) == DECODING
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "case",
-    [
-        {"tokens": (1,), "format": "int4", "h": 1056, "i": 32, "e": 130, "top_k": 3},
-        {"tokens": (1,), "format": "fp8", "h": 128, "i": 192, "shared": 64, "norm": False, "residual": False},
-        {"tokens": (2,), "h": 40, "i": 24, "e": 260, "top_k": 5, "bias": True, "router_dtype": np.float32, **DEEPSEEK},
-        {"tokens": (4,), "format": "nvfp4", "shared": 200, "shared_format": "float", "activation": "relu2", "h": 72},
-        {"tokens": (2,), "format": "mxfp4", "i": 48, "bias": True, "activation": jc.SwiGLU(7, 1.702, 1), "e": 3},
-        {"tokens": (8,), "h": 32, "i": 16, "e": 20, "top_k": 15, "shared": 8, "score": "sqrtsoftplus"},
-        {"tokens": (7,), "format": "fp8 channels", "i": 64, "shared": 32, "shared_format": "int4 zeros"},
-    ],
-    ids=str,
-)
-def test_the_decoding_kernel_as_planned(case):
-    assert check(usual_plan(case["tokens"][0], this_gpu()), case) == DECODING
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("plan", [(1, 4, 24), (4, 6, 48), (8, 8, 99)], ids=str)
-def test_the_decoding_kernel_with_transposed_weights_in_any_ring(plan):
-    case = {"tokens": (4,), "h": 584, "i": 136, "e": 3, "shared": 24, "bias": True, "normalize": False}
-    assert check(small_plan(*plan), case, transpose_w=True) == DECODING
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "case",
     [
         *({"tokens": (3,), "format": format, "shared": 64, "shared_gate": True} for format in FORMATS),
-        {"tokens": (1,), "h": 520, "i": 24, "bias": True, "shared": 40, "dtype": jnp.float16},
-        {"tokens": (1,), "format": "int4", "norm": False, "residual": False},
+        {"tokens": (1,), "h": 1048, "i": 24, "bias": True, "pair": True, "shared": 40, "dtype": jnp.float16},
+        {"tokens": (1,), "h": 2568, "i": 8, "shared": 8, "shared_gate": True, "e": 3},
+        {"tokens": (1,), "format": "int4", "i": 32, "e": 130, "top_k": 3, "norm": False, "residual": False},
+        {"tokens": (1,), "h": 16, "i": 8, "e": 40, "top_k": 34, "score": "sqrtsoftplus", "normalize": False},
+        {"tokens": (2,), "h": 40, "i": 24, "e": 260, "top_k": 5, "bias": True, "router_dtype": np.float32, **DEEPSEEK},
+        {"tokens": (4,), "format": "nvfp4", "shared": 200, "shared_format": "float", "activation": "relu2", "h": 72},
+        {"tokens": (2,), "format": "mxfp4", "i": 48, "bias": True, "activation": jc.SwiGLU(7, 1.702, 1), "e": 3},
         {"tokens": (32,), "h": 32, "i": 16, "e": 72, "top_k": 3, "router_dtype": np.float32, **DEEPSEEK},
-        {"tokens": (35,), "format": "fp8", "e": 8, "shared": 128, "shared_gate": True},
+        {"tokens": (13,), "format": "fp8", "h": 656, "i": 64, "shared": 64},
     ],
     ids=str,
 )
-def test_the_streamers_list(case):
-    assert check("streamer", case)[:2] == STREAMING[:2]
+def test_a_block_in_one_call(case):
+    block, numbers = make_block(**case)
+    options = {"activation": case.get("activation", "swiglu"), "implementation": "cutlass"}
+    (call,) = custom_calls(lambda block: run(block, **options), block)
+    assert operations_of(call)[:2] == STREAMING[:2]
+    assert_block_is_right(block, numbers, epsilons=12 if "values:" in call else 2, **options)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plan", ["streamer", "decoding"])
-def test_a_nan_token_spoils_no_other_and_a_float32_residual_stays(plan):
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_routers_launch_quantizes_as_a_layer_does(tokens):
+    block, _ = make_block((tokens,), h=656, i=64, e=2, top_k=1, format="fp8", norm=False, residual=False)
+    options = {"quantize": "fp8", "implementation": "cutlass"}
+
+    def in_parts(block):
+        gates, ids = block["router"](block["x"])
+        return jc.moe(block["x"], block["w_in"], block["w_out"], ids, gates, **options)
+
+    assert_same_bits(jax.jit(functools.partial(run, **options))(block), jax.jit(in_parts)(block))
+
+
+@pytest.mark.gpu
+def test_a_nan_token_spoils_no_other_and_a_float32_residual_stays():
     block, _ = make_block((3,), h=32, i=16, shared=16, shared_gate=True)
     block["residual"] = np.float32(block["residual"]) + 4096
-    with forced_block_plan(small_plan(2) if plan == "decoding" else plan):
-        step = jax.jit(lambda block: run(block, implementation="cutlass"))
-        clean, spoiled = (
-            step(block),
-            step(block | {"x": np.where([[0], [1], [0]], np.nan, block["x"]).astype(jnp.bfloat16)}),
-        )
+    step, x = jax.jit(lambda block: run(block, implementation="cutlass")), block["x"].copy()
+    x[1] = np.nan
+    clean, spoiled = step(block), step(block | {"x": x})
     assert np.isnan(spoiled[1]).all() and clean.dtype == jnp.float32
     np.testing.assert_allclose(spoiled[::2], clean[::2], atol=1e-3, rtol=0)
     np.testing.assert_allclose(clean, run(block, implementation="xla"), atol=0.03, rtol=0)
@@ -118,7 +84,7 @@ def test_the_combine_adds_the_residual_and_the_shared_expert_for_many_tokens(fam
 @pytest.mark.parametrize(("weights", "quantize"), [(jnp.bfloat16, None), (np.float32, "fp8")])
 def test_the_kernels_gradients_are_those_in_float32(weights, quantize):
     """test_block.py holds those to float64's differences."""
-    block, _ = make_block((6,), e=2, shared=128, shared_gate=True)
+    block, _ = make_block((24,), e=2, shared=128, shared_gate=True)
     block |= jax.tree.map(lambda w: w.astype(weights), {name: block[name] for name in ("w_in", "w_out", "shared")})
 
     def step(block, **options):
@@ -158,16 +124,14 @@ def with_residual(block):
     return run(block, residual=block["x"])
 
 
-@pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("quantize", [jc.quantize_fp8, jc.quantize_int4, jc.quantize_fp4])
-def test_one_token_is_three_launches_and_nothing_else(quantize, shared):
-    found = launches(with_residual, qwen(1, quantize, shared=shared))
-    assert [name for name in found if name != "broadcast"] == DECODING
+@pytest.mark.parametrize("tokens", [1, 32])
+@pytest.mark.parametrize("quantize", [lambda w: w, jc.quantize_int4, jc.quantize_fp4])
+def test_xla_launches_nothing(quantize, tokens):
+    assert launches(with_residual, qwen(tokens, quantize)) == STREAMING
 
 
-def test_more_tokens_take_the_streamer_in_the_same_call():
-    assert launches(with_residual, qwen(32)) == STREAMING
-    assert launches(with_residual, qwen(64)) == [*STREAMING[:2], "route", *STREAMING[2:]]
+def test_the_rows_need_no_launch_to_quantize_them():
+    assert launches(with_residual, qwen(8, jc.quantize_fp8)) == [*STREAMING[:3], "quantize", *STREAMING[3:]]
 
 
 def test_training_has_one_combine_in_its_forward_pass():
@@ -179,9 +143,9 @@ def test_training_has_one_combine_in_its_forward_pass():
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
-        (qwen(1, jc.quantize_int4), "launch 1 of 3"),
+        (qwen(1, jc.quantize_int4), "launch 1 of 5"),
         (qwen(8, shared=True), "launch 1 of 7"),
-        (qwen(65), "join the call for 1 to 64 tokens"),
+        (qwen(33), "join the call for 1 to 32 tokens"),
         (qwen(1, experts=520), "up to 512 experts"),
     ],
 )

@@ -102,6 +102,11 @@ def test_no_buffer_is_shared_unsafely(program, compiler):
         assert any(HAZARDS[program] in fault for fault in unsafe_sharing(bare.text)), "this program shows nothing"
 
 
+def test_a_call_may_take_a_scanned_weight_and_a_slice_of_it(compiler):
+    compiled = compiler(compile_program, Program(Step("two-token moe_block", "bf16", "streamer"), "scan", "xc", "same"))
+    assert count_calls(compiled.text) > 0 and unsafe_sharing(compiled.text) == []
+
+
 def compile_rewriting_weight_gradient():
     """Its result is larger than its operands, so they are the cheaper ones to copy."""
 

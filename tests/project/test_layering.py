@@ -28,7 +28,7 @@ PYTHON_ORDER = [
 CPP_ORDER = [
     {"module"},
     {"ffi"},
-    {"persistent", "streamer", "tiled", "decode"},
+    {"persistent", "streamer", "tiled"},
     {"mma", "routing", "quantize"},
     {"epilogue_math"},
     {"activation"},

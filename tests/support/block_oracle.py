@@ -86,7 +86,8 @@ def oracle(numbers, dtype, activation="swiglu", epsilon=1e-6):
         h = np.float64((h / np.sqrt(np.mean(h**2, -1, keepdims=True) + epsilon) * numbers["norm"]).astype(dtype))
     rule = {name: value for name, value in router._rule if name != "implementation"}
     logits = h @ router.weight + (0 if router.logit_bias is None else router.logit_bias)
-    gates, ids = router_oracle.oracle(logits, bias=router.bias, **rule)
+    given = None if router.expert_ids is None else np.int32(router.expert_ids)
+    gates, ids = router_oracle.oracle(logits, bias=router.bias, ids=given, **rule)
 
     def layer(ids, gates, **experts):
         return moe_oracle.oracle(moe_oracle.Problem({"x": h, "gates": gates, **experts}, ids, h, activation))[0]

@@ -4,7 +4,7 @@
 #include "kernels/arch/launch.h"
 #include "kernels/arch/pdl.cuh"
 #include "kernels/common/eight.cuh"
-#include "kernels/common/float_bits.cuh"
+#include "kernels/formats/fp8_quantize.cuh"
 #include "kernels/routing/top_k.cuh"
 
 namespace jax_cutlass {
@@ -18,11 +18,23 @@ struct Params {
   const void* x;
   FloatArray weight, norm, logit_bias, shared_gate;
   void* normalized;
-  float* parts;
+  uint8_t* values;
+  float *scales, *parts;
   int tokens, h, experts, strips;  // The shared gate is a strip of its own, the last.
   float inverse_h, epsilon;
   bool next_overlaps;
 };
+
+// A load from a `FloatArray` comes in these two steps, so that a thread need not wait for the number until it uses it.
+CUTLASS_DEVICE uint32_t load_bits(const FloatArray& array, int index) {
+  return array.is_float32 ? static_cast<const uint32_t*>(array.data)[index]
+                          : static_cast<const uint16_t*>(array.data)[index];
+}
+
+template <class Element>
+CUTLASS_DEVICE float from_bits(const FloatArray& array, uint32_t bits) {
+  return array.is_float32 ? __uint_as_float(bits) : unpack<Element>(bits).x;
+}
 
 // Returns the factor that normalizes token `first + lane % kTokens`. Every block adds in the same order.
 template <class Element, int kTokens>
@@ -48,6 +60,22 @@ CUTLASS_DEVICE float norm_factor(const Params& p, int first) {
   sum = squares[lane % kWarps];
   for (int distance = kTokens; distance < kWarps; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
   return ptx::divide(1.f, top_k::square_root(fmaf(sum, p.inverse_h, p.epsilon)));
+}
+
+// Writes a block's part of the rows in FP8. A warp takes 128 numbers of one token.
+template <int kTokens>
+CUTLASS_DEVICE void quantize_rows(const Params& p, const float (&rows)[kThreads][kTokens], int first) {
+  constexpr int kBlocks = kThreads / kFp8Block;
+  static_assert(kBlocks * kTokens <= kWarps);
+  const int t = threadIdx.x / 32 / kBlocks, own = 4 * threadIdx.x % kThreads, k = blockIdx.y * kThreads + own;
+  if (t >= kTokens || first + t >= p.tokens) return;
+  const float a = rows[own][t], b = rows[own + 1][t], c = rows[own + 2][t], d = rows[own + 3][t];
+  const uint32_t largest = max(max(magnitude(a), magnitude(b)), max(magnitude(c), magnitude(d)));
+  const float scale = scale_for(__reduce_max_sync(kAllLanes, largest)), inverse = inverse_of(scale);
+  if (k >= p.h) return;
+  *reinterpret_cast<uint32_t*>(p.values + int64_t{first + t} * p.h + k) =
+      to_fp8(a * inverse, b * inverse) | to_fp8(c * inverse, d * inverse) << 16;
+  if (k % kFp8Block == 0) p.scales[k / kFp8Block * p.tokens + first + t] = scale;
 }
 
 template <class Element, int kTokens>
@@ -93,6 +121,7 @@ __global__ void __launch_bounds__(kThreads, 2) norm_and_router_kernel(const Para
   CUTLASS_PRAGMA_UNROLL
   for (int t = 0; t < kTokens; ++t) rows[threadIdx.x][t] = unpack<Element>(x[t]).x;
   __syncthreads();
+  if (p.values && strip == 0) quantize_rows(p, rows, first);
 
   // 3. Multiply, and add up the warps' sums.
   float own[kTokens] = {};
@@ -124,10 +153,13 @@ void launch(Stream stream, const NormAndRouter& problem) {
   const int tokens = problem.x.rows(), h = problem.x.columns(), experts = problem.weight.columns();
   const int parts = ceil_div(h, kThreads), strips = ceil_div(experts, kColumns) + bool(problem.shared_gate);
   const DType element = problem.x.dtype;
-  require(problem.x.size() > 0 && h % 8 == 0 && experts > 0 && experts <= top_k::kMaxExperts && tokens <= 1 << 16,
-          "the norm and the router take 1 to 65536 rows that are multiples of 8 long, and 1 to 2048 experts");
+  require(problem.x.size() > 0 && h % 8 == 0 && experts > 0 && experts <= top_k::kMaxExperts && tokens <= 32,
+          "the norm and the router take 1 to 32 rows that are multiples of 8 long, and 1 to 2048 experts");
   require(bool(problem.norm) == bool(problem.normalized), "a norm and its result go together");
   for (const Tensor& rows : {problem.x, problem.normalized}) expect(rows, {element}, {tokens, h});
+  require(bool(problem.values) == bool(problem.scales), "FP8 rows and their scales go together");
+  expect(problem.values, {DType::kFloat8E4M3}, {tokens, h});
+  expect(problem.scales, {DType::kFloat32}, {ceil_div(h, kFp8Block), tokens});
   expect(problem.weight, {element, DType::kFloat32}, {h, experts});
   for (const Tensor& row : {problem.norm, problem.shared_gate}) expect(row, {element, DType::kFloat32}, {h});
   expect(problem.logit_bias, {element, DType::kFloat32}, {experts});
@@ -138,6 +170,8 @@ void launch(Stream stream, const NormAndRouter& problem) {
                       .logit_bias = problem.logit_bias,
                       .shared_gate = problem.shared_gate,
                       .normalized = problem.normalized.data,
+                      .values = problem.values.as<uint8_t>(),
+                      .scales = problem.scales.as<float>(),
                       .parts = problem.logit_parts.as<float>(),
                       .tokens = tokens,
                       .h = h,

@@ -31,22 +31,19 @@ struct NormAndRouter {
   Tensor x, weight;                      // `[tokens, h]` and `[h, experts]`
   Tensor norm, logit_bias, shared_gate;  // These are optional.
   float epsilon;
-  Tensor normalized;  // This comes with `norm`.
+  Tensor normalized;      // This comes with `norm`.
+  Tensor values, scales;  // If these are given, they get the same rows in FP8, as `Quantize` would give them.
   // The logits are the sum of these `[ceil(h / kDepth), tokens, experts]`. A `shared_gate` has one more column.
   Tensor logit_parts;
 };
 
-// This tells a later launch of the block how to choose from those logits.
-struct BlockChoice {
-  Tensor logit_parts;
-  bool has_shared_gate;
-  int top_k;
-  ChoiceRule rule;
-};
-
-// Does the work of `ChooseExperts` for a block and, for up to 32 tokens, that of `Route` too.
+// Does the work of `ChooseExperts` and of `Route` for up to 32 tokens, from the parts of their logits.
 struct ChooseAndSort {
-  BlockChoice choice;
+  Tensor logit_parts;
+  ChoiceRule rule;
+  // If this is set, the next launch may start at once. So it must read no earlier launch's results before its own wait.
+  bool releases_early;
+  bool rehearses;  // Whether, under PDL, it first runs on zeros to bring its code into the instruction cache
   Tensor gates, ids;
   Tensor shared_gates;                   // `[tokens, 1]`, if there is a shared gate
   Tensor tokens, position, group_sizes;  // These come together, or not at all.

@@ -171,11 +171,10 @@ CUTLASS_DEVICE void write_gates(const Rule& p, float* gates, float last, Denomin
   }
 }
 
-// Writes one token's `ids`, and its `gates` if it `needs_gates`. Entry `j` of each comes from lane `j % 32`. The logits
+// Writes one token's `ids` and `gates`. Entry `j` of each comes from lane `j % 32`. The logits
 // past the last expert's are -infinity, and there are at most `32 * kGroupShare` groups.
 template <int kShare, int kGroupShare = kShare>
-CUTLASS_DEVICE void choose(const Rule& p, const float (&logits)[kShare], const int* given_ids, int* ids, float* gates,
-                           bool needs_gates = true) {
+CUTLASS_DEVICE void choose(const Rule& p, const float (&logits)[kShare], const int* given_ids, int* ids, float* gates) {
   const auto exists = [&](int i) { return is_before(i, p.experts); };
   float biases[kShare];
   const auto load_biases = [&] {
@@ -224,7 +223,6 @@ CUTLASS_DEVICE void choose(const Rule& p, const float (&logits)[kShare], const i
       id = own == j ? taken : id;
     }
     if (own < p.top_k) ids[own] = id;
-    if (!needs_gates) continue;
     float logit = -INFINITY;
     for_own<kShare>([&](int i) {
       const float held = __shfl_sync(kAllLanes, logits[i], id & 31);
@@ -234,7 +232,7 @@ CUTLASS_DEVICE void choose(const Rule& p, const float (&logits)[kShare], const i
     if (own + 32 < p.top_k) gates[own] = logit;
     if (own < p.top_k) last = logit;
   }
-  if (needs_gates) write_gates(p, gates, last, p.normalize ? Denominator{.largest = rank_of(largest)} : denominator);
+  write_gates(p, gates, last, p.normalize ? Denominator{.largest = rank_of(largest)} : denominator);
 }
 
 }  // namespace jax_cutlass::top_k
