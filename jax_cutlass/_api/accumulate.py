@@ -47,9 +47,8 @@ def accumulate_gradients(
         trees = []
 
         def flat_loss(leaves: Values, slices: Values) -> Values:
-            results, tree = jax.tree.flatten(
-                loss(structure.unflatten(leaves), batch_structure.unflatten(slices), *args)
-            )
+            microbatch = jax.tree.unflatten(batch_structure, slices)
+            results, tree = jax.tree.flatten(loss(jax.tree.unflatten(structure, leaves), microbatch, *args))
             trees.append(tree)
             return results
 
@@ -59,7 +58,7 @@ def accumulate_gradients(
 
         def gradients_first(leaves: Values, slices: Values) -> Values:
             def of(leaves: Values) -> Any:
-                return trees[0].unflatten(forward(*leaves, *slices))
+                return jax.tree.unflatten(trees[0], forward(*leaves, *slices))
 
             value, gradients = jax.value_and_grad(of, has_aux=has_aux)(leaves)
             return [*gradients, *jax.tree.leaves(value)]
@@ -68,7 +67,7 @@ def accumulate_gradients(
         marked = [i for i, name in enumerate(names, len(constants)) if name]
         run = jax.jit(functools.partial(accumulate, jaxpr, len(leaves), marked), inline=WHILE_TRACING)
         gradients, values = run(*jax.tree.map(_constant, ([*constants, *leaves], stacks)))
-        return trees[0].unflatten(values), structure.unflatten(gradients)
+        return jax.tree.unflatten(trees[0], values), jax.tree.unflatten(structure, gradients)
 
     return step
 

@@ -122,8 +122,12 @@ class _Run:
         if params.get("differentiated"):  # The barrier of `checkpoint` would copy a weight that is a slice.
             guards = params["prevent_cse"]
             guards = guards if isinstance(guards, tuple) else [guards] * len(arguments)
-            guarded = {i: a for i, a in enumerate(arguments) if guards[i] and isinstance(a, Array)}
-            guarded = lax.optimization_barrier(guarded) if guarded else {}
+            # Some versions of JAX make a barrier's operands vary alike, so each kind gets its own.
+            kinds: dict[Any, dict[int, Array]] = defaultdict(dict)
+            for i, argument in enumerate(arguments):
+                if guards[i] and isinstance(argument, Array):
+                    kinds[jax.typeof(argument).manual_axis_type][i] = argument
+            guarded = {i: a for kind in kinds.values() for i, a in lax.optimization_barrier(kind).items()}
             arguments = [guarded.get(i, argument) for i, argument in enumerate(arguments)]
         return self.jaxpr(body_of(equation), arguments)
 
@@ -178,7 +182,7 @@ class _Run:
         leaves, tree = jax.tree.flatten(entering)
 
         def terms(i: Array, leaves: Sequence[Any]) -> Values:
-            return plain(self.jaxpr(body, [i, *itertools.starmap(_slice_of, tree.unflatten(leaves))]))
+            return plain(self.jaxpr(body, [i, *itertools.starmap(_slice_of, jax.tree.unflatten(tree, leaves))]))
 
         return [*bind_rounds(terms, counts, totals, leaves, cuts, 0)[0], *passed]
 

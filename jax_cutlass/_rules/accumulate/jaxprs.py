@@ -29,7 +29,7 @@ class Program(NamedTuple):
 def traced(function: Callable[..., Any], *arguments: Any) -> Program:
     """Traces a function of arrays, and drops its dead code, which would count as a use of a value."""
     closed = jax.make_jaxpr(function)(*arguments)
-    jaxpr = partial_eval.convert_constvars_jaxpr(closed.jaxpr)
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars])
     return Program(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], list(closed.consts))
 
 

@@ -75,7 +75,7 @@ class Plan:
 
     def _is_zero(self, atom: Any) -> bool:
         if isinstance(atom, Literal):
-            return not atom.aval.shape and atom.val == 0
+            return jnp.shape(atom.val) == () and atom.val == 0
         maker = self._maker(atom)
         fills = maker is not None and maker.primitive.name in ("broadcast_in_dim", "pvary", "convert_element_type")
         return atom in self.zeros or (fills and self._is_zero(maker.invars[0]))  # type: ignore[union-attr]

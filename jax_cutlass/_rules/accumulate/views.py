@@ -53,7 +53,7 @@ def view_in_fp8(equation: JaxprEqn, copy: Fp8Array, indices: Sequence[Any]) -> l
         return apply(equation, [leaf, *indices], **params | sizes)
 
     leaves, tree = jax.tree.flatten(copy)
-    return [tree.unflatten(results) for results in zip(*map(on_leaf, leaves), strict=True)]
+    return [jax.tree.unflatten(tree, results) for results in zip(*map(on_leaf, leaves), strict=True)]
 
 
 def stored_spec(copy: Fp8Array, mesh: Any, spec: PartitionSpec, rank: int) -> PartitionSpec | None:
