@@ -121,7 +121,8 @@ class SplitArray(Quantized):
     def _specs_on(self, mesh: AbstractMesh, spec: PartitionSpec) -> Self:
         if not isinstance(spec, PartitionSpec) or len(spec) > self.ndim:
             raise ValueError(f"spec must be a PartitionSpec of at most {self.ndim} entries, got {spec!r}.")
-        *leading, first, second = [*map(mesh_axes, spec), *[()] * (self.ndim - len(spec))]
+        entries: list[MeshAxes] = [*map(mesh_axes, spec), *[()] * (self.ndim - len(spec))]
+        *leading, first, second = entries
         sides = list(self._logical(first, second))
         axes, sides[self.axis] = sides[self.axis], ()
         if self.starts_v1.shape[-1] % (shards := math.prod(mesh.shape.get(axis, 1) for axis in axes)):
