@@ -32,7 +32,8 @@ def compile_step(*, shape=(1, 1), experts=None, hidden=None, remat=True, accumul
         def layer(x, own):
             return x + jc.moe(x, own[:2], own[2], ids, gates, implementation="cutlass", **options), None
 
-        y, _ = lax.scan(jax.checkpoint(layer) if remat else layer, x, weights)
+        # In a plain gradient, the barrier of `prevent_cse` has XLA copy each layer's weights.
+        y, _ = lax.scan(jax.checkpoint(layer, prevent_cse=accumulates) if remat else layer, x, weights)
         return jnp.square(y.astype(jnp.float32)).mean()
 
     def gradient(weights, batches):

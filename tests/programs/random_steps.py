@@ -45,7 +45,7 @@ class Accumulation:
             return self.step(layer | first | {"x": x}, implementation)[0], None
 
         y, _ = CONSTRUCTS[self.construct](body, x, layers if self.shares else layers | masters)
-        return (y.astype(jnp.float32) * layers["c"][0].astype(jnp.float32)).sum(-1).mean()
+        return (y.astype(jnp.float32) * layers["c"][0].astype(jnp.float32)).sum()
 
     def compiled(self, implementation):
         step = jc.accumulate_gradients(functools.partial(self._loss, implementation), True)

@@ -167,7 +167,10 @@ ALL_REDUCED, EXPERTS = {(0, "all-reduce", "f32"): 3}, {"shape": (2, 2), "experts
         ({"quantize": "fp8", "remat": False}, QUANTIZED),
         ({"shape": (2, 1)}, CAST | ALL_REDUCED),
         (EXPERTS | {"exchange": "all_to_all"}, CAST | CLEARED | ALL_REDUCED),
-        (EXPERTS | {"exchange": "all_gather", "quantize": "fp8"}, QUANTIZED | CLEARED | ALL_REDUCED),
+        (
+            EXPERTS | {"exchange": "all_gather", "quantize": "fp8", "capacity_factor": 0.5},
+            QUANTIZED | CLEARED | ALL_REDUCED,
+        ),
     ],
     ids=["bf16", "fp8", "data", "all_to_all", "all_gather"],
 )

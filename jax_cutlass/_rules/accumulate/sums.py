@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._core import bind, on_shards, vary_together
 from jax_cutlass._core.rounds import run_rounds
@@ -49,7 +49,12 @@ def new_sum(aval: Any, deferred: MeshAxes, mesh: Any, *, cleared: bool) -> Array
     ]
     # XLA would allocate all of an empty array on each device, so each allocates its own share where that is known.
     allocate = jnp.zeros if cleared or has_auto_axes(mesh) else lax.empty
-    room = on_shards(lambda: allocate((1, *shape), sum_dtype(aval)), [], [], spec)
+
+    def share() -> Array:
+        own = None if mesh.empty else NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        return allocate((1, *shape), sum_dtype(aval), out_sharding=own)
+
+    room = on_shards(share, [], [], spec)
     varying = aval.manual_axis_type.varying | (set(deferred) - set(explicit))
     return lax.pcast(room, tuple(sorted(varying, key=str)), to="varying") if varying else room
 
