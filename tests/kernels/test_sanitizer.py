@@ -1,8 +1,10 @@
 """A few small problems that reach every kind of kernel. `make trust` runs them under compute-sanitizer."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from block_oracle import assert_block_is_right, make_block
 from moe_oracle import assert_matches_oracle as assert_layer_matches
 from moe_oracle import make_problem, routings, with_gradients
 from product_oracle import assert_matches_oracle, differentiated
@@ -10,6 +12,7 @@ from product_problems import Problem
 from quantized_problems import QuantizedProblem
 from random_problems import check_mixed_sizes
 
+import jax_cutlass as jc
 from jax_cutlass._cuda.plans.gpu import forced_family
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
@@ -56,6 +59,23 @@ def test_layer(tokens):
     problem = routings(make_problem(tokens=(tokens,), h=72, i=40))["sentinel ids"]
     step = jax.jit(with_gradients(problem.layer(implementation="cutlass")))
     assert_layer_matches(problem, step(*problem.arguments))
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_block(tokens):
+    assert_block_is_right(*make_block((tokens,), h=72, i=40, shared=24, shared_gate=True), implementation="cutlass")
+
+
+def test_added_gradient():
+    """Small integers make every sum exact."""
+    sizes, x = np.int32([330, 0, 70]), np.random.default_rng(0).integers(-4, 5, (2, 400, 264))
+
+    def loss(w, x):
+        return jc.grouped_matmul(x, w, sizes, implementation="cutlass").astype(jnp.float32).sum()
+
+    _, got = jax.jit(jc.accumulate_gradients(loss, True))(np.zeros((3, 264, 136), np.float32), x.astype(jnp.bfloat16))
+    sums = [rows.sum((0, 1)) for rows in np.split(x, np.cumsum(sizes)[:-1], 1)]
+    np.testing.assert_array_equal(got, np.broadcast_to(np.stack(sums)[..., None], got.shape))
 
 
 def test_mixed_sizes():
