@@ -12,14 +12,11 @@ from jax_cutlass import _cuda
 from jax_cutlass._api.router import Router
 from jax_cutlass._api.router_logits import router_logits
 from jax_cutlass._core import on_shards, spec_of
-from jax_cutlass._core.invariance import is_batch_invariant, sum_in_order
+from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import partition_spec
-from jax_cutlass._formats.base import pad_to
 from jax_cutlass._product import Tokens
 from jax_cutlass._rules.products.portable import accumulator
-
-_RADIX = 16  # Under `batch_invariant`, each pass over a row's squares leaves it this many times shorter.
 
 
 @jax.tree_util.register_dataclass
@@ -62,8 +59,20 @@ def _rms_norm(x: Array, norm: Array, epsilon: float) -> Array:
 
 
 def _sum_of_squares(x: Array) -> Array:
-    sums = jnp.square(x)
-    while is_batch_invariant.value and sums.shape[-1] > 1:  # The order of XLA's reductions depends on their shapes.
-        sums = pad_to(lax.optimization_barrier(sums), _RADIX)
-        sums = sum_in_order(sums.reshape(*x.shape[:-1], _RADIX, sums.shape[-1] // _RADIX), -2)
-    return sums.sum(-1, keepdims=True)
+    return _sum_in_any_order(jnp.square(x)) if is_batch_invariant.value else jnp.square(x).sum(-1, keepdims=True)
+
+
+@jax.custom_jvp
+def _sum_in_any_order(squares: Array) -> Array:
+    """Sums each row as integers, since the order of XLA's reductions depends on their shapes."""
+    length_bits, largest = squares.shape[-1].bit_length(), squares.max(-1, keepdims=True, initial=0)
+    bits, exponent = 29 - length_bits, jnp.clip(jnp.frexp(largest)[1], -120, 125)
+    rest, total = squares * jnp.ldexp(jnp.ones_like(largest), -exponent - 1), jnp.zeros_like(largest)
+    for place in range(bits, jnp.finfo(squares.dtype).nmant + length_bits + bits, bits):
+        digits = jnp.floor(rest * 2.0**bits)
+        rest = rest * 2.0**bits - digits
+        total += digits.astype(jnp.int32).sum(-1, jnp.int32, keepdims=True).astype(total.dtype) * 2.0**-place
+    return jnp.where(jnp.isfinite(largest), jnp.ldexp(total, exponent + 1), largest)
+
+
+_sum_in_any_order.defjvps(lambda tangent, *_: tangent.sum(-1, keepdims=True))

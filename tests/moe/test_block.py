@@ -74,6 +74,16 @@ def test_derivatives_are_float64s_differences(wrap):
     assert_all_close(tangent, sum(slopes), np.float32)
 
 
+@pytest.mark.parametrize("size", [0, 1e-9, 1, 1e9])
+def test_the_batch_invariant_norm_is_as_exact(size):
+    block, _ = make_block(h=1000, i=8, residual=False, dtype=np.float32)
+    block["x"] = np.float32(size * block["x"] ** 3)
+    with jc.batch_invariant():
+        y, tangent = jax.jit(lambda x: jax.jvp(lambda x: run(block | {"x": x}, epsilon=1e-24), [x], [x]))(block["x"])
+    assert_all_close(y, oracle(as_float64(block), np.float32, epsilon=1e-24), np.float32)
+    assert np.abs(tangent).max() <= 1e-4 * np.abs(y).max()  # The norm undoes any scaling of x.
+
+
 def test_stacked_layers_scan_and_map():
     blocks, numbers = zip(*(make_block(**WHOLE, seed=seed) for seed in range(3)), strict=True)
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *blocks)
