@@ -40,7 +40,7 @@ def test_the_next_size_goes_to_xla():
     assert launches(jc.matmul, bf16(MAX_DENSE_ROWS + 1, 4096), bf16(4096, 1024)) == ["dot"]
 
 
-@pytest.mark.parametrize(("n", "rows"), [(4096, 32), (12288, 128)])
+@pytest.mark.parametrize(("n", "rows"), [(4096, 32), (12288, 32)])
 def test_a_large_weight_stays_longer_since_xla_would_copy_it_in_a_scan(n, rows):
     assert "dot" not in launches(jc.matmul, bf16(rows, 4096), bf16(4096, n))
     assert launches(jc.matmul, bf16(rows + 1, 4096), bf16(4096, n)) == ["dot"]

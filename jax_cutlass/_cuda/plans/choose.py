@@ -11,7 +11,7 @@ from jax_cutlass._formats.recipes import W4A16, W8A8, W8A16, W16A16, Recipe
 MAX_DENSE_ROWS = 16
 """Up to this many rows, the streamer beats XLA at a plain dense product."""
 
-LEVEL_ROWS = {2**24: 32, 3 * 2**24: 128}
+LEVEL_ELEMENTS, MAX_LEVEL_ROWS = 2**24, 32
 """Against a weight of at least so many elements, Hopper's kernels are level with cuBLAS up to so many rows.
 
 They then run, since XLA would copy a weight that is a slice, as in a scan, which lowering cannot see.
@@ -74,8 +74,7 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
         return sizes.k * sizes.n >= MIN_BATCHED_WEIGHT
     if sizes.role == "weight gradient":
         return sizes.has_c and persistent.gains_by_adding(sizes, gpu)
-    level = (rows for elements, rows in LEVEL_ROWS.items() if gpu.has_wgmma and sizes.k * sizes.n >= elements)
-    most_rows = max(level, default=MAX_DENSE_ROWS)
+    most_rows = MAX_LEVEL_ROWS if gpu.has_wgmma and sizes.k * sizes.n >= LEVEL_ELEMENTS else MAX_DENSE_ROWS
     return streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.m <= most_rows
 
 
