@@ -75,8 +75,6 @@ Launch read_norm_and_router(Arguments& a) {
 Launch read_choose_and_sort(Arguments& a) {
   return launch_of(ChooseAndSort{.logit_parts = a.operand("logit_parts"),
                                  .rule = read_rule(a),
-                                 .releases_early = a.flag("releases_early"),
-                                 .rehearses = a.flag("rehearses"),
                                  .gates = a.result("gates"),
                                  .ids = a.result("ids"),
                                  .shared_gates = a.optional_result("shared_gates"),

@@ -92,5 +92,4 @@ def _choice_launch(logit_parts: Result, gating: Gating) -> Launch:
         lengths = {"tokens": ids.size, "group_sizes": gating.weight.shape[1]}
         results |= {"position": ids} | {name: ShapeDtypeStruct((n,), jnp.int32) for name, n in lengths.items()}
     # The next launch is a product, or quantizes a product's weights, and so reads only weights before its wait.
-    options = {**gating.rule, "rehearses": plans.REHEARSES, "releases_early": plans.RELEASES_EARLY}
-    return Launch("choose_and_sort", {"logit_parts": logit_parts, "bias": gating.bias}, results, options)
+    return Launch("choose_and_sort", {"logit_parts": logit_parts, "bias": gating.bias}, results, {**gating.rule})

@@ -16,7 +16,6 @@ from jax.typing import DTypeLike
 from jax_cutlass._core.notes import note, taking_notes
 from jax_cutlass._cuda.call import Launch, Overlap, Result
 from jax_cutlass._cuda.dtypes import kernel_dtype
-from jax_cutlass._cuda.plans.block import ORDER
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT
@@ -143,27 +142,18 @@ class Launches:
                 {},
             )
 
-        outputs: dict[str, Result] = {}
-        for name in ORDER:
-            kind, _, half = name.rpartition(" ")
-            if mlp := addends.shared if kind else routed:
-                product, operands, plan = mlp.planned(x, None if kind else slots, self.gpu)[half == "down"]
-                if half == "down":
-                    operands = operands._replace(x=outputs[name.replace("down", "up")])
-                elif not kind:
-                    operands = operands._replace(gather=rows)
-                op = "activated_product" if half == "up" else "grouped_product"
-                outputs[name] = self.add_product(op, product, operands, plan, {} if kind else groups)
-        more = {
-            "residual": addends.residual,
-            "shared": outputs.get("shared down"),
-            "shared_gates": addends.shared_gates,
-        }
-        self.add(
-            "combine", lambda: combine_launch(outputs["down"], position, gates, out_dtype, **more).having(**unsorted)
-        )
+        # The shared expert goes first, since its weights can load while the experts are still being chosen.
+        shared = self._add_mlp(addends.shared, x, None, None, {}) if addends.shared else None
+        terms = self._add_mlp(routed, x, slots, rows, groups)
+        more = {"residual": addends.residual, "shared": shared, "shared_gates": addends.shared_gates}
+        self.add("combine", lambda: combine_launch(terms, position, gates, out_dtype, **more).having(**unsorted))
 
-    def add_product(
+    def _add_mlp(self, mlp: Mlp, x: Array, slots: int | None, gather: Any, groups: dict[str, Any]) -> Result:
+        (up, first, up_plan), (down, second, down_plan) = mlp.planned(x, slots, self.gpu)
+        act = self._add_product("activated_product", up, first._replace(gather=gather), up_plan, groups)
+        return self._add_product("grouped_product", down, second._replace(x=act), down_plan, groups)
+
+    def _add_product(
         self, op: str, product: Product, operands: ProductOperands, plan: Plan, groups: dict[str, Any]
     ) -> Result:
         """Appends a product, after the launches that quantize its factors."""

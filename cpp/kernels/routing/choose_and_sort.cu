@@ -18,14 +18,14 @@ struct Params {
   int num_parts, part_size, pitch;
   float *gates, *shared_gates;
   int *ids, *tokens, *position, *group_sizes;
-  bool rehearses, releases_early, next_overlaps;
+  bool next_overlaps;
 };
 
-// Chooses from the sum of the first `parts` of this warp's logits.
+// Chooses from the sum of the parts of this warp's logits.
 template <int kShare>
-CUTLASS_DEVICE void choose(const Params& p, int token, int parts) {
+CUTLASS_DEVICE void choose(const Params& p, int token) {
   constexpr int kBatch = kMaxExperts / 32 / kShare;  // So many parts are in flight.
-  const int lane = top_k::lane(), experts = p.rule.experts;
+  const int lane = top_k::lane(), experts = p.rule.experts, parts = p.num_parts;
   const float* row = p.parts + token * p.pitch;
   float logits[kShare] = {}, shared_logit = 0;
   int first = 0;
@@ -78,21 +78,15 @@ CUTLASS_DEVICE void sort(const Params& p, int token) {
     const int expert = p.ids[slot], place = starts[expert] + __popc(takers[expert] & ((1u << token) - 1));
     p.position[slot] = place, p.tokens[place] = token;
   }
-  __syncthreads();
 }
 
-// Fetching this code takes longer than running it. So a rehearsal, with no parts, runs it while the router still works.
-// The real pass overwrites all that it writes.
 template <int kShare>
 __global__ void __launch_bounds__(32 * kMaxTokens, 1) choose_and_sort_kernel(const Params p) {
-  if (p.releases_early) pdl_release();
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int is_real = !p.rehearses; is_real < 2; ++is_real) {
-    if (is_real) pdl_wait(p.next_overlaps);
-    const int token = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-    choose<kShare>(p, token, is_real * p.num_parts);
-    if (p.position) sort<kShare>(p, token);
-  }
+  if (p.next_overlaps) pdl_release();
+  pdl_wait(/*next_overlaps=*/false);
+  const int token = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  choose<kShare>(p, token);
+  if (p.position) sort<kShare>(p, token);
 }
 
 }  // namespace
@@ -123,8 +117,6 @@ void launch(Stream stream, const ChooseAndSort& problem) {
                       .tokens = problem.tokens.as<int>(),
                       .position = problem.position.as<int>(),
                       .group_sizes = problem.group_sizes.as<int>(),
-                      .rehearses = problem.rehearses && stream.overlap != Overlap::kNone,
-                      .releases_early = problem.releases_early && stream.next_overlaps,
                       .next_overlaps = stream.next_overlaps};
   const auto kernel = experts <= 128   ? choose_and_sort_kernel<4>
                       : experts <= 256 ? choose_and_sort_kernel<8>

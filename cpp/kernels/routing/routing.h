@@ -38,12 +38,10 @@ struct NormAndRouter {
 };
 
 // Does the work of `ChooseExperts` and of `Route` for up to 32 tokens, from the parts of their logits.
+// A next launch that overlaps it starts at once, so that one must read no earlier launch's results before its own wait.
 struct ChooseAndSort {
   Tensor logit_parts;
   ChoiceRule rule;
-  // If this is set, the next launch may start at once. So it must read no earlier launch's results before its own wait.
-  bool releases_early;
-  bool rehearses;  // Whether, under PDL, it first runs on zeros to bring its code into the instruction cache
   Tensor gates, ids;
   Tensor shared_gates;                   // `[tokens, 1]`, if there is a shared gate
   Tensor tokens, position, group_sizes;  // These come together, or not at all.
