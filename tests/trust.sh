@@ -8,7 +8,7 @@ python=${PYTHON:-python3}
 "$python" -c 'import sys; from jax_cutlass._core import extension; sys.exit(extension.unavailable_reason())'
 command -v compute-sanitizer >/dev/null || { echo "Put the CUDA toolkit's compute-sanitizer on PATH." >&2; exit 1; }
 
-timeout 1800 "$python" -m pytest -n auto --maxprocesses 12 --soak tests/kernels/test_soak.py tests/programs/test_random_programs.py
+timeout 1800 "$python" -m pytest -n auto --maxprocesses 12 --soak tests/kernels/test_soak.py tests/programs/test_random_{programs,steps}.py
 
 export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_enable_command_buffer="  # The sanitizer itself can crash on CUDA graphs.
 

@@ -80,13 +80,15 @@ CUTLASS_DEVICE void sort(const Params& p, int token) {
   }
 }
 
+// The shuffle tells the compiler that this is uniform. Doing it again spares a register.
+CUTLASS_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
 template <int kShare>
 __global__ void __launch_bounds__(32 * kMaxTokens, 1) choose_and_sort_kernel(const Params p) {
   if (p.next_overlaps) pdl_release();
   pdl_wait(/*next_overlaps=*/false);
-  const int token = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  choose<kShare>(p, token);
-  if (p.position) sort<kShare>(p, token);
+  choose<kShare>(p, warp_index());
+  if (p.position) sort<kShare>(p, warp_index());
 }
 
 }  // namespace
