@@ -51,12 +51,15 @@ class Rounding:
         # As integers, it is gathered inside the map even where a bfloat16 gradient is not scattered there.
         return w.astype(self.element).view(jnp.uint16)
 
-    def from_copy(self, w: Any, copy: Any) -> Any:
-        """Returns `w`, with its values read from its gathered `copy`."""
+    def from_copy(self, x: Any, w: Any, copy: Any) -> Any:
+        """Returns `w`, with its values read from its gathered `copy`.
+
+        It varies as `x` does at once, since each further cast would sum and round its gradient again.
+        """
         if copy is None:
             return w
         floats = copy[0].dequantize(w.dtype) if isinstance(copy, tuple) else copy.view(self.element).astype(w.dtype)
-        return with_derivative_of(*vary_together((floats, w)))
+        return with_derivative_of(*vary_together((floats, w, x))[:2])
 
     def _in_fp8(self, w: Array, spec: PartitionSpec) -> Any:
         op = Quantize(implementation=self.implementation, block=WEIGHT_BLOCK, contract_axes=(-2, -1))

@@ -1,5 +1,6 @@
 """Spreads a mixture-of-experts layer over devices: over a manual axis, or as the types on an explicit mesh say."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +79,7 @@ def run_sharded(
     exchange_axes = tuple(axis for axis in expert_axes if axis in token_axes)
 
     def local(tokens: Tokens, weights: tuple[Experts, list[Any]]) -> Array:
-        experts = _from_copies(exchange.rounding, *weights)
+        experts = _from_copies(exchange.rounding, tokens.x, *weights)
         experts = experts_as_stored(experts, tokens.x.dtype, elementwise, is_transposed)
         if inner_axes and experts.bias_out is not None:  # Each shard adds the bias, and the shards are summed.
             share = experts.bias_out.astype(accumulator(tokens.x.dtype)) / lax.axis_size(inner_axes)
@@ -111,9 +112,9 @@ def run_sharded(
     return reshard(y, mesh, partition_spec(*x_spec)) if x_spec[-1] else y
 
 
-def _from_copies(rounding: Rounding, experts: Experts, copies: list[Any]) -> Experts:
+def _from_copies(rounding: Rounding, x: Array, experts: Experts, copies: list[Any]) -> Experts:
     """Returns the experts, with their values from the copies that were gathered in their place."""
-    *w_in, w_out = map(rounding.from_copy, (*halves(experts.w_in), experts.w_out), copies)
+    *w_in, w_out = map(functools.partial(rounding.from_copy, x), (*halves(experts.w_in), experts.w_out), copies)
     in_fp8 = tuple(copy if isinstance(copy, tuple) else None for copy in copies)
     experts = experts._replace(w_in=tuple(w_in) if len(w_in) == 2 else w_in[0], w_out=w_out)
     return experts._replace(in_fp8=in_fp8) if any(in_fp8) else experts

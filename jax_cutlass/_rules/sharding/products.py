@@ -136,7 +136,7 @@ class Layout:
         labels: ProductOperands,
     ) -> Array:
         def as_stored(op: GroupedProduct, share: ProductOperands, copy: Any) -> Array:
-            share = share._replace(w=rounding.from_copy(share.w, copy))
+            share = share._replace(w=rounding.from_copy(share.x, share.w, copy))
             return product_as_stored(functools.partial(local, op), share, labels, self._out_labels)
 
         summed = sum((axes for label, axes in self._axes.items() if label not in self._out_labels), ())
