@@ -56,4 +56,5 @@ def test_bad_options_are_refused_when_the_layer_is_made(options, message):
 
 def test_the_choice_is_one_launch():
     layer = jc.flax.MoE(16, 8, 8, 3, dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **DEEPSEEK)
-    assert launches(lambda x: layer(x), bf16(4, 16)).count("choose_experts") == 1
+    assert launches(lambda x: layer(x), bf16(4, 16)).count("choose_and_sort") == 1
+    assert launches(lambda x: layer(x), bf16(40, 16)).count("choose_experts") == 1

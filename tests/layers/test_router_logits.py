@@ -81,7 +81,9 @@ def test_derivatives():
     assert_full_precision(jax.jvp(lambda w: router_logits(x, w), (w,), (w,))[1], x, w)
 
 
-@pytest.mark.parametrize("product", [module._logits, module._with_split_weight])
+@pytest.mark.parametrize(
+    "product", [lambda sharding, *xw: module._logits(sharding, False, *xw), module._with_split_weight]
+)
 @pytest.mark.parametrize(("spec", "result"), [(P("d"), None), (P(None, "d"), P(None, "d"))])
 def test_on_a_mesh(product, spec, result):
     x, w = factors(4, 16)
@@ -97,5 +99,8 @@ def test_both_flax_layers_use_it(tokens):
     layer = jc.flax.MoE(64, 8, 128, 2, dtype=BF16, rngs=nnx.Rngs(0))
     twin = jc.flax.linen.MoE(64, 8, 128, 2, dtype=BF16)
     (product,) = products_for_a_gpu(router_logits, x, w)
-    assert product in products_for_a_gpu(lambda x: layer(x), x)
-    assert product in products_for_a_gpu(twin.apply, jax.eval_shape(twin.init, jax.random.key(0), x), x)
+    params = jax.eval_shape(twin.init, jax.random.key(0), x)
+    # Without the record, a few tokens take the block's own kernel.
+    assert product in products_for_a_gpu(lambda x: layer(x, return_aux=True), x)
+    assert product in products_for_a_gpu(lambda params, x: twin.apply(params, x, return_aux=True), params, x)
+    assert tokens < 1024 or product in products_for_a_gpu(lambda x: layer(x), x)
