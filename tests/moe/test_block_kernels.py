@@ -34,7 +34,7 @@ def run(block, **options):
         {"tokens": (2,), "h": 40, "i": 24, "e": 260, "top_k": 5, "bias": True, "router_dtype": np.float32, **DEEPSEEK},
         {"tokens": (4,), "format": "nvfp4", "shared": 200, "shared_format": "float", "activation": "relu2", "h": 72},
         {"tokens": (2,), "format": "mxfp4", "i": 48, "bias": True, "activation": jc.SwiGLU(7, 1.702, 1), "e": 3},
-        {"tokens": (32,), "h": 32, "i": 16, "e": 72, "top_k": 3, "router_dtype": np.float32, **DEEPSEEK},
+        {"tokens": (16,), "h": 32, "i": 16, "e": 72, "top_k": 3, "router_dtype": np.float32, **DEEPSEEK},
         {"tokens": (13,), "format": "fp8", "h": 656, "i": 64, "shared": 64},
     ],
     ids=str,
@@ -124,7 +124,7 @@ def with_residual(block):
     return run(block, residual=block["x"])
 
 
-@pytest.mark.parametrize("tokens", [1, 32])
+@pytest.mark.parametrize("tokens", [1, 16])
 @pytest.mark.parametrize("quantize", [lambda w: w, jc.quantize_int4, jc.quantize_fp4])
 def test_xla_launches_nothing(quantize, tokens):
     assert launches(with_residual, qwen(tokens, quantize)) == STREAMING
@@ -145,7 +145,7 @@ def test_training_has_one_combine_in_its_forward_pass():
     [
         (qwen(1, jc.quantize_int4), "launch 1 of 5"),
         (qwen(8, shared=True), "launch 1 of 7"),
-        (qwen(33), "join the call for 1 to 32 tokens"),
+        (qwen(17), "join the call for 1 to 16 tokens"),
         (qwen(1, experts=520), "up to 512 experts"),
     ],
 )
