@@ -75,9 +75,8 @@ def _members(prefix, cls):
 
 
 def parameters(value):
-    is_foreign = inspect.isclass(value) and issubclass(
-        value, Warning | nnx.Variable
-    )  # Their constructors are not ours.
+    # These constructors are not ours.
+    is_foreign = inspect.isclass(value) and issubclass(value, Warning | nnx.Variable | dict)
     if is_foreign or not callable(value):
         return "attribute"
     if inspect.isclass(value) and issubclass(value, nnx.Module):  # Its metaclass takes anything.
