@@ -115,6 +115,23 @@ def test_export_with_a_symbolic_number_of_rows():
         assert_close(grouped.call(x), np.where(np.arange(m)[:, None] < 202, np.full(6, 4), 0))
 
 
+def test_a_block_and_its_gradient_export_with_a_symbolic_number_of_tokens():
+    (tokens,), rng = jax.export.symbolic_shape("tokens"), np.random.default_rng(0)
+    router, w_in, w_out = (
+        (rng.standard_normal(shape) / 4).astype(jnp.bfloat16) for shape in ((16, 4), (4, 16, 32), (4, 16, 16))
+    )
+
+    @jax.jit
+    def step(x):
+        y, pull = jax.vjp(lambda x: jc.moe_block(x, jc.Router(router, 2), w_in, w_out, implementation="xla"), x)
+        return y, *pull(x)
+
+    exported = jax.export.export(step)(shaped(tokens, 16))
+    for m in (3, 70):
+        x = rng.standard_normal((m, 16)).astype(jnp.bfloat16)
+        np.testing.assert_allclose(np.float32(exported.call(x)), np.float32(step(x)), atol=0.05)
+
+
 CACHED_PROGRAM = """
 import jax, numpy as np, jax_cutlass as jc
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -92,7 +92,7 @@ class _Rows:
         if order is not None:
             gather = order if gather is None else take_rows(gather, order)
             row_scale = None if row_scale is None else take_rows(row_scale, order)
-            placing = {"num_rows": len(order), "unique_indices": True}
+            placing = {"num_rows": order.size, "unique_indices": True}
         narrow = bind(product_with(options, first, self.dtype), ProductOperands(x, first, self.adapter_sizes, gather))
         operands = ProductOperands(narrow, second, self.adapter_sizes, scatter=order, row_scale=row_scale)
         return bind(product_with(options, second, term_dtype(self.dtype), **placing), operands)

@@ -136,7 +136,7 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
             return None
         like, weighted = halves(bias)[0], weights is not None
         op = BiasGradient(**shared, out_dtype=like.dtype, num_groups=len(like), weighted=weighted)
-        a = jnp.ones((len(order), 1), x.dtype) if weights is None else weights
+        a = jnp.ones((order.size, 1), x.dtype) if weights is None else weights
         sums = bind(op, WeightGradientOperands(a, group_sizes=group_sizes, **rows))[:, 0]
         return tuple(jnp.split(sums, 2, 1)) if isinstance(bias, tuple) else sums
 

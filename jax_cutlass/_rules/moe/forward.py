@@ -125,7 +125,7 @@ def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
 
 def activated_by_function(options: Options, pre: Array, experts: Experts, routes: Routes) -> Array:
     act = options.activation(_with_stand_ins(pre, routes))
-    shape = len(pre), experts.w_out.shape[1 + options.is_transposed(experts.w_out)]
+    shape = pre.shape[0], experts.w_out.shape[1 + options.is_transposed(experts.w_out)]
     if getattr(act, "shape", None) != shape:
         raise ValueError(
             f"activation must map the projection {pre.shape} to an array of shape {shape}, whose width is "

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -43,11 +44,12 @@ class Route(Op[RouteOperands]):
 
     def portable(self, operands: RouteOperands) -> Routes:
         ids = operands.expert_ids.ravel()
-        valid, rows = in_range(ids, self.num_experts), iota(len(ids))
-        sorted_ids, order = lax.sort_key_val(jnp.where(valid, ids, self.num_experts), rows, is_stable=True)
+        valid, rows = in_range(ids, self.num_experts), iota(ids.size)
+        ids = jnp.where(valid, ids, self.num_experts)
+        _, order = lax.sort_key_val(ids, rows, is_stable=True)
         position = jnp.where(valid, rows.at[order].set(rows, unique_indices=True), -1)
-        edges = jnp.searchsorted(sorted_ids, iota(self.num_experts + 1)).astype(jnp.int32)
-        return Routes(order, order // _top_k(operands), position.reshape(operands.expert_ids.shape), jnp.diff(edges))
+        sizes = jax.ops.segment_sum(jnp.ones_like(rows), ids, self.num_experts + 1)[:-1]
+        return Routes(order, order // _top_k(operands), position.reshape(operands.expert_ids.shape), sizes)
 
     def cuda(self, operands: RouteOperands) -> Routes:
         return Routes(*_cuda.route(operands.expert_ids, self.num_experts, _top_k(operands)))

@@ -123,7 +123,7 @@ class ActivationGradient(_ActivatedOp):
         """The first two results have the dtype of `pre`."""
         pre, row_scale = operands.pre, operands.row_scale
         d_act = bind(self._plain(), operands._replace(pre=None, row_scale=None))
-        scale = jnp.where(iota(len(pre)) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
+        scale = jnp.where(iota(pre.shape[0]) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
         act, pull = jax.vjp(self.activation.apply, pre.astype(scale.dtype))
         d_pre = pull(scale * d_act)[0].astype(pre.dtype)
         in_fp8 = self._in_fp8(d_pre) if self.quantize_output else None
