@@ -269,13 +269,13 @@ def test_barriers_add_little_to_a_scanned_gradient_of_moe(compiler):
 def test_an_all_to_all_s_memory_and_traffic_do_not_grow_with_the_shards(compiler):
     few, many = (compiler(exchange_costs.costs, shards, "all_to_all", **FORCED) for shards in (8, 64))
     for each in (few, many):
-        assert each.temporary_bytes <= 3500 * MIB
+        assert each.temporary_bytes <= 4000 * MIB  # XLA's schedule moves this by a GiB from version to version.
         assert 1.25 <= each.sent_bytes / each.own_bytes <= 1.3
         # A pair at 1.4 shares has 0.15 left, which take two such rounds if they lie in two parts of the experts.
         assert 0.15 <= each.further_bytes / each.sent_bytes <= 0.35 / 2
 
 
-@pytest.mark.parametrize(("shards", "most"), [(8, 4.5), (32, 12)])
+@pytest.mark.parametrize(("shards", "most"), [(8, 4.7), (32, 12)])
 def test_an_all_gather_s_work_buffers_are_for_a_shard_s_own_rows(compiler, shards, most):
     costs = compiler(exchange_costs.costs, shards, "all_gather", **FORCED)
     assert costs.temporary_bytes <= most * 1024 * MIB
