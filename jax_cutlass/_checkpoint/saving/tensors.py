@@ -66,9 +66,6 @@ def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.n
     """Returns the tensors by name, in the order of axes and channels that the model's own folders have."""
     interleaves = array.ndim > 0 and gpt_oss.is_interleaved(config, name)
     is_fused = gpt_oss.is_gpt_oss(config) and array.ndim == 3 and name.endswith(("gate_up_proj", "down_proj"))
-    if isinstance(array, SplitArray):
-        with jax.set_mesh(None):
-            array = jax.device_get(array._whole())
     if isinstance(array, Quantized):
         scheme, parts = _WRITERS[type(array)](name, array, interleaves)
         entry = Entry(
