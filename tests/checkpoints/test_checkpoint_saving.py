@@ -140,9 +140,17 @@ def test_the_config_describes_the_new_weights(tmp_path):
     assert config["text_config"] and "quantization_config" not in config
 
 
-def test_warns_of_what_transformers_cannot_read(tmp_path):
-    with pytest.warns(UserWarning, match="cannot read experts in NVFP4"):
-        jc.save_checkpoint(tmp_path, {"experts.0.w1.weight": weight("nvfp4", 16, 64)}, config={"model_type": "mixtral"})
+@pytest.mark.parametrize(
+    ("formats", "warning"), [(["nvfp4"], "cannot read experts in NVFP4"), (["int4 g32", "mxfp4"], "one format")]
+)
+def test_transformers_cannot_misread_experts(tmp_path, formats, warning):
+    """It decodes them by the first group that mentions experts, and raises if that one's zero points are missing."""
+    tensors = {f"layers.{i}.experts.0.w1.weight": weight(features, 16, 64) for i, features in enumerate(formats)}
+    with pytest.warns(UserWarning, match=warning):
+        jc.save_checkpoint(tmp_path, tensors, config={"model_type": "mixtral"})
+    first, *_ = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert (first["targets"], first["weights"]["symmetric"]) == (["re:(?!)experts"], False)
+    assert_same(tmp_path, tensors)
 
 
 def test_sharded_arrays(tmp_path):

@@ -50,16 +50,28 @@ def describe(entries: Mapping[str, Entry]) -> dict[str, Any] | None:
         f"group_{i}": scheme.group | {"targets": names} for i, (scheme, names) in enumerate(targets.items()) if scheme
     }
     formats = {group["format"] for group in groups.values()}
-    if _schemes_of_experts(entries) == {None}:
-        # Transformers decodes all experts by the group whose pattern mentions them, and only FP8's lets floats pass.
-        groups["plain_experts"] = Scheme("fp8").group | {"targets": ["re:(?!)experts"]}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": groups,
+        "config_groups": _group_for_transformers(_schemes_of_experts(entries)) | groups,
         "ignore": ignored,
     }
+
+
+def _group_for_transformers(of_experts: set[Scheme | None]) -> dict[str, Any]:
+    """Transformers decodes all experts by the first group whose pattern mentions them, even one that matches nothing.
+
+    Only FP8's decoder lets floats pass. It would drop NVFP4's global scales, or decode one format as another, with no
+    error, so such experts get a decoder that raises.
+    """
+    no_layer = {"targets": ["re:(?!)experts"]}
+    if of_experts == {None}:
+        return {"plain_experts": Scheme("fp8").group | no_layer}
+    packed = {scheme.format for scheme in of_experts if scheme and scheme.format != "fp8"}
+    if "nvfp4" in packed or (packed and len(of_experts) > 1):
+        return {"experts_that_transformers_misreads": Scheme("int4", is_symmetric=False).group | no_layer}
+    return {}
 
 
 def _schemes_of_experts(entries: Mapping[str, Entry]) -> set[Scheme | None]:
