@@ -21,12 +21,8 @@ _VIEWS = {f"stablehlo.{name}" for name in ("reshape", "broadcast_in_dim", "bitca
 
 def copied_if_odd(value: Any, itemsize: int) -> Any:
     """Returns the MLIR value, behind a barrier if it is a slice that may start off a multiple of 16 bytes."""
-    source = value
-    while isinstance(source, ir.OpResult) and (operation := source.owner.operation).name in _VIEWS:
-        if "slice" in operation.name and _may_be_odd(operation, itemsize):
-            return stablehlo.OptimizationBarrierOp([value]).results[0]
-        source = operation.operands[0]
-    return value
+    *slices, _ = _sources(value)
+    return _copied(value) if any(_may_be_odd(each.owner.operation, itemsize) for each in slices) else value
 
 
 def apart_from_their_wholes(values: Sequence[Any]) -> list[Any]:
@@ -36,10 +32,11 @@ def apart_from_their_wholes(values: Sequence[Any]) -> list[Any]:
     """
     sources = [list(_sources(value)) for value in values]
     wholes = {own[0] for own in sources}
-    return [
-        value if wholes.isdisjoint(own[1:]) else stablehlo.OptimizationBarrierOp([value]).results[0]
-        for value, own in zip(values, sources, strict=True)
-    ]
+    return [value if wholes.isdisjoint(own[1:]) else _copied(value) for value, own in zip(values, sources, strict=True)]
+
+
+def _copied(value: Any) -> Any:
+    return stablehlo.OptimizationBarrierOp([value]).results[0]
 
 
 def _sources(value: Any) -> Iterator[Any]:
