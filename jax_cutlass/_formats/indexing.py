@@ -45,10 +45,15 @@ def take(leaf: Any, key: Key) -> Any:
         return leaf[key]
     leaf = jnp.asarray(leaf)
     if not any(spec_of(leaf)):
-        return leaf[key]
+        is_eager = not isinstance(leaf, jax.core.Tracer) and all(type(entry) is int for entry in key)
+        return _take_in_one_dispatch(leaf, key) if is_eager else leaf[key]
     # Arrays and integers are the program's arguments, and the rest of the key is static.
     static = tuple(map(_static, key))
     return _take_sharded(leaf, [entry for entry, fixed in zip(key, static, strict=True) if fixed is Ellipsis], static)
+
+
+_take_in_one_dispatch = jax.jit(operator.getitem)
+"""A model is saved an expert at a time, and JAX's eager indexing takes longer than writing one."""
 
 
 def _static(entry: Any) -> Any:

@@ -16,7 +16,7 @@ from jax_cutlass._checkpoint.folder.reading import OpenFiles
 from jax_cutlass._checkpoint.models.experts import is_stored_transposed
 from jax_cutlass._checkpoint.saving.described import describe, misread_by_transformers, without_quantization
 from jax_cutlass._checkpoint.saving.draft import Draft
-from jax_cutlass._checkpoint.saving.tensors import Entry, on_host, stored
+from jax_cutlass._checkpoint.saving.tensors import Entry, gathered, stored
 from jax_cutlass._checkpoint.transfer.staging import QUIET_SECONDS
 
 
@@ -49,14 +49,14 @@ def save_checkpoint(
     model = without_quantization(tensors.config if config is None and isinstance(tensors, Checkpoint) else config)
     if jax.process_index() != 0:
         for name in tensors:  # Process 0 needs this one's shards.
-            on_host(name, tensors[name])
+            gathered(name, tensors[name])
         return
 
     with Draft(Path(folder).absolute(), max_shard_bytes) as draft:
         draft.write_config(model)
         known, entries = Config(draft.path, ()), {}
         for name in tqdm(tensors, f"Saving {draft.folder.name}", unit=" tensors", leave=False, delay=QUIET_SECONDS):
-            entries[name] = _add(draft, name, on_host(name, tensors[name]), known)
+            entries[name] = _add(draft, name, gathered(name, tensors[name]), known)
         quantization = describe(entries)
         draft.write_config(model | {"quantization_config": quantization} if quantization else model)
         draft.complete()

@@ -37,8 +37,8 @@ class Entry(NamedTuple):
     """Whether it is NVFP4 with a global scale for each channel."""
 
 
-def on_host(name: str, array: Any) -> Any:
-    """Returns a plain or quantized array, with NumPy leaves."""
+def gathered(name: str, array: Any) -> Any:
+    """Returns an array with NumPy leaves. A quantized one on a single device stays there, where it is repacked."""
     array = array._whole() if isinstance(array, SplitArray) else array
     if not isinstance(array, (*_WRITERS, jax.Array, np.ndarray, np.generic)):
         raise TypeError(
@@ -47,7 +47,13 @@ def on_host(name: str, array: Any) -> Any:
         )
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
         raise TypeError(f"{name} is being traced: call save_checkpoint outside jax.jit.")
+    if isinstance(array, Quantized) and all(map(_is_on_one_device, jax.tree.leaves(array))):
+        return array
     return jax.tree.map(_fetched, array)
+
+
+def _is_on_one_device(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
 
 
 def _fetched(leaf: Any) -> np.ndarray:

@@ -57,11 +57,13 @@ def check_k_last(name: str, array: Quantized) -> None:
 
 
 def by_matrix(repack: Callable[[Any], dict[str, Array]], array: Quantized) -> dict[str, np.ndarray]:
-    """Repacks an array that is on the host, one matrix at a time, so that the device needs little room."""
+    """Repacks an array one matrix at a time, so that the device needs little room."""
     leading, parts = array.shape[:-2], {}
     if 0 in array.shape:
         raise ValueError(f"a quantized array must hold some weights to be saved, got {array!r}.")
     with jax.set_mesh(None):
+        if not leading:
+            return jax.device_get(repack(array))
         for index in np.ndindex(leading):
             matrix = jax.tree.map(lambda leaf, index=index: leaf[index], array)
             for role, part in jax.device_get(repack(matrix)).items():
