@@ -13,7 +13,9 @@ void check_groups(const Tensor& sizes, const Tensor& offset) {
 }
 
 void check_options(const Product& p) {
-  require(p.element == DType::kBFloat16 || p.element == DType::kFloat16, "operands must be bfloat16 or float16");
+  require(p.element == DType::kBFloat16 || p.element == DType::kFloat16 ||
+              (p.element == DType::kFloat32 && p.recipe() == kTf32),
+          "operands must be bfloat16 or float16, or float32 if neither is quantized");
   require(!p.atomic || (p.scatter && p.out.dtype == DType::kFloat32), "an atomic scatter needs a float32 output");
   require(p.activation || !(p.pre || p.d_pre), "only an activation has a pre-activation");
   require(!p.activation || !(p.c || p.scatter || p.alpha || p.w_rest || p.out.matrices() != 1),
@@ -96,7 +98,7 @@ void Product::check() const {
 void WeightGradient::check() const {
   check_groups(group_sizes, group_offset);
   const int64_t m = work_rows();
-  expect(a, {DType::kBFloat16, DType::kFloat16}, {kAnyLength, kAnyLength});
+  expect(a, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength});
   expect(b, {a.dtype}, {b_index ? kAnyLength : m, kAnyLength});
   for (const Tensor& index : {a_index, b_index}) expect(index, {DType::kInt32}, {m});
   for (const Tensor& scalar : {alpha, beta}) expect(scalar, {DType::kFloat32}, {});

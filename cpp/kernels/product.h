@@ -19,7 +19,7 @@ struct Activation {
 // `out = alpha * row_scale * (x[gather] @ w[group] + bias[group]) + beta * c`. All but `x`, `w` and `out` are optional.
 // Indices and sizes are int32, and scales float32. `bias`, `c` and `out` are float32 or `element`.
 struct Product {
-  DType element;  // Every 16-bit array but a factor's scales has this type.
+  DType element;  // Float factors have this type, as has every 16-bit array but a factor's scales.
   Factor x;       // `[rows, k]`
   Factor w;       // `[groups, k, n]`, or `[groups, n, k]` with `transpose_w`
   // If this is given, `w` has the first half of k, and this the second. FP8 `x` pads each to whole blocks.
@@ -90,7 +90,7 @@ void with_recipe(const Product& product, Function function) {
 }
 
 // This is `out[group] = alpha * a[a_index].T @ b[b_index] + beta * c[group]` over each group's rows. It takes as many
-// columns of `a` and `b` as it needs, from the first ones given. They share a 16-bit type, which `out` has too unless
+// columns of `a` and `b` as it needs, from the first ones given. They share a float type, which `out` has too unless
 // it is float32.
 struct WeightGradient {
   Tensor a, b, group_sizes;

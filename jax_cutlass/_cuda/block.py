@@ -44,6 +44,8 @@ def block_launches(
     (tokens, h), experts = x.shape, gating.weight.shape[1]
     if 0 in (tokens, h, gating.top_k) or tokens > plans.MAX_ROUTED_TOKENS:
         return f"XLA runs the norm and the router, which join the call for 1 to {plans.MAX_ROUTED_TOKENS} tokens"
+    if x.dtype == jnp.float32:
+        return "XLA runs the norm and the router, which join the call for a 16-bit x"
     if experts > plans.MAX_EXPERTS or gating.rule["num_groups"] > plans.MAX_GROUPS:
         return f"a block's router takes up to {plans.MAX_EXPERTS} experts, in up to {plans.MAX_GROUPS} groups"
     if reason := layer_obstacle(x, tokens * gating.top_k, routed, addends.shared, gpu):

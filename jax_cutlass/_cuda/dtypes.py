@@ -1,4 +1,4 @@
-"""The dtypes that a kernel reads and writes: float32, and one 16-bit type, its element."""
+"""The dtypes that a kernel reads and writes: float32, and one type of up to 32 bits, its element."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from jax_cutlass._formats import is_float
 
 
 def element_of(x: Any, out_dtype: DTypeLike) -> jnp.dtype:
-    """Returns the element of a product: the dtype of a 16-bit `x`, or else the one that suits the result."""
-    if x is not None and is_float(x) and x.dtype.itemsize == 2:
+    """Returns the element of a product: the dtype of a float `x`, or else the one that suits the result."""
+    if x is not None and is_float(x) and x.dtype.itemsize > 1:
         return x.dtype
     return jnp.dtype(jnp.float16 if out_dtype == jnp.float16 else jnp.bfloat16)
 

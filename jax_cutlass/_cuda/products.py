@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.notes import note
@@ -114,6 +114,9 @@ class PlannedProduct:
         product, operands = prepare(product, operands, plan.recipe, gpu, quantizer)
         _note_fusions(product, operands)
         note(plan)
+        if plan.needs_rounded_gather and operands.gather is not None:
+            note("x rounded first")
+            operands = operands._replace(x=lax.reduce_precision(operands.x, 8, 10))
         if plan.needs_sizes:
             sizes = sizes_or_equal(operands.group_sizes, operands.num_groups, operands.m)
             operands = operands._replace(group_sizes=sizes)

@@ -14,8 +14,10 @@ from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._cuda.plans.choose import choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
 from jax_cutlass._cuda.plans.persistent import prefers_copied_rows
-from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
+from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.routing import combine
+from jax_cutlass._formats import format_of
+from jax_cutlass._formats.recipes import TF32, recipes_for
 from jax_cutlass._product import WeightGradientOperands
 
 
@@ -53,9 +55,10 @@ def weight_gradient(
     group_sizes = sizes_or_equal(operands.group_sizes, num_groups, m)
     k, n = a.stop - a.start, b.stop - b.start
     sizes = Sizes(m, k, n, num_groups, len(group_sizes), role="weight gradient", gathers=a.gather is not None)
+    sizes = sizes.under(recipes_for(format_of(a.rows), format_of(b.rows), None)[0])
     plan = choose_plan([sizes], gpu)
     note(plan)
-    note("ragged k, in 16 bits")
+    note("ragged k" if sizes.recipe == TF32 else "ragged k, in 16 bits")
     note("fused gather", when=a.gather is not None or b.gather is not None)
 
     buffers = operands._replace(group_sizes=group_sizes)._asdict()
@@ -65,7 +68,7 @@ def weight_gradient(
     attributes: dict[str, int | str] = {"family": plan.family, **plan.attributes}
     for name, (rows, index, start, stop) in (("a", a), ("b", b)):
         # Wide loads need the columns to start on a 16-byte boundary in every row.
-        if start % plan.multiple or (sizes.is_aligned and (start | rows.shape[1]) % ALIGNMENT):
+        if start % plan.multiple or (sizes.is_aligned and (start | rows.shape[1]) % sizes.alignment):
             rows, start = rows[:, start:stop], 0
         buffers |= {name: pad(rows, plan.multiple), f"{name}_index": index}
         attributes |= {f"first_{name}_column": start} if start or name == "b" else {}

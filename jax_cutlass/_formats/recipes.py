@@ -32,7 +32,7 @@ class Recipe:
     """The formats in which the kernels read `x`. Any other is first converted to the first of these."""
     weights: tuple[Format, ...]
     """The formats in which they read `w`, likewise."""
-    mma: Literal["16-bit", "fp8"]
+    mma: Literal["tf32", "16-bit", "fp8"]
     """The tensor cores' input type."""
     row_multiple: int
     """The rows of `x` and `w` are padded to a multiple of this many elements. With 1, the plan decides."""
@@ -56,13 +56,14 @@ class Recipe:
 
 _SCALED_FP8 = BLOCK_FP8, CHANNEL_FP8
 
+TF32 = Recipe("tf32", (WIDE_FLOAT,), (WIDE_FLOAT,), "tf32", row_multiple=4)
 W16A16 = Recipe("w16a16", (FLOAT,), (FLOAT,), "16-bit", row_multiple=1)
 W8A16 = Recipe("w8a16", (FLOAT,), _SCALED_FP8, "16-bit", row_multiple=16)
 W8A8 = Recipe("w8a8", (ROW_FP8, *_SCALED_FP8), _SCALED_FP8, "fp8", 16, x_block=ACTIVATION_BLOCK, w_block=WEIGHT_BLOCK)
 PLAIN_W8A8 = Recipe("plain w8a8", (PLAIN_FP8,), (PLAIN_FP8,), "fp8", row_multiple=16)
 W4A16 = Recipe("w4a16", (FLOAT,), (INT4, MXFP4, NVFP4), "16-bit", row_multiple=8)
 
-RECIPES = {recipe.name: recipe for recipe in (W16A16, W8A16, W8A8, PLAIN_W8A8, W4A16)}
+RECIPES = {recipe.name: recipe for recipe in (TF32, W16A16, W8A16, W8A8, PLAIN_W8A8, W4A16)}
 
 
 def recipes_for(x: Format, w: Format, quantize: Quantization) -> tuple[Recipe, ...]:
@@ -77,7 +78,9 @@ def recipes_for(x: Format, w: Format, quantize: Quantization) -> tuple[Recipe, .
     )
     if quantizing and (quantize or x == WIDE_FLOAT):
         return quantizing
-    w = FLOAT if w in FLOATS else w  # Wide floats reach the kernels only where `precision` lets them be rounded.
+    if x == w == WIDE_FLOAT:
+        return (TF32,)
+    w = FLOAT if w in FLOATS else w  # A master weight is rounded first.
     return quantizing + tuple(recipe for recipe in RECIPES.values() if FLOAT in recipe.x and w in recipe.weights)
 
 

@@ -26,7 +26,7 @@ def _not_on_the_streamer():
 
 
 @pytest.fixture(
-    params=[variant for variant in variants.TILED if not variant.is_quantized],
+    params=[variant for variant in variants.TILED if not (variant.is_quantized or variant.is_tf32)],
     ids=lambda variant: "x".join(map(str, (*variant[:3], variant.vector))),
 )
 def variant(request, monkeypatch):

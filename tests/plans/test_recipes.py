@@ -18,6 +18,7 @@ from jax_cutlass._product import Product, ProductOperands
 
 WEIGHTS = {
     formats.FLOAT: lambda w: w,
+    formats.WIDE_FLOAT: lambda w: w.astype(jnp.float32),
     formats.PLAIN_FP8: lambda w: w.astype(jnp.float8_e4m3fn),
     formats.BLOCK_FP8: jc.quantize_fp8,
     formats.CHANNEL_FP8: lambda w: jc.quantize_fp8(w, block=(1, None)),
@@ -28,8 +29,8 @@ WEIGHTS = {
 
 
 def plan_for(rows, format, card=H100, k=4096, n=4096):
-    x = jax.ShapeDtypeStruct((rows, k), jnp.float8_e4m3fn if format == formats.PLAIN_FP8 else jnp.bfloat16)
     w = jax.eval_shape(WEIGHTS[format], bf16(1, k, n))
+    x = jax.ShapeDtypeStruct((rows, k), w.dtype if format in (formats.PLAIN_FP8, formats.WIDE_FLOAT) else jnp.bfloat16)
     return plan_of(Product(out_dtype=jnp.dtype(jnp.bfloat16)), ProductOperands(x, w, None), card)
 
 

@@ -29,7 +29,9 @@ Action move_matrices(const Instruction& in) {
 // A factor's type. One instruction takes 32 bytes of k.
 struct Narrow {
   explicit Narrow(std::string_view name)
-      : bytes(name[0] == 'e' ? 1 : 2),
+      : bytes(name[0] == 'e'   ? 1
+              : name == "tf32" ? 4
+                               : 2),
         depth(32 / bytes),
         values(name == "e4m3"   ? values_of<__nv_fp8_e4m3>()
                : name == "e5m2" ? values_of<__nv_fp8_e5m2>()
@@ -37,6 +39,7 @@ struct Narrow {
                                 : values_of<__half>()) {}
 
   float at(const void* data, int index) const {
+    if (bytes == 4) return std::bit_cast<float>(static_cast<const uint32_t*>(data)[index] & 0xffffe000);
     return values[bytes == 1 ? static_cast<const uint8_t*>(data)[index] : static_cast<const uint16_t*>(data)[index]];
   }
 
@@ -82,7 +85,7 @@ void multiply(Warp& warp, const int* d, const Factor<16>& a, const Factor<kSide>
 // The operands are four of D, four of A, two of B and four of C.
 Action mma(const Instruction& in) {
   const Narrow type(in.words.end()[-2]);
-  if (!in.has(type.bytes == 1 ? "m16n8k32" : "m16n8k16")) return {};
+  if (!in.has("m16n8k" + std::to_string(type.depth))) return {};
   return [=, slots = in.operands](Warp& warp, Lanes) {
     Factor<16> a;
     Factor<8> b;
@@ -123,7 +126,7 @@ Action wgmma(const Instruction& in) {
   const bool a_in_registers = in.text.find('{') != in.text.rfind('{');
   return [=, slots = in.operands, sums = in.first_list](Warp& warp, Lanes) {
     const int* rest = &slots[sums + (a_in_registers ? 4 : 1)];
-    auto is_k_major = [&](int from_end) { return a_type.bytes == 1 || !warp.get<int>(slots.end()[from_end], 0); };
+    auto is_k_major = [&](int from_end) { return a_type.bytes != 2 || !warp.get<int>(slots.end()[from_end], 0); };
     expect(warp.get<int>(rest[2], 0) == 1 && warp.get<int>(rest[3], 0) == 1, "a negated factor");
     Factor<16> a;
     Factor<256> b;

@@ -16,7 +16,7 @@ constexpr unsigned kMaxRank = 5;
 struct TensorMap {
   uint64_t data, pitches[kMaxRank], lengths[kMaxRank];
   uint16_t box[kMaxRank], rank, element_bytes;
-  bool is_swizzled;
+  bool is_swizzled, rounds;
 };
 static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
 
@@ -25,7 +25,15 @@ struct Chunk {
   char* global;
   int bytes;
   uint32_t shared;
+  bool rounds;
 };
+
+// Rounds float32 to the nearest TF32, with ties to even.
+void round_to_tf32(char* chunk) {
+  for (uint32_t& word : std::span(reinterpret_cast<uint32_t*>(chunk), 4)) {
+    if ((word & 0x7fffffff) <= 0x7f800000) word = (word + 0xfff + (word >> 13 & 1)) & 0xffffe000;
+  }
+}
 
 std::vector<Chunk> chunks_of(Warp& warp, int lane, std::span<const int> map_and_corner, uint32_t shared, bool stores) {
   TensorMap map;
@@ -49,7 +57,7 @@ std::vector<Chunk> chunks_of(Warp& warp, int lane, std::span<const int> map_and_
     for (int64_t byte = first_byte; byte < first_byte + map.box[0]; byte += 16, shared += 16) {
       const int bytes = is_inside && byte >= 0 ? std::clamp<int64_t>(map.lengths[0] - byte, 0, 16) : 0;
       chunks.push_back({bytes ? warp.memory(Space::kGlobal, start + byte, bytes, lane, stores, 16) : nullptr, bytes,
-                        map.is_swizzled ? swizzled(shared) : shared});
+                        map.is_swizzled ? swizzled(shared) : shared, map.rounds});
     }
   }
   return chunks;
@@ -69,6 +77,7 @@ Action load(const Instruction& in, int rank) {
         for (const Chunk& chunk : chunks) {
           char* to = target(chunk);
           std::fill(std::copy_n(chunk.global, chunk.bytes, to), to + 16, 0);
+          if (chunk.rounds) round_to_tf32(to);
         }
         Mbarrier::at(warp, in_block(barrier, block)).update(0, -16 * int(chunks.size()));
       });
@@ -101,13 +110,16 @@ CUresult encode_tensor_map(CUtensorMap* encoded, CUtensorMapDataType type, cuuin
                            const cuuint64_t* lengths, const cuuint64_t* pitches, const cuuint32_t* box,
                            const cuuint32_t* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                            CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
-  const bool is_wide = type == CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  const bool is_wide = type == CU_TENSOR_MAP_DATA_TYPE_UINT64, rounds = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   TensorMap map{.data = reinterpret_cast<uint64_t>(data),
                 .rank = uint16_t(rank),
-                .element_bytes = uint16_t(is_wide ? 8 : 1 << type),
-                .is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
-  bool is_valid = (type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 || is_wide) && rank <= kMaxRank && map.data % 16 == 0 &&
-                  !interleave && !fill;
+                .element_bytes = uint16_t(is_wide  ? 8
+                                          : rounds ? 4
+                                                   : 1 << type),
+                .is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
+                .rounds = rounds};
+  bool is_valid = (type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 || is_wide || rounds) && rank <= kMaxRank &&
+                  map.data % 16 == 0 && !interleave && !fill;
   for (unsigned axis = 0; is_valid && axis < rank; ++axis) {
     const int unit = axis == 0 ? map.element_bytes : 1;
     map.lengths[axis] = lengths[axis] * unit;

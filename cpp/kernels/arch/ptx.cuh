@@ -47,6 +47,16 @@ CUTLASS_DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+// The tensor cores drop a float32's low 13 bits, which would shrink every product. Adding half of TF32's last place
+// first makes that a rounding to nearest. `cvt.rna.tf32` takes more instructions, and an integer addition loses NaNs.
+CUTLASS_DEVICE uint32_t round_for_tf32(uint32_t word) {
+  asm("{ .reg .b32 power;\n"
+      "and.b32 power, %0, 0xff800000;\n"
+      "fma.rn.f32 %0, power, 0f3A000000, %0; }"
+      : "+r"(word));
+  return word;
+}
+
 // Copies 16 bytes in the background. Unless `valid`, it writes zeros and reads nothing.
 CUTLASS_DEVICE void copy_async(uint32_t destination, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),

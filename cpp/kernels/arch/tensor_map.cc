@@ -24,7 +24,7 @@ struct Axis {
 // `axes` follow the columns, and the first of them starts `offset` bytes from the view's data. Without
 // `box_columns`, a box is made of swizzled lines.
 CUtensorMap encode(const MatrixView& view, int box_rows, int64_t offset, std::initializer_list<Axis> axes,
-                   int box_columns = 0) {
+                   int box_columns = 0, bool rounds = false) {
   CUtensorMap map{};
   if (!view.data || view.columns == 0 || view.rows == 0) return map;
   cuuint64_t lengths[4] = {cuuint64_t(view.columns)}, pitches[3];
@@ -36,7 +36,8 @@ CUtensorMap encode(const MatrixView& view, int box_rows, int64_t offset, std::in
   const cuuint32_t box[] = {cuuint32_t(box_columns ? box_columns : 128 / view.element_bytes), cuuint32_t(box_rows), 1,
                             1},
                    steps[] = {1, 1, 1, 1};
-  const auto type = view.element_bytes == 8   ? CU_TENSOR_MAP_DATA_TYPE_UINT64
+  const auto type = rounds                    ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                    : view.element_bytes == 8 ? CU_TENSOR_MAP_DATA_TYPE_UINT64
                     : view.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                     : view.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                               : CU_TENSOR_MAP_DATA_TYPE_UINT8;
@@ -89,6 +90,11 @@ MatrixView MatrixView::halves() const {
 
 CUtensorMap make_tensor_map(const MatrixView& view, int box_rows) {
   return encode(view, box_rows, 0, {{view.rows, view.row_pitch}, {view.matrices, view.matrix_pitch}});
+}
+
+CUtensorMap make_factor_map(const MatrixView& view, int box_rows) {
+  return encode(view, box_rows, 0, {{view.rows, view.row_pitch}, {view.matrices, view.matrix_pitch}}, 0,
+                /*rounds=*/view.element_bytes == 4);
 }
 
 CUtensorMap make_unswizzled_map(const MatrixView& view, int box_rows, int box_columns) {

@@ -37,6 +37,9 @@ inline std::pair<MatrixView, MatrixView> row_halves(const MatrixView& first, con
 // Describes boxes of `box_rows` swizzled 128-byte lines. An empty view's descriptor must not be used.
 CUtensorMap make_tensor_map(const MatrixView& view, int box_rows);
 
+// Describes the same boxes for a factor of wgmma, so that a load rounds float32 to the nearest TF32.
+CUtensorMap make_factor_map(const MatrixView& view, int box_rows);
+
 // Describes the same boxes by the coordinates (column, row of a window, window, matrix). Window `i` is the `box_rows`
 // rows from row `first_row + i` on, and the last one ends with the matrix.
 CUtensorMap make_window_map(const MatrixView& view, int box_rows, int first_row);

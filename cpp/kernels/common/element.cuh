@@ -25,6 +25,22 @@ void with_element(DType dtype, Function function) {
   if constexpr (!kNeedsBFloat16) function(Float16{});
 }
 
+// Does what `with_element` does, for a kernel that takes float32 too.
+template <class Function>
+void with_float(DType dtype, Function function) {
+  dtype == DType::kFloat32 ? function(float{}) : with_element(dtype, function);
+}
+
+// Calls `function` with a value of the element type that the recipe type `R` takes.
+template <class R, class Function>
+void with_element_of(DType dtype, Function function) {
+  if constexpr (R::kWords == 2) {
+    function(float{});
+  } else {
+    with_element(dtype, function);
+  }
+}
+
 // Rounds two numbers into one word, `low` at the lower address.
 template <class Element>
 CUTLASS_DEVICE uint32_t pack(float low, float high) {
@@ -59,7 +75,7 @@ CUTLASS_DEVICE uint32_t as_word(Two pair) {
   return reinterpret_cast<uint32_t&>(pair);
 }
 
-// This is an optional array whose elements are float32 or the kernel's 16-bit type, as the call decides.
+// This is an optional array whose elements are float32 or the kernel's element type, as the call decides.
 struct FloatArray {
   void* data = nullptr;
   bool is_float32 = false;
@@ -70,13 +86,19 @@ struct FloatArray {
   CUTLASS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
   template <class Element>
+  CUTLASS_DEVICE bool is_wide() const {
+    return std::is_same_v<Element, float> || is_float32;
+  }
+
+  template <class Element>
   CUTLASS_DEVICE float load(int64_t index) const {
-    return is_float32 ? static_cast<const float*>(data)[index] : float(static_cast<const Element*>(data)[index]);
+    return is_wide<Element>() ? static_cast<const float*>(data)[index]
+                              : float(static_cast<const Element*>(data)[index]);
   }
 
   template <class Element>
   CUTLASS_DEVICE void store(int64_t index, float value) const {
-    if (is_float32) {
+    if (is_wide<Element>()) {
       static_cast<float*>(data)[index] = value;
     } else {
       static_cast<Element*>(data)[index] = Element(value);
@@ -86,7 +108,7 @@ struct FloatArray {
   // The vector accesses need an `index` that is a multiple of their length.
   template <class Element>
   CUTLASS_DEVICE float4 load4(int64_t index) const {
-    if (is_float32) return *reinterpret_cast<const float4*>(static_cast<const float*>(data) + index);
+    if (is_wide<Element>()) return *reinterpret_cast<const float4*>(static_cast<const float*>(data) + index);
     uint2 words = *reinterpret_cast<const uint2*>(static_cast<const Element*>(data) + index);
     float2 low = unpack<Element>(words.x), high = unpack<Element>(words.y);
     return {low.x, low.y, high.x, high.y};
@@ -94,7 +116,7 @@ struct FloatArray {
 
   template <class Element>
   CUTLASS_DEVICE void store4(int64_t index, float4 values) const {
-    if (is_float32) {
+    if (is_wide<Element>()) {
       *reinterpret_cast<float4*>(static_cast<float*>(data) + index) = values;
     } else {
       *reinterpret_cast<uint2*>(static_cast<Element*>(data) + index) = {pack<Element>(values.x, values.y),

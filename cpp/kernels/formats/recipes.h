@@ -18,6 +18,7 @@ namespace jax_cutlass {
 enum class MmaInput {
   k16Bit,  // It is the product's own `element`, bfloat16 or float16.
   kFp8,    // Hopper's tensor cores add FP8 with few bits, so those accumulators are promoted to float32 along k.
+  kTf32,   // The `element` is float32, and is rounded on its way to them.
 };
 
 // This says where scales that change along k apply. Those of whole channels always multiply the final accumulators.
@@ -32,11 +33,12 @@ struct Recipe {
   MmaInput mma;
   Scaling scaling;
 
-  constexpr bool is_quantized() const { return mma != MmaInput::k16Bit || scaling != Scaling::kNone; }
+  constexpr bool is_quantized() const { return mma == MmaInput::kFp8 || scaling != Scaling::kNone; }
   constexpr bool operator==(const Recipe&) const = default;
 };
 
 // Rows of variants name these constants. "W4A16" means 4-bit weights against 16-bit activations.
+constexpr Recipe kTf32{32, 32, MmaInput::kTf32, Scaling::kNone};
 constexpr Recipe kW16A16{16, 16, MmaInput::k16Bit, Scaling::kNone};
 constexpr Recipe kW8A16{16, 8, MmaInput::k16Bit, Scaling::kBlocks};
 constexpr Recipe kW8A8{8, 8, MmaInput::kFp8, Scaling::kBlocks};
@@ -56,14 +58,16 @@ template <Recipe kFields, class WeightCodec = Unpacked>
 struct RecipeType {
   using Codec = WeightCodec;
   template <class Element>
-  using Mma = std::conditional_t<kFields.mma == MmaInput::k16Bit, Element, cutlass::float_e4m3_t>;
+  using Mma = std::conditional_t<kFields.mma == MmaInput::kFp8, cutlass::float_e4m3_t, Element>;
 
   static constexpr Recipe kRecipe = kFields;
   static constexpr int kXBytes = kFields.x_bits / 8;
+  static constexpr int kWords = kFields.mma == MmaInput::kTf32 ? 2 : 1;  // An `element` is so many 16-bit words.
   static constexpr Scaling kScaling = kFields.scaling;
   static constexpr bool kIsQuantized = kFields.is_quantized();
 };
 
+struct Tf32 : RecipeType<kTf32> {};
 struct W16A16 : RecipeType<kW16A16> {};
 struct W8A16 : RecipeType<kW8A16> {};
 struct W8A8 : RecipeType<kW8A8> {};
@@ -76,7 +80,7 @@ template <class Function>
 auto with_recipe(const Factor& x, const Factor& w, Function function) {
   using enum Format;
   const auto are = [&](Format of_x, Format of_w) { return x.format == of_x && w.format == of_w; };
-  if (are(kFloat, kFloat)) return function(W16A16{});
+  if (are(kFloat, kFloat)) return x.values.dtype == DType::kFloat32 ? function(Tf32{}) : function(W16A16{});
   if (are(kFloat, kFp8)) return function(W8A16{});
   if (are(kFp8, kFp8)) return function(W8A8{});
   if (are(kPlainFp8, kPlainFp8)) return function(PlainW8A8{});

@@ -62,7 +62,7 @@ class Columns {
     const int64_t first = row + column_;
     if constexpr (!kAdjacent) {
       for_each([&](int i) { array.store<Element>(first + i * kStride, v[i]); });
-    } else if (array.is_float32) {
+    } else if (array.is_wide<Element>()) {
       array.store4<Element>(first, {v[0], v[1], v[2], v[3]});
       array.store4<Element>(first + 4, {v[4], v[5], v[6], v[7]});
     } else {

@@ -3,6 +3,9 @@
 // This is swap-AB: weights take the MMA's 16-wide M side and tokens its N side, which is only 8 wide.
 //
 // `Shape` is a row of either family's table of variants, with a recipe. ring.cuh states the interface of operands.
+//
+// Within a stage, places along k count 16-bit words. Where k runs along the rows of memory, a fragment of float32 then
+// has the same layout as a 16-bit one.
 #pragma once
 
 #include <cstdint>
@@ -24,11 +27,12 @@ template <class Element>
 CUTLASS_DEVICE void mma_sync(float (&d)[4], const uint32_t* a, const uint32_t* b) {
   using Mma16 = std::conditional_t<std::is_same_v<Element, Float16>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  using Mma = std::conditional_t<sizeof(Element) == 1, cute::SM89_16x8x32_F32E4M3E4M3F32_TN, Mma16>;
+  using Mma = std::conditional_t<sizeof(Element) == 1, cute::SM89_16x8x32_F32E4M3E4M3F32_TN,
+                                 std::conditional_t<sizeof(Element) == 2, Mma16, cute::SM80_16x8x8_F32TF32TF32F32_TN>>;
   Mma::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2], d[3]);
 }
 
-// A slice is a warp's fragments for 16 along k.
+// A slice is a warp's fragments for 16 words along k.
 template <class Element, class Shape>
 struct Slice {
   uint32_t channels[Shape::kChannelBlocks][4], tokens[Shape::kTokenBlocks / 2][4];
@@ -61,13 +65,15 @@ struct Slice {
 
 template <class Shape>
 class Tokens {
-  using Stage = StageMatrix<Shape::kTokens, Shape::kDepth, Shape::kThreads, Shape::kVector>;
+  static constexpr int kWords = Shape::Recipe::kWords;
+  using Stage =
+      StageMatrix<Shape::kTokens, Shape::kDepth * kWords, Shape::kThreads, Shape::kVector, kWords, /*kKMajor=*/true>;
 
  public:
   static constexpr int kStageBytes = Stage::kBytes;
 
   CUTLASS_DEVICE Tokens(const Params& p, const Tile& tile, int)
-      : x_(static_cast<const Bits16*>(p.x)), k_(p.k), pitch_(p.x_pitch) {
+      : x_(static_cast<const Bits16*>(p.x)), k_(p.k * kWords), pitch_(p.x_pitch * kWords) {
     CUTLASS_PRAGMA_UNROLL
     for (int pass = 0; pass < Stage::kPasses; ++pass) {
       rows_[pass] = Stage::row(pass) < tile.rows ? source_row<Shape::kWaits>(p, tile.first_row + Stage::row(pass)) : -1;
@@ -76,7 +82,7 @@ class Tokens {
 
   // A row that the tile lacks keeps whatever the stage held: it reaches only its own results, which nobody uses.
   CUTLASS_DEVICE void load(char* stage, int step) const {
-    const int k = step * Shape::kDepth + Stage::column();
+    const int k = step * Shape::kDepth * kWords + Stage::column();
     Stage::template fill</*ReadOnce=*/false, Shape::kWaits>(stage, [&](int pass) {
       return Source{.address = x_ + k + int64_t{rows_[pass]} * pitch_, .valid = k < k_, .needed = rows_[pass] >= 0};
     });
@@ -100,13 +106,14 @@ class Tokens {
   int rows_[Stage::kPasses];
 };
 
-// Loads 16-bit weights. A stage keeps the layout that they have in global memory, and ldmatrix transposes where it
-// must.
+// Loads float weights. A stage keeps the layout that they have in global memory, and reading transposes where it must.
 template <class Shape>
 class Weights16 {
   static constexpr bool kKMajor = Shape::kOrder == Order::kNK;
-  using Stage = StageMatrix<kKMajor ? Shape::kChannels : Shape::kDepth, kKMajor ? Shape::kDepth : Shape::kChannels,
-                            Shape::kThreads, Shape::kVector>;
+  static constexpr int kWords = Shape::Recipe::kWords;
+  using Stage =
+      StageMatrix<kKMajor ? Shape::kChannels : Shape::kDepth, (kKMajor ? Shape::kDepth : Shape::kChannels) * kWords,
+                  Shape::kThreads, Shape::kVector, kWords, kKMajor>;
   static_assert(Stage::kBytes % (Shape::kThreads * Shape::kVector * sizeof(Bits16)) == 0,
                 "a stage's weights must divide evenly among the block's threads");
   static_assert(!kKMajor || Shape::kChannels / 2 % Stage::kRowsPerPass == 0, "a pass must stay in one half of a tile");
@@ -115,10 +122,10 @@ class Weights16 {
   static constexpr int kStageBytes = Stage::kBytes;
 
   CUTLASS_DEVICE Weights16(const Params& p, const Tile& tile, int) : pitch_(p.w_pitch), k_(p.k) {
-    const Channel channel(p, Shape::kChannels, tile.strip, kKMajor ? Stage::row(0) : Stage::column());
+    const Channel channel(p, Shape::kChannels, tile.strip, kKMajor ? Stage::row(0) : Stage::column() / kWords);
     first_ = static_cast<const Bits16*>(channel.is_up ? p.w_up : p.w) + tile.group * p.w_stride;
-    first_ +=
-        kKMajor ? int64_t{channel.column} * pitch_ + Stage::column() : int64_t{Stage::row(0)} * pitch_ + channel.column;
+    first_ += kKMajor ? int64_t{channel.column} * pitch_ + Stage::column()
+                      : int64_t{Stage::row(0)} * pitch_ + channel.column * kWords;
     channels_left_ = p.n - channel.column;
     if (kKMajor && Shape::kTakesTransposedLayers &&
         p.gated) {  // This thread's later passes start again from its first row, in the up half.
@@ -130,9 +137,9 @@ class Weights16 {
   // Past the end of k both operands are filled with zeros, since 0 times a stray NaN would be NaN.
   CUTLASS_DEVICE void load(char* stage, int step) const {
     const int k = step * Shape::kDepth;
-    const Bits16* source = first_ + (kKMajor ? k : int64_t{k} * pitch_);
-    const int rows_left =
-        kKMajor ? (k + Stage::column() < k_ ? channels_left_ : 0) : (channels_left_ > 0 ? k_ - k - Stage::row(0) : 0);
+    const Bits16* source = first_ + (kKMajor ? k * kWords : int64_t{k} * pitch_);
+    const int rows_left = kKMajor ? (k + Stage::column() / kWords < k_ ? channels_left_ : 0)
+                                  : (channels_left_ > 0 ? k_ - k - Stage::row(0) : 0);
     Stage::template fill<Shape::kReadsWeightsOnce, Shape::kWaits>(stage, [&](int pass) {
       const int row = pass * Stage::kRowsPerPass;
       if (kKMajor && row >= Shape::kChannels / 2) {
@@ -147,6 +154,9 @@ class Weights16 {
     const int lane = threadIdx.x % 32;
     if constexpr (kKMajor) {
       Stage::template read<cute::SM75_U32x4_LDSM_N>(stage, channel, lane % 16, k + lane / 16 * 8, a);
+    } else if constexpr (kWords == 2) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4; ++i) a[i] = Stage::read_turned(stage, k / 2 + i / 2 * 4, channel + i % 2 * 8);
     } else {
       Stage::template read<cute::SM75_U16x8_LDSM_T>(stage, k, lane % 8 + lane / 16 * 8, channel + (lane & 8), a);
     }
@@ -185,10 +195,10 @@ struct Operands16 : OperandPair<Weights16<Shape>, Tokens<Shape>> {
 
   // Multiplies a warp's share of a stage that has `rows` tokens.
   CUTLASS_DEVICE void multiply(char* stage, int rows, Accumulators<Shape>& accumulators) const {
-    constexpr int kBlocks = Shape::kChannelBlocks;
+    constexpr int kBlocks = Shape::kChannelBlocks, kWords = Shape::Recipe::kWords;
     CUTLASS_PRAGMA_UNROLL
-    for (int offset = 0; offset < Shape::kWarpDepth; offset += 32) {
-      const int k = Shape::warp_k() + offset;
+    for (int offset = 0; offset < Shape::kWarpDepth * kWords; offset += 32) {
+      const int k = Shape::warp_k() * kWords + offset;
       uint32_t a[2][kBlocks][4];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2 * kBlocks; ++i) {

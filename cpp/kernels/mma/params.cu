@@ -79,7 +79,7 @@ bool has_aligned_rows(const Product& product, const Params& params) {
   // Packed weights are padded to whole units, so only x's rows count then.
   const Recipe recipe = product.recipe();
   const int bits = recipe.scaling == Scaling::kGroups ? recipe.x_bits : std::min(recipe.x_bits, recipe.w_bits);
-  return params.k % (128 / bits) == 0 && (product.transpose_w || params.n % 8 == 0);
+  return params.k % (128 / bits) == 0 && (product.transpose_w || params.n % (128 / bits) == 0);
 }
 
 // Each group's first row opens a tile, and so does every `tokens`th after it.

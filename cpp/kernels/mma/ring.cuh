@@ -68,13 +68,15 @@ class Ring {
     __syncthreads();
   }
 
-  // Multiplies a slice at a time, for work that the tensor cores bound. Each slice of 16 along k is read while the one
+  // Multiplies a slice at a time, for work that the tensor cores bound. Each slice of 16 words is read while the one
   // before it is multiplied, so that they have work during a barrier too. `tile_rows` counts every warp's tokens.
   CUTLASS_DEVICE void multiply_slices(int tile_rows, Accumulators<Shape>& accumulators) {
     load(kStages - 1, begin_ + kStages - 1);
     cute::cp_async_wait<kStages - 1>();
     __syncthreads();
-    if (Shape::kTokenBlocks * Shape::kChannelBlocks >= 32 && tile_rows > Shape::kTokens - 8 * Shape::kTokenBlocks) {
+    // A straight loop that also rounds to TF32 would spill.
+    if (Shape::Recipe::kWords == 1 && Shape::kTokenBlocks * Shape::kChannelBlocks >= 32 &&
+        tile_rows > Shape::kTokens - 8 * Shape::kTokenBlocks) {
       run_slices</*kStraight=*/true>(true, accumulators);
     } else {
       run_slices<false>(Shape::kTokenWarps == 1 || tile_rows > Shape::warp_token(), accumulators);
@@ -87,7 +89,7 @@ class Ring {
   // Only in a loop with no branch does ptxas spread the loads among the MMAs. Those past the end of k read nothing.
   template <bool kStraight>
   CUTLASS_DEVICE void run_slices(bool has_tokens, Accumulators<Shape>& accumulators) {
-    constexpr int kSlices = Shape::kDepth / 16;
+    constexpr int kSlices = Shape::kDepth * Shape::Recipe::kWords / 16;
     int full = 0;
     auto next = operands_.slice(shared_, 0);
     CUTLASS_PRAGMA_NO_UNROLL

@@ -10,7 +10,7 @@
 
 namespace jax_cutlass::mma {
 
-// Loads only move bits, so they need not know bfloat16 from float16.
+// Loads only move bits, so they need not know bfloat16 from float16. A float32 is two of these words.
 using Bits16 = uint16_t;
 
 // A source is what a thread copies on one pass.
@@ -20,7 +20,9 @@ struct Source {
   bool needed = true;  // If not, it may leave the stage as it is.
 };
 
-template <int Rows, int Columns, int Threads, int Vector>
+// An element has `kWords` words, and `Columns` counts words. Float32 is rounded for the tensor cores as it is read.
+// Unless `kKMajor`, each row is one k.
+template <int Rows, int Columns, int Threads, int Vector, int kWords, bool kKMajor>
 struct StageMatrix {
   static constexpr int kBytes = Rows * Columns * sizeof(Bits16);
   static_assert(kBytes % 128 == 0, "the swizzle needs every stage to start on a 128-byte boundary");
@@ -74,6 +76,16 @@ struct StageMatrix {
   CUTLASS_DEVICE static void read(char* stage, int base_row, int row, int column, uint32_t (&to)[4]) {
     const Bits16* source = at(stage, base_row, row, column);
     Ldmatrix::copy(*reinterpret_cast<const cute::uint128_t*>(source), to[0], to[1], to[2], to[3]);
+    if constexpr (kWords == 2) {
+      CUTLASS_PRAGMA_UNROLL
+      for (uint32_t& word : to) word = ptx::round_for_tf32(word);
+    }
+  }
+
+  // Reads and transposes 4 rows by 8 columns of float32, which ldmatrix cannot. `row` is a multiple of 4.
+  CUTLASS_DEVICE static uint32_t read_turned(char* stage, int row, int column) {
+    const int lane = threadIdx.x % 32;
+    return ptx::round_for_tf32(*reinterpret_cast<const uint32_t*>(at(stage, row, lane % 4, 2 * (column + lane / 4))));
   }
 
  private:
@@ -82,9 +94,11 @@ struct StageMatrix {
     return reinterpret_cast<Bits16*>(stage) + base_row * Columns + Swizzle::apply(row * Columns + column);
   }
 
-  // Spreads the same 16 bytes of eight consecutive rows over all the banks.
+  // Spreads the same 16 bytes of eight consecutive rows over all the banks, or the same 32 bytes of four.
   static constexpr int kChunkBits = cute::log_2(static_cast<unsigned>(Columns / 8));
-  using Swizzle = cute::Swizzle<cute::min(kChunkBits, 3), 3, cute::max(kChunkBits, 3)>;
+  static constexpr bool kTurnsFloats = kWords == 2 && !kKMajor;
+  using Swizzle =
+      cute::Swizzle<cute::min(kChunkBits, 3) - kTurnsFloats, 3 + kTurnsFloats, cute::max(kChunkBits, 3) - kTurnsFloats>;
 };
 
 }  // namespace jax_cutlass::mma

@@ -12,6 +12,7 @@
 #include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
 #include "kernels/persistent/epilogue/epilogue.cuh"
+#include "kernels/persistent/mainloop/mainloop.cuh"
 #include "kernels/persistent/scheduler.cuh"
 
 namespace jax_cutlass::persistent {
@@ -147,14 +148,19 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   if (params.counter) enqueue_clear(stream, params.counter, sizeof(unsigned));
   const int room = device_facts(stream.device).multiprocessors / kClusterSize;
   const int clusters = std::clamp<int64_t>(room - plan.reserved_clusters, 1, max_tiles);
-  with_element<Loader::kNeedsBFloat16>(dtype, [&]<class Element>(Element) {
+  const auto launch = [&]<class Element>(Element) {
     enqueue(stream, "launching a grouped GEMM", grouped_kernel<Element, kLayout, Loader, Epilogue>,
             {.blocks = clusters * kClusterSize,
              .threads = kThreads,
              .shared_bytes = sizeof(SharedStorage),
              .max_shared_bytes = sizeof(SharedStorage)},
             params);
-  });
+  };
+  if constexpr (IsTf32<Loader>) {
+    launch(float{});
+  } else {
+    with_element<Loader::kNeedsBFloat16>(dtype, launch);
+  }
 }
 
 // Launches the kernel in the layout that `plan` names.

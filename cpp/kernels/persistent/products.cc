@@ -9,6 +9,7 @@ struct Weights16;
 template <class R>
 struct NibbleWeights;
 struct WeightsFp8;
+struct WeightsTf32;
 
 // launch_products.cuh defines these, and instances/ instantiates them.
 template <class Mainloop>
@@ -53,6 +54,9 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
       launch_forward<NibbleWeights<R>>(stream, plan, product);
     } else if constexpr (R::kRecipe.mma == MmaInput::kFp8) {
       launch_fp8(stream, plan, product);
+    } else if constexpr (R::kRecipe == kTf32) {
+      require(!product.d_pre, "the large kernel takes no activation's gradient in float32");
+      launch_forward<WeightsTf32>(stream, plan, product);
     } else {
       require(!R::kIsQuantized, "FP8 weights need FP8 tokens");
       (product.d_pre ? launch_derivative<Weights16> : launch_forward<Weights16>)(stream, plan, product);

@@ -2,6 +2,7 @@
 
 #include "kernels/arch/launch.h"
 #include "kernels/common/contract.h"
+#include "kernels/common/eight.cuh"
 #include "kernels/common/group_scan.cuh"
 #include "kernels/routing/routing.h"
 
@@ -16,7 +17,7 @@ constexpr int kMaxBlocks = 8192;  // The grid is limited because each block may 
 
 struct Params {
   Groups groups;
-  const uint4* rows;
+  const void* rows;
   const int* index;
   const float* alpha;
   FloatArray weights, out;
@@ -45,7 +46,7 @@ template <class Element>
 CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end, int column,
                              float (&sums)[kColumnsPerThread]) {
   const unsigned pitch = params.columns / kColumnsPerThread;
-  const uint4* start = params.rows + column / kColumnsPerThread;
+  const auto* start = static_cast<const Eight<Element>*>(params.rows) + column / kColumnsPerThread;
   CUTLASS_PRAGMA_NO_UNROLL
   for (unsigned first = begin + threadIdx.x / 32; first < end; first += kThreads) {
     const unsigned row = first + threadIdx.x % 32 * kWarps;
@@ -54,7 +55,7 @@ CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end,
     const float own_weight = in_range(own, params.num_sources) ? given : 0.f;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int batch = 0; batch < 32 && first + batch * kWarps < end; batch += kBatch) {
-      uint4 terms[kBatch] = {};
+      Eight<Element> terms[kBatch] = {};
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const unsigned source = __shfl_sync(kAllLanes, own, batch + i);
@@ -63,12 +64,8 @@ CUTLASS_DEVICE void add_rows(const Params& params, unsigned begin, unsigned end,
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const float weight = __shfl_sync(kAllLanes, own_weight, batch + i);
-        const uint32_t words[] = {terms[i].x, terms[i].y, terms[i].z, terms[i].w};
         CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < kColumnsPerThread; j += 2) {
-          const float2 pair = unpack<Element>(words[j / 2]);
-          sums[j] = fmaf(weight, pair.x, sums[j]), sums[j + 1] = fmaf(weight, pair.y, sums[j + 1]);
-        }
+        for (int j = 0; j < kColumnsPerThread; ++j) sums[j] = fmaf(weight, terms[i][j], sums[j]);
       }
     }
   }
@@ -114,7 +111,7 @@ __global__ void __launch_bounds__(kThreads) column_sums_kernel(const Params para
 void launch(Stream stream, const ColumnSums& problem) {
   const Tensor &rows = problem.rows, &out = problem.out;
   const int64_t m = problem.work_rows();
-  expect(rows, {DType::kBFloat16, DType::kFloat16}, {kAnyLength, kAnyLength});
+  expect(rows, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength});
   expect(problem.group_sizes, {DType::kInt32}, {kAnyLength});
   expect(problem.group_offset, {DType::kInt32}, {});
   expect(problem.index, {DType::kInt32}, {m});
@@ -128,7 +125,7 @@ void launch(Stream stream, const ColumnSums& problem) {
   require(per_group <= INT_MAX, "a group's rows are summed in too many parts");
   const int groups_at_once = std::clamp<int64_t>(kMaxBlocks / per_group, 1, out.matrices());
   const Params params{.groups = Groups::of(problem),
-                      .rows = rows.as<uint4>(),
+                      .rows = rows.data,
                       .index = problem.index.as<int>(),
                       .alpha = problem.alpha.as<float>(),
                       .weights = problem.weights,
@@ -138,7 +135,7 @@ void launch(Stream stream, const ColumnSums& problem) {
                       .strips = int(strips),
                       .parts = int(out.rows()),
                       .matrices = int(out.matrices())};
-  with_element(rows.dtype, [&]<class Element>(Element) {
+  with_float(rows.dtype, [&]<class Element>(Element) {
     enqueue(stream, "launching the column sums", column_sums_kernel<Element>,
             {.blocks = per_group, .threads = kThreads, .blocks_y = groups_at_once}, params);
   });

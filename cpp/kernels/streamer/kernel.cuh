@@ -34,9 +34,10 @@ struct Shape {
                 "channels must be a power of two, up to kMaxChannels");
   static_assert(cute::has_single_bit(kDepth), "depth must be a power of two, for the swizzle");
   static_assert(kChannels % (16 * kChannelWarps) == 0, "each warp needs a multiple of 16 channels: one MMA's height");
-  static_assert(kDepth % (32 * kDepthWarps) == 0, "each warp needs a multiple of 32 of the depth: one ldmatrix of x");
+  static_assert(kDepth * R::kWords % (32 * kDepthWarps) == 0,
+                "each warp needs a multiple of 32 words of depth: one ldmatrix of x");
   static_assert(kStages >= 2, "a ring needs one stage to multiply and at least one to load");
-  static_assert(kVector == 8 || kVector == 1, "a load is 8 elements, or 1");
+  static_assert(kVector == 8 || kVector == 1, "a load is 8 words, or 1");
 };
 
 // Under split-K, each block of the cluster adds up a share of the tile, straight from the others' shared memory.

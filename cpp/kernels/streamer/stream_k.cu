@@ -41,7 +41,7 @@ void finish_shared_tiles(Stream stream, DType element, const Params& params, int
   const int accumulators = std::min(tokens, params.groups.rows) * channels;
   const LaunchConfig config{
       .blocks = params.tile_blocks, .threads = kThreads, .blocks_y = ceil_div(accumulators, kThreads * kMostPerThread)};
-  with_element(element, [&]<class Element>(Element) {
+  with_float(element, [&]<class Element>(Element) {
     enqueue(stream, "launching the streamer's second pass", finish_kernel<Element>, config, params, tokens, channels);
   });
 }

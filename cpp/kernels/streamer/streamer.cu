@@ -47,8 +47,8 @@ void launch_with_mma(Stream stream, const Plan& plan, const Product& product, co
   const int fill_blocks =
       std::min(ceil_div(params.out_rows, variant.threads() / 32), 2 * device_facts(stream.device).multiprocessors);
   const int blocks = params.tile_blocks + (params.may_miss_rows ? ceil_div(fill_blocks, plan.split) * plan.split : 0);
-  with_element(product.element,
-               [&]<class Element>(Element) { launch_kernels<Element, R>(stream, params, variant, blocks); });
+  with_element_of<R>(product.element,
+                     [&]<class Element>(Element) { launch_kernels<Element, R>(stream, params, variant, blocks); });
   if (params.partials) finish_shared_tiles(stream, product.element, params, plan.tokens, plan.channels);
 }
 

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 template <class R, Order O, bool kNativeFp8 = false, class Function>
 void with_shape(const Plan& plan, Function function) {
   auto attempt = [&]<Variant V>() {
-    if constexpr (V.is_quantized == R::kIsQuantized) {
+    if constexpr (V.is_quantized == R::kIsQuantized && V.is_tf32 == (R::kRecipe == kTf32)) {
       if (V.tokens == plan.tokens && V.channels == plan.channels && V.vector == plan.vector) {
         return function(Shape<R, O, V, kNativeFp8>{}), true;
       }
@@ -93,7 +93,8 @@ void launch_product(Stream stream, const Plan& plan, const ProductParams& params
 
 template <class Element>
 void launch_gradient(Stream stream, const Plan& plan, const GradientParams& params, int blocks) {
-  with_shape<W16A16, Order::kOuter>(plan, [&]<class Shape>(Shape) {
+  using R = std::conditional_t<std::is_same_v<Element, float>, Tf32, W16A16>;
+  with_shape<R, Order::kOuter>(plan, [&]<class Shape>(Shape) {
     launch_blocks(stream, gradient_kernel<Element, Shape>, blocks, Shape::kThreads,
                   TileWork<Element, Shape>::kSharedBytes, params);
   });

@@ -8,15 +8,16 @@ namespace jax_cutlass::tiled {
 
 template <class Shape, int kWidth>
 class OuterColumns {
-  using Stage = StageMatrix<Shape::kDepth, kWidth, Shape::kThreads, Shape::kVector>;
+  static constexpr int kWords = Shape::Recipe::kWords;
+  using Stage = StageMatrix<Shape::kDepth, kWidth * kWords, Shape::kThreads, Shape::kVector, kWords, /*kKMajor=*/false>;
 
  public:
   static constexpr int kStageBytes = Stage::kBytes;
 
   CUTLASS_DEVICE OuterColumns(const OuterFactor& factor, int first_column)
-      : first_(static_cast<const Bits16*>(factor.data) + first_column + Stage::column()),
-        pitch_(factor.pitch),
-        has_column_(Stage::column() < factor.columns - first_column) {}
+      : first_(static_cast<const Bits16*>(factor.data) + first_column * kWords + Stage::column()),
+        pitch_(factor.pitch * kWords),
+        has_column_(Stage::column() / kWords < factor.columns - first_column) {}
 
   // Lane `i` names the factor's row for row `i` of the stage, or -1 for zeros.
   CUTLASS_DEVICE void load(char* stage, int named) const {
@@ -31,7 +32,12 @@ class OuterColumns {
   // Reads what `Tokens::two_fragments` does, from the transposed layout.
   CUTLASS_DEVICE static void two_fragments(char* stage, int token, int k, uint32_t (&b)[4]) {
     const int lane = threadIdx.x % 32;
-    Stage::template read<cute::SM75_U16x8_LDSM_T>(stage, k, lane % 16, token + lane / 16 * 8, b);
+    if constexpr (kWords == 2) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4; ++i) b[i] = Stage::read_turned(stage, k / 2 + i % 2 * 4, token + i / 2 * 8);
+    } else {
+      Stage::template read<cute::SM75_U16x8_LDSM_T>(stage, k, lane % 16, token + lane / 16 * 8, b);
+    }
   }
 
  private:

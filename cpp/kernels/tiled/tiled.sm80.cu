@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(32 * kFillWarps) fill_kernel(const __grid_cons
 }
 
 void fill(Stream stream, DType element, const ProductParams& params) {
-  with_element(element, [&]<class Element>(Element) {
+  with_float(element, [&]<class Element>(Element) {
     enqueue(stream, "launching the fill of a scatter's rows", fill_kernel<Element>,
             {ceil_div(params.out_rows, kFillWarps), 32 * kFillWarps}, params);
   });
@@ -45,7 +45,7 @@ void check(Stream stream, const Plan& plan, const Product& product, const Params
   const Recipe recipe = product.recipe();
   require(plan.tokens > 0 && plan.channels > 1, "a tile's sides must be positive");
   require(bool(product.group_sizes), "the tiled kernels need the groups' sizes");
-  require(!recipe.is_quantized() || !product.w_rest, "only 16-bit weights may be a pair along k");
+  require(!recipe.is_quantized() || !product.w_rest, "only float weights may be a pair along k");
   require(takes(recipe), "the tiled kernels take FP8 only with scales, and for both factors");
   require(!plan.native_fp8 || recipe.mma == MmaInput::kFp8, "only FP8 runs on the FP8 tensor cores");
   require(bool(plan.written) == (product.scatter && !product.atomic), "exactly a unique scatter needs written");
@@ -76,20 +76,20 @@ void multiply(Stream stream, const Plan& plan, const Product& product, ProductPa
   params.edges = find_edges(stream, groups, plan.edges, plan.tokens, /*covers_all_rows=*/!product.scatter,
                             product.atomic && !product.c ? product.out : Tensor{});
   if (blocks == 0) return;
-  const bool adds_fours = product.atomic && !product.recipe().is_quantized() && is_tiny(plan.tokens) &&
-                          plan.vector == 8 && params.n % 4 == 0;
+  const bool adds_fours =
+      product.atomic && product.recipe() == kW16A16 && is_tiny(plan.tokens) && plan.vector == 8 && params.n % 4 == 0;
   if (adds_fours && plan.on_hopper && device_facts(stream.device).has_vector_atomics) {
     return launch_tiny_scatter(stream, plan, product, params, blocks);
   }
-  with_element(product.element, [&]<class Element>(Element) {
-    with_recipe(product, [&]<class R>(R) {
+  with_recipe(product, [&]<class R>(R) {
+    with_element_of<R>(product.element, [&]<class Element>(Element) {
       if constexpr (takes(R::kRecipe)) launcher<Element, R>(plan, order_of(product))(stream, plan, params, blocks);
     });
   });
 }
 
 OuterFactor factor_of(const Tensor& matrix, const Tensor& index, int first_column, int64_t columns) {
-  return {matrix.as<uint16_t>() + first_column, index.as<int>(), int(matrix.rows()), int(columns),
+  return {matrix.as<char>() + first_column * size_of(matrix.dtype), index.as<int>(), int(matrix.rows()), int(columns),
           int(matrix.columns())};
 }
 
@@ -115,7 +115,7 @@ void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const Tensor &a = gradient.a, &b = gradient.b, &out = gradient.out;
   require(plan.tokens > 0 && plan.channels > 0, "a tile's sides must be positive");
   const int starts = gradient.first_a_column | gradient.first_b_column;
-  require(plan.vector == 1 || (a.columns() | b.columns() | out.columns() | starts) % 8 == 0,
+  require(plan.vector == 1 || (a.columns() | b.columns() | out.columns() | starts) % (16 / size_of(a.dtype)) == 0,
           "these rows need a variant with narrow loads");
   GradientParams params{.product = {.a = factor_of(a, gradient.a_index, gradient.first_a_column, out.rows()),
                                     .b = factor_of(b, gradient.b_index, gradient.first_b_column, out.columns()),
@@ -128,7 +128,7 @@ void launch(Stream stream, const Plan& plan, const WeightGradient& gradient) {
   const int blocks = count_blocks(stream, out.matrices() * params.row_tiles * params.strips, plan.tokens);
   if (blocks == 0) return;
   params.edges = find_edges(stream, Groups::of(gradient), plan.edges, /*tokens=*/0, /*covers_all_rows=*/false);
-  with_element(a.dtype, [&]<class Element>(Element) { launch_gradient<Element>(stream, plan, params, blocks); });
+  with_float(a.dtype, [&]<class Element>(Element) { launch_gradient<Element>(stream, plan, params, blocks); });
 }
 
 }  // namespace jax_cutlass::tiled

@@ -6,6 +6,7 @@ and apply scales at the same points:
 
 | Recipe | With `wgmma` | With `mma.sync` |
 | --- | --- | --- |
+| tf32 | Rounds a tie to even, so it is left out | Rounds a tie away from zero |
 | w16a16 | No scales | The same |
 | w8a8 | Scales a sum of 128 products | Scales a sum of 64 |
 | w4a16 | Scales the weights | Scales a sum of 32 or 64 |
@@ -21,6 +22,7 @@ from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.plans.variants import WgmmaVariant
 from jax_cutlass._formats.format import CHANNEL_FP8, INT4, NVFP4
+from jax_cutlass._formats.recipes import TF32
 
 # As in cpp/kernels/streamer/wgmma/nibbles.cuh: INT4 tiles with so few accumulators scale their sums over such a run.
 _FEW_ACCUMULATORS, _RUN = 16, 128
@@ -42,6 +44,8 @@ def first_plan(families: Iterable[Family], sizes: Sizes, terms: Terms, gpu: Gpu)
     if terms.has_bias and sizes.w in (CHANNEL_FP8, NVFP4) and wgmma_streamer.takes(sizes, gpu):
         # The streamer applies a channel's scale and its bias with one rounding, and the persistent kernel with two.
         families = [wgmma_streamer]
+    elif sizes.recipe == TF32:
+        families = [family for family in families if family is not persistent]
     elif needs_wgmma:
         families = [family for family in families if family not in (streamer, tiled)]
     plans = (_plan(family, sizes, terms, gpu) for family in families if family.takes(sizes, gpu))

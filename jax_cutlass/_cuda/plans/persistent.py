@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.plans.gpu import Gpu
-from jax_cutlass._cuda.plans.plan import Plan
+from jax_cutlass._cuda.plans.plan import Plan, kind_of
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.tiles import equal_row_tiles, packed_row_tiles
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import PLAIN_W8A8, W4A16, W8A8, W16A16, Recipe
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8, W16A16, Recipe
 
 TILE = 256
 """The side of the output tile that a cluster of two blocks computes."""
@@ -58,6 +58,10 @@ class PersistentPlan(Plan):
     def quantizes_output(self) -> bool:
         return self.unswapped
 
+    @property
+    def needs_rounded_gather(self) -> bool:
+        return self.recipe == TF32
+
     def row_dot_parts(self, n: int) -> int:
         """The kernel leaves a partial row dot for each of the 4 warps, or lanes, that share 128 columns."""
         return _ROW_DOT_WARPS * ceil_div(n, _ROW_DOT_COLUMNS)
@@ -69,11 +73,13 @@ class PersistentPlan(Plan):
     def __str__(self) -> str:
         if self.recipe.mma == "fp8":
             return f"sm90 wgmma fp8 {128 if self.unswapped else 112}x256x128"
-        kind = "" if self.format == FLOAT else f"{self.format.call_name} "
-        return f"sm90 wgmma {kind}{'128x256' if self.wide else '256x128'}x64"
+        kind, depth = kind_of(self.recipe, self.format), 32 if self.recipe == TF32 else 64
+        return f"sm90 wgmma {kind}{'128x256' if self.wide else '256x128'}x{depth}"
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
+    if sizes.recipe == TF32:  # Its wgmma cannot transpose a weight gradient's factors.
+        return gpu.has_wgmma and sizes.role in ("linear", "activated")
     return gpu.has_wgmma and sizes.suits_wgmma and sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16)
 
 
@@ -84,16 +90,16 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         # The operand that is gathered is the one that a cluster's blocks do not share.
         return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _count_clusters(gpu), splits=splits, lead=_LEAD)
     # Gathered rows cannot be multicast, and a thread of a gated activation uses both halves.
-    wide = sizes.gathers or sizes.role != "linear" or sizes.recipe.mma == "fp8"
+    wide = sizes.gathers or sizes.role != "linear" or sizes.recipe.mma != "16-bit"
     dynamic, scatters = _count_tiles(sizes, TILE) > _count_clusters(gpu), sizes.scatter_rows is not None
     splits = 1
     if sizes.role == "linear" and not (scatters or sizes.has_two_parts):
-        rows, depth = (_FP8_TILE_ROWS, 128) if sizes.recipe.mma == "fp8" else (TILE, 64)
+        rows, depth = (_FP8_TILE_ROWS, 128) if sizes.recipe.mma == "fp8" else (TILE, 8 * sizes.alignment)
         cost = _STEPS_PER_LAUNCH if sizes.is_quantized else _STEPS_PER_16_BIT_SPLIT
         splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost, gpu)
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
     unswapped = is_plain and splits == 1 and sizes.recipe == W8A8
-    if sizes.is_quantized:
+    if sizes.is_quantized or sizes.recipe == TF32:
         return PersistentPlan(wide, dynamic, sizes.recipe, sizes.w, splits, unswapped)
     is_early = sizes.mean_rows <= (_EARLY_GATHERED_ROWS if sizes.gathers else _EARLY_ROWS)
     return PersistentPlan(wide, dynamic, splits=splits, lead=0 if is_early else _LEAD, early_release=is_early)

@@ -8,9 +8,15 @@ from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
-from jax_cutlass._formats.recipes import Recipe
+from jax_cutlass._formats.format import FLOAT, Format
+from jax_cutlass._formats.recipes import TF32, Recipe
 
 NARROW_LOADS = f"narrow loads for sizes that are not multiples of {ALIGNMENT}"
+
+
+def kind_of(recipe: Recipe, w: Format) -> str:
+    """Returns the word, with a space after it, by which `explain` tells a kernel from the 16-bit ones."""
+    return "tf32 " if recipe == TF32 else "" if w == FLOAT else f"{w.call_name} "
 
 
 class Plan(abc.ABC):
@@ -28,13 +34,18 @@ class Plan(abc.ABC):
     recipe: Recipe
     """The arithmetic that the planner has picked."""
     multiple: int = 1
-    """Rows of 16-bit numbers are padded to a multiple of this."""
+    """Rows of floats are padded to a multiple of this."""
     splits: int = 1
     """In how many parts along k, or a weight gradient's rows, the result comes, for XLA to add up."""
 
     @property
     def quantizes_output(self) -> bool:
         """Whether an activation, or its derivative, can leave its result in FP8."""
+        return False
+
+    @property
+    def needs_rounded_gather(self) -> bool:
+        """Whether an `x` that is gathered must first be rounded to TF32."""
         return False
 
     @property

@@ -4,10 +4,10 @@ import math
 from typing import Literal, NamedTuple
 
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import W16A16, Recipe
+from jax_cutlass._formats.recipes import TF32, W16A16, Recipe
 
 ALIGNMENT = 8
-"""Rows of a multiple of this many elements start on 16-byte boundaries, for TMA and for vector loads."""
+"""Rows of a multiple of this many 16-bit elements start on 16-byte boundaries, for TMA and for vector loads."""
 
 
 class Sizes(NamedTuple):
@@ -42,7 +42,12 @@ class Sizes(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return self.recipe != W16A16
+        return self.recipe not in (TF32, W16A16)
+
+    @property
+    def alignment(self) -> int:
+        """How many of a float factor's elements make 16 bytes."""
+        return TF32.row_multiple if self.recipe == TF32 else ALIGNMENT
 
     @property
     def suits_wgmma(self) -> bool:
@@ -76,4 +81,4 @@ class Sizes(NamedTuple):
         if self.is_quantized:  # Such operands are padded.
             return True
         row_lengths = [self.k] if self.transpose_w else [self.k, self.n // 2 if self.gated else self.n]
-        return not any(length % ALIGNMENT for length in row_lengths)
+        return not any(length % self.alignment for length in row_lengths)

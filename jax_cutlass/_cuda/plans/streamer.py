@@ -8,12 +8,12 @@ from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.plans import variants
 from jax_cutlass._cuda.plans.gpu import Gpu
-from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan
+from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan, kind_of
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.variants import StreamerVariant, WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8, W8A16, Recipe
+from jax_cutlass._formats.recipes import RECIPES, TF32, W4A16, W8A8, W8A16, Recipe
 
 MAX_SCANNED_GROUPS = 1024
 """Every block reads all of `group_sizes`, so it must be short."""
@@ -46,6 +46,11 @@ class StreamerPlan(Plan, Generic[Variant]):
         return RECIPES[self.variant.recipe]
 
     @property
+    def multiple(self) -> int:  # type: ignore[override]
+        """TF32 has no variant with narrow loads."""
+        return TF32.row_multiple if self.recipe == TF32 else 1
+
+    @property
     def scratch(self) -> dict[str, ShapeDtypeStruct]:
         shape = (self.stream_blocks, 2, self.variant.tokens * self.variant.channels)
         return {"partials": ShapeDtypeStruct(shape, "float32")} if self.stream_blocks else {}
@@ -61,7 +66,7 @@ class StreamerPlan(Plan, Generic[Variant]):
 
     def __str__(self) -> str:
         variant = self.variant
-        kind = "wgmma " * isinstance(variant, WgmmaVariant) + f"{self.format.call_name} " * (self.format != FLOAT)
+        kind = "wgmma " * isinstance(variant, WgmmaVariant) + kind_of(self.recipe, self.format)
         notes = [
             f"small-m streamer {kind}{variant.tokens}x{variant.channels}x{variant.depth}",
             NARROW_LOADS if isinstance(variant, StreamerVariant) and variant.vector == 1 else "",
@@ -86,7 +91,7 @@ def is_slowed_by_scans(sizes: Sizes) -> bool:
 
 def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[StreamerVariant]]:
     """Every variant that takes these sizes, under each partition that is worth a try."""
-    kind = sizes.recipe.name, sizes.transpose_w, ALIGNMENT if sizes.is_aligned else 1
+    kind = sizes.recipe.name, sizes.transpose_w, ALIGNMENT if sizes.is_aligned or sizes.recipe == TF32 else 1
     plans = []
     for variant in (row for row in variants.STREAMER if (row.recipe, row.transpose_w, row.vector) == kind):
         plans += [StreamerPlan(variant, split) for split in ((1, 2, 3, 4, 6, 8) if gpu.has_clusters else (1,))]
@@ -145,7 +150,7 @@ def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> flo
     l2_bytes = depth * (weight_bytes * channels + token_bytes * rows / row_tiles)
     memory_bytes = weight_bytes * depth * channels / row_tiles * (_OUT_OF_STEP if plan.stream_blocks else 1)
     if not sizes.transpose_w and (sizes.gated or plan.split > 1 or plan.stream_blocks or blocks > gpu.multiprocessors):
-        memory_bytes *= max(1, _SECTOR_BYTES / (variant.channels * (1 if sizes.gated else 2)))
+        memory_bytes *= max(1, _SECTOR_BYTES / (variant.channels * weight_bytes / (1 + sizes.gated)))
 
     fixed, for_tokens = _INSTRUCTIONS.get(sizes.recipe, (0, 0))
     instructions = depth * channels / 256 * (fixed + for_tokens * math.ceil(rows / row_tiles / 8))

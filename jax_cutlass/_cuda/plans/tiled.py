@@ -8,13 +8,13 @@ from jax import ShapeDtypeStruct
 
 from jax_cutlass._cuda.plans import variants
 from jax_cutlass._cuda.plans.gpu import Gpu
-from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan
+from jax_cutlass._cuda.plans.plan import NARROW_LOADS, Plan, kind_of
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.tiles import padded_row_tiles
 from jax_cutlass._cuda.plans.variants import TiledVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import W4A16, W8A8, W16A16, Recipe
+from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W16A16, Recipe
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
 MAX_NARROW_ROWS, MAX_NARROW_SIDE = 48, 256
@@ -50,13 +50,13 @@ class TiledPlan(Plan):
         return tile | {"native_fp8": self.recipe.mma == "fp8" and not self.widens, "on_hopper": self.on_hopper}
 
     def __str__(self) -> str:
-        kind = "widened " * self.widens + f"{self.format.call_name} " * (self.recipe != W16A16)
+        kind = "widened " * self.widens + kind_of(self.recipe, self.format)
         name = f"tiled mma.sync {kind}{'x'.join(map(str, self.variant[:3]))}"
         return name + f", {NARROW_LOADS}" * (self.variant.vector == 1)
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return sizes.recipe in (W16A16, W8A8, W4A16)
+    return sizes.recipe in (TF32, W16A16, W8A8, W4A16)
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> TiledPlan:
@@ -86,13 +86,15 @@ def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int
         per_element_of_k = variant.tokens * variant.channels + _LOAD_COST * (variant.tokens + variant.channels)
         return ceil_div(tiles, gpu.multiprocessors) * ceil_div(depth, variant.depth) * variant.depth * per_element_of_k
 
-    pads = not sizes.is_aligned and is_worth_padding(sizes)
+    is_tf32 = sizes.recipe == TF32  # It has no variant with narrow loads.
+    pads = not sizes.is_aligned and (is_tf32 or is_worth_padding(sizes))
     vector = ALIGNMENT if sizes.is_aligned or pads else 1
-    fitting = [variant for variant in variants.TILED if variant.vector == vector and not variant.is_quantized]
+    fitting = [row for row in variants.TILED if (row.vector, row.is_quantized, row.is_tf32) == (vector, False, is_tf32)]
     if sizes.role == ("activated" if sizes.transpose_w else "derivative"):
         fitting = [variant for variant in fitting if variant.tokens > _TINY_TOKENS]
     variant = min(fitting, key=cost)
-    return TiledPlan(variant, _num_sizes(sizes), multiple=ALIGNMENT if pads else 1, on_hopper=gpu.has_wgmma)
+    multiple = sizes.alignment if pads else 1
+    return TiledPlan(variant, _num_sizes(sizes), sizes.recipe, multiple=multiple, on_hopper=gpu.has_wgmma)
 
 
 def is_worth_padding(sizes: Sizes) -> bool:

@@ -25,7 +25,7 @@ class StreamerVariant(NamedTuple):
     depth_warps: int
     """For each of those, this many warps share out a stage's depth."""
     vector: int
-    """One load takes this many elements: 8, or 1 for rows that do not start on 16-byte boundaries."""
+    """One load takes this many 16-bit words: 8, or 1 for rows that do not start on 16-byte boundaries."""
     has_stream_k: bool = True
     """Its loop and dequantizing together need more than 128 registers, which a block of 8 warps cannot spare."""
     transpose_w: bool = True
@@ -64,10 +64,18 @@ class TiledVariant(NamedTuple):
     resident_blocks: int
     """This many blocks share a multiprocessor's registers."""
     is_quantized: bool = False
-    """Whether it is compiled for the quantized recipes, or else for the 16-bit ones and the weight gradient."""
+    """Whether it is compiled for the quantized recipes, or else for floats and their weight gradient."""
+    is_tf32: bool = False
+    """Whether those floats are float32."""
 
 
 STREAMER = (
+    StreamerVariant("tf32", 16, 64, 64, 4, 2, 4, 8, transpose_w=False),
+    StreamerVariant("tf32", 16, 128, 32, 4, 4, 1, 8, transpose_w=False),
+    StreamerVariant("tf32", 32, 128, 32, 4, 4, 2, 8, transpose_w=False),
+    StreamerVariant("tf32", 16, 32, 64, 6, 1, 4, 8),
+    StreamerVariant("tf32", 16, 128, 32, 4, 4, 1, 8),
+    StreamerVariant("tf32", 32, 128, 32, 4, 4, 2, 8),
     StreamerVariant("w16a16", 16, 32, 256, 4, 2, 4, 8, transpose_w=False),
     StreamerVariant("w16a16", 16, 64, 128, 4, 2, 4, 8, transpose_w=False),
     StreamerVariant("w16a16", 16, 128, 64, 4, 4, 1, 8, transpose_w=False),
@@ -122,4 +130,7 @@ TILED = (
     TiledVariant(16, 64, 16, 2, 1, 2, 1, 6),
     TiledVariant(64, 64, 32, 2, 2, 2, 1, 3),
     TiledVariant(128, 128, 128, 2, 2, 4, 8, 1, is_quantized=True),
+    TiledVariant(32, 64, 16, 3, 1, 2, 8, 6, is_tf32=True),
+    TiledVariant(64, 64, 16, 4, 2, 2, 8, 4, is_tf32=True),
+    TiledVariant(128, 128, 16, 4, 2, 2, 8, 2, is_tf32=True),
 )

@@ -36,7 +36,7 @@ struct ActivationEpilogue {
     }
 
     CUTLASS_DEVICE void finish(const WideTile& tile, const Accumulators& accumulators, bool, ConsumerContext& context) {
-      if (params_.gated && !params_.keeps_pre) return write_at_once(tile, accumulators, context);
+      if (!kIsFloat32 && params_.gated && !params_.keeps_pre) return write_at_once(tile, accumulators, context);
       StoreTileWriter& store_tiles = context.store_tiles;
       CUTLASS_PRAGMA_NO_UNROLL
       for (int pair = 0; pair < tile.fragments() / 2; ++pair) {
@@ -47,6 +47,10 @@ struct ActivationEpilogue {
           return StoreTile::at(tile, pair * kStoreTileRows, column, params_.gated ? panel : 0);
         };
         auto write_both = [&](const Output& output) {
+          if constexpr (kIsFloat32) {
+            write_float32(first, output, store_tile(0), context);
+            return write_float32(second, output, store_tile(1), context);
+          }
           store_tiles.acquire<2>();
           context.copy.store<Element>(first, store_tiles[0]);
           context.copy.store<Element>(second, store_tiles[1]);
@@ -61,15 +65,30 @@ struct ActivationEpilogue {
         params_.function.apply(first.values, second.values, params_.gated);
         if (!params_.gated) {
           write_both(params_.output);
-          continue;
+        } else if constexpr (kIsFloat32) {
+          write_float32(first, params_.output, store_tile(0), context);
+        } else {
+          store_tiles.acquire<1>();
+          context.copy.store<Element>(first, store_tiles[0]);
+          store_tiles.publish<1>([&](int, uint8_t* data) { params_.output.store(store_tile(0), data); });
         }
-        store_tiles.acquire<1>();
-        context.copy.store<Element>(first, store_tiles[0]);
-        store_tiles.publish<1>([&](int, uint8_t* data) { params_.output.store(store_tile(0), data); });
       }
     }
 
    private:
+    static constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
+
+    static CUTLASS_DEVICE void write_float32(const Fragment& fragment, const Output& output, StoreTile at,
+                                             ConsumerContext& context) {
+      StoreTileWriter& store_tiles = context.store_tiles;
+      store_tiles.acquire<2>();
+      context.copy.store_float32(fragment, store_tiles[0], store_tiles[1]);
+      store_tiles.publish<2>([&](int, uint8_t* data) {
+        output.store(at, data);
+        at.first_column += kPanel / 2;
+      });
+    }
+
     // A gated result alone fits in the store tiles, and so passes the barriers only once.
     CUTLASS_DEVICE void write_at_once(const WideTile& tile, const Accumulators& accumulators,
                                       ConsumerContext& context) const {

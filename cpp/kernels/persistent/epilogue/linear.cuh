@@ -59,7 +59,7 @@ struct LinearEpilogue {
     CUTLASS_DEVICE void finish(const Block& tile, const Accumulators& accumulators, bool has_input,
                                ConsumerContext& context) {
       const bool scales = uniform(share_factors(tile, context));
-      if (params_.out_is_float32 || params_.scatter.index || (has_input && params_.input.parts == 2)) {
+      if (is_float32() || params_.scatter.index || (has_input && params_.input.parts == 2)) {
         write_one_by_one(tile, accumulators, scales, has_input, context);
       } else if (scales || has_input) {
         write_16_bits(tile, accumulators, scales, has_input, context);
@@ -93,6 +93,8 @@ struct LinearEpilogue {
 
    private:
     using Input = InputReader</*kStoresInPlace=*/false>;
+
+    CUTLASS_DEVICE bool is_float32() const { return std::is_same_v<Element, float> || params_.out_is_float32; }
 
     CUTLASS_DEVICE StoreTile store_tile(const Block& tile, int consumer, int fragment, int part = 0) const {
       const int column = tile.column(consumer * kPanels + fragment % kPanels) + part * kPanel / 2;
@@ -135,12 +137,11 @@ struct LinearEpilogue {
         if (scales) scale(fragment, index, context);
         if (has_input) {
           uint8_t* c = input.take(params_.input.parts);
-          const bool is_float32 = params_.input.parts == 2;
-          add_c(fragment,
-                is_float32 ? context.copy.load_float32(c, c + kStoreTileBytes) : context.copy.load<Element>(c));
+          const bool is_wide = params_.input.parts == 2;
+          add_c(fragment, is_wide ? context.copy.load_float32(c, c + kStoreTileBytes) : context.copy.load<Element>(c));
         }
         auto part = [&](int i) { return store_tile(tile, context.consumer, index, i); };
-        if (params_.out_is_float32) {
+        if (is_float32()) {
           store_tiles.acquire<2>();
           context.copy.store_float32(fragment, store_tiles[0], store_tiles[1]);
           write<2>(store_tiles, part);

@@ -36,6 +36,10 @@ concept HasScaleCopy = requires(const Loop& loop, const WideTile& tile, const In
   { typename Loop::ScaleCopy(loop, tile, x, part, first_step).copy_next(shared, slot) };
 };
 
+// The elements of a TF32 main loop, or of its loader, are two 16-bit words each.
+template <class Loop>
+concept IsTf32 = Loop::kWords == 2;
+
 template <class Loop>
 concept IsMainloop = requires(const Loop& loop, const Product& product, TileLayout layout, const WideTile& tile,
                               int consumer, StageReader& stages, Accumulators& accumulators) {

@@ -17,11 +17,21 @@ CUTLASS_DEVICE int panel_column(const BlockTile<kLayout>& tile, int panel, bool 
   return gated ? tile.gated_column(panel) : tile.column(panel);
 }
 
+// Returns a float weight, with its up half or its second part along k.
+inline std::pair<MatrixView, MatrixView> float_weights(const Product& product) {
+  const MatrixView w = MatrixView::of(product.w.values);
+  const bool joined = product.has_joined_halves();
+  const int columns = product.columns();
+  if (joined && !product.transpose_w) return {w.column_range(0, columns), w.column_range(columns, columns)};
+  return row_halves(w, MatrixView::of(product.second_w().values), joined, columns);
+}
+
 template <IsMainloop Mainloop>
 struct ProductLoader {
   using Tiles = RowGroupTiles<Mainloop::kRowGrain>;
   static constexpr bool kMayBeTall = Mainloop::kMayBeTall, kNeedsBFloat16 = Mainloop::kNeedsBFloat16;
   static constexpr bool kHasSpareRegisters = Mainloop::kHasSpareRegisters;
+  static constexpr int kWords = IsTf32<Mainloop> ? 2 : 1;
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
   CUtensorMap x_boxes[Mainloop::kRowUnits];
@@ -33,9 +43,9 @@ struct ProductLoader {
       : mainloop(product, layout), depth_parts(product.w_rest ? 2 : 1) {
     const MatrixView view = MatrixView::of(product.x.values);
     x = {view, product.gather};
-    part_depth = view.columns / depth_parts;
+    part_depth = view.columns * kWords / depth_parts;
     for (int units = 1; units <= Mainloop::kRowUnits; ++units) {
-      x_boxes[units - 1] = product.gather ? CUtensorMap{} : make_tensor_map(view, units * kRowUnit / kClusterSize);
+      x_boxes[units - 1] = product.gather ? CUtensorMap{} : make_factor_map(view, units * kRowUnit / kClusterSize);
     }
   }
 
@@ -101,7 +111,8 @@ struct ProductLoader {
           feeder.load(tile, step, stage, barrier);
           // A box may reach into the next group's rows, whose products are never stored.
           if (!x.index) {
-            tma_load(x_boxes[tile.row_units() - 1], {part * part_depth + step * kPanel, tile.own_first_row() + line},
+            tma_load(x_boxes[tile.row_units() - 1],
+                     {(part * part_depth + step * kPanel) / kWords, tile.own_first_row() + line},
                      stage + Block::kRowOperandOffset + line * kLineBytes, barrier, !Block::kWide);
           }
         }

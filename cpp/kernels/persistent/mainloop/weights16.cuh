@@ -16,12 +16,7 @@ struct Weights16 {
   bool k_major;
 
   Weights16(const Product& product, TileLayout) : gated(product.has_halves()), k_major(product.transpose_w) {
-    const MatrixView w = MatrixView::of(product.w.values);
-    const bool joined = product.has_joined_halves();
-    const int columns = product.columns();
-    const auto [first, second] = joined && !k_major
-                                     ? std::pair(w.column_range(0, columns), w.column_range(columns, columns))
-                                     : row_halves(w, MatrixView::of(product.second_w().values), joined, columns);
+    const auto [first, second] = float_weights(product);
     boxes[0] = make_tensor_map(first, kPanel);
     boxes[1] = make_tensor_map(second, kPanel);
   }
