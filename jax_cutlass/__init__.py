@@ -19,6 +19,7 @@ from jax_cutlass._checkpoint.models.block import Block
 from jax_cutlass._checkpoint.saving import save_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._core.invariance import batch_invariant
+from jax_cutlass._formats.compressed import CompressedArray, compress
 from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4
@@ -30,6 +31,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Block",
+    "CompressedArray",
     "FallbackWarning",
     "Fp4Array",
     "Fp8Array",
@@ -41,6 +43,7 @@ __all__ = [
     "accumulate_gradients",
     "batch_invariant",
     "choose_experts",
+    "compress",
     "concatenate",
     "dot_general",
     "explain",

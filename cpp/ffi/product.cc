@@ -68,7 +68,7 @@ Factor read_factor(Arguments& a, const std::string& name, const std::string& rol
   return {.format = format,
           .values = name == role ? a.operand(name) : a.optional_operand(name),
           .scales = a.optional_operand(name + "_scales"),
-          .zero_points = a.optional_operand(name + "_zero_points"),
+          .zero_points = a.optional_operand(name + (format == Format::kCompressed ? "_overflow" : "_zero_points")),
           .block_rows = a.integer_or(role + "_block_rows", kFp8Block),
           .group_size = a.integer_or(role + "_group_size", 0),
           .channel_scales = a.optional_operand(name + "_channel_scales")};

@@ -7,7 +7,7 @@ from jax.export import DisabledSafetyCheck, register_pytree_node_serialization
 
 from jax_cutlass import _cuda
 from jax_cutlass._api.router import Router
-from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array, LowRank
+from jax_cutlass._formats import CompressedArray, Fp4Array, Fp8Array, Int4Array, LowRank
 from jax_cutlass._formats.split_array import SplitFp4Array, SplitFp8Array
 
 
@@ -24,7 +24,7 @@ def _static_fields(stored: bytes) -> tuple[Any, ...]:
 
 
 # A stored program holds the structure of its arguments: these names, and the static fields in their order.
-for _kind in (Fp4Array, Fp8Array, Int4Array, LowRank, SplitFp4Array, SplitFp8Array):
+for _kind in (CompressedArray, Fp4Array, Fp8Array, Int4Array, LowRank, SplitFp4Array, SplitFp8Array):
     register_pytree_node_serialization(
         _kind,
         serialized_name=f"jax_cutlass.{_kind.__name__}.v1",

@@ -11,7 +11,7 @@ from jax_cutlass._cuda.call import Launch, call
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._formats import Fp8Array, Quantized
 from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, E4M3, Block, scales_shape
-from jax_cutlass._formats.recipes import W4A16
+from jax_cutlass._formats.recipes import W4A16, W12A16
 
 
 def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp8Array, ...]:
@@ -72,7 +72,7 @@ def _quantize_rows(stored: Array, contract_axis: int) -> Fp8Array:
 def dequantize(w: Quantized, dtype: DTypeLike) -> Array:
     """Returns a stack of weights as 16-bit `[g, n, k]`. XLA widens FP8 as fast as a kernel would."""
     stored = w if w.contract_axis == -1 else w.mT
-    if w._format not in W4A16.weights or w._k_order() is not None:
+    if w._format not in (*W4A16.weights, *W12A16.weights) or w._k_order() is not None:
         return stored.dequantize(dtype)
     (groups, n, k), (values, others) = stored.shape, w._buffers()
     operands = {"w": values} | {f"w_{name}": array for name, array in others.items()}

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jax_cutlass._formats.base import Quantized
+from jax_cutlass._formats.compressed import CompressedArray
 from jax_cutlass._formats.format import FLOAT, FLOATS, PLAIN_FP8, WIDE_FLOAT, Format
 from jax_cutlass._formats.fp4 import Fp4Array
 from jax_cutlass._formats.fp8 import FP8_DTYPES, Fp8Array
@@ -19,6 +21,7 @@ Halves = Array | tuple[Array, Array]
 
 __all__ = [
     "FP8_DTYPES",
+    "CompressedArray",
     "Format",
     "Fp4Array",
     "Fp8Array",
@@ -35,6 +38,7 @@ __all__ = [
     "leaf_specs",
     "logical_spec",
     "needs_float_copy",
+    "unless_kernels_take",
 ]
 
 
@@ -57,6 +61,14 @@ def needs_float_copy(w: Any, transpose_w: bool) -> bool:
     return any(
         isinstance(half, Quantized) and half.contract_axis != axis and not half._format.transposes for half in halves(w)
     )
+
+
+def unless_kernels_take(weights: Any, element: DTypeLike) -> str | None:
+    """Returns why no kernel multiplies some of a pytree's weights in the 16-bit type `element`, if none does."""
+    leaves = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Quantized))
+    if element == jnp.float16 and any(isinstance(leaf, CompressedArray) for leaf in leaves):
+        return "the kernels multiply compressed weights by bfloat16, not float16"
+    return None
 
 
 def float_dtype(x: Any) -> DTypeLike:

@@ -217,6 +217,9 @@ class Quantized(abc.ABC):
         """Puts an array's last two axes from stored order into logical order, or back."""
         return array if self.contract_axis == -1 else array.mT
 
+    def _dequantize_share(self, dtype: jnp.dtype) -> Array:
+        return self._oriented(self._dequantize_stored()).astype(dtype)
+
     def _k_order(self) -> Array | None:
         """`[..., k]`: the logical row of `k` in each stored place, or None if they are in order."""
         return None
@@ -225,13 +228,13 @@ class Quantized(abc.ABC):
     @abc.abstractmethod
     def _format(self) -> Format: ...
 
-    @abc.abstractmethod
     def _exponent(self) -> Array:
         """Returns an integer `e` for which the scales show that every finite weight is under `2**e`."""
+        raise NotImplementedError(f"no kernel multiplies {self._format.name} weights in float16.")
 
-    @abc.abstractmethod
     def _times_power_of_two(self, exponent: Array) -> Self:
         """Returns these weights times `2**exponent`, by changing only their scales."""
+        raise NotImplementedError(f"{self._format.name} weights cannot be rescaled.")
 
     def _nearest_codes(self, w: Array) -> Array:
         """Returns the leaf of codes that comes nearest to `[..., k, rows]` floats."""
@@ -288,7 +291,7 @@ class Quantized(abc.ABC):
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _dequantized(array: Quantized, dtype: jnp.dtype) -> Array:
     def local(share: Quantized) -> Array:
-        return share._oriented(share._dequantize_stored()).astype(dtype)
+        return share._dequantize_share(dtype)
 
     spec = partition_spec(*logical_spec(array))
     return on_shards(local, [array], [leaf_specs(array, spec)], spec)

@@ -17,6 +17,7 @@ from jax import Array
 
 from jax_cutlass._formats import nibbles
 from jax_cutlass._formats.base import Quantized, ceil_div, static
+from jax_cutlass._formats.compressed import CompressedArray, compress_quietly, with_equal_lists, with_one_list
 from jax_cutlass._formats.fp4 import E8M0_BIAS, E8M0_NAN, Fp4Array
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, CHANNEL_BLOCK, E4M3, WEIGHT_BLOCK, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array
@@ -168,7 +169,37 @@ class _Fp8Form:
         return array if self.contract_axis == -1 else array.mT
 
 
-_FORMS: dict[type[Quantized], Any] = {Int4Array: _Int4Form, Fp4Array: _Fp4Form, Fp8Array: _Fp8Form}
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _CompressedForm:
+    whole: CompressedArray | None
+    """The result, if a part ends inside a block, which then has to be compressed anew."""
+    shares_a_list: bool = static()
+
+    @classmethod
+    def of(cls, parts: Sequence[CompressedArray], along: int | None) -> Self:
+        _check_one_contract_axis(parts)
+        if along is None or not any(part.uneven_lengths[along] for part in parts[:-1]):
+            return cls(None, along is not None)
+        turned = parts[0].contract_axis == -1
+        floats = [_known(lambda own: own.dequantize(jnp.bfloat16), part, what="values") for part in parts]
+        joined = np.concatenate([each.mT if turned else each for each in floats], ROWS + K - along)
+        with jax.core.eval_context():
+            whole = compress_quietly(jnp.asarray(joined))
+            return cls((whole.mT if turned else whole)._checked(), False)
+
+    def __call__(self, parts: Sequence[CompressedArray]) -> list[CompressedArray]:
+        if self.whole is not None:
+            return [self.whole]
+        return (with_one_list if self.shares_a_list else with_equal_lists)(parts)
+
+
+_FORMS: dict[type[Quantized], Any] = {
+    Int4Array: _Int4Form,
+    Fp4Array: _Fp4Form,
+    Fp8Array: _Fp8Form,
+    CompressedArray: _CompressedForm,
+}
 
 
 def common_form(parts: Sequence[Quantized], along: int | None) -> Callable[[Sequence[Any]], list[Any]]:

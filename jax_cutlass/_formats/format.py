@@ -26,5 +26,6 @@ CHANNEL_FP8 = Format("channel fp8", 8, "fp8", half_multiple=64, transposes=False
 INT4 = Format("int4", 4, "int4", half_multiple=16, transposes=False)
 MXFP4 = Format("mxfp4", 4, "fp4", half_multiple=16, transposes=False, fits_float16=False)
 NVFP4 = Format("nvfp4", 4, "fp4", half_multiple=16, transposes=False, fits_float16=False)
+COMPRESSED = Format("compressed", 12, "compressed", half_multiple=16, transposes=False, fits_float16=False)
 
 FLOATS = FLOAT, WIDE_FLOAT

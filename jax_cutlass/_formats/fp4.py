@@ -21,7 +21,8 @@ from jax_cutlass._formats.base import ceil_div, dtypes, exponent_above
 from jax_cutlass._formats.format import MXFP4, NVFP4, Format
 from jax_cutlass._formats.fp8 import E4M3, LARGEST_E4M3, SMALLEST_SCALE
 from jax_cutlass._formats.gradients import without_gradient
-from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
+from jax_cutlass._formats.nibbles import DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
+from jax_cutlass._formats.packed import CHANNELS
 
 E8M0 = jnp.dtype(jnp.float8_e8m0fnu)
 

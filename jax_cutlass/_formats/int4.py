@@ -18,7 +18,8 @@ from jax_cutlass._formats import nibbles, stand_ins
 from jax_cutlass._formats.base import WHOLE_CHANNEL, ceil_div, exponent_above, static
 from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
-from jax_cutlass._formats.nibbles import CHANNELS, DEPTH, HOLD_BYTES, MIDDLE, WIDE_INTEGERS, Nibbles
+from jax_cutlass._formats.nibbles import DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
+from jax_cutlass._formats.packed import CHANNELS, MIDDLE
 
 _MADE_FROM_PARTS = "packed_v1", "scales_v1", "zero_points_v1", "uneven_lengths"
 

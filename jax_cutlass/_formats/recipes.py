@@ -9,6 +9,7 @@ from typing import Literal
 from jax_cutlass._formats.format import (
     BLOCK_FP8,
     CHANNEL_FP8,
+    COMPRESSED,
     FLOAT,
     FLOATS,
     INT4,
@@ -62,8 +63,9 @@ W8A16 = Recipe("w8a16", (FLOAT,), _SCALED_FP8, "16-bit", row_multiple=16)
 W8A8 = Recipe("w8a8", (ROW_FP8, *_SCALED_FP8), _SCALED_FP8, "fp8", 16, x_block=ACTIVATION_BLOCK, w_block=WEIGHT_BLOCK)
 PLAIN_W8A8 = Recipe("plain w8a8", (PLAIN_FP8,), (PLAIN_FP8,), "fp8", row_multiple=16)
 W4A16 = Recipe("w4a16", (FLOAT,), (INT4, MXFP4, NVFP4), "16-bit", row_multiple=8)
+W12A16 = Recipe("w12a16", (FLOAT,), (COMPRESSED,), "16-bit", row_multiple=8)
 
-RECIPES = {recipe.name: recipe for recipe in (TF32, W16A16, W8A16, W8A8, PLAIN_W8A8, W4A16)}
+RECIPES = {recipe.name: recipe for recipe in (TF32, W16A16, W8A16, W8A8, PLAIN_W8A8, W4A16, W12A16)}
 
 
 def recipes_for(x: Format, w: Format, quantize: Quantization) -> tuple[Recipe, ...]:

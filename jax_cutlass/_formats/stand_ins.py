@@ -1,4 +1,4 @@
-"""Leaves that stand in for those that a 4-bit array lacks, so that a checkpoint cannot change its meaning unseen.
+"""Leaves that stand in for those that a packed array lacks, so that a checkpoint cannot change its meaning unseen.
 
 Orbax matches a checkpoint to its target by the names and shapes of their leaves, and skips a leaf that is None in
 either. A new name would shut out older checkpoints, so only a leaf that was None can tell it more. Such a field still
@@ -32,7 +32,7 @@ class _Traced(tuple[Any, ...]):
 
 
 def register(kind: Class) -> Class:
-    """Makes a subclass of `Nibbles` a pytree. Its structure is the static fields, and the names of the stand-ins."""
+    """Makes a subclass of `Packed` a pytree. Its structure is the static fields, and the names of the stand-ins."""
     leaves = [field.name for field in dataclasses.fields(kind) if not field.metadata]
     statics = [field.name for field in dataclasses.fields(kind) if field.metadata.get("static")]
 

@@ -24,7 +24,7 @@ from jax_cutlass.flax._layers import MoEAux
 from jax_cutlass.flax._nnx import GroupedLinear, Linear, MoE
 from jax_cutlass.flax._quantize import quantize_model
 
-for _kind in (_formats.Fp4Array, _formats.Fp8Array, _formats.Int4Array):
+for _kind in (_formats.CompressedArray, _formats.Fp4Array, _formats.Fp8Array, _formats.Int4Array):
     _flax_state.register(_kind)
 
 __all__ = [

@@ -22,7 +22,8 @@ def tile_of(variant):
 
 
 def first_wgmma_variant(problem):
-    return next(v for v in WGMMA if v.recipe == ("w8a8" if problem.has("fp8") else "w4a16"))
+    recipe = "w8a8" if problem.has("fp8") else "w12a16" if problem.has("compressed") else "w4a16"
+    return next(v for v in WGMMA if v.recipe == recipe)
 
 
 def skip_unless_it_runs(variant):
@@ -58,6 +59,7 @@ def test_every_streamer_variant_and_partition(variant, poison_memory):
         "w8a16": ["fp8", "fp8 channel"],
         "w8a8": ["fp8 x8", "fp8 channel x8 token"],
         "w4a16": ["int4 g32 zeros scales32", "int4 fp16", "mxfp4 fp16", "nvfp4 apart"],
+        "w12a16": ["compressed"],
     }
     plans = partitions(variant)
     for features in formats[variant.recipe]:
@@ -76,6 +78,7 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
             ["int4 g96 zeros scales32", "int4 g32", "mxfp4", "nvfp4 apart"],
             ["int4 g384", "int4 zeros fp16 scales16"],
         ),
+        "w12a16": (["compressed"], ["compressed", "compressed bias"]),
     }[variant.recipe]
     k, n = 14 * 128 - 48, variant.channels + 24
     for features in grouped:
@@ -91,6 +94,7 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
         Problem(900, 272, 200, 300, "fp8 x8 gather row_scale"),  # Each block takes several tiles.
         Problem(900, 272, 200, 300, "int4 g32 offset"),
         Problem(40, 400, 136, 6, f"int4 {EVERYTHING} unique"),
+        Problem(40, 400, 136, 6, f"compressed {EVERYTHING} unique"),
         Problem(40, 400, 75, 6, f"fp8 x8 {EVERYTHING} atomic"),
         Problem(40, 400, 136, 6, f"int4 g64 {EVERYTHING} scatter fp16"),
     ],
@@ -104,7 +108,11 @@ def test_what_the_wgmma_streamer_fuses(problem, poison_memory):
 @pytest.mark.parametrize("variant", WGMMA, ids=tile_of)
 def test_warps_write_plain_results_themselves(variant, poison_memory):
     """Without and with terms for the channels."""
-    formats = {"w8a8": ["fp8 x8 fp16", "fp8 channel x8 token bias"], "w4a16": ["mxfp4", "nvfp4 apart bias"]}
+    formats = {
+        "w8a8": ["fp8 x8 fp16", "fp8 channel x8 token bias"],
+        "w4a16": ["mxfp4", "nvfp4 apart bias"],
+        "w12a16": ["compressed bias"],
+    }
     for features in formats[variant.recipe]:
         problem = Problem(2 * variant.tokens + 13, 7 * 128 - 48, 2 * variant.channels - 24, 3, features)
         check_streamer(problem, partitions(variant)[:-1], poison_memory)
@@ -118,7 +126,8 @@ def test_every_wgmma_variant_fuses_a_gate(variant, poison_memory):
     x = x_numbers = rng.standard_normal((9, k)).astype(jnp.bfloat16)
     if is_fp8:
         x, x_numbers = random_fp8(rng, x, (1, 128), -1)
-    halves = [random_weight(rng, np.ones((3, k, n)), "fp8" if is_fp8 else "int4") for _ in range(2)]
+    format = "fp8" if is_fp8 else "compressed" if variant.recipe == "w12a16" else "int4"
+    halves = [random_weight(rng, np.ones((3, k, n)), format) for _ in range(2)]
     w, w_numbers = zip(*halves, strict=True)
     gather, bias = rng.integers(9, size=sizes.sum(), dtype=np.int32), np.float32(rng.standard_normal((2, 3, n)))
     arrays = {"x": x, "w": w, "group_sizes": sizes, "gather": gather, "bias": tuple(bias)}

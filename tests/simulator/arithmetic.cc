@@ -86,6 +86,10 @@ Action bits32(const Instruction& in) {
       return result;
     });
   }
+  if (name == "shf" && in.has("l") && in.has("wrap")) {
+    return lanewise<u32, u32, u32>(
+        in, [](u32 low, u32 high, u32 by) { return u32((uint64_t{high} << 32 | low) << by % 32 >> 32); });
+  }
   if (name == "lop3") {
     return lanewise<u32, u32, u32, u32>(in, [](u32 a, u32 b, u32 c, u32 table) {
       u32 result = 0;

@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from compressed_layout import random_compressed
 from product_oracle import DIFFERENTIABLE, assert_matches_oracle
 from product_problems import Problem
 
@@ -97,6 +98,8 @@ def random_weight(rng, like, features):
         return random_int4(rng, like, size, zeros="zeros" in words, order="order" in words, scale_dtype=dtype)
     if "mxfp4" in words or "nvfp4" in words:
         return random_fp4(rng, like, "mxfp4" if "mxfp4" in words else "nvfp4", apart="apart" in words)
+    if "compressed" in words:
+        return random_compressed(rng, like)
     if "fp8" in words:
         block = (1, None) if "channel" in words or "tensor" in words else (128, 128)
         return random_fp8(rng, like, block, -2, whole="tensor" in words)
@@ -106,7 +109,7 @@ def random_weight(rng, like, features):
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedProblem(Problem):
-    """Its features name a format: "fp8", "fp8 channel", "fp8 tensor", one of `FOUR_BITS`, "train" or "plain".
+    """Its features name a format: "fp8", "fp8 channel", "fp8 tensor", "compressed", `FOUR_BITS`, "train" or "plain".
 
     With "fp8", "x8" or "x128" makes `x` quantized too, and "token" beside "x8" gives it one scale for each row.
     """
@@ -125,7 +128,7 @@ class QuantizedProblem(Problem):
         if self.has("x8", "x128"):
             block = 1 if self.has("x8") else 128, None if self.has("token") else 128
             x, x_numbers = random_fp8(rng, x, block, -1)
-        elif not self.has(*FOUR_BITS):
+        elif not self.has(*FOUR_BITS, "compressed"):
             x = x_numbers = exact_in_fp8(rng, x)
             dy = exact_in_fp8(rng, dy)
         if self.has("plain"):

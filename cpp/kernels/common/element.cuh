@@ -37,7 +37,7 @@ void with_element_of(DType dtype, Function function) {
   if constexpr (R::kWords == 2) {
     function(float{});
   } else {
-    with_element(dtype, function);
+    with_element<R::kIsBFloat16>(dtype, function);
   }
 }
 

@@ -33,13 +33,23 @@ void check_nibbles(const Factor& factor, int64_t matrices, int64_t rows, int64_t
   expect(factor.zero_points, {DType::kUInt8}, {matrices, strips, scales});
 }
 
+void check_compressed(const Factor& factor, int64_t matrices, int64_t rows, int64_t k) {
+  const int64_t strips = ceil_div<int64_t>(rows, kUnitChannels), blocks = ceil_div<int64_t>(k, kCompressedDepth);
+  require(factor.scales && factor.overflow() && factor.group_size == kCompressedDepth,
+          "compressed weights need a header for each 64 of k, and an overflow list");
+  constexpr int kBlockWords = kCompressedDepth / kUnitDepth * kCompressedPlanes * kUnitBytes / 4;
+  expect(factor.values, {DType::kInt32}, {matrices, strips, blocks * kBlockWords});
+  expect(factor.scales, {DType::kInt32}, {matrices, strips, blocks * kHeaderWords});
+  expect(factor.overflow(), {DType::kInt32}, {matrices, kAnyLength});
+}
+
 }  // namespace
 
 void Factor::check(DType element, int64_t matrices, int64_t rows, int64_t k) const {
   require(!scales || (format != Format::kFloat && format != Format::kPlainFp8), "this format has no scales");
   require(!channel_scales || format == Format::kFp8 || format == Format::kFp4, "this format has no channel scales");
   expect(channel_scales, {DType::kFloat32}, {matrices, channel_scales.columns() == 1 ? 1 : rows});
-  require(!zero_points || format == Format::kInt4, "only INT4 has zero points");
+  require(!zero_points || overflow() || format == Format::kInt4, "only INT4 has zero points");
   switch (format) {
     case Format::kFloat:
       return expect(values, {element}, {matrices, rows, k});
@@ -50,6 +60,9 @@ void Factor::check(DType element, int64_t matrices, int64_t rows, int64_t k) con
     case Format::kInt4:
     case Format::kFp4:
       return check_nibbles(*this, matrices, rows, k);
+    case Format::kCompressed:
+      require(element == DType::kBFloat16, "compressed weights are bfloat16");
+      return check_compressed(*this, matrices, rows, k);
   }
 }
 

@@ -5,10 +5,10 @@
 
 namespace jax_cutlass {
 
-enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4, kFp4 };
+enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4, kFp4, kCompressed };
 
 // Calls spell the formats so, in the same order.
-constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4", "fp4"};
+constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4", "fp4", "compressed"};
 
 constexpr bool is_fp8(Format format) { return format == Format::kPlainFp8 || format == Format::kFp8; }
 
@@ -17,6 +17,9 @@ constexpr int kFp8Block = 128;
 // 4-bit values are int32 `[groups, n / 16, k / 32 * 64]`: a unit of 16 channels by 32 of k takes two words for each
 // lane.
 constexpr int kUnitChannels = 16, kUnitDepth = 32, kUnitBytes = 256;
+
+// A compressed unit has three such planes of words. A block of two units has a header of 8 words, in `scales`.
+constexpr int kCompressedDepth = 64, kCompressedPlanes = 3, kHeaderWords = 8;
 
 constexpr int kMxfp4Group = 32, kNvfp4Group = 16;
 
@@ -38,6 +41,17 @@ struct Factor {
   Tensor channel_scales;
 
   explicit operator bool() const { return bool(values); }
+
+  // Compressed weights have no zero points. In their place is int32 `[groups, any]`, with the corrections of the blocks
+  // whose headers cannot hold them.
+  Tensor overflow() const { return format == Format::kCompressed ? zero_points : Tensor{}; }
+
+  // These return how many planes a unit of packed weights has, and how many bytes of `scales` one of its channels.
+  int planes() const { return format == Format::kCompressed ? kCompressedPlanes : 1; }
+  int scale_bytes() const {
+    if (format == Format::kCompressed) return 4 * kHeaderWords / kUnitChannels;
+    return size_of(scales.dtype) * ceil_div(kUnitDepth, group_size);
+  }
 
   // Throws unless this is `matrices` of `rows` by `k` numbers. A float's dtype is `element`.
   void check(DType element, int64_t matrices, int64_t rows, int64_t k) const;

@@ -1,6 +1,6 @@
-// This is Hopper's W4A16 main loop, which the persistent kernel and the wgmma streamer share. wgmma takes the weights
-// from registers, so a warp dequantizes one batch of fragments while earlier ones are multiplied. Dequantizing sets the
-// pace, so the common kind of scales has a loop of its own.
+// This is Hopper's main loop for packed weights, which the persistent kernel and the wgmma streamer share. wgmma takes
+// the weights from registers, so a warp dequantizes one batch of fragments while earlier ones are multiplied.
+// Dequantizing sets the pace, so the common kind of scales has a loop of its own.
 #pragma once
 
 #include "kernels/arch/wgmma.cuh"
@@ -20,6 +20,16 @@ CUTLASS_DEVICE void to_fragments(const Weights& weights, uint2 words, UnitFragme
   }
 }
 
+// Does the same for a block codec's first or second `unit`.
+template <class Block, size_t kPlanes, class Overflow>
+CUTLASS_DEVICE void to_fragments(const Block& block, const cute::array<uint2, kPlanes>& words, int unit,
+                                 Overflow overflow, UnitFragments& to) {
+  uint32_t registers[8];
+  block.decode(words, unit, overflow, registers);
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < 8; ++i) cute::warpgroup_fence_operand(to[i / 4][i % 4] = registers[i]);
+}
+
 // Starts to multiply a slice of 16 channels a warp by the first `kHeight` rows that `rows` describes.
 template <class Element, int kHeight>
 CUTLASS_DEVICE void multiply_slice(float* accumulators, bool adds, const uint32_t (&a)[4], uint64_t rows) {
@@ -37,12 +47,14 @@ concept NibbleLayout = requires(const Layout& layout, const uint8_t* stage, int 
   int{Layout::kBatch};    // and dequantizes so many of them at a time.
   int{Layout::kBuffers};  // So many batches have registers.
 
-  layout.values(strip);  // This lane's words of the strip's first unit are here.
+  layout.values(strip);  // This lane's words of the strip's first unit are here,
+  layout.unit(slice);    // and those of a later unit so much further.
   layout.pair(strip);    // This indexes the lane's first scales and zero points, which start at the next two offsets.
   int{Layout::kScaleOffset};
   int{Layout::kZeroOffset};
   layout.checked();  // This is the lane's share of `kCheckedBytes` of scales, which include all the warpgroup's.
   int{Layout::kCheckedBytes};
+  layout.overflow(strip);     // A block codec finds further corrections here.
   layout.rows(stage, slice);  // This gives the wgmma descriptor of x.
 };
 
@@ -52,7 +64,7 @@ template <class R, class Element, NibbleLayout Layout, class Stages>
 class NibbleLoop {
   using Codec = typename R::Codec;
   using Mma = typename R::template Mma<Element>;
-  static_assert(NibbleCodec<Codec, Mma>);
+  static_assert(BlockCodec<Codec> || NibbleCodec<Codec, Mma>);
   using Scaler = typename Codec::template Scaler<Mma>;
   using PlainScaler = typename Codec::template PlainScaler<Mma>;
   static constexpr int kUnits = Layout::kUnits, kStrips = Layout::kStrips, kBatch = Layout::kBatch;
@@ -76,7 +88,7 @@ class NibbleLoop {
 
  private:
   CUTLASS_DEVICE bool is_plain() const {
-    if constexpr (Codec::kUnitIsGroup) return true;
+    if constexpr (Codec::kUnitIsGroup || BlockCodec<Codec>) return true;
     return format_.bytes == 2 && format_.is_float16 == std::is_same_v<Element, Float16> && !format_.has_zero_points &&
            (format_.units_per_group <= 2 || format_.units_per_group % kUnits == 0);
   }
@@ -99,7 +111,8 @@ class NibbleLoop {
 
   template <int kHeight>
   CUTLASS_DEVICE void run_plain(float* accumulators) {
-    const int shift = Codec::kUnitIsGroup ? 0 : format_.units_per_group <= 2 ? format_.units_per_group - 1 : kUnits;
+    const uint32_t group_units = kFixedGroupUnits<Codec> ? kFixedGroupUnits<Codec> : format_.units_per_group;
+    const int shift = group_units <= 2 ? group_units - 1 : kUnits;
     const auto fetch = [&](int unit, int strip) {
       const int pair = layout_.pair(strip) + (unit >> shift) * kUnitChannels;
       return PlainScaler(stage_ + Layout::kScaleOffset + pair * Codec::kPlainScaleBytes);
@@ -133,7 +146,7 @@ class NibbleLoop {
   template <int kHeight, class Fetch, class MakeScaler, class Stops>
   CUTLASS_DEVICE void pipeline(float* accumulators, Fetch fetch, MakeScaler scaler, Stops stops) {
     struct Packed {
-      uint2 words[kBatch];
+      UnitWords<R::kPlanes> words[kBatch];
       decltype(fetch(0, 0)) scales[kBatch];
     };
     const auto read = [&](int batch) {
@@ -141,7 +154,7 @@ class NibbleLoop {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int unit = unit_of(batch), strip = strip_of(batch) + i;
-        packed.words[i] = *reinterpret_cast<const uint2*>(stage_ + layout_.values(strip) + unit * kUnitBytes);
+        packed.words[i] = read_unit<R::kPlanes>(stage_ + layout_.values(strip) + layout_.unit(unit));
         packed.scales[i] = fetch(unit, strip);
       }
       return packed;
@@ -154,8 +167,14 @@ class NibbleLoop {
       if (batch + 1 < kBatches) packed = read(batch + 1);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        to_fragments(scaler(unit_of(batch), strip_of(batch) + i, own.scales[i]), own.words[i],
-                     fragments[batch % kBuffers][i]);
+        const int unit = unit_of(batch), strip = strip_of(batch) + i;
+        UnitFragments& to = fragments[batch % kBuffers][i];
+        if constexpr (BlockCodec<Codec>) {
+          const auto overflow = [&] { return layout_.overflow(strip); };
+          to_fragments(own.scales[i], own.words[i], unit % Codec::kBlockUnits, overflow, to);
+        } else {
+          to_fragments(scaler(unit, strip, own.scales[i]), own.words[i][0], to);
+        }
       }
     };
     const auto multiply = [&](int batch) {

@@ -1,4 +1,4 @@
-// Describes a 4-bit weight's arrays to TMA.
+// Describes a packed weight's arrays to TMA.
 #pragma once
 
 #include "kernels/arch/tensor_map.h"
@@ -21,22 +21,23 @@ struct NibbleBox {
 // The second half is `second`, or follows the first's `columns` if they are `joined`.
 inline void describe_nibbles(NibbleMaps (&halves)[2], const Factor& w, const Factor& second, bool joined, int columns,
                              NibbleBox box) {
-  require(!joined || columns % kUnitChannels == 0, "the halves of joined 4-bit weights must be multiples of 16 wide");
+  require(!joined || columns % kUnitChannels == 0, "the halves of joined packed weights must be multiples of 16 wide");
   auto describe = [&](CUtensorMap NibbleMaps::* map, MatrixView first, MatrixView other, int box_columns) {
     const auto [gate, up] = row_halves(first, other, joined, columns, kUnitChannels);
     halves[0].*map = make_unswizzled_map(gate, box.strips, box_columns);
     halves[1].*map = make_unswizzled_map(up, box.strips, box_columns);
   };
-  auto joining = [](const Tensor& tensor, int count) {
+  auto in_pieces = [](const Tensor& tensor, int bytes) {
     MatrixView view = MatrixView::of(tensor);
-    view.columns /= count, view.element_bytes *= count;
+    view.columns = view.row_pitch / bytes, view.element_bytes = bytes;
     return view;
   };
   const auto view = MatrixView::of;
-  describe(&NibbleMaps::values, joining(w.values, 2), joining(second.values, 2), box.units * kUnitColumns);
-  const int per_unit = ceil_div(kUnitDepth, w.group_size);
-  describe(&NibbleMaps::scales, joining(w.scales, per_unit), joining(second.scales, per_unit),
+  describe(&NibbleMaps::values, in_pieces(w.values, 8), in_pieces(second.values, 8),
+           box.units * w.planes() * kUnitColumns);
+  describe(&NibbleMaps::scales, in_pieces(w.scales, w.scale_bytes()), in_pieces(second.scales, w.scale_bytes()),
            box.groups * kUnitChannels);
+  if (w.overflow()) return;
   describe(&NibbleMaps::zero_points, view(w.zero_points), view(second.zero_points), box.groups * kUnitChannels);
 }
 

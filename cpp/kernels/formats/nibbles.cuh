@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <cute/container/array.hpp>
 
 #include "kernels/common/element.cuh"
 #include "kernels/formats/format.h"
@@ -18,10 +19,10 @@ struct NibbleScales {
 
   NibbleScales() = default;
   explicit NibbleScales(const Factor& w)
-      : bytes(size_of(w.scales.dtype) * ceil_div(kUnitDepth, w.group_size)),
+      : bytes(w.scale_bytes()),
         selectors{bytes == 4 ? 0x3210u : 0x1044u, bytes == 4 ? 0x3210u : 0x3244u},
         is_float16(w.scales.dtype == DType::kFloat16),
-        has_zero_points(w.zero_points),
+        has_zero_points(w.zero_points && !w.overflow()),
         units_per_group(ceil_div(w.group_size, kUnitDepth)),
         reciprocal(ceil_div(1u << 31, units_per_group)) {}
 
@@ -59,6 +60,53 @@ concept NibbleCodec =
       int{Codec::kPlainScaleBytes};    // and this is the size of a common one.
       uint32_t{Codec::kUncommonBits};  // Any of these bits in a word of scales rules out the plain scaler.
     };
+
+// These are a lane's two words in each plane of a unit. `own` points to those of the first plane.
+template <int kPlanes>
+using UnitWords = cute::array<uint2, kPlanes>;
+
+template <int kPlanes>
+CUTLASS_DEVICE UnitWords<kPlanes> read_unit(const void* own) {
+  UnitWords<kPlanes> words;
+  CUTLASS_PRAGMA_UNROLL
+  for (int plane = 0; plane < kPlanes; ++plane) words[plane] = static_cast<const uint2*>(own)[plane * 32];
+  return words;
+}
+
+// A block codec has one kind of scales, for each `kBlockUnits` units. Its scaler's `decode` takes all a unit's words,
+// and gives all its registers.
+template <class Codec>
+concept BlockCodec = requires { int{Codec::kBlockUnits}; };
+
+// So many units share their scales, if the codec says. Otherwise this is 0, and `NibbleScales` does.
+template <class Codec>
+constexpr int kFixedGroupUnits = Codec::kUnitIsGroup;
+template <BlockCodec Codec>
+constexpr int kFixedGroupUnits<Codec> = Codec::kBlockUnits;
+
+// This has the corrections of one matrix that its blocks' headers cannot hold.
+struct OverflowList {
+  const uint32_t* corrections;
+  uint32_t length;
+};
+
+// These are the lists of a product's weights, and of their up halves.
+struct OverflowLists {
+  OverflowList first[2];
+
+  OverflowLists() = default;
+  OverflowLists(const Factor& w, const Factor& up) : first{first_of(w), first_of(up)} {}
+
+  CUTLASS_DEVICE OverflowList of(bool is_up, int group) const {
+    const OverflowList& list = first[is_up];
+    return {list.corrections + uint64_t{list.length} * uint32_t(group), list.length};
+  }
+
+ private:
+  static OverflowList first_of(const Factor& w) {
+    return {w.overflow().as<uint32_t>(), uint32_t(w.overflow().columns())};
+  }
+};
 
 // Returns the low or the high number of `pair`, twice. An instruction that takes the result does this for nothing.
 template <class Two>

@@ -44,6 +44,7 @@ constexpr Recipe kW8A16{16, 8, MmaInput::k16Bit, Scaling::kBlocks};
 constexpr Recipe kW8A8{8, 8, MmaInput::kFp8, Scaling::kBlocks};
 constexpr Recipe kPlainW8A8{8, 8, MmaInput::kFp8, Scaling::kNone};
 constexpr Recipe kW4A16{16, 4, MmaInput::k16Bit, Scaling::kGroups};
+constexpr Recipe kW12A16{16, 12, MmaInput::k16Bit, Scaling::kGroups};
 
 // This is the codec of weights that lie in memory as a matrix of numbers. nibbles.cuh states that of packed ones.
 struct Unpacked {
@@ -52,6 +53,7 @@ struct Unpacked {
 struct Int4;
 struct Mxfp4;
 struct Nvfp4;
+struct Float12;
 
 // Kernels are templates on a recipe type, which is a recipe with the codec of one weight format.
 template <Recipe kFields, class WeightCodec = Unpacked>
@@ -63,6 +65,8 @@ struct RecipeType {
   static constexpr Recipe kRecipe = kFields;
   static constexpr int kXBytes = kFields.x_bits / 8;
   static constexpr int kWords = kFields.mma == MmaInput::kTf32 ? 2 : 1;  // An `element` is so many 16-bit words.
+  static constexpr int kPlanes = kFields.w_bits / 4;       // A unit of packed weights has so many planes of words.
+  static constexpr bool kIsBFloat16 = kFields == kW12A16;  // No kernel multiplies its weights in float16.
   static constexpr Scaling kScaling = kFields.scaling;
   static constexpr bool kIsQuantized = kFields.is_quantized();
 };
@@ -74,6 +78,7 @@ struct W8A8 : RecipeType<kW8A8> {};
 struct PlainW8A8 : RecipeType<kPlainW8A8> {};
 template <class Codec>
 struct W4A16 : RecipeType<kW4A16, Codec> {};
+struct W12A16 : RecipeType<kW12A16, Float12> {};
 
 // Calls `function` with a value of the recipe type that multiplies these factors, or throws if there is none.
 template <class Function>
@@ -86,6 +91,7 @@ auto with_recipe(const Factor& x, const Factor& w, Function function) {
   if (are(kPlainFp8, kPlainFp8)) return function(PlainW8A8{});
   if (are(kFloat, kInt4)) return function(W4A16<Int4>{});
   if (are(kFloat, kFp4)) return w.group_size == kMxfp4Group ? function(W4A16<Mxfp4>{}) : function(W4A16<Nvfp4>{});
+  if (are(kFloat, kCompressed)) return function(W12A16{});
   throw std::invalid_argument("no kernel multiplies these formats");
 }
 

@@ -19,7 +19,7 @@ void describe_fp8(const Product& product, Params& params) {
 void describe_nibbles(const Product& product, Params& params) {
   const Factor& w = product.w;
   const bool joined = product.has_joined_halves();
-  require(!joined || params.n % kUnitChannels == 0, "the halves of joined 4-bit weights must be multiples of 16 wide");
+  require(!joined || params.n % kUnitChannels == 0, "the halves of joined packed weights must be multiples of 16 wide");
   auto up = [&](Tensor Factor::* leaf) {
     const Tensor& gate = w.*leaf;
     return joined && gate ? up_half(gate, params.n / kUnitChannels * gate.columns()) : (product.w_up.*leaf).as<char>();
@@ -32,6 +32,7 @@ void describe_nibbles(const Product& product, Params& params) {
                     .zero_points = {w.zero_points.as<char>(), up(&Factor::zero_points)},
                     .pitch = int(pitch),
                     .group_stride = w.scales.rows() * pitch};
+  if (w.overflow()) params.overflow = OverflowLists(w, product.up_w());
 }
 
 }  // namespace

@@ -22,7 +22,11 @@ struct Params {
   const void *w, *w_up;
   int w_pitch;
   int64_t w_stride;
-  BlockScales fp8_scales[2], x_scales;
+  union {
+    BlockScales fp8_scales[2];
+    OverflowLists overflow;  // Compressed weights have these.
+  };
+  BlockScales x_scales;
   struct Nibbles {
     NibbleScales format;
     const char *scales[2], *zero_points[2];

@@ -7,6 +7,7 @@
 
 #include "kernels/formats/fp4.cuh"
 #include "kernels/formats/int4.cuh"
+#include "kernels/mma/compressed_weights.cuh"
 #include "kernels/mma/operands.cuh"
 #include "kernels/mma/scaled_stage.cuh"
 
@@ -255,13 +256,37 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
     if constexpr (constexpr int kFewer = kBlocks - Shape::kTokenBlockStep; kFewer > 0) {
       if (rows <= 8 * kFewer) return multiply<kFewer>(stage, rows, accumulators);
     }
-    if constexpr (Shape::Recipe::kScaling == Scaling::kGroups) {
-      if (this->weights.has_short_runs()) return multiply_runs<32, kBlocks>(stage, accumulators);
+    if constexpr (BlockCodec<typename Shape::Recipe::Codec>) {
+      multiply_blocks<kBlocks>(stage, accumulators);
+    } else {
+      if constexpr (Shape::Recipe::kScaling == Scaling::kGroups) {
+        if (this->weights.has_short_runs()) return multiply_runs<32, kBlocks>(stage, accumulators);
+      }
+      multiply_runs<64, kBlocks>(stage, accumulators);
     }
-    multiply_runs<64, kBlocks>(stage, accumulators);
   }
 
  private:
+  // Compressed weights come with their scales applied, so their products go straight into the accumulators.
+  template <int kBlocks>
+  CUTLASS_DEVICE void multiply_blocks(const char* stage, Accumulators<Shape>& accumulators) const {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int k = 0; k < Shape::kWarpDepth; k += kCompressedDepth) {
+      uint32_t a[Shape::kChannelBlocks][kCompressedDepth / 4];
+      CUTLASS_PRAGMA_UNROLL
+      for (int c = 0; c < Shape::kChannelBlocks; ++c) this->weights.decode(stage, 16 * c, k, a[c]);
+      CUTLASS_PRAGMA_UNROLL
+      for (int t = 0; t < kBlocks; ++t) {
+        const auto b = this->tokens.template fragments<kCompressedDepth>(stage + Weights::kStageBytes, t * 8, k);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kCompressedDepth / 16 * Shape::kChannelBlocks; ++i) {
+          const int slice = i / Shape::kChannelBlocks, c = i % Shape::kChannelBlocks;
+          mma_sync<Element>(accumulators[t][c], a[c] + 4 * slice, b.words + 2 * slice);
+        }
+      }
+    }
+  }
+
   template <int kRun, int kBlocks>
   CUTLASS_DEVICE void multiply_runs(const char* stage, Accumulators<Shape>& accumulators) const {
     // The two limits keep ptxas from starting so many runs at once that it spills.
@@ -295,7 +320,9 @@ class ScaledOperands : public OperandPair<Weights, TokenRows> {
 template <class Element, class Shape>
 auto operands_type() {
   using R = typename Shape::Recipe;
-  if constexpr (R::kIsQuantized) {
+  if constexpr (BlockCodec<typename R::Codec>) {
+    return std::type_identity<ScaledOperands<Element, Shape, CompressedWeights<Shape>, Tokens16<Shape, false>>>{};
+  } else if constexpr (R::kIsQuantized) {
     // Without FP8 tensor cores, FP8 is widened to float16, which is exact.
     using Native = typename R::template Mma<Element>;
     using Mma = std::conditional_t<sizeof(Native) == 1 && !Shape::kHasFp8Mma, Float16, Native>;

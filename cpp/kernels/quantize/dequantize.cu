@@ -7,6 +7,7 @@
 
 #include "kernels/common/contract.h"
 #include "kernels/formats/channel_scales.cuh"
+#include "kernels/formats/float12.cuh"
 #include "kernels/formats/fp4.cuh"
 #include "kernels/formats/int4.cuh"
 #include "kernels/formats/recipes.h"
@@ -26,9 +27,10 @@ struct Params {
   int strips, units, runs, n, k;
   unsigned all_runs;
   uint16_t* out;
+  OverflowLists overflow;
 };
 
-template <class Element, class Codec>
+template <class Element, class R>
 __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const __grid_constant__ Params p) {
   __shared__ uint4 tiles[kWarps][kUnitChannels][kRowVectors + 1];  // The padding avoids bank conflicts.
   auto& tile = tiles[threadIdx.x / 32];
@@ -45,16 +47,30 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const __grid_co
   CUTLASS_PRAGMA_UNROLL
   for (int own = 0; own < kUnits; ++own) {
     const int unit = min(first_unit + own, p.units - 1);
-    const uint2 words = __ldg(p.values + (int64_t{strip} * p.units + unit) * 32 + lane);
+    UnitWords<R::kPlanes> words;
+    CUTLASS_PRAGMA_UNROLL
+    for (int plane = 0; plane < R::kPlanes; ++plane) {
+      words[plane] = __ldg(p.values + ((int64_t{strip} * p.units + unit) * R::kPlanes + plane) * 32 + lane);
+    }
     const int64_t pair = strip * p.scale_pitch + p.format.group_of(unit) * kUnitChannels + NibbleScales::own_pair();
-    const typename Codec::template Group<Element> group(p.format, p.scales + pair * p.format.bytes,
-                                                        p.zero_points + pair);
+    const char* scales = p.scales + pair * p.format.bytes;
+    uint32_t registers[8];
+    if constexpr (BlockCodec<typename R::Codec>) {
+      const auto overflow = [&] { return p.overflow.of(false, matrix); };
+      typename R::Codec::template Scaler<Element>(scales).decode(words, unit % R::Codec::kBlockUnits, overflow,
+                                                                 registers);
+    } else {
+      const typename R::Codec::template Group<Element> group(p.format, scales, p.zero_points + pair);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const float2 values = unpack<Element>(as_word(group.centred(i < 4 ? words[0].x : words[0].y, i)));
+        const float scale = (i % 2 ? group.scales.y : group.scales.x) * of_channels[i % 2];
+        registers[i] = pack<Element>(values.x * scale, values.y * scale);
+      }
+    }
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const float2 values = unpack<Element>(as_word(group.centred(i < 4 ? words.x : words.y, i)));
-      const float scale = (i % 2 ? group.scales.y : group.scales.x) * of_channels[i % 2];
-      uint4& vector = tile[i % 2 * 8 + lane / 4][4 * own + i / 2];
-      reinterpret_cast<uint32_t*>(&vector)[lane % 4] = pack<Element>(values.x * scale, values.y * scale);
+      reinterpret_cast<uint32_t*>(&tile[i % 2 * 8 + lane / 4][4 * own + i / 2])[lane % 4] = registers[i];
     }
   }
   __syncwarp();
@@ -76,12 +92,13 @@ void launch(Stream stream, const Dequantize& problem) {
   // The result is what a recipe for 16-bit tokens would multiply.
   const Factor x{.format = Format::kFloat};
   const bool is_packed = with_recipe(x, w, []<class R>(R) { return R::kScaling == Scaling::kGroups; });
-  require(is_packed && out.columns() % 8 == 0, "only 4-bit weights are widened, to rows of whole 16 bytes");
+  require(is_packed && out.columns() % 8 == 0, "only packed weights are widened, to rows of whole 16 bytes");
   w.check(out.dtype, out.matrices(), out.rows(), out.columns());
   if (out.size() == 0) return;
 
   const NibbleScales format(w);
-  const int strips = w.values.rows(), units = ceil_div<int>(out.columns(), kUnitDepth), runs = ceil_div(units, kUnits);
+  const int strips = w.values.rows(), units = 4 * w.values.columns() / (w.planes() * kUnitBytes),
+            runs = ceil_div(units, kUnits);
   const int64_t all_runs = out.matrices() * strips * runs;
   require(all_runs <= INT_MAX, "the weights to widen are too large: split them");
   const Params params{.format = format,
@@ -96,12 +113,12 @@ void launch(Stream stream, const Dequantize& problem) {
                       .n = int(out.rows()),
                       .k = int(out.columns()),
                       .all_runs = unsigned(all_runs),
-                      .out = out.as<uint16_t>()};
-  with_element(out.dtype, [&]<class Element>(Element) {
-    with_recipe(x, w, [&]<class R>(R) {
-      using Codec = typename R::Codec;
+                      .out = out.as<uint16_t>(),
+                      .overflow = OverflowLists(w, w)};
+  with_recipe(x, w, [&]<class R>(R) {
+    with_element<R::kIsBFloat16>(out.dtype, [&]<class Element>(Element) {
       if constexpr (R::kScaling == Scaling::kGroups) {
-        enqueue(stream, "launching the dequantizing kernel", dequantize_kernel<Element, Codec>,
+        enqueue(stream, "launching the dequantizing kernel", dequantize_kernel<Element, R>,
                 {ceil_div<int>(all_runs, kWarps), 32 * kWarps}, params);
       }
     });

@@ -1,4 +1,4 @@
-// Dequantizes 4-bit weights, for the product that sums over their other axis.
+// Dequantizes packed weights, for the product that sums over their other axis.
 #pragma once
 
 #include "kernels/formats/format.h"

@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 template <class R, Order O, bool kNativeFp8 = false, class Function>
 void with_shape(const Plan& plan, Function function) {
   auto attempt = [&]<Variant V>() {
-    if constexpr (V.is_quantized == R::kIsQuantized && V.is_tf32 == (R::kRecipe == kTf32)) {
+    if constexpr (V.is_quantized == R::kIsQuantized && V.is_tf32 == (R::kRecipe == kTf32) &&
+                  V.is_compressed == (R::kRecipe == kW12A16)) {
       if (V.tokens == plan.tokens && V.channels == plan.channels && V.vector == plan.vector) {
         return function(Shape<R, O, V, kNativeFp8>{}), true;
       }

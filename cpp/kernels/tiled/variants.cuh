@@ -10,7 +10,7 @@ using namespace mma;
 
 struct Variant {
   int tokens, channels, depth, stages, token_warps, channel_warps, vector, resident_blocks;
-  bool is_quantized, is_tf32;
+  bool is_quantized, is_tf32, is_compressed;
 };
 
 // Starting a block for each tile would take longer than so small a tile does, so blocks take turns at them.

@@ -6,7 +6,7 @@ from jax_cutlass._cuda.plans import invariant, persistent, streamer, tiled, wgmm
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W8A16, W16A16, Recipe
+from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
 
 MAX_DENSE_ROWS = 16
 """Up to this many rows, the streamer beats XLA at a plain dense product."""
@@ -26,13 +26,13 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100}
+MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48}
 """On Hopper it does up to this many in the average of uneven groups, by recipe.
 
 A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.
 """
 
-MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512}
+MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 48}
 """These hold instead with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23

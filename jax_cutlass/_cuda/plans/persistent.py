@@ -11,7 +11,7 @@ from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.tiles import equal_row_tiles, packed_row_tiles
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8, W16A16, Recipe
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8, W12A16, W16A16, Recipe
 
 TILE = 256
 """The side of the output tile that a cluster of two blocks computes."""
@@ -80,7 +80,7 @@ class PersistentPlan(Plan):
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
     if sizes.recipe == TF32:  # Its wgmma cannot transpose a weight gradient's factors.
         return gpu.has_wgmma and sizes.role in ("linear", "activated")
-    return gpu.has_wgmma and sizes.suits_wgmma and sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16)
+    return gpu.has_wgmma and sizes.suits_wgmma and sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16, W12A16)
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:

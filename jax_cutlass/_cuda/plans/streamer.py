@@ -13,7 +13,7 @@ from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.variants import StreamerVariant, WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import RECIPES, TF32, W4A16, W8A8, W8A16, Recipe
+from jax_cutlass._formats.recipes import RECIPES, TF32, W4A16, W8A8, W8A16, W12A16, Recipe
 
 MAX_SCANNED_GROUPS = 1024
 """Every block reads all of `group_sizes`, so it must be short."""
@@ -125,7 +125,7 @@ _SECTOR_BYTES = 128  # Blocks that are out of step fetch this much of a row, how
 _ISSUE_RATE = 4800  # Instructions, given 8 warps
 _LARGE_CLUSTER = 1.0  # What quantized tiles lose besides, in clusters of more than two
 # What a 16 x 16 fragment of quantized weights takes: some instructions, and more for each 8 tokens.
-_INSTRUCTIONS = {W8A16: (20, 4), W8A8: (10, 10), W4A16: (16, 4)}
+_INSTRUCTIONS = {W8A16: (20, 4), W8A8: (10, 10), W4A16: (16, 4), W12A16: (14, 1)}
 
 
 def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> float:

@@ -14,7 +14,7 @@ from jax_cutlass._cuda.plans.tiles import padded_row_tiles
 from jax_cutlass._cuda.plans.variants import TiledVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W16A16, Recipe
+from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W12A16, W16A16, Recipe
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
 MAX_NARROW_ROWS, MAX_NARROW_SIDE = 48, 256
@@ -56,7 +56,7 @@ class TiledPlan(Plan):
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return sizes.recipe in (TF32, W16A16, W8A8, W4A16)
+    return sizes.recipe in (TF32, W16A16, W8A8, W4A16, W12A16)
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> TiledPlan:
@@ -64,18 +64,18 @@ def plan(sizes: Sizes, gpu: Gpu) -> TiledPlan:
         return _fastest(sizes, gpu, lambda tokens: sizes.groups * ceil_div(sizes.k, tokens), round(sizes.mean_rows))
     if sizes.is_quantized:
         widens = sizes.recipe.mma == "fp8" and not gpu.has_fp8
-        return TiledPlan(_quantized_variant(), _num_sizes(sizes), sizes.recipe, sizes.w, widens)
+        return TiledPlan(_quantized_variant(sizes), _num_sizes(sizes), sizes.recipe, sizes.w, widens)
     return _fastest(sizes, gpu, lambda tokens: padded_row_tiles(sizes, tokens), sizes.k)
 
 
 def fills(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a quantized product has tiles for enough of the card. These kernels do not split k."""
-    variant = _quantized_variant()
+    variant = _quantized_variant(sizes)
     return 3 * padded_row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) > gpu.multiprocessors
 
 
-def _quantized_variant() -> TiledVariant:
-    return next(variant for variant in variants.TILED if variant.is_quantized)
+def _quantized_variant(sizes: Sizes) -> TiledVariant:
+    return next(row for row in variants.TILED if row.is_quantized and row.is_compressed == (sizes.recipe == W12A16))
 
 
 def _fastest(sizes: Sizes, gpu: Gpu, row_tiles: Callable[[int], int], depth: int) -> TiledPlan:

@@ -67,6 +67,8 @@ class TiledVariant(NamedTuple):
     """Whether it is compiled for the quantized recipes, or else for floats and their weight gradient."""
     is_tf32: bool = False
     """Whether those floats are float32."""
+    is_compressed: bool = False
+    """Whether its only recipe is w12a16, whose stages would not fit the other quantized variant."""
 
 
 STREAMER = (
@@ -96,6 +98,8 @@ STREAMER = (
     StreamerVariant("w8a8", 32, 64, 128, 4, 2, 2, 8),
     StreamerVariant("w4a16", 16, 64, 256, 3, 2, 2, 8),
     StreamerVariant("w4a16", 32, 128, 128, 3, 4, 1, 8),
+    StreamerVariant("w12a16", 16, 64, 128, 3, 2, 2, 8),
+    StreamerVariant("w12a16", 32, 128, 64, 3, 4, 1, 8),
 )
 
 WGMMA = (
@@ -119,6 +123,16 @@ WGMMA = (
     WgmmaVariant("w4a16", 48, 256, 128, 1, is_persistent=True, warp_strips=2, loaders=4),
     WgmmaVariant("w4a16", 64, 256, 128, 1, is_persistent=True, loaders=4),
     WgmmaVariant("w4a16", 128, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
+    WgmmaVariant("w12a16", 16, 64, 128, 3, is_persistent=True),
+    WgmmaVariant("w12a16", 16, 64, 256, 2, is_persistent=True),
+    WgmmaVariant("w12a16", 16, 128, 64, 3, is_persistent=True, warp_strips=2),
+    WgmmaVariant("w12a16", 16, 128, 128, 1, is_persistent=True),
+    WgmmaVariant("w12a16", 16, 256, 64, 2, is_persistent=True, warp_strips=2),
+    WgmmaVariant("w12a16", 32, 64, 128, 2, is_persistent=True),
+    WgmmaVariant("w12a16", 32, 128, 64, 2, is_persistent=True, warp_strips=2),
+    WgmmaVariant("w12a16", 64, 128, 64, 2, is_persistent=True, warp_strips=2),
+    WgmmaVariant("w12a16", 64, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
+    WgmmaVariant("w12a16", 128, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
 )
 
 TILED = (
@@ -133,4 +147,5 @@ TILED = (
     TiledVariant(32, 64, 16, 3, 1, 2, 8, 6, is_tf32=True),
     TiledVariant(64, 64, 16, 4, 2, 2, 8, 4, is_tf32=True),
     TiledVariant(128, 128, 16, 4, 2, 2, 8, 2, is_tf32=True),
+    TiledVariant(128, 128, 64, 3, 2, 4, 8, 1, is_quantized=True, is_compressed=True),
 )

@@ -13,6 +13,7 @@ from jax_cutlass import _cuda
 from jax_cutlass._core import Composite, bind, unless_16_bit
 from jax_cutlass._core.derivative import value_and_jvp
 from jax_cutlass._cuda.call import call
+from jax_cutlass._formats import unless_kernels_take
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
 from jax_cutlass._rules.moe.forward import Options, Residuals, fused
@@ -158,7 +159,7 @@ class Block(Composite[BlockOperands]):
         return ShapeDtypeStruct(operands.x.shape, sum_dtype(operands.x, operands.residual))
 
     def unsupported(self, operands: BlockOperands) -> str | None:
-        return unless_16_bit(operands.x.dtype)
+        return unless_16_bit(operands.x.dtype) or unless_kernels_take(operands.experts, operands.x.dtype)
 
     def steps(self, operands: BlockOperands) -> Array:
         tokens, shared_gates = operands.front(operands.x)

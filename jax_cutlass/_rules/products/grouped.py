@@ -16,7 +16,7 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._core.op import Operands
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._core.sharding import has_auto_axes
-from jax_cutlass._formats import Quantized, halves, is_float
+from jax_cutlass._formats import Quantized, halves, is_float, unless_kernels_take
 from jax_cutlass._formats.fp8 import BLOCK, quantize_blocks
 from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
@@ -75,7 +75,9 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return ShapeDtypeStruct((rows, self.columns(operands.w)), self.out_dtype)
 
     def unsupported(self, operands: ProductOperands) -> str | None:
-        return None if self._is_fp8(operands) else super().unsupported(operands)
+        if self._is_fp8(operands):
+            return None
+        return super().unsupported(operands) or unless_kernels_take(operands.w, self._element(operands.x.dtype))
 
     def is_dense(self, operands: ProductOperands) -> bool:
         return operands.group_sizes is None and not self.quantize and not isinstance(halves(operands.w)[0], Quantized)

@@ -1,4 +1,4 @@
-// This is the W4A16 main loop. The weights arrive in fragment order, in two boxes a stage.
+// This is the main loop for packed weights. They arrive in fragment order, in two boxes a stage.
 #pragma once
 
 #include "kernels/formats/nibble_loop.cuh"
@@ -15,21 +15,26 @@ struct NibbleWeights {
   static constexpr bool kHasSpareRegisters = false, kCopiesScales = false;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
 
-  // A panel has a strip of 16 channels for each warp. A strip has two units, and two groups' scales.
+  // A panel has a strip of 16 channels for each warp. A strip has two units, and up to two groups' scales.
   static constexpr int kStrips = kPanel / kUnitChannels, kUnits = kPanel / kUnitDepth;
-  static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
-  static constexpr int kMostPanels = WideTile::kColumnPanels;
-  static constexpr int kScaleOffset = kMostPanels * kValueBytes, kZeroOffset = kScaleOffset + kMostPanels * 4 * kScales;
+  static constexpr int kGroupUnits = kFixedGroupUnits<Codec>, kGroups = kUnits / cute::max(kGroupUnits, 1);
+  static constexpr int kUnitPitch = R::kPlanes * kUnitBytes;
+  static constexpr int kValueBytes = kStrips * kUnits * kUnitPitch, kScales = kStrips * kGroups * kUnitChannels;
+  template <class Block>
+  static constexpr int kScaleOffset = Block::kColumnPanels * kValueBytes;
+  template <class Block>
+  static constexpr int kZeroOffset = kScaleOffset<Block> + Block::kColumnPanels * 4 * kScales;
 
   NibbleMaps halves[2];
   NibbleScales format;
   PanelChannelScales channel_scales;
   bool gated;
+  OverflowLists overflow;
 
   NibbleWeights(const Product& product, TileLayout layout)
-      : format(product.w), channel_scales(product), gated(product.has_halves()) {
+      : format(product.w), channel_scales(product), gated(product.has_halves()), overflow(product.w, product.up_w()) {
     describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), product.columns(),
-                     {.strips = kStrips * (layout == TileLayout::kWide ? 2 : 1), .units = kUnits, .groups = kUnits});
+                     {.strips = kStrips * (layout == TileLayout::kWide ? 2 : 1), .units = kUnits, .groups = kGroups});
   }
 
   class Feeder {
@@ -46,19 +51,24 @@ struct NibbleWeights {
 
     template <TileLayout kLayout>
     CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, int step, uint8_t* stage, Barrier& barrier) const {
-      constexpr int kPanels = BlockTile<kLayout>::kPanelsPerConsumer;  // A box has so many.
+      using Block = BlockTile<kLayout>;
+      constexpr int kPanels = Block::kPanelsPerConsumer;  // A box has so many.
+      // A wide tile's blocks need the same weights. If those are many bytes, each loads one box for both.
+      constexpr bool kShares = Block::kWide && R::kPlanes > 1;
       const NibbleScales& format = weights_.format;
-      const int group = Codec::kUnitIsGroup ? step * kUnits : format.group_of(step * kUnits);
+      const int group = kGroupUnits ? step * kGroups : format.group_of(step * kUnits);
       CUTLASS_PRAGMA_UNROLL
-      for (int box = 0; box < 2; ++box) {
+      for (int turn = 0; turn < (kShares ? 1 : 2); ++turn) {
+        const int box = kShares ? tile.rank : turn;
         const NibbleMaps& maps = weights_.halves[weights_.gated ? box : 0];
         const int strip = (weights_.gated ? tile.first_column : tile.column(box * kPanels)) / kUnitChannels;
-        const Corner values{step * kUnits * kUnitColumns, strip, tile.group};
+        const Corner values{step * kUnits * R::kPlanes * kUnitColumns, strip, tile.group};
         const Corner scales{group * kUnitChannels, strip, tile.group};
-        tma_load(maps.values, values, stage + box * kPanels * kValueBytes, barrier);
-        tma_load(maps.scales, scales, stage + kScaleOffset + box * kPanels * kScales * format.bytes, barrier);
-        if (!Codec::kUnitIsGroup && format.has_zero_points) {
-          tma_load(maps.zero_points, scales, stage + kZeroOffset + box * kPanels * kScales, barrier);
+        tma_load(maps.values, values, stage + box * kPanels * kValueBytes, barrier, kShares);
+        tma_load(maps.scales, scales, stage + kScaleOffset<Block> + box * kPanels * kScales * format.bytes, barrier,
+                 kShares);
+        if (!kGroupUnits && format.has_zero_points) {
+          tma_load(maps.zero_points, scales, stage + kZeroOffset<Block> + box * kPanels * kScales, barrier);
         }
       }
     }
@@ -75,7 +85,7 @@ struct NibbleWeights {
                                Accumulators& accumulators) const {
     CUTLASS_PRAGMA_UNROLL
     for (float& sum : accumulators) sum = 0;
-    const Layout<BlockTile<kLayout>> layout(consumer, gated);
+    const Layout<BlockTile<kLayout>> layout(consumer, gated, overflow, tile.group);
     const auto at_height = [&](auto function) { with_height<kRowUnits, /*kFewestUnits=*/2>(tile, function); };
     NibbleLoop<R, Element, Layout<BlockTile<kLayout>>, StageReader>(format, layout, stages, tile.k_begin, tile.steps())
         .run(accumulators, at_height, at_height);
@@ -89,20 +99,24 @@ struct NibbleWeights {
    public:
     static constexpr int kUnits = NibbleWeights::kUnits, kStrips = Block::kPanelsPerConsumer;
     static constexpr int kAccumulatorsPerStrip = kAccumulators / kStrips, kBatch = kStrips, kBuffers = 2;
-    static constexpr int kScaleOffset = NibbleWeights::kScaleOffset, kZeroOffset = NibbleWeights::kZeroOffset;
+    static constexpr int kScaleOffset = NibbleWeights::kScaleOffset<Block>,
+                         kZeroOffset = NibbleWeights::kZeroOffset<Block>;
     static constexpr int kCheckedBytes = Block::kColumnPanels * kScales * Codec::kPlainScaleBytes;
 
-    CUTLASS_DEVICE Layout(int consumer, bool gated) {
+    CUTLASS_DEVICE Layout(int consumer, bool gated, const OverflowLists& overflow, int group)
+        : group_(group), overflow_(overflow) {
       CUTLASS_PRAGMA_UNROLL
       for (int own = 0; own < kStrips; ++own) {
         const int panel = gated ? 2 * own + consumer : consumer * kStrips + own;
-        const int unit = (panel * NibbleWeights::kStrips + threadIdx.x / 32 % kWarpsPerWarpgroup) * kUnits;
-        values_[own] = ptx::opaque(unit * kUnitBytes + 8 * lane());
-        pairs_[own] = ptx::opaque(unit * kUnitChannels + NibbleScales::own_pair());
+        const int strip = panel * NibbleWeights::kStrips + threadIdx.x / 32 % kWarpsPerWarpgroup;
+        values_[own] = ptx::opaque(strip * kUnits * kUnitPitch + 8 * lane());
+        pairs_[own] = ptx::opaque(strip * kGroups * kUnitChannels + NibbleScales::own_pair());
       }
     }
 
     CUTLASS_DEVICE int values(int strip) const { return values_[strip]; }
+    static CUTLASS_DEVICE int unit(int unit) { return unit * kUnitPitch; }
+    CUTLASS_DEVICE OverflowList overflow(int strip) const { return overflow_.of(strip, group_); }
     CUTLASS_DEVICE int pair(int strip) const { return pairs_[strip]; }
     static CUTLASS_DEVICE int checked() { return kScaleOffset + lane() * (kCheckedBytes / 32); }
 
@@ -111,7 +125,8 @@ struct NibbleWeights {
     }
 
    private:
-    int values_[kStrips], pairs_[kStrips];
+    int values_[kStrips], pairs_[kStrips], group_;
+    const OverflowLists& overflow_;
   };
 };
 

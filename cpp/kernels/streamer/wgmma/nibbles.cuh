@@ -1,4 +1,5 @@
-// This is the wgmma streamer's W4A16 main loop, in which wgmma takes the dequantized weights from registers.
+// This is the wgmma streamer's main loop for packed weights, in which wgmma takes the dequantized weights from
+// registers.
 #pragma once
 
 #include "kernels/formats/nibble_loop.cuh"
@@ -16,12 +17,16 @@ struct StreamedNibbles {
   using Tokens = TokenLoader<Shape, R::kXBytes>;
   static constexpr int kUnits = Shape::kDepth / kUnitDepth, kStrips = Shape::kChannels / kUnitChannels;
   static constexpr int kRunUnits = cute::min(kUnits, 4), kRuns = kUnits / kRunUnits;  // See `scale_accumulators`.
-  // After the values there is room for the widest scale, and a zero point, for every unit.
-  static constexpr int kValueBytes = kStrips * kUnits * kUnitBytes, kScales = kStrips * kUnits * kUnitChannels;
+  // A box has at most 256 columns, so the values of a stage may come in several, one after another.
+  static constexpr int kUnitPitch = R::kPlanes * kUnitBytes, kBoxUnits = cute::min(kUnits, 8 / R::kPlanes),
+                       kBoxBytes = kStrips * kBoxUnits * kUnitPitch;
+  // After the values there is room for the widest scale, and a zero point, for every group that a stage can have.
+  static constexpr int kGroupUnits = kFixedGroupUnits<Codec>, kMostGroups = kUnits / cute::max(kGroupUnits, 1);
+  static constexpr int kValueBytes = kStrips * kUnits * kUnitPitch, kScales = kStrips * kMostGroups * kUnitChannels;
   static constexpr int kScaleOffset = Tokens::kBytes + kValueBytes,
                        kZeroOffset = kScaleOffset + Codec::kMostScaleBytes * kScales;
   static constexpr int kStageBytes =
-      ceil_div(kZeroOffset + (Codec::kUnitIsGroup ? 0 : kScales), kStageAlignment) * kStageAlignment;
+      ceil_div(kZeroOffset + (kGroupUnits ? 0 : kScales), kStageAlignment) * kStageAlignment;
   // Half of a stage's zero points must fill a multiple of 128 bytes, for TMA.
   static constexpr int kFewestGroups = cute::max(128 / cute::gcd(128, Shape::kChannels / 2), kRuns);
   static_assert(kUnits % kFewestGroups == 0, "the stage is too shallow for so many channels");
@@ -36,9 +41,10 @@ struct StreamedNibbles {
   }
 
   StreamedNibbles(const Product& product, const Params& p)
-      : groups(has_long_groups(p.nibbles.format) ? kFewestGroups : kUnits), scale_count(kScales / kUnits * groups) {
+      : groups(has_long_groups(p.nibbles.format) ? kFewestGroups : kMostGroups),
+        scale_count(kScales / kMostGroups * groups) {
     sm90::describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), p.n,
-                           {.strips = kStrips >> p.gated, .units = kUnits, .groups = groups});
+                           {.strips = kStrips >> p.gated, .units = kBoxUnits, .groups = groups});
   }
 
   CUTLASS_DEVICE void prefetch(const Params& p) const {
@@ -55,17 +61,22 @@ struct StreamedNibbles {
   CUTLASS_DEVICE void load_boxes(const Params& p, const Tile& tile, int step, uint8_t* stage, Barrier& barrier) const {
     const NibbleScales& format = p.nibbles.format;
     const int strip = tile.strip * (kStrips >> p.gated);
-    const int group = Codec::kUnitIsGroup ? step * kUnits : format.group_of(step * kUnits);
-    const sm90::Corner values{step * kUnits * sm90::kUnitColumns, strip, tile.group};
+    const int group = kGroupUnits ? step * kMostGroups : format.group_of(step * kUnits);
     const sm90::Corner scales{group * kUnitChannels, strip, tile.group};
     CUTLASS_PRAGMA_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (half > p.gated) break;
       const sm90::NibbleMaps& maps = halves[half];
       const int before = half * (scale_count >> 1);
-      sm90::tma_load_once(maps.values, values, stage + Tokens::kBytes + half * kValueBytes / 2, barrier);
+      CUTLASS_PRAGMA_UNROLL
+      for (int box = 0; box < kUnits / kBoxUnits; ++box) {
+        const sm90::Corner values{(step * kUnits + box * kBoxUnits) * R::kPlanes * sm90::kUnitColumns, strip,
+                                  tile.group};
+        sm90::tma_load_once(maps.values, values, stage + Tokens::kBytes + box * kBoxBytes + half * kBoxBytes / 2,
+                            barrier);
+      }
       sm90::tma_load(maps.scales, scales, stage + kScaleOffset + before * format.bytes, barrier);
-      if (!Codec::kUnitIsGroup && format.has_zero_points) {
+      if (!kGroupUnits && format.has_zero_points) {
         sm90::tma_load(maps.zero_points, scales, stage + kZeroOffset + before, barrier);
       }
     }
@@ -81,19 +92,19 @@ struct StreamedNibbles {
   CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* accumulators) const {
     if (job.begin == job.end) return;
     const NibbleScales& format = p.nibbles.format;
-    const Layout layout(Codec::kUnitIsGroup ? kUnits : groups);
+    const Layout layout(kGroupUnits ? kMostGroups : groups, p.overflow, job.tile.group);
     const auto with_fine_height = [&](auto function) { with_height<Shape::kHeights>(job.tile, function); };
     const auto with_coarse_height = [&](auto function) {
       with_height<(Shape::kTokens >= 64 ? 4 : 1)>(job.tile, function);
     };
-    if constexpr (!Codec::kUnitIsGroup && Shape::kAccumulators <= 16) {
+    if constexpr (!kGroupUnits && Shape::kAccumulators <= 16) {
       if (has_long_groups(format)) {
         return with_fine_height([&]<int kHeight>() {
           scale_accumulators<typename R::template Mma<Element>, kHeight>(format, layout, job, ring, accumulators);
         });
       }
     } else {
-      static_assert(Codec::kUnitIsGroup || kRuns == 1, "the loop must see a stage's groups as the loader does");
+      static_assert(kGroupUnits || kRuns == 1, "the loop must see a stage's groups as the loader does");
     }
     OverlappedStages<Ring> stages{ring};
     sm90::NibbleLoop<R, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, job.begin, job.end - job.begin)
@@ -114,13 +125,18 @@ struct StreamedNibbles {
     static constexpr int kScaleOffset = StreamedNibbles::kScaleOffset, kZeroOffset = StreamedNibbles::kZeroOffset;
     static constexpr int kCheckedBytes = sm90::kPanel * kStrips * kUnits * Codec::kPlainScaleBytes;
 
-    CUTLASS_DEVICE explicit Layout(int groups) : pitch_(groups * kUnitChannels) {
+    CUTLASS_DEVICE Layout(int groups, const OverflowLists& overflow, int group)
+        : pitch_(groups * kUnitChannels), group_(group), overflow_(overflow) {
       const int first = threadIdx.x / 32;
-      values_ = ptx::opaque(Tokens::kBytes + first * kUnits * kUnitBytes + 8 * lane());
+      values_ = ptx::opaque(Tokens::kBytes + first * kBoxUnits * kUnitPitch + 8 * lane());
       pair_ = ptx::opaque(first * pitch_ + NibbleScales::own_pair());
     }
 
-    CUTLASS_DEVICE int values(int strip) const { return values_ + strip * kApart * kUnits * kUnitBytes; }
+    CUTLASS_DEVICE int values(int strip) const { return values_ + strip * kApart * kBoxUnits * kUnitPitch; }
+    static CUTLASS_DEVICE int unit(int unit) { return unit / kBoxUnits * kBoxBytes + unit % kBoxUnits * kUnitPitch; }
+    CUTLASS_DEVICE OverflowList overflow(int strip) const {
+      return overflow_.of(threadIdx.x / 32 + strip * kApart >= StreamedNibbles::kStrips / 2, group_);
+    }
     CUTLASS_DEVICE int pair(int strip) const { return pair_ + strip * kApart * pitch_; }
     CUTLASS_DEVICE int checked() const {
       constexpr int kPanelBytes = kCheckedBytes / kStrips, kLanes = 32 / kStrips;
@@ -136,7 +152,8 @@ struct StreamedNibbles {
     }
 
    private:
-    int values_, pair_, pitch_;
+    int values_, pair_, pitch_, group_;
+    const OverflowLists& overflow_;
   };
 
   // A tile multiplies only about as many rows as it has, so that a tall one also suits a group that turns out small.
