@@ -45,6 +45,26 @@ class CompressedArray(Packed):
     overflow_v1: Any
     tag_v1: Any = None
 
+    @classmethod
+    def abstract(cls, shape: Sequence[int], *, overflow: int | None = None) -> Self:
+        """What `compress` gives for a weight of `shape`, with `jax.ShapeDtypeStruct`s as its leaves.
+
+        It serves as a checkpoint's target, or to compile ahead. `overflow` is the length of each matrix's list of
+        further corrections, which an array's `repr` shows. The default is the least, which trained weights have.
+        """
+        if len(shape) < 2:
+            raise ValueError(f"shape must be [..., k, n], got {tuple(shape)}.")
+        *leading, k, n = shape
+        blocks = *leading, ceil_div(n, CHANNELS), ceil_div(k, DEPTH)
+        length = _usual_length(k, n) if overflow is None else check.count("overflow", overflow)
+        shapes = (*blocks, WORDS), (*blocks, HEADER_WORDS), (*leading, length)
+        return cls._of(k, n, *(jax.ShapeDtypeStruct(own, jnp.int32) for own in shapes))
+
+    @classmethod
+    def _of(cls, k: int, n: int, *leaves: Any) -> Self:
+        lengths = n if n % CHANNELS else None, k if k % DEPTH else None
+        return cls(**dict(zip(_LEAVES, leaves, strict=True)), contract_axis=-2, uneven_lengths=lengths)
+
     def _dequantize_stored(self) -> Array:
         return (self if self.contract_axis == -1 else self.mT)._dequantize_share(jnp.dtype(jnp.float32))
 
@@ -133,10 +153,7 @@ def compress_quietly(w: Array) -> CompressedArray:
         if needed := int(needed):
             step = overflow.shape[-1]
             overflow = _overflow_lists(w, headers, sharding, ceil_div(needed, step) * step)
-        lengths = n if n % CHANNELS else None, k if k % DEPTH else None
-        return CompressedArray(
-            packed_v1=words, scales_v1=headers, overflow_v1=overflow, contract_axis=-2, uneven_lengths=lengths
-        )
+        return CompressedArray._of(k, n, words, headers, overflow)
 
 
 def warn_if_no_smaller(name: str, array: CompressedArray) -> None:
@@ -166,6 +183,11 @@ def with_one_list(parts: Sequence[CompressedArray]) -> list[CompressedArray]:
 
 def padded_list(overflow: Array, length: int) -> Array:
     return jnp.pad(overflow, [*[(0, 0)] * (overflow.ndim - 1), (0, length - overflow.shape[-1])])
+
+
+def _usual_length(k: int, n: int) -> int:
+    """Returns room for the few blocks that overflow in trained weights, so that a model's layers have one shape."""
+    return 1 << max((ceil_div(k, DEPTH) * ceil_div(n, CHANNELS)).bit_length() - 3, 2)
 
 
 def _in_whole_blocks(w: Array) -> NamedSharding | None:
@@ -203,12 +225,8 @@ class _Shares:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _encoded(w: Array, sharding: NamedSharding | None) -> tuple[Array, Array, Array, Array]:
-    """Returns the words, the headers, empty overflow lists of the usual length, and the length that the fullest needs.
-
-    The usual length has room for the few blocks that overflow in trained weights. So a model's layers have one shape.
-    """
-    shares, blocks = _Shares(sharding), ceil_div(w.shape[-2], DEPTH) * ceil_div(w.shape[-1], CHANNELS)
-    usual_length = 1 << max(blocks.bit_length() - 3, 2)
+    """Returns the words, the headers, overflow lists that are still empty, and the length that the fullest needs."""
+    shares, usual_length = _Shares(sharding), _usual_length(*w.shape[-2:])
 
     def local(w: Array) -> tuple[Array, Array, Array, Array]:
         words, headers = _each_matrix(float12.encode, w.ndim - 2, w.view(jnp.uint16))

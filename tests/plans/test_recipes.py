@@ -25,6 +25,7 @@ WEIGHTS = {
     formats.INT4: jc.quantize_int4,
     formats.MXFP4: jc.quantize_fp4,
     formats.NVFP4: lambda w: jc.quantize_fp4(w, format="nvfp4"),
+    formats.COMPRESSED: lambda w: jax.tree.map(jnp.zeros_like, jc.CompressedArray.abstract(w.shape)),
 }
 
 
