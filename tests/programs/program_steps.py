@@ -15,6 +15,7 @@ import numpy as np
 
 import jax_cutlass as jc
 from jax_cutlass._cuda.plans.gpu import forced_capability, forced_family
+from jax_cutlass._formats.splitting import Cut, share_of
 
 TOP_K = 2
 
@@ -74,11 +75,12 @@ class Step:
 
     @property
     def possible_options(self):
+        split = ("split",) * (self.format in ("Fp8Array", "nvfp4"))
         if self.is_layer:
-            return ("bias", "swiglu")
+            return ("bias", "swiglu", *split)
         if self.operation not in ("matmul", *GROUPED):
-            return ()
-        return ("bias", *["row_scale"] * (self.operation in GROUPED), *["transpose_w"] * self.has_float_weights)
+            return split
+        return ("bias", *["row_scale"] * (self.operation in GROUPED), *["transpose_w"] * self.has_float_weights, *split)
 
     @property
     def is_layer(self):
@@ -167,6 +169,10 @@ class Step:
             arrays["gates"] = np.float32(rng.uniform(0.5, 1, (layers, m, TOP_K)))
         else:
             arrays["w"] = weights()
+        if "split" in self.options:
+            arrays |= {
+                name: _as_share(arrays[name], axis) for name, axis in (("w_in", -2), ("w", -1)) if name in arrays
+            }
         if self.operation == "multi_matmul":
             arrays["second_w"] = weights(side // 2)
         if self.operation in ("moe", "route"):
@@ -246,6 +252,14 @@ class Step:
             "deterministic": self.operation != "atomic",
         }
         return jc.grouped_matmul(x, w, **more, **options), other
+
+
+def _as_share(w, stored_axis):
+    """The same numbers, as the first of two devices holds them once `jc.shard` has cut inside the blocks."""
+    if not isinstance(w, jc.Fp8Array) and stored_axis == -2:  # NVFP4 is only ever cut along k.
+        return w
+    cut = Cut(stored_axis, 2, w.shape[-3 - stored_axis], None)
+    return jax.jit(share_of, static_argnums=1)(w, cut, np.int32(0))
 
 
 def normal(rng, shape, dtype, scale=1.0):

@@ -1,6 +1,8 @@
 """The quantized arrays, one of each kind, that each version of the stored format has a checkpoint of."""
 
+import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_cutlass as jc
 
@@ -22,4 +24,19 @@ def arrays(seed):
         "nvfp4_apart": jc.concatenate(nvfp4, 1),
         "fp8": jc.quantize_fp8(w),
         "fp8_channel": jc.quantize_fp8(w, block=(1, None)),
+    }
+
+
+def split_arrays(seed):
+    """Their four shards end inside blocks. FP8's have a head before a tail, a head last, and only a head."""
+    rng, mesh = np.random.RandomState(seed), jax.make_mesh((4,), ("t",), devices=jax.devices("cpu")[:4])
+
+    def split(quantize, shape, *spec):
+        w = (rng.standard_normal(shape) * 2.0 ** rng.randint(-3, 3, shape[-1])).astype(np.float32)
+        return jc.shard(quantize(w), NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return {
+        "fp8_k": split(jc.quantize_fp8, (2, 384, 4), None, "t"),
+        "fp8_n": split(jc.quantize_fp8, (4, 768), None, "t"),
+        "nvfp4": split(lambda w: jc.quantize_fp4(w, format="nvfp4"), (2, 192, 16), None, "t"),
     }

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from paths import DATA
-from released_arrays import arrays
+from released_arrays import arrays, split_arrays
 
 ocp = pytest.importorskip("orbax.checkpoint")
 
@@ -52,4 +52,13 @@ def test_the_g_idx_of_version_1_is_never_dropped(kind, targets, tmp_path):
 
 def test_flax_restores_every_kind(targets, tmp_path):
     serialization, folder = pytest.importorskip("flax.serialization"), extracted(2, tmp_path)
+    assert_stored_numbers(serialization.from_bytes(targets, (folder / "flax.msgpack").read_bytes()), folder)
+
+
+def test_arrays_split_inside_their_blocks_open(tmp_path):
+    serialization, folder = pytest.importorskip("flax.serialization"), extracted("split_1", tmp_path)
+    with jax.default_device(jax.devices("cpu")[0]):
+        targets = split_arrays(seed=1)
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_stored_numbers(checkpointer.restore(folder / "orbax", targets), folder)
     assert_stored_numbers(serialization.from_bytes(targets, (folder / "flax.msgpack").read_bytes()), folder)
