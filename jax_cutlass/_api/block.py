@@ -17,17 +17,18 @@ from jax_cutlass._api.factors import factor
 from jax_cutlass._api.moe import checked_experts, checked_options, moe
 from jax_cutlass._api.router import Router
 from jax_cutlass._core import arguments as check
-from jax_cutlass._core import bind, on_shards, spec_of
+from jax_cutlass._core import bind, spec_of
 from jax_cutlass._core.odd_slices import WHILE_TRACING
-from jax_cutlass._core.sharding import has_auto_axes, mesh_of, partition_spec, placed_like
-from jax_cutlass._formats import LowRank, Quantized, halves, is_float
+from jax_cutlass._core.sharding import placed_like
+from jax_cutlass._formats import LowRank, Quantized, halves
 from jax_cutlass._formats.split_array import SplitArray
+from jax_cutlass._product import Experts
 from jax_cutlass._rules.moe.block import Block, BlockOperands, added_up, on_shared_expert, sum_dtype
 from jax_cutlass._rules.moe.forward import Options
 from jax_cutlass._rules.products.float16 import needs_widening
 from jax_cutlass._rules.sharding.exchange import Exchange
 from jax_cutlass._rules.sharding.fsdp import Rounding
-from jax_cutlass._rules.sharding.moe import bound_axes
+from jax_cutlass._rules.sharding.moe import bound_axes, from_copies, on_token_shards
 
 _OF_ANY_EXPERT = "activation", "quantize", "transpose_w", "implementation"
 
@@ -107,7 +108,7 @@ def moe_block(
     weights = jax.tree.leaves((w_in, w_out, shared), is_leaf=lambda w: isinstance(w, LowRank))
     has_adapters = options["adapter_ids"] is not None or any(isinstance(w, LowRank) for w in weights)
     is_plain = not (axes or callable(settings.activation) or has_adapters) and router.expert_ids is None
-    if is_plain and _is_local(settings, operands):
+    if is_plain and _is_local(operands):
         return _local_block(settings, operands)
 
     (h, ids, gates), shared_gates = front(x)
@@ -119,18 +120,15 @@ def moe_block(
     return added_up(x, terms, residual)
 
 
-def _is_local(options: Options, operands: BlockOperands) -> bool:
+def _is_local(operands: BlockOperands) -> bool:
     """Whether each device runs all of its own tokens' block, perhaps after gathering weights as FSDP does."""
     x, residual, _, experts = operands
-    mesh, (*token_axes, feature_axes) = mesh_of(*map(jax.typeof, jax.tree.leaves(operands))), spec_of(x)
-    if feature_axes or has_auto_axes(mesh) or needs_widening(x, operands):
+    *token_axes, feature_axes = spec_of(x)
+    if feature_axes or needs_widening(x, operands):
         return False
     if residual is not None and residual.dtype.itemsize > 4:
         return False
-    weights = [w for each in experts if each for w in (*halves(each.w_in), each.w_out)]
-    # `moe` rounds or quantizes a weight before it gathers it, which moves fewer bytes.
-    rounded = [w for w in weights if is_float(w) and (options.quantize or w.dtype != x.dtype)]
-    if any(any(spec_of(w)) for w in rounded) or any(isinstance(w, SplitArray) for w in weights):
+    if any(isinstance(w, SplitArray) for each in experts if each for w in (*halves(each.w_in), each.w_out)):
         return False
     specs, gathered = [spec_of(leaf) for leaf in jax.tree.leaves(experts)], set(sum(token_axes, ()))
     return all(not of_experts and gathered.issuperset(sum(others, ())) for of_experts, *others in specs)
@@ -139,17 +137,22 @@ def _is_local(options: Options, operands: BlockOperands) -> bool:
 @functools.partial(jax.jit, static_argnums=0, inline=WHILE_TRACING)
 def _local_block(options: Options, operands: BlockOperands) -> Array:
     x, residual, front, experts = operands
+    rounding = Rounding(x.dtype, options.quantize, options.implementation)
+
+    def with_copies(own: Experts) -> tuple[Experts, list[Any]]:
+        whole = PartitionSpec(None, None, None)
+        return own, [rounding.copy_to_gather(w, whole) for w in (*halves(own.w_in), own.w_out)]
 
     def local(rows: tuple[Array, Array | None], weights: tuple[Any, Any]) -> Array:
-        shape = rows[0].shape
+        shape, (front, experts) = rows[0].shape, weights
+        experts = tuple(each and from_copies(rounding, rows[0], *each) for each in experts)
         x, residual = jax.tree.map(lambda array: array.reshape(math.prod(shape[:-1]), shape[-1]), rows)
         block = Block(implementation=options.implementation, options=options)
-        return bind(block, BlockOperands(x, residual, *weights)).reshape(shape)
+        return bind(block, BlockOperands(x, residual, front, experts)).reshape(shape)
 
     # The combine reads no 16-bit type but x's own.
     rows = x, residual if residual is None or residual.dtype == x.dtype else residual.astype(jnp.float32)
-    spec = partition_spec(*spec_of(x))
-    y = on_shards(local, [rows, (front, experts)], [spec, PartitionSpec()], spec)
+    y = on_token_shards(local, rows, (front, tuple(each and with_copies(each) for each in experts)), PartitionSpec())
     return y.astype(sum_dtype(x, residual))
 
 

@@ -15,7 +15,7 @@ class AnnotationOperands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Annotation(Composite[AnnotationOperands]):
-    """Returns its operand, integers that the call goes on to use, and compiles to nothing."""
+    """Returns its operand, which the call goes on to use and does not differentiate, and compiles to nothing."""
 
     implementation: Implementation = "xla"
     elements: int = 1
@@ -35,7 +35,7 @@ class Annotation(Composite[AnnotationOperands]):
         return bind(dataclasses.replace(self, elements=self.elements * size), operands)
 
     def value_and_jvp(self, operands: AnnotationOperands, tangents: AnnotationOperands) -> tuple[Array, Array]:
-        raise NotImplementedError("Integers have no tangents.")
+        raise NotImplementedError("An annotated array has no tangent.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

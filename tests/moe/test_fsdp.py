@@ -68,19 +68,41 @@ def test_beside_an_exchange_s_rounds(quantize):
     assert_all_close(compiled(*arguments), step(*problem.arguments), jnp.bfloat16)
 
 
-@pytest.mark.parametrize("quantize", [None, "fp8"])
-def test_a_product_s_master_weight(quantize):
+@pytest.mark.parametrize(
+    ("operation", "quantize", "kind"),
+    [
+        ("grouped_matmul", None, AxisType.Explicit),
+        ("grouped_matmul", "fp8", AxisType.Explicit),
+        ("grouped_matmul", "fp8", AxisType.Auto),
+        ("moe", "fp8", AxisType.Auto),
+        ("moe_block", None, AxisType.Auto),
+        ("moe_block", "fp8", AxisType.Explicit),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*Auto axes")
+def test_no_call_gathers_float32_masters(operation, quantize, kind):
     rng = np.random.default_rng(0)
-    x, w = rng.standard_normal((8, 256)).astype(jnp.bfloat16), rng.standard_normal((2, 256, 128), np.float32)
+    x, router = rng.standard_normal((6, 256)).astype(jnp.bfloat16), rng.standard_normal((256, 2), np.float32)
+    w_in, w_out = (rng.standard_normal(shape, np.float32) / 16 for shape in ((2, 256, 128), (2, 128, 256)))
+    options = {"activation": "relu", "quantize": quantize}
+
+    def call(x, w_in, w_out):
+        if operation == "moe":
+            return jc.moe(x, w_in, w_out, np.int32([[0, 1]] * 6), np.ones((6, 2), np.float32), **options)
+        if operation == "moe_block":
+            return jc.moe_block(x, jc.Router(router, 2), w_in, w_out, residual=x, **options)
+        return jc.grouped_matmul(x, w_in, np.int32([1, 5]), quantize=quantize)
 
     @jax.jit
-    def step(x, w):
-        y, pull = jax.vjp(lambda x, w: jc.grouped_matmul(x, w, np.int32([3, 5]), quantize=quantize), x, w)
+    def step(*arguments):
+        y, pull = jax.vjp(call, *arguments)
         return y, pull(y)
 
-    with jax.set_mesh(mesh_of(2)):
-        arguments = jax.device_put((x, w), (P("a"), P(None, "a")))
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (kind,), devices=jax.devices("cpu"))):
+        arguments = jax.device_put((x, w_in, w_out), (P("a"), P(None, "a"), P(None, None, "a")))
         compiled = step.lower(*arguments).compile()
-        got = compiled(*arguments)
-    assert gathered(compiled) == {"f16" if quantize else "u16"}
-    assert_all_close(got, step(x, w), jnp.bfloat16)
+        got, calls = compiled(*arguments), jc.explain(call, *arguments)
+    if quantize or kind == AxisType.Explicit:  # Otherwise it is bfloat16, which test_compiled_meshes.py can tell.
+        assert gathered(compiled) == {"f16" if quantize else "u16"}
+    assert_all_close(got, step(x, w_in, w_out), jnp.bfloat16)
+    assert ("residual=" in calls[-1].shapes) == (operation == "moe_block"), "the combine adds it"

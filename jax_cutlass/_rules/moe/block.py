@@ -62,6 +62,8 @@ class Rows(NamedTuple):
 
 
 def _for_kernels(options: Options, x: Array, experts: Any, residual: Any) -> tuple[_cuda.Mlp, _cuda.Addends] | str:
+    if any(each and each.in_fp8 for each in experts):
+        return "its weights were quantized before they were gathered"
     tokens = Tokens(x, None, None)  # type: ignore[arg-type]
     routed, shared = (each and kernel_products(options, tokens, each) for each in experts)
     if isinstance(routed, str) or isinstance(shared, str):

@@ -48,6 +48,6 @@ def padded(array: Array, dimension: int, missing: int, fill: int = 0) -> Array:
     return jnp.pad(array, widths, constant_values=jnp.array(fill, array.dtype)) if missing else array
 
 
-def marked(indices: Array) -> Array:
-    """Passes on one device's indices, and has lowering and `explain` say what became of the weights."""
-    return bind(AutoSplit(), AnnotationOperands(indices))
+def marked(array: Array) -> Array:
+    """Passes on one device's array, and has lowering and `explain` say what became of the weights."""
+    return bind(AutoSplit(), AnnotationOperands(array))

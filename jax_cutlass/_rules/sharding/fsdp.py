@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jax_cutlass._core import Implementation, bind, on_shards, spec_of, vary_together
 from jax_cutlass._core.derivative import with_derivative_of
-from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
+from jax_cutlass._core.sharding import MeshAxes, has_auto_axes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import is_float
 from jax_cutlass._formats.fp8 import BLOCK, WEIGHT_BLOCK
 from jax_cutlass._formats.recipes import Quantization
@@ -38,7 +38,9 @@ class Rounding:
             tuple(axis for axis in axes if axis not in mesh_axes(entry) and mesh.shape[axis] > 1)
             for axes, entry in zip(own, wanted, strict=True)
         ]
-        if w.dtype not in (self.element, jnp.float32) or not any(gathered):
+        # Tracing cannot see whether `Auto` axes split a master weight. XLA rounds it wherever it lies.
+        may_be_gathered = any(gathered) or (has_auto_axes(mesh) and w.dtype == jnp.float32)
+        if w.dtype not in (self.element, jnp.float32) or not may_be_gathered:
             return None
         w = lax.stop_gradient(w)
         if jax.typeof(w).sharding.spec.reduced:
@@ -62,9 +64,11 @@ class Rounding:
         return with_derivative_of(*vary_together((floats, w, x))[:2])
 
     def _in_fp8(self, w: Array, spec: PartitionSpec) -> Any:
-        op = Quantize(implementation=self.implementation, block=WEIGHT_BLOCK, contract_axes=(-2, -1))
+        mesh = mesh_of(jax.typeof(w))
+        implementation = "xla" if has_auto_axes(mesh) else self.implementation  # XLA cannot partition a kernel.
+        op = Quantize(implementation=implementation, block=WEIGHT_BLOCK, contract_axes=(-2, -1))
         shapes = op.results(QuantizeOperands(jax.ShapeDtypeStruct(w.shape, w.dtype)))  # type: ignore[arg-type]
-        specs = tuple(shape._specs_on(mesh_of(jax.typeof(w)), spec) for shape in shapes)
+        specs = tuple(shape._specs_on(mesh, spec) for shape in shapes)
         return on_shards(lambda share: bind(op, QuantizeOperands(share)), [w], [spec], specs)
 
 

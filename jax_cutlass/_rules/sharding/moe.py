@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jax_cutlass._core import on_shards, spec_of
 from jax_cutlass._core.collectives import psum
+from jax_cutlass._core.derivative import with_derivative_of
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, partition_spec, reshard
 from jax_cutlass._formats import halves, leaf_specs, logical_spec
 from jax_cutlass._product import Experts, Tokens
@@ -79,7 +80,7 @@ def run_sharded(
     exchange_axes = tuple(axis for axis in expert_axes if axis in token_axes)
 
     def local(tokens: Tokens, weights: tuple[Experts, list[Any]]) -> Array:
-        experts = _from_copies(exchange.rounding, tokens.x, *weights)
+        experts = from_copies(exchange.rounding, tokens.x, *weights)
         experts = experts_as_stored(experts, tokens.x.dtype, elementwise, is_transposed)
         if inner_axes and experts.bias_out is not None:  # Each shard adds the bias, and the shards are summed.
             share = experts.bias_out.astype(accumulator(tokens.x.dtype)) / lax.axis_size(inner_axes)
@@ -106,13 +107,13 @@ def run_sharded(
     )
     weights, specs = ((*halves(each.w_in), each.w_out) for each in (experts, expert_specs))
     copies = list(map(exchange.rounding.copy_to_gather, weights, specs))
-    y = _on_token_shards(local, tokens, (experts, copies), (expert_specs, list(map(leaf_specs, copies, specs))))
+    y = on_token_shards(local, tokens, (experts, copies), (expert_specs, list(map(leaf_specs, copies, specs))))
     if counts_rounds:
         return y.max(initial=1)
     return reshard(y, mesh, partition_spec(*x_spec)) if x_spec[-1] else y
 
 
-def _from_copies(rounding: Rounding, x: Array, experts: Experts, copies: list[Any]) -> Experts:
+def from_copies(rounding: Rounding, x: Array, experts: Experts, copies: list[Any]) -> Experts:
     """Returns the experts, with their values from the copies that were gathered in their place."""
     *w_in, w_out = map(functools.partial(rounding.from_copy, x), (*halves(experts.w_in), experts.w_out), copies)
     in_fp8 = tuple(copy if isinstance(copy, tuple) else None for copy in copies)
@@ -120,31 +121,33 @@ def _from_copies(rounding: Rounding, x: Array, experts: Experts, copies: list[An
     return experts._replace(in_fp8=in_fp8) if any(in_fp8) else experts
 
 
-def _on_token_shards(local: Layer, tokens: Tokens, experts: Any, expert_specs: Any) -> Array:
+def on_token_shards(local: Layer, rows: Any, weights: Any, weight_specs: Any) -> Array:
     """Returns `on_shards`, with the tokens split as their type says, and one of their dimensions over any `Auto` axes
-    too.
+    too. `rows` is a tuple of arrays with a row for each token, and starts with `x`.
     """
 
-    def run(function: Layer, tokens: Tokens, axes: list[MeshAxes]) -> Array:
+    def run(function: Layer, rows: Any, axes: list[MeshAxes]) -> Array:
         spec = partition_spec(*axes, ())
-        return on_shards(function, (tokens, experts), (spec, expert_specs), spec)
+        return on_shards(function, (rows, weights), (spec, weight_specs), spec)
 
-    def on_some_tokens(tokens: Tokens, experts: Any) -> Array:
-        return local(tokens._replace(expert_ids=marked(tokens.expert_ids)), experts)
+    def on_some_tokens(rows: Any, weights: Any) -> Array:
+        (x, *others), tree = jax.tree.flatten(rows)
+        return local(tree.unflatten([with_derivative_of(marked(lax.stop_gradient(x)), x), *others]), weights)
 
-    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((tokens, experts))))
-    shape, axes, auto_axes = tokens.x.shape, list(spec_of(tokens.x)[:-1]), free_auto_axes(mesh)
-    if auto_axes and not any(axis for array in tokens for axis in spec_of(array)):
-        tokens, axes = Tokens._make(array.reshape(math.prod(shape[:-1]), array.shape[-1]) for array in tokens), [()]
-    choices = [(missing_rows(tokens.x.shape[d], mesh, each, auto_axes), d) for d, each in enumerate(axes)]
-    missing, dimension = min(((rows, d) for rows, d in choices if rows is not None), default=(0, None))
-    if dimension is None:
-        return (y := run(local, tokens, axes)).reshape(*shape[:-1], y.shape[-1])
+    def filled(array: Array) -> Array:
+        """The padding's ids name no expert, and its rows have a norm."""
+        return padded(array, dimension, missing, -1)
+
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((rows, weights))))
+    shape, axes, auto_axes = rows[0].shape, list(spec_of(rows[0])[:-1]), free_auto_axes(mesh)
+    if auto_axes and not any(axis for array in jax.tree.leaves(rows) for axis in spec_of(array)):
+        rows, axes = jax.tree.map(lambda array: array.reshape(math.prod(shape[:-1]), array.shape[-1]), rows), [()]
+    choices = [(missing_rows(rows[0].shape[d], mesh, each, auto_axes), d) for d, each in enumerate(axes)]
+    if not any(count is not None for count, _ in choices):
+        return (y := run(local, rows, axes)).reshape(*shape[:-1], y.shape[-1])
+    missing, dimension = min((count, d) for count, d in choices if count is not None)
     axes[dimension] += auto_axes
-    filled = Tokens._make(
-        padded(array, dimension, missing, fill) for array, fill in zip(tokens, (0, -1, 0), strict=True)
-    )
-    y = run(on_some_tokens, filled, axes)
+    y = run(on_some_tokens, jax.tree.map(filled, rows), axes)
     return (lax.slice_in_dim(y, 0, -missing, axis=dimension) if missing else y).reshape(*shape[:-1], y.shape[-1])
 
 
