@@ -55,10 +55,10 @@ def costs(shards, exchange, **options):
     return Costs(compiled.memory_analysis().temp_size_in_bytes, first, own_bytes, text, further)
 
 
-def fsdp_text(dtype, quantize):
+def fsdp_text(dtype, quantize, kind="Explicit"):
     """Compiles the gradient of a scan of Qwen3-30B-A3B's layers, with FSDP along `h` over eight GPUs."""
     mesh, (layers, e, h, i) = (
-        Mesh(gpu_compiler.h100s(8), ("data",), axis_types=(AxisType.Explicit,)),
+        Mesh(gpu_compiler.h100s(8), ("data",), axis_types=(AxisType[kind],)),
         (4, 128, 2048, 768),
     )
 
@@ -76,7 +76,7 @@ def fsdp_text(dtype, quantize):
         array((layers, e, h, i), dtype, None, None, "data"),
         array((layers, e, i, h), dtype, *[None] * 3, "data"),
     )
-    tokens = (array((8 * TOKENS, n), kind, "data") for n, kind in ((h, jnp.bfloat16), (8, jnp.int32), (8, jnp.float32)))
+    tokens = (array((8 * TOKENS, n), own, "data") for n, own in ((h, jnp.bfloat16), (8, jnp.int32), (8, jnp.float32)))
     return jax.jit(jax.grad(loss)).lower((w_in, w_in, w_out), *tokens).compile().as_text()
 
 

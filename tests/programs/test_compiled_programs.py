@@ -275,7 +275,7 @@ def test_an_all_to_all_s_memory_and_traffic_do_not_grow_with_the_shards(compiler
         assert 0.15 <= each.further_bytes / each.sent_bytes <= 0.35 / 2
 
 
-@pytest.mark.parametrize(("shards", "most"), [(8, 4.7), (32, 12)])
+@pytest.mark.parametrize(("shards", "most"), [(8, 4.5), (32, 12)])
 def test_an_all_gather_s_work_buffers_are_for_a_shard_s_own_rows(compiler, shards, most):
     costs = compiler(exchange_costs.costs, shards, "all_gather", **FORCED)
     assert costs.temporary_bytes <= most * 1024 * MIB
@@ -303,6 +303,46 @@ def test_fsdp_gathers_rounded_weights_and_transposes_none(compiler, dtype, quant
     ]
     assert {found for maker, found in made if maker.startswith("all-gather")} == {sent}
     assert not {"copy", "transpose", "convert", "concatenate"} & {maker for maker, _ in made}
+
+
+def test_an_auto_mesh_gathers_rounded_masters(compiler):
+    text = compiler(exchange_costs.fsdp_text, "float32", None, "Auto")
+    assert set(re.findall(r"(\w+)\[128,\d{3,},\d{3,}\]\S* all-gather(?:-done)?\(", text)) <= {"bf16", "u16"}
+    assert re.search(r"16\[128,2048,768\]\S* all-gather", text)
+
+
+def compile_scanned_exchange(exchange, format, trains):
+    """Each step of the scan has two layers, whose loops XLA may give one condition."""
+    mesh = jax.sharding.Mesh(gpu_compiler.h100s(2), ("e",), axis_types=(jax.sharding.AxisType.Explicit,))
+
+    def placed(tree, *spec):
+        sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        return jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
+
+    def loss(x, weights, ids, gates):
+        def step(x, layers):
+            for own in layers:
+                x = jc.moe(x, *own, ids, gates, exchange=exchange, capacity_factor=0.25, **FORCED)
+            return x, None
+
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), x, weights)[0].astype(jnp.float32).sum()
+
+    layer = [jax.eval_shape(WEIGHTS[format], bf16(3, 64, 2048, n)) for n in (4096, 2048)]
+    x, ids, gates = placed((bf16(2048, 2048), int32(2048, 2), bf16(2048, 2)), "e")
+    compiled = (
+        jax.jit(jax.grad(loss) if trains else loss).lower(x, placed([layer] * 2, None, "e"), ids, gates).compile()
+    )
+    return compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, nbytes(layer) // 6
+
+
+@pytest.mark.parametrize(
+    ("exchange", "format", "trains"), [("all_gather", "bf16", True), ("all_to_all", "Fp8Array", False)]
+)
+def test_a_scan_copies_no_layer_for_the_further_rounds(compiler, exchange, format, trains):
+    text, temporary_bytes, layer_bytes = compiler(compile_scanned_exchange, exchange, format, trains)
+    assert "jax_cutlass_rounds/while" in text
+    assert temporary_bytes < layer_bytes / 3  # That is the smaller weight. A round that runs copies its own eighth.
+    assert unsafe_sharing(text) == []
 
 
 def test_further_rounds_cost_no_pass_over_the_weights_unless_they_run(compiler):

@@ -34,7 +34,7 @@ _FEW_SLOTS = 4096
 """An all-gather's buffers are sized as if for at least so many, so that decoding has no loop to wait for."""
 _MAX_GATHERED_BYTES = 4 << 30
 """The default gathers no more rows than this. A backward pass holds about five times as much."""
-_MAX_PARTS = 4
+_MAX_PARTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Exchange:
             if is_batch_invariant.value or not held:  # A token's neighbours would decide which slots are summed first.
                 capacity = peers * slots
             elif self.name is None and peers * slots * whole_row <= 2 * _weight_bytes(experts):
-                capacity = peers * slots  # In a scan, XLA would copy the weights and their gradients for the loop.
+                capacity = peers * slots  # This spares the wait for a loop, and in a scan a copy of the gradients.
             kind, rows, sent = AllGather, count, count * (row + top_k * slot)
             text = f"all_gather among {peers} shards, works on {capacity} rows in a round, sends {{}} bytes forward"
         else:
@@ -142,11 +142,12 @@ def _weight_bytes(experts: Experts) -> int:
 
 
 def _count_parts(experts: Experts, row_bytes: int) -> int:
-    """Each round passes over its weights and over all the rows, so a part's weights are no smaller than those."""
+    """Each round passes over its weights and over all the rows, so a part's weights are about as large as those."""
     if isinstance(experts.w_out, ForEachAdapter):  # Its leaves do not all have the experts first.
         return 1
-    most = max(min(_weight_bytes(experts) // max(row_bytes, 1), _MAX_PARTS), 1)
-    return max(parts for parts in range(1, most + 1) if experts.w_out.shape[0] % parts == 0)
+    even = max(_weight_bytes(experts) / max(row_bytes, 1), 1)
+    divisors = (parts for parts in range(1, _MAX_PARTS + 1) if experts.w_out.shape[0] % parts == 0)
+    return min(divisors, key=lambda parts: max(parts / even, even / parts))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
