@@ -1,0 +1,1 @@
+"""A seeded search for slow paths, among calls that nobody has tuned."""
