@@ -18,7 +18,7 @@ from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, 
 from jax_cutlass._formats import flax_state
 from jax_cutlass._formats.format import Format
 from jax_cutlass._formats.gradients import without_gradient
-from jax_cutlass._formats.indexing import leading_key, take
+from jax_cutlass._formats.indexing import leading_key, take_of_each
 
 WHOLE_CHANNEL = 2**30
 """A group size that no k reaches."""
@@ -115,7 +115,7 @@ class Quantized(abc.ABC):
         """Indexes the leading axes, as in a JAX array. Indices may be traced."""
         self._check_axes()
         key = leading_key(key, self.shape, repr(self))
-        return jax.tree.map(lambda leaf: take(leaf, key), self) if key else self
+        return take_of_each(self, key) if key else self
 
     __iter__ = None  # Code that walks a model's containers must not take this for one.
 

@@ -39,21 +39,31 @@ def leading_key(key: Any, shape: tuple[int, ...], name: str) -> Key:
     return tuple(entries)
 
 
+def take_of_each(tree: Any, key: Key) -> Any:
+    """Indexes each leaf. Picking an expert is one dispatch, since eager indexing takes longer than saving one."""
+    is_eager = all(
+        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)
+    )
+    return (_compiled_take if is_eager and all(type(entry) is int for entry in key) else _take_of_each)(tree, key)
+
+
+def _take_of_each(tree: Any, key: Key) -> Any:
+    return jax.tree.map(lambda leaf: take(leaf, key), tree)
+
+
+_compiled_take = jax.jit(_take_of_each)
+
+
 def take(leaf: Any, key: Key) -> Any:
     """`leaf[key]`. On an explicit mesh, the axes that remain stay sharded if they can."""
     if isinstance(leaf, np.ndarray) and all(entry is None or isinstance(entry, int | slice) for entry in key):
         return leaf[key]
     leaf = jnp.asarray(leaf)
     if not any(spec_of(leaf)):
-        is_eager = not isinstance(leaf, jax.core.Tracer) and all(type(entry) is int for entry in key)
-        return _take_in_one_dispatch(leaf, key) if is_eager else leaf[key]
+        return leaf[key]
     # Arrays and integers are the program's arguments, and the rest of the key is static.
     static = tuple(map(_static, key))
     return _take_sharded(leaf, [entry for entry, fixed in zip(key, static, strict=True) if fixed is Ellipsis], static)
-
-
-_take_in_one_dispatch = jax.jit(operator.getitem)
-"""A model is saved an expert at a time, and JAX's eager indexing takes longer than writing one."""
 
 
 def _static(entry: Any) -> Any:

@@ -11,12 +11,12 @@ import jax
 from tqdm.auto import tqdm
 
 from jax_cutlass._checkpoint import Checkpoint
-from jax_cutlass._checkpoint.folder.config import Config
 from jax_cutlass._checkpoint.folder.reading import OpenFiles
 from jax_cutlass._checkpoint.models.experts import is_stored_transposed
 from jax_cutlass._checkpoint.saving.described import describe, misread_by_transformers, without_quantization
 from jax_cutlass._checkpoint.saving.draft import Draft
-from jax_cutlass._checkpoint.saving.tensors import Entry, gathered, stored
+from jax_cutlass._checkpoint.saving.fetcher import Fetcher
+from jax_cutlass._checkpoint.saving.tensors import Entry, gathered
 from jax_cutlass._checkpoint.transfer.staging import QUIET_SECONDS
 
 
@@ -54,9 +54,11 @@ def save_checkpoint(
 
     with Draft(Path(folder).absolute(), max_shard_bytes) as draft:
         draft.write_config(model)
-        known, entries = Config(draft.path, ()), {}
-        for name in tqdm(tensors, f"Saving {draft.folder.name}", unit=" tensors", leave=False, delay=QUIET_SECONDS):
-            entries[name] = _add(draft, name, gathered(name, tensors[name]), known)
+        names = tqdm(tensors, f"Saving {draft.folder.name}", unit=" tensors", leave=False, delay=QUIET_SECONDS)
+        with Fetcher(draft, max_shard_bytes // 4) as fetcher:
+            for name in names:
+                fetcher.add(name, gathered(name, tensors[name]))
+        entries = fetcher.entries
         quantization = describe(entries)
         draft.write_config(model | {"quantization_config": quantization} if quantization else model)
         draft.complete()
@@ -68,12 +70,6 @@ def save_checkpoint(
             "such weights as w.dequantize(jnp.bfloat16).",
             stacklevel=2,
         )
-
-
-def _add(draft: Draft, name: str, array: Any, known: Config) -> Entry:
-    entry, parts = stored(name, array, known)
-    draft.add(parts)
-    return entry
 
 
 def _check_reads_back(path: Path, entries: Mapping[str, Entry]) -> None:

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 def gathered(name: str, array: Any) -> Any:
-    """Returns an array with NumPy leaves. A quantized one on a single device stays there, where it is repacked."""
+    """Returns an array that this process holds whole, for `stored` to fetch in any thread."""
     array = array._whole() if isinstance(array, SplitArray) else array
     if not isinstance(array, (*_WRITERS, jax.Array, np.ndarray, np.generic)):
         raise TypeError(
@@ -49,7 +49,7 @@ def gathered(name: str, array: Any) -> Any:
         raise TypeError(f"{name} is being traced: call save_checkpoint outside jax.jit.")
     if isinstance(array, Quantized) and all(map(_is_on_one_device, jax.tree.leaves(array))):
         return array
-    return jax.tree.map(_fetched, array)
+    return jax.tree.map(_fetched, array) if isinstance(array, Quantized) else _to_fetch(array)
 
 
 def _is_on_one_device(leaf: Any) -> bool:
@@ -57,15 +57,19 @@ def _is_on_one_device(leaf: Any) -> bool:
 
 
 def _fetched(leaf: Any) -> np.ndarray:
+    return np.asarray(_to_fetch(leaf))
+
+
+def _to_fetch(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array):
-        return np.asarray(leaf)
+        return leaf
     with jax.set_mesh(None):
         if not leaf.is_fully_addressable:
             return multihost_utils.process_allgather(leaf, tiled=True)
         if [device.platform for device in leaf.devices()] != ["cpu"]:
             # An array keeps its copy on the host for as long as it lives, so a short-lived one is fetched.
-            leaf = jax.device_put(leaf, leaf.sharding, may_alias=False)
-        return np.asarray(leaf)
+            return jax.device_put(leaf, leaf.sharding, may_alias=False)
+        return leaf
 
 
 def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.ndarray]]:
@@ -80,6 +84,7 @@ def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.n
         entry = entry._replace(has_global_scales=np.ndim(parts.get("_global_scale", 0)) == array.ndim)
         parts = gpt_oss.in_blocks(parts) if entry.in_blocks else parts
     else:
+        array = np.asarray(array)
         if array.dtype.newbyteorder("=") not in STORED_DTYPES:
             raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors files do not hold: cast it.")
         entry = Entry(array.shape, is_turned=is_fused)
