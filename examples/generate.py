@@ -25,7 +25,7 @@ from weights import Formats
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Each module has `read_config`, `load` and `CHATS`.
 ARCHITECTURES = {kind: module for module in (decoder, gpt_oss) for kind in module.CHATS}
-FORMATS = "bf16", "fp8", "int4"
+FORMATS = "bf16", "compressed", "fp8", "int4"
 WINDOW = 512
 
 

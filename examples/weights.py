@@ -21,9 +21,10 @@ class Linear(NamedTuple):
 
 
 class Formats(NamedTuple):
-    """Says what weights that are stored as floats become: "bf16", "fp8" or "int4". Quantized ones stay as they are.
+    """Says what weights that are stored as floats become: "bf16", "compressed", "fp8" or "int4".
 
-    The experts hold nearly all of a model's bytes, so attention has a format of its own and usually stays as it is.
+    Quantized ones stay as they are. The experts hold nearly all of a model's bytes, so attention has a format of its
+    own and usually stays as it is.
     """
 
     experts: str = "bf16"
@@ -41,6 +42,8 @@ class Formats(NamedTuple):
             return tuple(self._quantized(half, format) for half in weight)
         if format == "bf16" or not isinstance(weight, jax.Array):
             return weight
+        if format == "compressed":
+            return jc.compress(weight)
         return jc.quantize_fp8(weight) if format == "fp8" else jc.quantize_int4(weight, group_size=self.group_size)
 
 
@@ -70,4 +73,5 @@ class Reader:
         return self.formats.of_attention(self.linear(*modules, use_bias=use_bias))
 
     def block(self, layer: int) -> dict[str, Any]:
-        return self.formats.of_block(self.checkpoint.read_block(layer, dtype=DTYPE))
+        compress = self.formats.experts == "compressed"
+        return self.formats.of_block(self.checkpoint.read_block(layer, dtype=DTYPE, compress=compress))

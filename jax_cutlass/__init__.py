@@ -19,7 +19,8 @@ from jax_cutlass._checkpoint.models.block import Block
 from jax_cutlass._checkpoint.saving import save_checkpoint
 from jax_cutlass._core import FallbackWarning, explain, products_saveable
 from jax_cutlass._core.invariance import batch_invariant
-from jax_cutlass._formats.compressed import CompressedArray, compress
+from jax_cutlass._formats.compressed import CompressedArray
+from jax_cutlass._formats.compressing import compress
 from jax_cutlass._formats.fp4 import Fp4Array, quantize_fp4
 from jax_cutlass._formats.fp8 import Fp8Array
 from jax_cutlass._formats.int4 import Int4Array, quantize_int4

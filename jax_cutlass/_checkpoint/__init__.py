@@ -26,6 +26,7 @@ from jax_cutlass._checkpoint.models.block import read_block
 from jax_cutlass._checkpoint.models.experts import has_k_first
 from jax_cutlass._checkpoint.schemes import check_layer, decoders, reader_of
 from jax_cutlass._checkpoint.schemes.interleaved import deinterleaved, one_half
+from jax_cutlass._checkpoint.transfer.compressed import read_compressed
 from jax_cutlass._checkpoint.transfer.matrices import read_matrices
 from jax_cutlass._checkpoint.transfer.plain import narrowed, read_plain
 from jax_cutlass._checkpoint.transfer.shares import as_sharding
@@ -78,6 +79,7 @@ class Checkpoint(Mapping[str, Matrix]):
         transpose: bool = False,
         sharding: NamedSharding | PartitionSpec | None = None,
         dequantize: bool = False,
+        compress: bool = False,
     ) -> Matrix:
         """Reads one tensor, or stacks several along a new first axis, such as a layer's experts.
 
@@ -87,11 +89,20 @@ class Checkpoint(Mapping[str, Matrix]):
             sharding: Places the result on a mesh. It names the result's axes, after stacking and transposing. Each
                 process reads only the rows that its own devices hold.
             dequantize: Gives quantized layers in bfloat16, including those whose format has no kernel.
+            compress: Gives bfloat16 linear layers as a `CompressedArray`, and never holds more than 1 GiB of them, or
+                one tensor, in 16 bits. Quantized layers stay as they are, and any other tensor raises `ValueError`.
+                Every process of the mesh must make the call.
         """
-        return self._read(names, check.flag("transpose", transpose), sharding, check.flag("dequantize", dequantize))
+        transpose, dequantize = check.flag("transpose", transpose), check.flag("dequantize", dequantize)
+        return self._read(names, transpose, sharding, dequantize, compress=check.flag("compress", compress))
 
     def read_block(
-        self, layer: int, *, sharding: NamedSharding | PartitionSpec | None = None, dtype: DTypeLike | None = None
+        self,
+        layer: int,
+        *,
+        sharding: NamedSharding | PartitionSpec | None = None,
+        dtype: DTypeLike | None = None,
+        compress: bool = False,
     ) -> dict[str, Any]:
         """Reads the keyword arguments of one layer's `moe_block`, as in `jc.moe_block(x, **block, residual=x)`.
 
@@ -107,9 +118,12 @@ class Checkpoint(Mapping[str, Matrix]):
             sharding: Places the block on a mesh. It names the axes `(experts, hidden, inner)`, and each weight takes
                 the names of those that it has. The norm and the router are replicated.
             dtype: That of `x`, to which experts that are not quantized are cast. By default they come as stored.
+            compress: Gives the experts that are not quantized, the shared one too, as `CompressedArray`s. They must
+                be stored in bfloat16, or `dtype` must be that.
         """
+        layer, compress = check.count("layer", layer), check.flag("compress", compress)
         with jax.core.eval_context():
-            return read_block(self, self._config, check.count("layer", layer), as_sharding(sharding), dtype)
+            return read_block(self, self._config, layer, as_sharding(sharding), dtype, compress)
 
     def _read(
         self,
@@ -119,8 +133,13 @@ class Checkpoint(Mapping[str, Matrix]):
         dequantize: bool,
         linear: bool = False,
         half: int | None = None,
+        compress: bool = False,
+        rounds: bool = False,
     ) -> Matrix:
-        """A `linear` layer is `[n, k]` before `transpose`, however it is stored. `half` takes half of its channels."""
+        """A `linear` layer is `[n, k]` before `transpose`, however it is stored. `half` takes half of its channels.
+
+        If it `rounds`, it compresses floats of any dtype.
+        """
         stacked, listed = not isinstance(names, str), _listed(names)
         label = f"{listed[0]} and {len(listed) - 1} more" if len(listed) > 1 else listed[0]
         with OpenFiles(), jax.core.eval_context():  # Inside jit too, the result is a constant.
@@ -136,7 +155,10 @@ class Checkpoint(Mapping[str, Matrix]):
                 # Devices that split the rows between them share each read if they are filled together, in batches.
                 splits_rows = placed is not None and any(placed.spec[stacked + 1 :])
                 large = len(shape) >= 2 and shape[-2] * shape[-1] >= _ARRANGED_ON_HOST
-                if len(plain) == len(stored) and half is None and not (large and (transpose or splits_rows)):
+                if compress:
+                    _check_compressible(label, shape, dtype, rounds)
+                    dtype = decoders.DEQUANTIZED
+                elif len(plain) == len(stored) and half is None and not (large and (transpose or splits_rows)):
                     return read_plain(label, plain, stacked, transpose, placed)
             else:
                 dtype = decoders.DEQUANTIZED
@@ -147,7 +169,10 @@ class Checkpoint(Mapping[str, Matrix]):
             sources = [_as_source(one, dtype) for one in stored]
             if half is not None:
                 sources = [one_half(source, half, label) for source in sources]
-            return read_matrices(label, sources, stacked, transpose, placed)
+            is_float = sources[0].decoder.gives == decoders.FLOATS
+            return (read_compressed if compress and is_float else read_matrices)(
+                label, sources, stacked, transpose, placed
+            )
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that `checkpoint[name]` would have, without reading the tensor."""
@@ -224,6 +249,18 @@ class Checkpoint(Mapping[str, Matrix]):
 
 def _unquantized_dtype(stored: Source | Tensor | np.ndarray) -> np.dtype:
     return stored.parts["codes"].data.dtype if isinstance(stored, Source) else stored.dtype
+
+
+def _check_compressible(label: str, shape: tuple[int, ...], dtype: np.dtype, rounds: bool) -> None:
+    if len(shape) < 2 or not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"only matrices of floats can be compressed, and {label} is {dtype}{list(shape)}: read it plain."
+        )
+    if dtype != jnp.bfloat16 and not rounds:
+        raise ValueError(
+            f"only bfloat16 can be compressed exactly, and {label} is {dtype}. If it may be rounded, give read_block "
+            "dtype=jnp.bfloat16, or read it plain and call jc.compress(w.astype(jnp.bfloat16))."
+        )
 
 
 def _as_source(stored: Source | Tensor | np.ndarray, dtype: np.dtype) -> Source:

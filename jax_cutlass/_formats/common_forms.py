@@ -17,7 +17,8 @@ from jax import Array
 
 from jax_cutlass._formats import nibbles
 from jax_cutlass._formats.base import Quantized, ceil_div, static
-from jax_cutlass._formats.compressed import CompressedArray, compress_quietly, with_equal_lists, with_one_list
+from jax_cutlass._formats.compressed import CompressedArray, with_equal_lists, with_one_list
+from jax_cutlass._formats.compressing import compress_quietly
 from jax_cutlass._formats.fp4 import E8M0_BIAS, E8M0_NAN, Fp4Array
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, CHANNEL_BLOCK, E4M3, WEIGHT_BLOCK, Fp8Array
 from jax_cutlass._formats.int4 import Int4Array

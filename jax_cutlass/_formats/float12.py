@@ -23,11 +23,15 @@ _INLINE = HEADER_WORDS // 2
 _OVERFLOWS = 0xC000
 _BIAS = 127
 _SPAN = 15  # A code's exponent is at most this.
-_HIGH_BITS = 0x87878787
+_HIGH_BITS = 0x87
 # Along k, a block's digits are (unit, slice, half of a slice, lane % 4, half of a register). A strip's channel is
 # (half, lane / 4). They are stored as (strip, block, unit, lane, slice, register, half of a register).
 _DEPTH_DIGITS, _CHANNEL_DIGITS = (2, 2, 2, 4, 2), (2, 8)
 _STORED_ORDER = 6, 0, 1, 8, 4, 2, 3, 7, 5
+_IN_BLOCK = (
+    np.arange(_WEIGHTS, dtype=np.int32).reshape(1, *_DEPTH_DIGITS, 1, *_CHANNEL_DIGITS).transpose(_STORED_ORDER).ravel()
+)
+"""Where each of a block's stored weights lies in its `[64, 16]`."""
 
 
 def encode(bits: Array) -> tuple[Array, Array]:
@@ -80,27 +84,28 @@ def decode(words: Array, headers: Array, overflow: Array) -> Array:
     strips, blocks = words.shape[:2]
     if words.size == 0:
         return jnp.zeros_like(words, jnp.uint16, (blocks * DEPTH, strips * CHANNELS))
-    planes = words.view(jnp.uint32).reshape(strips, blocks, 2, 3, 8, 8, 1)
-    j = lax.broadcasted_iota(jnp.uint32, (1, 1, 1, 1, 1, 8), 5)
+    # Moving whole words first leaves the decoding to loops that run along the channels, which a CPU needs.
+    planes = words.view(jnp.uint32).reshape(strips, blocks, 2, 3, 8, 4, 2).transpose(3, 1, 2, 6, 5, 0, 4)
+    planes = lax.optimization_barrier(planes.reshape(3, blocks, 4, 1, 4, 1, strips, 1, 8))
+    shape = blocks, 4, 2, 4, 2, strips, *_CHANNEL_DIGITS
+    is_later, half, channel_half = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (2, 4, 6))
+    byte = 16 * channel_half + 8 * half
+    low = jnp.where(is_later == 1, planes[1], planes[0]) >> byte & 255
+    high = jnp.where(is_later == 1, _rotated(planes[2], 4), planes[2]) >> byte & _HIGH_BITS
+    scales = headers.view(jnp.uint32).swapaxes(0, 1).reshape(blocks, 1, 1, 1, 1, strips, 1, 8) >> 8 * channel_half & 255
 
-    def byte(first: Array, second: Array) -> Array:
-        return jnp.where(j < 4, first, second) >> j % 4 * 8 & 255
-
-    low = byte(planes[:, :, :, 0], planes[:, :, :, 1])
-    high = byte(planes[:, :, :, 2] & np.uint32(_HIGH_BITS), _rotated(planes[:, :, :, 2], 4) & np.uint32(_HIGH_BITS))
-    scales = headers.view(jnp.uint32)[:, :, None, :, None, None] >> j // 2 % 2 * 8 & 255
     # A subnormal code moves up until it is normal, as far as its scale allows.
     magnitude, power = (high & 7) << 8 | low, jnp.maximum(scales, _BIAS) - _BIAS
-    shift = jnp.minimum(jnp.maximum(lax.clz(magnitude), 24) - 24, power)
+    length = (magnitude.astype(jnp.int32).astype(jnp.float32).view(jnp.uint32) >> 23) - (_BIAS - 1)
+    shift = jnp.minimum(8 - jnp.minimum(length, 8), power)
     magnitude = jnp.where(magnitude == 0, 0, (magnitude << shift) + (power - shift << 7))
-    bits = (high >> 7 << 15 | magnitude).astype(jnp.uint16).reshape(strips * blocks, _WEIGHTS)
+    bits = (high >> 7 << 15 | magnitude).astype(jnp.uint16).reshape(blocks * DEPTH, strips * CHANNELS)
 
     owners, corrections = _corrections(headers.reshape(-1, HEADER_WORDS), overflow)
     places = (corrections >> 31) * _UNIT_WEIGHTS + (corrections >> 16) % _UNIT_WEIGHTS
-    owners = jnp.where(corrections > 0, owners, len(bits))
-    bits = bits.at[owners, places.astype(jnp.int32)].set(corrections.astype(jnp.uint16), mode="drop")
-    sides = np.take((blocks, *_DEPTH_DIGITS, strips, *_CHANNEL_DIGITS), _STORED_ORDER).tolist()
-    return bits.reshape(sides).transpose(np.argsort(_STORED_ORDER)).reshape(blocks * DEPTH, strips * CHANNELS)
+    row, channel = jnp.divmod(jnp.asarray(_IN_BLOCK)[places], CHANNELS)
+    row = jnp.where(corrections > 0, owners % blocks * DEPTH + row, len(bits))
+    return bits.at[row, owners // blocks * CHANNELS + channel].set(corrections.astype(jnp.uint16), mode="drop")
 
 
 def _corrections(headers: Array, overflow: Array) -> tuple[Array, Array]:

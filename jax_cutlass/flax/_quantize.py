@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 
-from jax_cutlass import dot_general, quantize_fp4, quantize_fp8, quantize_int4
+from jax_cutlass import compress, dot_general, quantize_fp4, quantize_fp8, quantize_int4
 from jax_cutlass.flax._kernel_format import QuantizedWeight, format_of
 from jax_cutlass.flax._layers import RouterLayer
 from jax_cutlass.flax._nnx import ConvertedLinear, GroupedLinear, Linear
@@ -21,6 +22,7 @@ _QUANTIZERS: dict[str, Callable[..., Any]] = {
     "fp4": quantize_fp4,
     "mxfp4": quantize_fp4,
     "nvfp4": functools.partial(quantize_fp4, format="nvfp4"),
+    "compressed": compress,
 }
 _FOR_FLOATS = "ref", "hijax", "on_get_value", "on_set_value", "on_create_value"
 
@@ -32,19 +34,21 @@ def quantize_model(model: Model, format: str, *, where: nnx.filterlib.Filter = N
         model: Its `Linear` and `GroupedLinear` layers are converted, those inside `MoE` too, and so are Flax's own
             `nnx.Linear` layers, which become this library's and keep their settings. One with a custom `dot_general` or
             `promote_dtype` is left alone. A kernel that is quantized already keeps its format.
-        format: "int4", "fp8", "mxfp4" or "nvfp4". "fp4" is "mxfp4", as in `quantize_fp4`.
+        format: "int4", "fp8", "mxfp4", "nvfp4" or "compressed". "fp4" is "mxfp4", as in `quantize_fp4`. "compressed"
+            changes no result, so it takes kernels in bfloat16, or those that their layer's `dtype` rounds to that.
         where: An NNX filter, which is given each such layer and its path. By default, all but those named `router`
             and the `shared_gate` of an `MoE`.
         **options: For `quantize_int4` or `quantize_fp8`, such as `group_size` or `block`.
     """
     if format not in _QUANTIZERS:
-        raise ValueError(f'format must be "int4", "fp8", "mxfp4" or "nvfp4", got {format!r}.')
+        raise ValueError(f'format must be "int4", "fp8", "mxfp4", "nvfp4" or "compressed", got {format!r}.')
     quantize = functools.partial(_QUANTIZERS[format], **options)
 
     def convert(path: Any, layer: Any) -> None:
         kernel = layer.kernel
         if format_of(kernel) is None:
-            layer.kernel = QuantizedWeight(quantize(kernel[...]), **_annotations(kernel))
+            floats = _in_bfloat16(path, layer) if format == "compressed" else kernel[...]
+            layer.kernel = QuantizedWeight(quantize(floats), **_annotations(kernel))
         elif not isinstance(kernel, QuantizedWeight):
             layer.kernel = QuantizedWeight(kernel.get_value(), **_annotations(kernel))
         layer._kernel_format = format_of(layer.kernel, path)
@@ -69,6 +73,16 @@ def map_linear_layers(change: Callable[[Any, Any], None], model: Model, where: n
         return layer
 
     return nnx.recursive_map(visit, nnx.clone(model))
+
+
+def _in_bfloat16(path: Any, layer: Any) -> Any:
+    kernel = layer.kernel[...]
+    if jnp.bfloat16 not in (kernel.dtype, layer.dtype and jnp.dtype(layer.dtype)):
+        raise TypeError(
+            f"the layer {'/'.join(map(str, path))!r} multiplies a {kernel.dtype} kernel, and only bfloat16 can be "
+            "compressed exactly. Give it dtype=jnp.bfloat16 or param_dtype=jnp.bfloat16, or leave it out with where."
+        )
+    return kernel.astype(jnp.bfloat16)
 
 
 def _is_no_router(path: Any, layer: Any) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+import warnings
 
 import decoder
 import generate
@@ -89,6 +90,16 @@ def test_a_character_of_several_tokens_is_printed_whole(tmp_path):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert list(generate.text_pieces(generate.read_tokenizer(tmp_path), [0, 1, 2, 0])) == ["a", "", "é", "a"]
+
+
+def test_compressed_weights_give_bfloat16s_perplexity(tmp_path, capsys):
+    (tmp_path / "text").write_text(" ".join(map(str, TOKENS)))
+    with warnings.catch_warnings(action="ignore"):  # So small a model is mostly padding.
+        for weights in ("bf16", "compressed"):
+            options = f"--weights={weights}", f"--attention={weights}", f"--perplexity={tmp_path / 'text'}"
+            generate.main([f"--model={FOLDER}", *options])
+    plain, compressed = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines())
+    assert compressed == pytest.approx(plain, rel=1e-3)
 
 
 def test_perplexity_of_a_file(tmp_path, capsys):

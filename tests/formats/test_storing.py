@@ -14,14 +14,14 @@ from quantized_problems import exact_in_fp8, random_weight
 import jax_cutlass as jc
 
 E4M3 = jnp.float8_e4m3fn
-FORMATS = ["fp8", "fp8 channel", "int4 g64 zeros order", "mxfp4", "nvfp4 apart"]
+FORMATS = ["fp8", "fp8 channel", "int4 g64 zeros order", "mxfp4", "nvfp4 apart", "compressed"]
 
 
 @pytest.mark.parametrize("features", FORMATS)
 def test_stacking_and_orbax(features, tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     drawn = [random_weight(np.random.default_rng(seed), np.ones((200, 40)), features) for seed in range(3)]
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(array for array, _ in drawn))
+    stacked = jc.stack(array for array, _ in drawn)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", {"w": stacked})
         checkpointer.wait_until_finished()

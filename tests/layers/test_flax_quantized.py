@@ -217,3 +217,17 @@ def test_errors():
         jc.flax.quantize_model(Model(), "int8")
     with pytest.raises(TypeError, match=r"model must be an nnx\.Module"):
         jc.flax.quantize_model({}, "int4")
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_compressed_model_gives_the_same_results():
+    rngs, x = nnx.Rngs(0), jax.random.normal(jax.random.key(0), (4, 128), jnp.bfloat16)
+    model = nnx.Sequential(
+        nnx.Linear(128, 64, dtype=jnp.bfloat16, use_bias=False, rngs=rngs),
+        jc.flax.Linear(64, 128, param_dtype=jnp.bfloat16, use_bias=False, rngs=rngs),
+    )
+    compressed = jc.flax.quantize_model(model, "compressed")
+    assert all(isinstance(layer.kernel.get_value(), jc.CompressedArray) for layer in compressed.layers)
+    np.testing.assert_allclose(np.float32(nnx.jit(compressed)(x)), np.float32(model(x)), rtol=2**-7)
+    with pytest.raises(TypeError, match="'layers/0' multiplies a float32 kernel"):
+        jc.flax.quantize_model(nnx.Sequential(nnx.Linear(64, 16, rngs=rngs)), "compressed")

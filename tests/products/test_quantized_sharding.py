@@ -33,7 +33,16 @@ def place(array, spec):
 
 @pytest.mark.parametrize(
     "features",
-    ["fp8", "fp8 x8 transposed", "fp8 channel x8 token", "int4 g64 zeros", "int4 g0", "nvfp4 apart", "train"],
+    [
+        "fp8",
+        "fp8 x8 transposed",
+        "fp8 channel x8 token",
+        "int4 g64 zeros",
+        "int4 g0",
+        "nvfp4 apart",
+        "compressed",
+        "train",
+    ],
 )
 @pytest.mark.parametrize("split", ["g", "k", "n"])
 def test_products_on_an_explicit_mesh(mesh, features, split):

@@ -27,7 +27,7 @@ FORMATS = [
     *("fp8", "fp8 x8", "fp8 x128", "fp8 x8 token", "train", "plain", "plain x5", "plain w5"),
     *("fp8 channel", "fp8 channel x8", "fp8 channel x128", "fp8 channel x8 token", "fp8 tensor"),
     *["int4"] * 5,
-    *("mxfp4", "mxfp4", "nvfp4", "nvfp4 apart"),
+    *("mxfp4", "mxfp4", "nvfp4", "nvfp4 apart", "compressed", "compressed"),
 ]
 INT4_OPTIONS = [["g32", "g64", "g96", "g256", "g0"], ["zeros"], ["scales16", "scales32"]]
 
@@ -56,6 +56,7 @@ def check_product(rng, implementation, prepare):
 def check_quantized_product(rng, implementation, prepare):
     format = rng.choice(FORMATS)
     features = f"{format} {words(rng, INT4_OPTIONS) if format == 'int4' else ''} {words(rng, OPTIONS)}"
+    features = features.replace("fp16", "") if format == "compressed" else features  # No kernel takes that.
     problem = QuantizedProblem(side(rng, 900), side(rng, 900), side(rng, 400), side(rng, 8), features)
     function = problem.differentiated(implementation=implementation)
     for style in STYLES:

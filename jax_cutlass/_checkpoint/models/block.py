@@ -58,6 +58,8 @@ class Folder(Protocol):
         dequantize: bool,
         linear: bool = False,
         half: int | None = None,
+        compress: bool = False,
+        rounds: bool = False,
     ) -> Any: ...
 
     @property
@@ -65,11 +67,13 @@ class Folder(Protocol):
 
 
 def read_block(
-    folder: Folder, config: Config, layer: int, sharding: NamedSharding | None, dtype: DTypeLike | None
+    folder: Folder, config: Config, layer: int, sharding: NamedSharding | None, dtype: DTypeLike | None, compress: bool
 ) -> Block:
     if dtype is not None and jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16, float16, float32 or None, got {jnp.dtype(dtype)}.")
-    settings, reader = BlockSettings(config), _Reader(folder, sharding)
+    if compress and dtype is not None and jnp.dtype(dtype) != jnp.bfloat16:
+        raise ValueError(f"compressed experts are bfloat16, so dtype must be that or None, got {jnp.dtype(dtype)}.")
+    settings, reader = BlockSettings(config), _Reader(folder, sharding, compress=compress, rounds=dtype is not None)
     block, choice = Block(epsilon=settings.epsilon, activation=settings.activation), settings.choice
     settings.check_layer(layer)
     model, names = settings.model, BlockNames(settings, layer, folder._own_names, folder.shape)
@@ -108,11 +112,12 @@ def read_block(
 
 
 class _Reader:
-    def __init__(self, folder: Folder, sharding: NamedSharding | None) -> None:
+    def __init__(self, folder: Folder, sharding: NamedSharding | None, **options: bool) -> None:
         spec = () if sharding is None else tuple(sharding.spec)
         if len(spec) > 3:
             raise ValueError(f"sharding must name at most the three axes (experts, hidden, inner), got {spec}.")
         self._folder, self._sharding, self._spec = folder, sharding, (*spec, None, None, None)
+        self._options = options
         self.dequantized = False
         """Whether some weight had no kernel."""
 
@@ -156,7 +161,10 @@ class _Reader:
         """Reads `(names, half)` pairs as `[..., k, n]`, in their own format if they share one that a kernel takes."""
 
         def read(dequantize: bool) -> tuple[Any, ...]:
-            return tuple(self._folder._read(names, True, sharding, dequantize, True, half) for names, half in parts)
+            return tuple(
+                self._folder._read(names, True, sharding, dequantize, True, half, **self._options)
+                for names, half in parts
+            )
 
         try:
             weights = read(False)

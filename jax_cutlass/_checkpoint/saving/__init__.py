@@ -35,7 +35,8 @@ def save_checkpoint(
     Args:
         folder: A folder that is empty, or does not exist yet.
         tensors: Arrays by name, plain or quantized, with linear layers as `[n, k]`. They may be sharded. Each is looked
-            up once, so a lazy mapping, such as a `Checkpoint`, need never be in memory whole.
+            up once, so a lazy mapping, such as a `Checkpoint`, need never be in memory whole. A `CompressedArray` is
+            written as the bfloat16 that it was.
         config: The model's `config.json`, or by default that of a `Checkpoint`. Its `quantization_config` is replaced
             by one that describes `tensors`.
         max_shard_bytes: The most that one file holds, unless a single tensor is larger.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -14,7 +15,7 @@ from jax_cutlass._checkpoint.schemes.fp4 import write_fp4
 from jax_cutlass._checkpoint.schemes.fp8 import write_fp8
 from jax_cutlass._checkpoint.schemes.pack_quantized import write_int4
 from jax_cutlass._checkpoint.schemes.writing import Scheme, Written
-from jax_cutlass._formats import Fp4Array, Fp8Array, Int4Array, Quantized
+from jax_cutlass._formats import CompressedArray, Fp4Array, Fp8Array, Int4Array, Quantized
 from jax_cutlass._formats.split_array import SplitArray
 
 _WRITERS: dict[type, Callable[[str, Any, bool], Written]] = {
@@ -40,9 +41,10 @@ class Entry(NamedTuple):
 def gathered(name: str, array: Any) -> Any:
     """Returns an array that this process holds whole, for `stored` to fetch in any thread."""
     array = array._whole() if isinstance(array, SplitArray) else array
+    array = array.dequantize(jnp.bfloat16) if isinstance(array, CompressedArray) else array
     if not isinstance(array, (*_WRITERS, jax.Array, np.ndarray, np.generic)):
         raise TypeError(
-            f"{name} must be an array, an Int4Array, an Fp4Array or an Fp8Array, got a {type(array).__name__}: "
+            f"{name} must be an array, plain or quantized, got a {type(array).__name__}: "
             "flatten nested mappings, and merge adapters."
         )
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array)):
