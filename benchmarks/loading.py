@@ -25,7 +25,7 @@ import numpy as np
 
 import jax_cutlass as jc
 
-_KINDS = {"uint8": "U8", "int32": "I32", "float16": "F16"}
+_KINDS = {"uint8": "U8", "int32": "I32", "float16": "F16", "bfloat16": "BF16"}
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -37,6 +37,7 @@ class Layer(NamedTuple):
     reads: list[list[str] | str]
     last_matrix: np.ndarray
     """What the last read ends with, as `[k, n]`."""
+    compress: bool = False
 
 
 def gptq_layer(rng: np.random.Generator, experts: int = 128) -> Layer:
@@ -67,7 +68,16 @@ def mxfp4_layer(rng: np.random.Generator, experts: int = 32) -> Layer:
     return Layer({"quant_method": "mxfp4"}, tensors, [*widths], last.T)
 
 
-LAYERS: dict[str, Callable[..., Layer]] = {"gptq": gptq_layer, "mxfp4": mxfp4_layer}
+def compressed_layer(rng: np.random.Generator, experts: int = 128) -> Layer:
+    """Qwen3-30B-A3B's in bfloat16, which is compressed as it is read. Its experts share their Gaussian weights."""
+    tensors, reads = {}, []
+    for name, (k, n) in {"gate_proj": (2048, 768), "up_proj": (2048, 768), "down_proj": (768, 2048)}.items():
+        reads.append([f"model.layers.{{}}.mlp.experts.{expert}.{name}.weight" for expert in range(experts)])
+        tensors |= dict.fromkeys(reads[-1], w := rng.normal(0, 0.02, (n, k)).astype(jnp.bfloat16))
+    return Layer({}, tensors, [*reads], np.float32(w.T), compress=True)
+
+
+LAYERS: dict[str, Callable[..., Layer]] = {"gptq": gptq_layer, "mxfp4": mxfp4_layer, "compressed": compressed_layer}
 
 
 def _random_bytes(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -86,11 +96,13 @@ def write(folder: Path, layer: Layer, gigabytes: float) -> int:
         header = json.dumps({name.format(number): entry for name, entry in entries.items()}).encode()
         header += b" " * (-len(header) % 8)
         with (folder / f"model-{number + 1:05}-of-{count:05}.safetensors").open("wb") as file:
-            file.writelines([len(header).to_bytes(8, "little"), header, *(a.data for a in layer.tensors.values())])
+            file.writelines(
+                [len(header).to_bytes(8, "little"), header, *(a.view(np.uint8).data for a in layer.tensors.values())]
+            )
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write_file, range(count)))
-    (folder / "config.json").write_text(json.dumps({"quantization_config": layer.config}))
+    (folder / "config.json").write_text(json.dumps({"quantization_config": layer.config} if layer.config else {}))
     return count
 
 
@@ -99,7 +111,7 @@ def read_all(checkpoint: Any, layer: Layer, count: int) -> list[Any]:
         return names.format(number) if isinstance(names, str) else [name.format(number) for name in names]
 
     reads = [numbered(names, number) for number in range(count) for names in layer.reads]
-    return jax.block_until_ready([checkpoint.read(names, transpose=True) for names in reads])
+    return jax.block_until_ready([checkpoint.read(names, transpose=True, compress=layer.compress) for names in reads])
 
 
 @contextlib.contextmanager
@@ -148,7 +160,7 @@ def start_device() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"{' or '.join(LAYERS)}; both by default")
+    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"{' or '.join(LAYERS)}; all by default")
     parser.add_argument("--gigabytes", type=float, default=8, help="at least this much of each, in whole layers")
     arguments = parser.parse_args()
     if not set(arguments.formats) <= set(LAYERS) or not arguments.gigabytes > 0:

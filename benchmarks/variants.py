@@ -62,12 +62,12 @@ def _operand_sets(sizes: Sizes) -> list[Operands]:
 
 _QUANTIZERS: dict[str, Callable[[Array], Any]] = {
     "block fp8": jc.quantize_fp8,
+    "compressed": jc.compress,
     "int4": jc.quantize_int4,
     **{name: functools.partial(jc.quantize_fp4, format=name) for name in ("mxfp4", "nvfp4")},
 }
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _weight(seed: int, sizes: Sizes) -> Any:
     w = jax.random.normal(jax.random.key(seed), (sizes.groups, sizes.k, sizes.n), jnp.bfloat16)
     w = _QUANTIZERS[sizes.w.name](w) if sizes.is_quantized else w

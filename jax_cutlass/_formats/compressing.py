@@ -124,7 +124,9 @@ def _encoded(w: Array, sharding: NamedSharding | None) -> tuple[Array, Array, Ar
         headers, empty = float12.with_starts(headers, starts.reshape(headers.shape[:-1])), (*w.shape[:-2], length)
         return words, headers, jnp.zeros(empty, jnp.int32), lax.pmax(totals.max(initial=0), shares.between)
 
-    return shares.map(local, shares.weights, (shares.blocks, shares.blocks, shares.lists, partition_spec()))(w.view(jnp.uint16))
+    return shares.map(local, shares.weights, (shares.blocks, shares.blocks, shares.lists, partition_spec()))(
+        w.view(jnp.uint16)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

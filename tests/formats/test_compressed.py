@@ -174,7 +174,9 @@ def test_a_sharded_weight_is_compressed_where_it_lies(spec, kind):
 
 def test_a_shard_cannot_end_inside_a_block():
     w, devices = hostile(64, 32), jax.devices("cpu")[:2]
-    explicit, auto = (jax.make_mesh((2,), ("a",), (kind,), devices=devices) for kind in (AxisType.Explicit, AxisType.Auto))
+    explicit, auto = (
+        jax.make_mesh((2,), ("a",), (kind,), devices=devices) for kind in (AxisType.Explicit, AxisType.Auto)
+    )
     with pytest.raises(ValueError, match="inside a block of 64"):
         jc.compress(jax.device_put(w, jax.NamedSharding(explicit, P("a"))))
     with pytest.raises(ValueError, match="inside a block of 64"):

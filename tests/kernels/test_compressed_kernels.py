@@ -26,8 +26,8 @@ pytestmark = pytest.mark.gpu
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
 PLANS = {
     "wgmma streamer": StreamerPlan(next(v for v in WGMMA if v.recipe == "w12a16")),
-    "wide": PersistentPlan(wide=True, dynamic=False, recipe=W12A16, lead=3),
-    "tall": PersistentPlan(wide=False, dynamic=False, recipe=W12A16, lead=4),
+    "wide": PersistentPlan(wide=True, dynamic=False, recipe=W12A16),
+    "tall": PersistentPlan(wide=False, dynamic=False, recipe=W12A16),
     "streamer": StreamerPlan(next(v for v in STREAMER if v.recipe == "w12a16")),
     "tiled": TiledPlan(next(v for v in TILED if v.is_compressed), 1, W12A16),
 }

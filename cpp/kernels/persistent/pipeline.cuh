@@ -140,28 +140,4 @@ struct StageReader {
   }
 };
 
-// Applies a `Stagger` to a main loop that only waits for stages and releases them.
-class StaggeredStages {
- public:
-  CUTLASS_DEVICE StaggeredStages(StageReader& stages, int consumer, int steps)
-      : stages_(stages),
-        leads_(consumer == 0),
-        to_go_(stages.stagger.suits(steps) ? steps - (leads_ ? 1 : stages.stagger.lead) : -1) {}
-
-  CUTLASS_DEVICE uint8_t* wait() {
-    if (to_go_-- == 0) {
-      if (!leads_) stages_.shared.leader_done.wait(stages_.stagger.count++);
-      if (leads_ && lane() == 0) stages_.shared.leader_done.arrive();
-      __syncwarp();
-    }
-    return stages_.wait();
-  }
-  CUTLASS_DEVICE void release(int age) { stages_.release(age); }
-
- private:
-  StageReader& stages_;
-  bool leads_;
-  int to_go_;  // After so many stages, the first consumer signals or the second waits.
-};
-
 }  // namespace jax_cutlass::persistent

@@ -39,22 +39,30 @@ def read_compressed(
     own = share[0] if stacked else 1
     most = max(1, PLAIN_BYTES * own // max(2 * math.prod(share), 1))
     count = max(size for size in range(1, min(most, own) + 1) if own % size == 0)
-    leaves: Any = None
+    leaves: tuple[Array, ...] = ()
     with contextlib.nullcontext() if sharding is None else jax.set_mesh(sharding.mesh):
         for start in range(0, own, count):
             turn = [source for place, source in enumerate(sources) if start <= place % own < start + count]
             part = compress_quietly(read_matrices(label, turn, stacked, True, with_k_first))._leaves()  # type: ignore[arg-type]
             specs = None if sharding is None else tuple(leaf.sharding.spec for leaf in part)
-            leaves = part if count == own else jax.block_until_ready(_placed(leaves, part, start, own, specs))
+            if count < own:
+                part = jax.block_until_ready(_placed(leaves[:-1], leaves[-1:], part, start, own, specs))
+            leaves = part
         result = CompressedArray._of(k, n, *leaves)
         result = result if transpose else result.mT
     warn_if_no_smaller(label, result)
     return result if wanted is None else jax.device_put(result, wanted)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
-def _placed(leaves: Any, part: tuple[Array, ...], start: Array, length: int, specs: Any) -> tuple[Array, ...]:
-    """Writes a part's leaves into each device's share of the whole's, which the first turn makes."""
+@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=0)
+def _placed(
+    blocks: Any, lists: Any, part: tuple[Array, ...], start: Array, length: int, specs: Any
+) -> tuple[Array, ...]:
+    """Writes a part's leaves into each device's share of the whole's, which the first turn makes.
+
+    The whole's `blocks` are written in place, and its `lists` may have to grow.
+    """
+    leaves = *blocks, *lists
 
     def local(leaves: Any, part: tuple[Array, ...], start: Array) -> tuple[Array, ...]:
         leaves = leaves or [jnp.zeros_like(leaf, shape=(length, *leaf.shape[1:])) for leaf in part]

@@ -26,13 +26,13 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48}
+MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 64}
 """On Hopper it does up to this many in the average of uneven groups, by recipe.
 
 A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.
 """
 
-MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 48}
+MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 160}
 """These hold instead with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23

@@ -124,14 +124,8 @@ WGMMA = (
     WgmmaVariant("w4a16", 64, 256, 128, 1, is_persistent=True, loaders=4),
     WgmmaVariant("w4a16", 128, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
     WgmmaVariant("w12a16", 16, 64, 128, 3, is_persistent=True),
-    WgmmaVariant("w12a16", 16, 64, 256, 2, is_persistent=True),
-    WgmmaVariant("w12a16", 16, 128, 64, 3, is_persistent=True, warp_strips=2),
-    WgmmaVariant("w12a16", 16, 128, 128, 1, is_persistent=True),
-    WgmmaVariant("w12a16", 16, 256, 64, 2, is_persistent=True, warp_strips=2),
     WgmmaVariant("w12a16", 32, 64, 128, 2, is_persistent=True),
-    WgmmaVariant("w12a16", 32, 128, 64, 2, is_persistent=True, warp_strips=2),
     WgmmaVariant("w12a16", 64, 128, 64, 2, is_persistent=True, warp_strips=2),
-    WgmmaVariant("w12a16", 64, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
     WgmmaVariant("w12a16", 128, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
 )
 

@@ -87,16 +87,8 @@ struct NibbleWeights {
     for (float& sum : accumulators) sum = 0;
     const Layout<BlockTile<kLayout>> layout(consumer, gated, overflow, tile.group);
     const auto at_height = [&](auto function) { with_height<kRowUnits, /*kFewestUnits=*/2>(tile, function); };
-    const auto run = [&]<class Stages>(Stages& own) {
-      NibbleLoop<R, Element, Layout<BlockTile<kLayout>>, Stages>(format, layout, own, tile.k_begin, tile.steps())
-          .run(accumulators, at_height, at_height);
-    };
-    if constexpr (BlockCodec<Codec>) {  // It decodes quickly enough for one consumer to keep the tensor cores busy.
-      StaggeredStages staggered(stages, consumer, tile.steps());
-      run(staggered);
-    } else {
-      run(stages);
-    }
+    NibbleLoop<R, Element, Layout<BlockTile<kLayout>>, StageReader>(format, layout, stages, tile.k_begin, tile.steps())
+        .run(accumulators, at_height, at_height);
     if constexpr (Codec::kUnitIsGroup) channel_scales.apply(tile, consumer, accumulators);
   }
 

@@ -41,7 +41,7 @@ struct StreamedNibbles {
   }
 
   StreamedNibbles(const Product& product, const Params& p)
-      : groups(has_long_groups(p.nibbles.format) ? kFewestGroups : kMostGroups),
+      : groups(!kGroupUnits && has_long_groups(p.nibbles.format) ? kFewestGroups : kMostGroups),
         scale_count(kScales / kMostGroups * groups) {
     sm90::describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), p.n,
                            {.strips = kStrips >> p.gated, .units = kBoxUnits, .groups = groups});
