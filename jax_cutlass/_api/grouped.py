@@ -152,10 +152,10 @@ def ragged_dot(
     """A replacement for `jax.lax.ragged_dot`, with its dtype rules: `[m, k]` by `[g, k, n]` gives `[m, n]`.
 
     `group_sizes`, `group_offset`, `out_sharding` and `implementation` are as in `grouped_matmul`. Rows beyond the last
-    group are 0. Float32 operands take the portable path, unless `precision` is `BF16_BF16_F32` or `F16_F16_F32`.
+    group are 0. Float32 operands run in TF32 where `jnp.dot`'s would, and at `"highest"` take the portable path.
 
     `rhs` may be quantized, and then counts as having the dtype of `lhs`. Two FP8 operands run on the FP8 kernels,
-    unless `precision` asks for more.
+    and a float `lhs` may be quantized to meet an `Fp8Array`, unless `precision` asks for more.
     """
     lhs = check.with_rank("lhs", lax_operand("lhs", lhs), 2, "[m, k]")
     rhs = check.with_rank("rhs", lax_operand("rhs", rhs), 3, "[g, k, n]")

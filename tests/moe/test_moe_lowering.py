@@ -152,7 +152,8 @@ def test_remat_repeats_the_up_product_unless_the_policy_saves_it(policy, up_prod
     assert calls.count("grouped_product") == calls.count("combine") == 2
 
 
-def test_float32_warns_on_a_cuda_device_and_raises_if_the_kernels_are_forced():
+@jax.default_matmul_precision("highest")
+def test_exact_float32_warns_on_a_cuda_device_and_raises_if_the_kernels_are_forced():
     inputs, ids, _ = arguments(t=16)
     inputs = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, jnp.float32), inputs)
     with pytest.warns(jc.FallbackWarning, match="float32") as warnings:

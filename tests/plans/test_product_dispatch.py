@@ -18,6 +18,7 @@ from jax_cutlass._core import extension
 
 X, W, SIZES = np.ones((512, 64), jnp.bfloat16), np.ones((2, 64, 64), jnp.bfloat16), np.array([200, 312], np.int32)
 FLOAT32 = X.astype(np.float32), W.astype(np.float32), SIZES
+highest = functools.partial(jax.default_matmul_precision, "highest")
 forced = functools.partial(jc.grouped_matmul, implementation="cutlass")
 
 
@@ -70,20 +71,20 @@ def test_a_batch_of_dense_products_is_one_call_unless_they_are_small():
 
 
 def test_a_fallback_warns_once_with_the_remedy():
-    with pytest.warns(jc.FallbackWarning, match="not float32: cast them") as caught:
+    with highest(), pytest.warns(jc.FallbackWarning, match="in TF32: leave it out") as caught:
         assert custom_calls(jax.value_and_grad(lambda *args: jc.grouped_matmul(*args).sum(), (0, 1)), *FLOAT32) == []
     assert len(caught) == 1
 
 
 def test_the_portable_path_is_silent_on_request_and_on_cpu():
-    with warnings.catch_warnings(action="error"):
+    with highest(), warnings.catch_warnings(action="error"):
         assert custom_calls(functools.partial(jc.grouped_matmul, implementation="xla"), *FLOAT32) == []
         assert_close(jc.grouped_matmul(*FLOAT32), 64)
 
 
 def test_forcing_the_kernels_raises_with_the_reason():
     with pytest.raises(ValueError, match="not float32: cast them"):
-        jax.eval_shape(forced, *FLOAT32)
+        jax.eval_shape(forced, FLOAT32[0], jax.eval_shape(jc.quantize_int4, bf16(2, 64, 64)), SIZES)
     with pytest.raises(RuntimeError, match="not on a CUDA device"):
         forced(X, W, SIZES)
 
@@ -138,8 +139,8 @@ def test_the_default_on_a_gpu():
     (call,) = jc.explain(jc.grouped_matmul, X, W, SIZES)
     assert call.implementation == "cutlass", call
     assert_close(jc.grouped_matmul(X, W, SIZES), 64)
-    assert "float32" in jc.explain(jc.grouped_matmul, *FLOAT32)[0].reason
-    with pytest.warns(jc.FallbackWarning, match="float32"):
+    assert "tf32" in jc.explain(jc.grouped_matmul, *FLOAT32)[0].kernel
+    with highest(), pytest.warns(jc.FallbackWarning, match="float32"):
         jax.jit(jc.grouped_matmul).lower(*FLOAT32)
 
 

@@ -91,6 +91,10 @@ class Step:
         return self.format in ("bf16", "f16")
 
     @property
+    def is_plain(self):
+        return self.is_16_bit or self.format == "f32"
+
+    @property
     def has_fp8_scales(self):
         return self.format in ("Fp8Array", "channel")
 
@@ -100,7 +104,7 @@ class Step:
 
     @property
     def has_float_weights(self):
-        return self.is_16_bit or self.format == "quantize"
+        return self.is_plain or self.format == "quantize"
 
     @property
     def is_square(self):
@@ -122,9 +126,10 @@ class Step:
     def is_valid(self):
         operation = self.operation
         is_lax = operation in ("dot_general", "ragged_dot")
-        needs_16_bits = operation == "multi_matmul" or (is_lax and self.format not in QUANTIZERS)
+        needs_floats = (is_lax and self.format not in QUANTIZERS) or self.family in ("odd-rows", "tiny-groups")
         return not (
-            ((needs_16_bits or self.family in ("odd-rows", "tiny-groups")) and not self.is_16_bit)
+            (needs_floats and not self.is_plain)
+            or (operation == "multi_matmul" and not self.is_16_bit)
             or (operation in ("matmul", "multi_matmul") and self.family == "tiny-groups")
             or (self.is_layer and self.format == "e4m3")
             or (operation == "quantize_fp8" and not self.has_fp8_scales)
@@ -135,7 +140,7 @@ class Step:
 
     @property
     def dtype(self):
-        return jnp.float16 if self.format == "f16" else jnp.bfloat16
+        return {"f16": jnp.float16, "f32": jnp.float32}.get(self.format, jnp.bfloat16)
 
     @property
     def result_dtype(self):

@@ -177,7 +177,7 @@ class Program:
         if not xla_adds and self.step.operation != "atomic":
             return 0
         # A last bit that differs can move the next step's FP8 operand by a whole step of its own.
-        return 0.015 if self.step.is_16_bit or self.step.has_4_bit_weights else 0.08
+        return 0.015 if self.step.is_plain or self.step.has_4_bit_weights else 0.08
 
 
 # A value that is listed more than once is drawn more often: it leaves XLA more to share.
@@ -202,6 +202,10 @@ THEMES = [
     {**_TWO_TOKENS, "format": "Fp8Array", "family": "ampere-streamer", "reads": "xc", "writes": "carry"},
     {"operation": "moe_block", "family": "streamer", "derivative": "", "reads": "xc", "construct": "fori_loop"},
     {"operation": "moe_block", "format": "bf16", "family": "large", "construct": "checkpoint"},
+    {"format": "f32"},
+    {"format": "f32", "operation": "moe", "family": "large", "construct": "checkpoint"},
+    {"format": "f32", "operation": "moe_block", "family": "streamer", "derivative": ""},
+    {"format": "f32", "family": "ampere", "derivative": "dw"},
 ]
 """Seeds take these in turn, so that the first `len(THEMES)` programs have every value of every choice."""
 

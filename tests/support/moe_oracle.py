@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import simulation
 from jax.sharding import PartitionSpec as P
 
 import jax_cutlass as jc
@@ -171,7 +172,7 @@ def mismatch(actual, expected, dtype, epsilons=3, terms=None):
     typical = np.sqrt(np.mean(size[size > 0] ** 2)) if size.any() else 0
     floor = typical if terms is None else np.maximum(typical, np.linalg.norm(terms, axis=-1))
     # Float32 operands are multiplied as jnp.dot would, which on a GPU is with float16's mantissa.
-    float32_epsilon = 1e-5 if jax.default_backend() == "cpu" else 2e-3
+    float32_epsilon = 2e-3 if simulation.runs_as_on_a_gpu() else 1e-5
     epsilon = float32_epsilon if dtype == np.float32 else float(jnp.finfo(dtype).eps)
     allowed = epsilons * epsilon * np.where(size > 0, np.maximum(size, floor), 0)
     bad_rows = ~(error <= allowed)

@@ -6,10 +6,12 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import simulation
 
 import jax_cutlass as jc
 
 DIFFERENTIABLE = ("x", "w", "row_scale", "bias", "alpha", "c", "beta")
+TF32_EPSILON = 2.0**-10
 
 
 def live_rows(arrays, num_rows):
@@ -87,6 +89,7 @@ def assert_matches_oracle(got, arrays, dy, **options):
         assert (value.shape, value.dtype) == (want[name].shape, dtype), name
         steps = [dtype] if name == "y" and not rounds_rows else [dtype, arrays["x"].dtype]
         eps = max(options.get("epsilon", 2e-5), *(float(jnp.finfo(step).eps) for step in steps))
+        eps = max(eps, TF32_EPSILON) if arrays["x"].dtype == np.float32 and simulation.runs_as_on_a_gpu() else eps
         tolerance = eps * (np.abs(want[name]) + 3 * np.sqrt(squares[name])) + np.where(squares[name] > 0, 1e-6, 0)
         faults.append(describe_fault(name if name == "y" else f"d{name}", value, want[name], tolerance))
     shapes = " ".join(f"{name}={array.dtype}{list(array.shape)}" for name, array in arrays.items())

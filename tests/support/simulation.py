@@ -29,6 +29,11 @@ def _load():
     return library
 
 
+def runs_as_on_a_gpu():
+    """Whether calls here go to a GPU or to the simulator, where float32 factors are rounded to TF32."""
+    return _simulating.value or (jax.default_device.value or jax.devices()[0]).platform != "cpu"
+
+
 @contextlib.contextmanager
 def simulating(*, hopper):
     """Lowers for the CPU as if it were a Hopper card, or else an Ada one."""

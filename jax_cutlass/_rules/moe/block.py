@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Composite, bind, unless_16_bit
+from jax_cutlass._core import Composite, bind
 from jax_cutlass._core.derivative import value_and_jvp
 from jax_cutlass._cuda.call import call
-from jax_cutlass._formats import unless_kernels_take
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
 from jax_cutlass._rules.moe.forward import Options, Residuals, fused
@@ -86,6 +85,9 @@ class SummedLayer(Layer):
 
     def results(self, operands: LayerOperands) -> ShapeDtypeStruct:
         return ShapeDtypeStruct(operands.tokens.x.shape, sum_dtype(operands.tokens.x, operands.tokens.residual))
+
+    def unsupported(self, operands: LayerOperands) -> str | None:
+        return self.options.unsupported(operands.tokens.x, *operands.experts)
 
     def steps(self, operands: LayerOperands) -> Array:
         return self._forward(operands, keep=False)[0]
@@ -161,7 +163,7 @@ class Block(Composite[BlockOperands]):
         return ShapeDtypeStruct(operands.x.shape, sum_dtype(operands.x, operands.residual))
 
     def unsupported(self, operands: BlockOperands) -> str | None:
-        return unless_16_bit(operands.x.dtype) or unless_kernels_take(operands.experts, operands.x.dtype)
+        return self.options.unsupported(operands.x, *operands.experts)
 
     def steps(self, operands: BlockOperands) -> Array:
         tokens, shared_gates = operands.front(operands.x)

@@ -19,6 +19,7 @@ from jax_cutlass._rules.products.activated import ActivatedProduct, ProductWhile
 from jax_cutlass._rules.products.float16 import rounded
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator
+from jax_cutlass._rules.products.precision import unless_multiplied
 from jax_cutlass._rules.products.prequantized import multiply_activation
 from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
 
@@ -47,6 +48,11 @@ class Options(NamedTuple):
         """Returns the dtype in which the layer multiplies."""
         return jnp.dtype(jnp.float16 if self.widened else x.dtype)
 
+    def unsupported(self, x: Any, *layers: Experts | None) -> str | None:
+        """Serves as `Op.unsupported` for the layers that multiply `x`."""
+        weights = [w for experts in layers if experts for w in experts[:2]]
+        return unless_multiplied(self.element(x), weights, self.precision, self.quantize)
+
     def summand(self, array: Any) -> jnp.dtype:
         """Returns the dtype of this device's part of `array`'s gradient or, for `x`, of the result too."""
         return accumulator(array.dtype) if self.widened else array.dtype
@@ -63,7 +69,7 @@ class Options(NamedTuple):
 
         Rescaling float16 looks at every row.
         """
-        return self.element(x) == jnp.bfloat16 and not self.checks_values
+        return self.element(x) in (jnp.bfloat16, jnp.float32) and not self.checks_values
 
     def is_transposed(self, w: Any) -> bool:
         return self.transpose_w and is_float(w)

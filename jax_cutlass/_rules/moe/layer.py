@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Composite, bind, unless_16_bit, vary_together
+from jax_cutlass._core import Composite, bind, vary_together
 from jax_cutlass._core.choice import choose
 from jax_cutlass._core.rows import in_range, iota
 from jax_cutlass._cuda.call import call
-from jax_cutlass._formats import unless_kernels_take
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.adapted import adapted, has_adapters
 from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands
@@ -65,8 +64,7 @@ class Layer(Composite[LayerOperands]):
         return operands.tokens.x
 
     def unsupported(self, operands: LayerOperands) -> str | None:
-        element = self.options.element(operands.tokens.x)
-        return unless_16_bit(element) or unless_kernels_take(operands.experts, element)
+        return self.options.unsupported(operands.tokens.x, operands.experts)
 
     def steps(self, operands: LayerOperands) -> Array:
         return fused(self.options, *operands, keep=False)[0]

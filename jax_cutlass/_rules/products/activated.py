@@ -10,15 +10,15 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_cutlass import _cuda
 from jax_cutlass._activations import Activation
-from jax_cutlass._core import Concurrent, ConcurrentOperands, bind, unless_16_bit
+from jax_cutlass._core import Concurrent, ConcurrentOperands, bind
 from jax_cutlass._core.derivative import jvp_through
 from jax_cutlass._core.rows import iota
-from jax_cutlass._formats import Fp8Array, halves, unless_kernels_take
+from jax_cutlass._formats import Fp8Array, halves
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, quantize_blocks
 from jax_cutlass._product import Product, ProductOperands
 from jax_cutlass._rules.products.grouped import GroupedProduct
 from jax_cutlass._rules.products.portable import accumulator
-from jax_cutlass._rules.products.precision import DotOp
+from jax_cutlass._rules.products.precision import DotOp, unless_multiplied
 from jax_cutlass._rules.products.quantize import Quantize
 
 
@@ -42,7 +42,7 @@ class _ActivatedOp(Product, DotOp[ProductOperands]):
         return jvp_through(self.unfused, operands, tangents)
 
     def unsupported(self, operands: ProductOperands) -> str | None:
-        return unless_16_bit(operands.x.dtype) or unless_kernels_take(operands.w, operands.x.dtype)
+        return unless_multiplied(operands.x.dtype, [operands.w], self.precision, self.quantize)
 
     def _in_fp8(self, rows: Array) -> Fp8Array:
         """Quantizes a result for the next product. That has no derivative: `multiply_prequantized` passes that by."""

@@ -34,7 +34,7 @@ class _GroupedOp(DotOp[Operands]):
     """Whether float32 factors are copies of float16 ones, made so that their gradients are float32."""
 
     def unsupported(self, operands: Any) -> str | None:
-        return self._unless_multiplied(operands[0].dtype)
+        return self._unless_multiplied(operands[0].dtype, operands[1])
 
     def _element(self, dtype: DTypeLike) -> jnp.dtype:
         if self.widened:
@@ -86,7 +86,9 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         if not self.is_dense(operands):
             return None
         operands = self._narrow(operands)
-        gpu, needs_copies = _cuda.this_gpu(), operands.num_groups == 1 and operands.x.dtype.itemsize > 2
+        gpu, is_rounded = _cuda.this_gpu(), self._is_rounded(operands)
+        needs_copies = operands.num_groups == 1 and is_rounded
+        operands = jax.eval_shape(self._as_multiplied, operands) if is_rounded else operands
         sizes = _cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu)
         return DENSE if needs_copies or not _cuda.beats_xla(sizes, gpu) else None
 
@@ -103,11 +105,18 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
 
     def cuda(self, operands: ProductOperands) -> Array:
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
-        if not self._is_fp8(operands) and (element := self._element(operands.x.dtype)) != operands.x.dtype:
-            note(f"on copies rounded to {element}")
-            w = operands.w.astype(element) if is_float(operands.w) else operands.w
-            operands = operands._replace(x=operands.x.astype(element), w=w)
+        if self._is_rounded(operands):
+            operands = self._as_multiplied(operands)
+            note(f"on copies rounded to {operands.x.dtype}")
         return _cuda.multiply(self, operands)
+
+    def _is_rounded(self, operands: ProductOperands) -> bool:
+        """Whether `precision` has the kernels multiply 16-bit copies of float32 factors."""
+        return not self._is_fp8(operands) and self._element(operands.x.dtype) != operands.x.dtype
+
+    def _as_multiplied(self, operands: ProductOperands) -> ProductOperands:
+        element = self._element(operands.x.dtype)
+        return operands._replace(x=operands.x.astype(element), w=rounded(operands.w, element))
 
     def portable(self, operands: ProductOperands) -> Array:
         _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
@@ -312,6 +321,8 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         groups, k, n = self.results(operands).shape
         adds = operands.c is not None and self._narrow(operands).a.dtype.itemsize == 2
         sizes = _cuda.Sizes(operands.m, k, n, groups, role="weight gradient", has_c=adds)
+        if self._element(operands.a.dtype) == jnp.float32:
+            sizes = sizes.under(TF32)
         return DENSE if self.is_dense(operands) and not _cuda.beats_xla(sizes, _cuda.this_gpu()) else None
 
     def is_dense(self, operands: WeightGradientOperands) -> bool:
@@ -321,9 +332,9 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         element = self._element(operands.a.dtype)
         note(f"on copies rounded to {element}", when=element != operands.a.dtype)
-        return self._in_16_bits(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
+        return self._launch(operands._replace(a=operands.a.astype(element), b=operands.b.astype(element)))
 
-    def _in_16_bits(self, operands: WeightGradientOperands) -> Array:
+    def _launch(self, operands: WeightGradientOperands) -> Array:
         return _cuda.weight_gradient(
             operands,
             num_groups=self.num_groups,
@@ -402,7 +413,7 @@ class BiasGradient(WeightGradient):
     weighted: bool
     """Whether `a` holds anything but ones."""
 
-    def _in_16_bits(self, operands: WeightGradientOperands) -> Array:
+    def _launch(self, operands: WeightGradientOperands) -> Array:
         return _cuda.column_sums(operands, num_groups=self.num_groups, weighted=self.weighted, out_dtype=self.out_dtype)
 
 
