@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cutlass._activations import Activation
-from jax_cutlass._formats import Halves, format_of, halves, needs_float_copy
-from jax_cutlass._formats.recipes import W16A16, Quantization, Recipe, recipes_for
+from jax_cutlass._formats import Halves, format_of, halves, is_float, needs_float_copy
+from jax_cutlass._formats.recipes import W8A16, W16A16, Quantization, Recipe, recipes_for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,8 @@ class Arithmetic:
     deterministic: bool = True
     quantize: Quantization = None
     """What float factors are quantized to, if anything. Derivatives pass straight through that."""
+    keeps_x: bool = False
+    """Whether a float `x` stays as it is against FP8 weights, as a higher `precision` asks."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,8 @@ class Product(Arithmetic):
         """Returns the recipes that may run this product. The portable path takes the first."""
         if needs_float_copy(operands.w, self.transpose_w):
             return (W16A16,)
+        if self.keeps_x and is_float(operands.x) and format_of(operands.w) in W8A16.weights:
+            return W8A16, W16A16
         return recipes_for(format_of(operands.x), format_of(operands.w), self.quantize)
 
     def has_two_parts(self, w: Any) -> bool:

@@ -61,13 +61,14 @@ def like_lax(
     is_narrow = format_of(rhs) in W8A8.weights if is_quantized else all(dtype.itemsize == 1 for dtype in dtypes)
     if is_narrow and asked in (*_ANY_FP8, lax.DotAlgorithm(dtypes[0], dtypes[1], jnp.float32)):
         asked = precision = lax.Precision.DEFAULT  # No path rounds these factors any further.
-    options = {} if precision is None else {"precision": precision}
+    is_fastest = all(each in _FASTEST for each in (asked if type(asked) is tuple else (asked,)))
+    options: dict[str, Any] = {} if precision is None else {"precision": precision}
+    options |= {"keeps_x": is_quantized and not is_fastest}
     multiply = functools.partial(product, GroupedProduct(implementation=implementation, out_dtype=out_dtype, **options))
 
     if is_quantized:
         return multiply(operands)
     # The FP8 tensor cores keep fewer bits of a sum than the 16-bit ones, which any higher precision therefore gets.
-    is_fastest = all(each in _FASTEST for each in (asked if type(asked) is tuple else (asked,)))
     if takes_fp8 and is_fastest and is_real and out_dtype.itemsize <= 4 and set(dtypes) <= set(FP8_DTYPES):
         return _in_fp8(multiply, operands)
     return multiply(_cast(operands, _common_dtype(dtypes, out_dtype)))

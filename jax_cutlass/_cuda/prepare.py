@@ -37,6 +37,10 @@ def prepare(
         product = dataclasses.replace(product, transpose_w=False)
     elif recipe.needs_k_last:
         w, product = _k_last(product, w, recipe, quantizer), dataclasses.replace(product, transpose_w=True)
+    elif isinstance(w, Quantized):
+        note("on a dequantized copy of w")
+        stored, alpha = _dequantized(w, operands.alpha, x.dtype)
+        w, operands = stored if w.contract_axis == -1 else stored.mT, operands._replace(alpha=alpha)
     elif not is_float(w):
         note("on copies widened to 16 bits")
         x, w = (factor.astype(element_of(x, product.out_dtype)) for factor in (x, w))

@@ -83,6 +83,26 @@ def test_quantized_weights(name, kind, implementation):
     assert_close(dx, reference(np.ones(y.shape), w.mT), 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("kind", "rows", "dtype"), [("fp8", 4, jnp.bfloat16), ("fp8", 200, jnp.float16), ("channel", 200, jnp.bfloat16)]
+)
+def test_a_higher_precision_does_not_quantize_lhs(kind, rows, dtype, implementation):
+    """FP8 would round these integers, and the cotangent's."""
+    rng = np.random.default_rng(0)
+    (x, dy), w = rng.integers(-100, 100, (2, rows, 128)), integers(1, 128, 128)
+
+    @jax.jit
+    def run(x, w):
+        y, pull = jax.vjp(
+            lambda x: jc.ragged_dot(x, w, [rows], "highest", jnp.float32, implementation=implementation), x
+        )
+        return y, *pull(np.float32(dy))
+
+    y, dx = run(x.astype(dtype), exactly(kind, np.float32(w)))
+    assert_close(y, x @ w[0])
+    assert_close(dx, (dy @ w[0].T).astype(dtype))
+
+
 def test_a_transposed_quantized_weight_and_quantized_rows():
     x, w = integers(4, 128), integers(2, 128, 16)
     rows, weight = jc.quantize_fp8(np.float32(x), block=(1, 128)), exactly("fp8", np.float32(w))
