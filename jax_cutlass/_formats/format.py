@@ -14,7 +14,7 @@ class Format:
     transposes: bool = True
     """Whether the gradient of `x` can sum over the other axis in this format. If not, it takes a dequantized copy."""
     fits_float16: bool = True
-    """Whether scaled weights fit in float16. If not, only the kernels that scale accumulators take a float16 `x`."""
+    """Whether scaled weights fit in float16. If not, a float16 `x` needs kernels of its own."""
 
 
 FLOAT = Format("float", 16, "float")

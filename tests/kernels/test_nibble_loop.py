@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 
 PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.recipe == "w4a16"}
 PLANS |= {name: PersistentPlan(name == "wide", dynamic=False, recipe=W4A16) for name in ("wide", "tall")}
+IN_FLOAT16 = ["-".join(map(str, v[1:4])) for v in WGMMA if v.has_fp4_in_float16]
 WIDEST = next(name for name in PLANS if "-256-" in name)
 
 
@@ -32,9 +33,9 @@ def tile_rows(plan):
     return plan.variant.tokens if isinstance(plan, StreamerPlan) else TILE
 
 
-def check(plan, sizes, w, numbers, gated=False):
-    x = np.random.default_rng(0).standard_normal((sum(sizes), numbers.shape[1])).astype(jnp.bfloat16)
-    options = {"out_dtype": jnp.dtype(jnp.bfloat16), "transpose_w": True}
+def check(plan, sizes, w, numbers, gated=False, dtype=jnp.bfloat16):
+    x = np.random.default_rng(0).standard_normal((sum(sizes), numbers.shape[1])).astype(dtype)
+    options = {"out_dtype": jnp.dtype(dtype), "transpose_w": True}
     options |= {"activation": as_activation("swiglu")} if gated else {}
     got = jax.jit(lambda **arrays: run_plan(plan, arrays, **options))(x=x, w=w.mT, group_sizes=np.int32(sizes))
     rows = np.split(np.float64(x), np.cumsum(sizes)[:-1])
@@ -74,3 +75,34 @@ def test_a_large_mxfp4_scale_takes_over_at_any_step(name, poison_memory):
     scales = scales.astype(jnp.float8_e8m0fnu)
     poison_memory()
     check(PLANS[name], [5, 12, 1, 9], jc.Fp4Array.from_parts(codes, scales), fp4_numbers(codes, scales))
+
+
+@pytest.mark.parametrize(("features", "gated"), [("mxfp4", False), ("nvfp4 apart", True)])
+@pytest.mark.parametrize("name", IN_FLOAT16)
+def test_fp4_against_float16(name, features, gated, poison_memory):
+    most = tile_rows(PLANS[name])
+    sizes = [*range(most, 0, -max(8, most // 8)), most + 1]
+    w, numbers = random_weight(np.random.default_rng(0), np.ones((len(sizes), 352, 2 * 48)), features)
+    poison_memory()
+    check(PLANS[name], sizes, w, numbers, gated, jnp.float16)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("name", IN_FLOAT16)
+def test_mxfp4_leaves_float16s_window_at_any_step(name, poison_memory):
+    """Each group has a scale at or past an end of it, in another stage and warp, and pruned weights before that."""
+    plan, rng, k, n = PLANS[name], np.random.default_rng(0), 512, 200
+    codes, exponents = rng.integers(16, size=(6, k, n)), rng.integers(-17, 8, (6, k // 32, n))
+    blocks, channels = np.array([0, 5, 9, 15, 6, 10]), [199, 3, 100, 141, 72, 8]
+    exponents[np.arange(6), blocks, channels] = [-18, 8, 90, -100, -17, 7]
+    exponents[:, 1, 50], codes[:, 32:64, 50] = -127, 8
+    scales = (2.0**exponents).astype(jnp.float8_e8m0fnu)
+    # Each row reads one weight of each channel, so that a wrong small one cannot hide.
+    rows = min(tile_rows(plan), 72)
+    picked = (32 * blocks[:, None] + 13 * np.arange(rows)) % k
+    arrays = {"x": np.float16(3 * np.eye(k)[picked.ravel()]), "group_sizes": np.full(6, rows, np.int32)}
+    poison_memory()
+    got = jax.jit(lambda **arrays: run_plan(plan, arrays, out_dtype=jnp.dtype(jnp.float32), transpose_w=True))(
+        w=jc.Fp4Array.from_parts(codes, scales).mT, **arrays
+    )
+    np.testing.assert_array_equal(got, 3 * fp4_numbers(codes, scales)[np.arange(6)[:, None], picked].reshape(-1, n))

@@ -24,7 +24,10 @@ CUTLASS_DEVICE Pair<Element> shrunk_e2m1(uint32_t word, int i) {
   uint32_t bits = i % 4 == 0 ? word << 6 : i % 4 == 1 ? word << 2 : turned << 4;
   if (i % 4 == 3) asm("lop3.b32 %0, %1, %2, %3, 0xd8;" : "=r"(bits) : "r"(word), "r"(turned), "n"(kLowest));
   if constexpr (std::is_same_v<Element, BFloat16>) return as_pair<Element>(bits & (kSigns | kMagnitudes));
-  return as_pair<Element>((bits & kSigns) + (bits & kMagnitudes) * 8);
+  // Float16's exponent ends three bits higher. One multiplication makes both shifts, and the two copies do not meet.
+  const int shift = i % 4 == 0 ? 6 : i % 4 == 1 ? 2 : i % 4 == 2 ? 4 : 0;
+  const uint32_t code = (i % 4 < 2 ? word : i % 4 == 2 ? turned : bits) & (kSigns | kMagnitudes) >> shift;
+  return as_pair<Element>(code * (9 << shift) & (kSigns | kMagnitudes << 3));
 }
 
 template <class Element>
@@ -121,7 +124,6 @@ struct Mxfp4 {
   using PlainScaler = PlainMxfp4Scaler;
 };
 
-// NVFP4's weights would fit float16, but both FP4 formats take the same plans.
 struct Nvfp4 {
   static constexpr bool kUnitIsGroup = true, kNeedsBFloat16 = true;
   static constexpr int kMostScaleBytes = 2, kPlainScaleBytes = 2;

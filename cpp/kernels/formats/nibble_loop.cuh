@@ -58,6 +58,10 @@ concept NibbleLayout = requires(const Layout& layout, const uint8_t* stage, int 
   layout.rows(stage, slice);  // This gives the wgmma descriptor of x.
 };
 
+// The plain scaler of such a codec takes a window of scales, and the codec has a loop of its own for the others.
+template <class Codec>
+concept HasWindow = requires(uint32_t scales) { Codec::outside_window(scales); };
+
 // Adds `steps` stages' products to the accumulators. `Stages` has `wait` and `release`, as `persistent::StageReader`
 // does.
 template <class R, class Element, NibbleLayout Layout, class Stages>
@@ -80,7 +84,14 @@ class NibbleLoop {
   template <class PlainHeight, class OtherHeight>
   CUTLASS_DEVICE void run(float* accumulators, PlainHeight with_plain_height, OtherHeight with_other_height) {
     stage_ = stages_.wait();
-    if (is_plain()) with_plain_height([&]<int kHeight>() { run_plain<kHeight>(accumulators); });
+    const auto plain = [&] { with_plain_height([&]<int kHeight>() { run_plain<kHeight>(accumulators); }); };
+    if constexpr (HasWindow<Codec>) {
+      // The plain loop stops at each scale outside the window, and starts again if that has only zeros.
+      while (left_ > 0 && !(has_uncommon_scales() && Codec::leaves_window(layout_, stage_))) plain();
+      return Codec::finish(layout_, stages_, stage_, left_, accumulators);
+    } else if (is_plain()) {
+      plain();
+    }
     if constexpr (!std::is_same_v<Scaler, PlainScaler>) {
       if (left_ > 0) with_other_height([&]<int kHeight>() { run_any<kHeight>(accumulators); });
     }
@@ -104,7 +115,10 @@ class NibbleLoop {
       const Share own = *reinterpret_cast<const Share*>(stage_ + layout_.checked());
       uint32_t bits = 0;
       CUTLASS_PRAGMA_UNROLL
-      for (uint32_t word : own.words) bits |= word;
+      for (uint32_t word : own.words) {
+        if constexpr (HasWindow<Codec>) word = Codec::outside_window(word);
+        bits |= word;
+      }
       return __any_sync(kAllLanes, bits & Codec::kUncommonBits);
     }
   }
@@ -189,7 +203,7 @@ class NibbleLoop {
     };
 
     // 1. Dequantize the first batch.
-    if (stops()) return;
+    if (!HasWindow<Codec> && stops()) return;
     dequantize(0);
     bool goes_on;
     CUTLASS_PRAGMA_NO_UNROLL

@@ -102,6 +102,11 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
       !(product.group_sizes || plan.row_groups || params.may_miss_rows) && stream.overlap == Overlap::kNone;
   if (product.atomic) start_from_c(stream, product);
   with_recipe(product, [&]<class R>(R) {
+    if constexpr (std::is_same_v<R, W4A16<Mxfp4>> || std::is_same_v<R, W4A16<Nvfp4>>) {
+      if (plan.wgmma && product.element == DType::kFloat16) {
+        return launch_with_wgmma<W4A16<InFloat16<typename R::Codec>>>(stream, plan, product, params);
+      }
+    }
     if constexpr (has_rows(kWgmmaVariants, R::kRecipe)) {
       if (plan.wgmma) return launch_with_wgmma<R>(stream, plan, product, params);
     }

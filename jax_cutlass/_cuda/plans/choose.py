@@ -56,6 +56,8 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
 def choose_invariant_plan(candidates: Sequence[Sizes], terms: invariant.Terms, gpu: Gpu) -> Plan:
     """Plans a product under `batch_invariant`, with the first recipe that the card can run at every size."""
     sizes = next(sizes for sizes in candidates if persistent.takes(sizes, gpu) or tiled.takes(sizes, gpu))
+    if sizes.is_fp4_in_float16:  # Where wgmma starts to scale its sums depends on the tile.
+        gpu = gpu._replace(has_wgmma=False)
     return invariant.first_plan(_in_order(sizes, gpu), sizes, terms, gpu)
 
 
@@ -91,7 +93,8 @@ def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
 
 def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     if wgmma_streamer.takes(sizes, gpu):
-        if _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS) or _fills_the_card_better(sizes, gpu):
+        is_alone = not persistent.takes(sizes, gpu)
+        if is_alone or _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS) or _fills_the_card_better(sizes, gpu):
             yield wgmma_streamer
     elif sizes.mean_rows <= MAX_MEAN_ROWS:
         ties = not sizes.is_quantized and sizes.is_aligned and persistent.takes(sizes, gpu)

@@ -80,7 +80,8 @@ class PersistentPlan(Plan):
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
     if sizes.recipe == TF32:  # Its wgmma cannot transpose a weight gradient's factors.
         return gpu.has_wgmma and sizes.role in ("linear", "activated")
-    return gpu.has_wgmma and sizes.suits_wgmma and sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16, W12A16)
+    is_compiled = sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16, W12A16) and not sizes.is_fp4_in_float16
+    return gpu.has_wgmma and is_compiled
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:

@@ -50,9 +50,9 @@ class Sizes(NamedTuple):
         return TF32.row_multiple if self.recipe == TF32 else ALIGNMENT
 
     @property
-    def suits_wgmma(self) -> bool:
-        """Hopper's kernels scale 4-bit weights before they multiply them."""
-        return self.w.fits_float16 or not self.is_float16
+    def is_fp4_in_float16(self) -> bool:
+        """Of Hopper's kernels, only some of the streamer's are compiled for this."""
+        return self.is_float16 and not self.w.fits_float16
 
     @property
     def is_ragged(self) -> bool:

@@ -47,6 +47,8 @@ class WgmmaVariant(NamedTuple):
     """A warp multiplies this many strips of 16 channels."""
     loaders: int = 2
     """The warps after those that multiply: 2, or 4. Half of them copy rows."""
+    has_fp4_in_float16: bool = False
+    """Whether it is compiled for FP4 weights against a float16 `x` too."""
 
     @property
     def has_stream_k(self) -> bool:
@@ -111,14 +113,14 @@ WGMMA = (
     WgmmaVariant("w8a8", 128, 64, 128, 2, is_persistent=False),
     WgmmaVariant("w8a8", 128, 128, 128, 1, is_persistent=False),
     WgmmaVariant("w8a8", 128, 192, 128, 1, is_persistent=False, loaders=4),
-    WgmmaVariant("w4a16", 16, 64, 128, 4, is_persistent=True),
+    WgmmaVariant("w4a16", 16, 64, 128, 4, is_persistent=True, has_fp4_in_float16=True),
     WgmmaVariant("w4a16", 16, 128, 256, 2, is_persistent=True),
     WgmmaVariant("w4a16", 32, 64, 128, 3, is_persistent=True),
     WgmmaVariant("w4a16", 32, 128, 128, 2, is_persistent=True),
     WgmmaVariant("w4a16", 64, 128, 128, 2, is_persistent=True),
-    WgmmaVariant("w4a16", 128, 128, 128, 1, is_persistent=True),
-    WgmmaVariant("w4a16", 64, 192, 128, 1, is_persistent=True, loaders=4),
-    WgmmaVariant("w4a16", 128, 192, 128, 1, is_persistent=False, loaders=4),
+    WgmmaVariant("w4a16", 128, 128, 128, 1, is_persistent=True, has_fp4_in_float16=True),
+    WgmmaVariant("w4a16", 64, 192, 128, 1, is_persistent=True, loaders=4, has_fp4_in_float16=True),
+    WgmmaVariant("w4a16", 128, 192, 128, 1, is_persistent=False, loaders=4, has_fp4_in_float16=True),
     WgmmaVariant("w4a16", 16, 256, 128, 2, is_persistent=True, warp_strips=2),
     WgmmaVariant("w4a16", 48, 256, 128, 1, is_persistent=True, warp_strips=2, loaders=4),
     WgmmaVariant("w4a16", 64, 256, 128, 1, is_persistent=True, loaders=4),

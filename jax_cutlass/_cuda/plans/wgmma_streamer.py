@@ -16,11 +16,12 @@ from jax_cutlass._formats.recipes import W8A8
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.has_wgmma and sizes.suits_wgmma and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
+    return gpu.has_wgmma and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
 
 
 def _variants(sizes: Sizes) -> list[WgmmaVariant]:
     own = [variant for variant in variants.WGMMA if variant.recipe == sizes.recipe.name]
+    own = [variant for variant in own if variant.has_fp4_in_float16 or not sizes.is_fp4_in_float16]
     # Halves of 96 channels would cross FP8's blocks of scales.
     return [variant for variant in own if not (sizes.gated and sizes.recipe == W8A8 and variant.channels == 192)]
 

@@ -66,11 +66,15 @@ template <class R>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   require(has_aligned_rows(product, params), "the wgmma streamer needs rows of whole 16 bytes");
   const auto attempt = [&]<WgmmaVariant V>() {
-    if constexpr (V.recipe == R::kRecipe) {
+    if constexpr (V.recipe == R::kRecipe && (V.has_fp4_in_float16 || !kIsInFloat16<typename R::Codec>)) {
       if (V.tokens == plan.tokens && V.channels == plan.channels && V.depth == plan.depth) {
-        with_element<R::Codec::kNeedsBFloat16>(product.element, [&]<class Element>(Element) {
-          launch_wgmma_variant<Element, WgmmaShape<V, R>>(stream, product, params);
-        });
+        if constexpr (kIsInFloat16<typename R::Codec>) {
+          launch_wgmma_variant<Float16, WgmmaShape<V, R>>(stream, product, params);
+        } else {
+          with_element<R::Codec::kNeedsBFloat16>(product.element, [&]<class Element>(Element) {
+            launch_wgmma_variant<Element, WgmmaShape<V, R>>(stream, product, params);
+          });
+        }
         return true;
       }
     }

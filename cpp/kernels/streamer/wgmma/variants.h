@@ -10,6 +10,7 @@ struct WgmmaVariant {
   int tokens, channels, depth, resident_blocks;
   bool is_persistent;
   int warp_strips, loaders;
+  bool has_fp4_in_float16;
 };
 
 inline constexpr WgmmaVariant kWgmmaVariants[] = {
