@@ -8,11 +8,6 @@
 namespace jax_cutlass::ffi {
 namespace {
 
-template <class Problem>
-Launch launch_of(Problem problem) {
-  return [problem = std::move(problem)](Stream stream) { launch(stream, problem); };
-}
-
 Launch read_multi_product(Arguments& a) {
   return launch_of(tiled::MultiProduct{.x = a.numbered("x", /*is_written=*/false),
                                        .w = a.numbered("w", /*is_written=*/false),
@@ -122,6 +117,9 @@ Launch read_column_sums(Arguments& a) {
 constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"product", read_product},
     {"weight_gradient", read_weight_gradient},
+    {"narrow_product", read_narrow_product},
+    {"factor_gradients", read_factor_gradients},
+    {"adapt_rows", read_adapt_rows},
     {"multi_product", read_multi_product},
     {"quantize", read_quantize},
     {"choose_experts", read_choose_experts},

@@ -8,15 +8,6 @@
 namespace jax_cutlass::ffi {
 namespace {
 
-std::optional<Activation> read_activation(Arguments& a) {
-  if (!a.has("function")) return std::nullopt;
-  Activation activation{.function = a.text("function"), .gated = a.flag("gated"), .parameters = {}};
-  for (int i = 0; i < Activation::kMaxParameters; ++i) {
-    if (const std::string name = "parameter" + std::to_string(i); a.has(name)) activation.parameters[i] = a.real(name);
-  }
-  return activation;
-}
-
 persistent::Plan read_persistent_plan(Arguments& a) {
   return {.layout = a.flag("wide") ? persistent::TileLayout::kWide : persistent::TileLayout::kTall,
           .unswapped = a.flag("unswapped"),
@@ -53,7 +44,10 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
   auto with = [&](auto plan) -> Launch { return [=](Stream stream) { launch(stream, plan, problem); }; };
   const std::string_view family = a.text("family");
   if (family == "persistent") return with(read_persistent_plan(a));
-  if constexpr (std::is_same_v<Problem, Product>) require(!problem.scales, "this family rounds no result to FP8");
+  if constexpr (std::is_same_v<Problem, Product>) {
+    require(!problem.scales, "this family rounds no result to FP8");
+    require(!problem.update_rows, "this family takes no update");
+  }
   if (family == "tiled") return with(read_tiled_plan(a));
   if constexpr (std::is_same_v<Problem, Product>) {
     if (family == "streamer") return with(read_streamer_plan(a));
@@ -62,6 +56,15 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
 }
 
 }  // namespace
+
+std::optional<Activation> read_activation(Arguments& a) {
+  if (!a.has("function")) return std::nullopt;
+  Activation activation{.function = a.text("function"), .gated = a.flag("gated"), .parameters = {}};
+  for (int i = 0; i < Activation::kMaxParameters; ++i) {
+    if (const std::string name = "parameter" + std::to_string(i); a.has(name)) activation.parameters[i] = a.real(name);
+  }
+  return activation;
+}
 
 Factor read_factor(Arguments& a, const std::string& name, const std::string& role) {
   const Format format = a.choice<Format>(role + "_format", kFormatNames);
@@ -100,7 +103,10 @@ Launch read_product(Arguments& a) {
                                   .out = a.result("out"),
                                   .scales = a.optional_result("scales"),
                                   .quantized_d_pre = a.optional_result("rounded_d_pre"),
-                                  .skips_tail = a.has("skips_tail") && a.flag("skips_tail")});
+                                  .skips_tail = a.has("skips_tail") && a.flag("skips_tail"),
+                                  .update_rows = a.optional_operand("update_rows"),
+                                  .update_factor = a.optional_operand("update_factor"),
+                                  .scales_weights = a.integer_or("scales_weights", 0) != 0});
 }
 
 Launch read_weight_gradient(Arguments& a) {

@@ -88,6 +88,9 @@ void Product::check() const {
   }
   expect(c, {element, DType::kFloat32}, {out.rows(), n});
   for (const Tensor& projection : {pre, d_pre}) expect(projection, {element}, {m, width});
+  require(bool(update_rows) == bool(update_factor), "an update needs both its rows and its factor");
+  expect(update_rows, {element}, {m, update_factor.rows()});
+  expect(update_factor, {element}, {num_groups(), kAnyLength, has_halves() ? 2 * n : n});
   expect(row_dots, {DType::kFloat32}, {kAnyLength, m});
   if (scales) quantized_output().check(element, 1, m, d_pre && activation->gated ? 2 * in_whole_blocks(n) : n);
   if (scales && !d_pre) return;

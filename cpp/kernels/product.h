@@ -54,6 +54,13 @@ struct Product {
   // If this is set, nobody reads the results' rows that are in no group, so a kernel need not fill them.
   bool skips_tail;
 
+  // An adapter adds `update_rows @ update_factor[group]` to `x[gather] @ w[group]`. They are `[work rows, depth]` and
+  // `[groups, depth, n]`, with any halves side by side. Only the persistent kernel takes them.
+  Tensor update_rows, update_factor;
+
+  // If this is set, wgmma kernels scale INT4 weights and never their sums, so that every tile shape rounds alike.
+  bool scales_weights;
+
   Recipe recipe() const {
     return with_recipe(x, w, []<class R>(R) { return R::kRecipe; });
   }

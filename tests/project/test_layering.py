@@ -28,7 +28,7 @@ PYTHON_ORDER = [
 CPP_ORDER = [
     {"module"},
     {"ffi"},
-    {"persistent", "streamer", "tiled"},
+    {"persistent", "streamer", "tiled", "adapters"},
     {"mma", "routing", "quantize"},
     {"epilogue_math"},
     {"activation"},

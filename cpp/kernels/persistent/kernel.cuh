@@ -72,7 +72,7 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
 
     // 2. Run the main loop, during whose first steps the last tile's deferred store leaves.
     if (tile.slices == 0 || params.epilogue.is_idle(tile, consumer)) {
-      context.stages.skip(tile.steps());
+      context.stages.skip(params.loader.steps(tile));
       CUTLASS_PRAGMA_UNROLL
       for (float& sum : accumulators) sum = 0;
     } else {

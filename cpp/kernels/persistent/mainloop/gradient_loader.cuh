@@ -17,6 +17,7 @@ struct GradientLoader {
 
   CUTLASS_DEVICE bool gathers() const { return a.index || b.index; }
   CUTLASS_DEVICE bool copies() const { return gathers(); }
+  CUTLASS_DEVICE int steps(const Tile& tile) const { return tile.steps(); }
 
   template <class Element, TileLayout kLayout, class Meanwhile>
   CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,

@@ -40,6 +40,7 @@ concept HasScaleCopy = requires(const Loop& loop, const WideTile& tile, const In
 template <class Loop>
 concept IsTf32 = Loop::kWords == 2;
 
+// A main loop that also names an `UpdateMma` takes an adapter's update: see update.cuh.
 template <class Loop>
 concept IsMainloop = requires(const Loop& loop, const Product& product, TileLayout layout, const WideTile& tile,
                               int consumer, StageReader& stages, Accumulators& accumulators) {

@@ -5,17 +5,10 @@
 
 #include "kernels/arch/tma.cuh"
 #include "kernels/persistent/mainloop/mainloop.cuh"
+#include "kernels/persistent/mainloop/update.cuh"
 #include "kernels/persistent/scheduler.cuh"
 
 namespace jax_cutlass::persistent {
-
-// These return which of two weights a panel comes from, and its first column there.
-CUTLASS_DEVICE int panel_source(int panel, int part, bool gated) { return gated ? panel % 2 : part; }
-
-template <TileLayout kLayout>
-CUTLASS_DEVICE int panel_column(const BlockTile<kLayout>& tile, int panel, bool gated) {
-  return gated ? tile.gated_column(panel) : tile.column(panel);
-}
 
 // Returns a float weight, with its up half or its second part along k.
 inline std::pair<MatrixView, MatrixView> float_weights(const Product& product) {
@@ -32,15 +25,17 @@ struct ProductLoader {
   static constexpr bool kMayBeTall = Mainloop::kMayBeTall, kNeedsBFloat16 = Mainloop::kNeedsBFloat16;
   static constexpr bool kHasSpareRegisters = Mainloop::kHasSpareRegisters;
   static constexpr int kWords = IsTf32<Mainloop> ? 2 : 1;
+  static constexpr bool kTakesUpdate = requires { typename Mainloop::UpdateMma; };
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
   CUtensorMap x_boxes[Mainloop::kRowUnits];
   Mainloop mainloop;
   IndexedRows x;
   int depth_parts, part_depth;  // With two parts, the second weight follows the first along k.
+  std::conditional_t<kTakesUpdate, Update, NoUpdate> update;
 
   explicit ProductLoader(const Product& product, TileLayout layout = TileLayout::kWide)
-      : mainloop(product, layout), depth_parts(product.w_rest ? 2 : 1) {
+      : mainloop(product, layout), depth_parts(product.w_rest ? 2 : 1), update(product) {
     const MatrixView view = MatrixView::of(product.x.values);
     x = {view, product.gather};
     part_depth = view.columns * kWords / depth_parts;
@@ -69,6 +64,12 @@ struct ProductLoader {
   CUTLASS_DEVICE bool gathers() const { return x.index != nullptr; }
   CUTLASS_DEVICE bool copies() const { return Mainloop::kCopiesScales || gathers(); }
 
+  // Returns how many stages `load` fills.
+  CUTLASS_DEVICE int steps(const Tile& tile) const {
+    if constexpr (kTakesUpdate) return tile.slices ? tile.steps() + update.steps() : 0;
+    return tile.steps();
+  }
+
   template <TileLayout kLayout>
   CUTLASS_DEVICE void load(const BlockTile<kLayout>& tile, StageWriter& stages) const {
     if (tile.slices == 0) return;
@@ -82,12 +83,14 @@ struct ProductLoader {
       }
       load_boxes(tile, part, stages);
     }
+    if constexpr (kTakesUpdate) update.load(tile, stages);
   }
 
   template <class Element, TileLayout kLayout, class... Meanwhile>
   CUTLASS_DEVICE void multiply(const BlockTile<kLayout>& tile, int consumer, StageReader& stages,
                                Accumulators& accumulators, Meanwhile... meanwhile) const {
     mainloop.template multiply<Element>(tile, consumer, stages, accumulators, meanwhile...);
+    if constexpr (kTakesUpdate) update.template add<Element>(mainloop, tile, consumer, stages, accumulators);
   }
 
  private:

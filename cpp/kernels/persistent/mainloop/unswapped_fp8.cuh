@@ -14,6 +14,7 @@ struct UnswappedFp8 : Fp8Factors {
   static constexpr bool kHasSpareRegisters = false, kCopiesScales = true;
   static constexpr int kHalf = 64, kAccumulatorsPerHalf = kAccumulators / 2;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kClusterSize * kHalf;
+  using UpdateMma = UnswappedUpdateMma;
 
   // A consumer's two panels use these: the halves of a gated product, or the same scales twice.
   ChannelScales channel_scales[2];

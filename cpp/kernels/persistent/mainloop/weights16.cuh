@@ -10,6 +10,7 @@ struct Weights16 {
   static constexpr bool kMayBeTall = true, kNeedsBFloat16 = false, kSkipsPanels = false;
   static constexpr bool kHasSpareRegisters = true, kCopiesScales = false;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit / 2;
+  using UpdateMma = SwappedUpdateMma;
 
   CUtensorMap boxes[2];
   bool gated;  // If so, the second weight is the up half, which fills the odd panels.

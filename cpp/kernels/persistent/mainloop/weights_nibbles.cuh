@@ -14,6 +14,7 @@ struct NibbleWeights {
   static constexpr bool kMayBeTall = true, kNeedsBFloat16 = Codec::kNeedsBFloat16, kSkipsPanels = false;
   static constexpr bool kHasSpareRegisters = false, kCopiesScales = false;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
+  using UpdateMma = SwappedUpdateMma;
 
   // A panel has a strip of 16 channels for each warp. A strip has two units, and up to two groups' scales.
   static constexpr int kStrips = kPanel / kUnitChannels, kUnits = kPanel / kUnitDepth;

@@ -34,15 +34,15 @@ struct StreamedNibbles {
   sm90::NibbleMaps halves[2];
   int groups;       // A stage gets the scales of so many groups.
   int scale_count;  // A stage holds so many scales.
+  bool may_scale_sums;
 
   // Tells whether no group ends inside a run.
-  static CUTLASS_HOST_DEVICE bool has_long_groups(const NibbleScales& format) {
-    return format.units_per_group % kRunUnits == 0;
-  }
+  static bool has_long_groups(const NibbleScales& format) { return format.units_per_group % kRunUnits == 0; }
 
   StreamedNibbles(const Product& product, const Params& p)
       : groups(!kGroupUnits && has_long_groups(p.nibbles.format) ? kFewestGroups : kMostGroups),
-        scale_count(kScales / kMostGroups * groups) {
+        scale_count(kScales / kMostGroups * groups),
+        may_scale_sums(has_long_groups(p.nibbles.format) && !product.scales_weights) {
     sm90::describe_nibbles(halves, product.w, product.w_up, product.has_joined_halves(), p.n,
                            {.strips = kStrips >> p.gated, .units = kBoxUnits, .groups = groups});
   }
@@ -98,7 +98,7 @@ struct StreamedNibbles {
       with_height<(Shape::kTokens >= 64 ? 4 : 1)>(job.tile, function);
     };
     if constexpr (!kGroupUnits && Shape::kAccumulators <= 16) {
-      if (has_long_groups(format)) {
+      if (may_scale_sums) {
         return with_fine_height([&]<int kHeight>() {
           scale_accumulators<typename R::template Mma<Element>, kHeight>(format, layout, job, ring, accumulators);
         });
