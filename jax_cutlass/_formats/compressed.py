@@ -41,7 +41,7 @@ class CompressedArray(Packed):
         """What `compress` gives for a weight of `shape`, with `jax.ShapeDtypeStruct`s as its leaves.
 
         It serves as a checkpoint's target, or to compile ahead. `overflow` is the length of each matrix's list of
-        further corrections, which an array's `repr` shows. The default is the least, which trained weights have.
+        further corrections, which an array's `repr` shows. The default is the least, which most trained weights have.
         """
         if len(shape) < 2:
             raise ValueError(f"shape must be [..., k, n], got {tuple(shape)}.")
@@ -131,5 +131,5 @@ def padded_list(overflow: Array, length: int) -> Array:
 
 
 def least_overflow(k: int, n: int) -> int:
-    """Returns room for the few blocks that overflow in trained weights, so that a model's layers have one shape."""
+    """Returns room for the few blocks that overflow in trained weights, so that most layers have one shape."""
     return 1 << max((ceil_div(k, DEPTH) * ceil_div(n, CHANNELS)).bit_length() - 3, 2)

@@ -99,7 +99,7 @@ def test_compressed_weights_give_bfloat16s_perplexity(tmp_path, capsys):
             options = f"--weights={weights}", f"--attention={weights}", f"--perplexity={tmp_path / 'text'}"
             generate.main([f"--model={FOLDER}", *options])
     plain, compressed = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines())
-    assert compressed == pytest.approx(plain, rel=1e-3)
+    assert compressed == plain
 
 
 def test_perplexity_of_a_file(tmp_path, capsys):

@@ -43,6 +43,8 @@ def test_product(problem):
     [
         *((m, features, None) for m in (30, 1400) for features in ("train gather", "int4 g32 zeros gather")),
         (400, "int4 g32 gather", "large"),
+        (30, "compressed gather", None),
+        (400, "compressed gather", "large"),
         (400, "train gather", "large"),
         (400, "train gather out32", "large"),
     ],

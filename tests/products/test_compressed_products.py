@@ -66,6 +66,14 @@ def test_each_use_and_its_gradient(name, implementation):
     assert_all_close(with_gradient(USES[name], x, weights, implementation=implementation), want, BFLOAT16)
 
 
+@pytest.mark.parametrize("name", ["matmul", "moe_block"])
+def test_the_portable_path_gives_bfloat16s_bits_on_a_cpu(name):
+    x, weights, plain = draw()
+    run = jax.jit(lambda x, w: USES[name](x, w, implementation="xla"))
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal(run(x, jax.device_get(weights)), run(x, plain))
+
+
 @pytest.mark.parametrize("name", ["matmul", "moe", "moe_block"])
 def test_float16_takes_the_portable_path(name):
     x, weights, plain = draw(jnp.float16)

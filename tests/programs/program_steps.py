@@ -126,7 +126,10 @@ class Step:
     def is_valid(self):
         operation = self.operation
         is_lax = operation in ("dot_general", "ragged_dot")
-        needs_floats = (is_lax and self.format not in QUANTIZERS) or self.family in ("odd-rows", "tiny-groups")
+        needs_floats = (is_lax and self.format not in (*QUANTIZERS, "compressed")) or self.family in (
+            "odd-rows",
+            "tiny-groups",
+        )
         return not (
             (needs_floats and not self.is_plain)
             or (operation == "multi_matmul" and not self.is_16_bit)
@@ -199,6 +202,8 @@ class Step:
         return jax.device_put(arrays)
 
     def _in_format(self, w, implementation):
+        if self.format == "compressed":
+            return jc.compress(w)
         if self.format in QUANTIZERS:
             options = {"implementation": implementation} if self.has_fp8_scales else {}
             return jax.jit(functools.partial(QUANTIZERS[self.format], **options))(w)

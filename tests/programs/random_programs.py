@@ -177,7 +177,7 @@ class Program:
         if not xla_adds and self.step.operation != "atomic":
             return 0
         # A last bit that differs can move the next step's FP8 operand by a whole step of its own.
-        return 0.015 if self.step.is_plain or self.step.has_4_bit_weights else 0.08
+        return 0.015 if self.step.is_plain or self.step.has_4_bit_weights or self.step.format == "compressed" else 0.08
 
 
 # A value that is listed more than once is drawn more often: it leaves XLA more to share.
@@ -206,6 +206,9 @@ THEMES = [
     {"format": "f32", "operation": "moe", "family": "large", "construct": "checkpoint"},
     {"format": "f32", "operation": "moe_block", "family": "streamer", "derivative": ""},
     {"format": "f32", "family": "ampere", "derivative": "dw"},
+    {"format": "compressed", "operation": "gather", "family": "large", "construct": "scan"},
+    {"format": "compressed", "operation": "moe_block", "family": "streamer", "derivative": "", "construct": "scan"},
+    {"format": "compressed", "operation": "moe", "family": "ampere-streamer", "derivative": "dx"},
 ]
 """Seeds take these in turn, so that the first `len(THEMES)` programs have every value of every choice."""
 

@@ -188,6 +188,7 @@ def test_a_master_weights_gradient_is_written_straight_into_its_stack(compiler):
 
 
 WEIGHTS = {"bf16": lambda w: w, **QUANTIZERS}
+WEIGHTS["compressed"] = lambda w: jax.tree.map(jnp.zeros_like, jc.CompressedArray.abstract(w.shape))
 
 
 def compile_scanned_weights(operation, format, family, *, copied=False):
@@ -214,7 +215,7 @@ def compile_scanned_weights(operation, format, family, *, copied=False):
     ("operation", "format"),
     [
         *itertools.product(["product", "residual", "moe"], ["bf16", "Fp8Array", "Int4Array"]),
-        *itertools.product(["moe"], ["mxfp4", "nvfp4", "channel"]),
+        *itertools.product(["moe"], ["mxfp4", "nvfp4", "channel", "compressed"]),
     ],
 )
 def test_scanned_weights_are_not_copied(operation, format, family, compiler):

@@ -24,7 +24,7 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["products.md", "quantization.md", "saving.md", "serving.md"])
+@pytest.mark.parametrize("page", ["compression.md", "products.md", "quantization.md", "saving.md", "serving.md"])
 def test_the_examples_pass_their_own_assertions(page):
     assert jnp.isfinite(run_examples(page)["y"]).all()
 

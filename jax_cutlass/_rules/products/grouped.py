@@ -18,7 +18,7 @@ from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal,
 from jax_cutlass._core.sharding import has_auto_axes
 from jax_cutlass._formats import Quantized, halves, is_float, unless_kernels_take
 from jax_cutlass._formats.fp8 import BLOCK, quantize_blocks
-from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W16A16
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W12A16, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.products import batching, portable
 from jax_cutlass._rules.products.float16 import is_rescaled, linear_pullback, narrowed, rounded, unwidened
@@ -269,6 +269,8 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         x, parts, recipe = operands.x, halves(operands.w), self.recipes(operands)[0]
         if recipe in (TF32, W16A16) and is_float(operands.w):
             return x, operands.w
+        if recipe == W12A16 and x.dtype == jnp.bfloat16:  # It takes the plain weight's own dot, and so its bits.
+            return x, parts
         if recipe.x_block and is_float(x):
             x = quantize_blocks(_cuda.pad_halves(x, BLOCK) if len(parts) == 2 else x, recipe.x_block, -1)
         if recipe.w_block and is_float(parts[0]):
