@@ -39,6 +39,8 @@ class Product(Arithmetic):
     """With it, the results are `(activation(pre), pre)` for `pre = x[gather] @ w[group] + bias[group]`."""
     keep_preactivation: bool = False
     """Whether `pre` is stored. If not, it comes as None."""
+    keep_activation: bool = True
+    """Likewise for the activation, which a recomputation for the backward pass does not need."""
     derives: bool = False
     """Whether `x[gather] @ w[group]` is instead the gradient of `row_scale * activation(pre)`.
 

@@ -48,6 +48,7 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
     require(!problem.scales, "this family rounds no result to FP8");
     require(!problem.update_rows, "this family takes no update");
   }
+  require(bool(problem.out), "this family needs out");
   if (family == "tiled") return with(read_tiled_plan(a));
   if constexpr (std::is_same_v<Problem, Product>) {
     if (family == "streamer") return with(read_streamer_plan(a));
@@ -100,7 +101,7 @@ Launch read_product(Arguments& a) {
                                   .pre = d_pre ? a.operand("pre") : a.optional_result("pre"),
                                   .d_pre = d_pre,
                                   .row_dots = a.optional_result("row_dots"),
-                                  .out = a.result("out"),
+                                  .out = a.optional_result("out"),
                                   .scales = a.optional_result("scales"),
                                   .quantized_d_pre = a.optional_result("rounded_d_pre"),
                                   .skips_tail = a.has("skips_tail") && a.flag("skips_tail"),

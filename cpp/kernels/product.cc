@@ -17,6 +17,7 @@ void check_options(const Product& p) {
               (p.element == DType::kFloat32 && p.recipe() == kTf32),
           "operands must be bfloat16 or float16, or float32 if neither is quantized");
   require(!p.atomic || (p.scatter && p.out.dtype == DType::kFloat32), "an atomic scatter needs a float32 output");
+  require(p.out || (p.pre && !p.d_pre && !p.scales), "only a product that keeps its pre-activation may lack out");
   require(p.activation || !(p.pre || p.d_pre), "only an activation has a pre-activation");
   require(!p.activation || !(p.c || p.scatter || p.alpha || p.w_rest || p.out.matrices() != 1),
           "an activation takes no c, scatter or alpha, and all of k");

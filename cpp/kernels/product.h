@@ -36,6 +36,7 @@ struct Product {
 
   // With an activation, `out` is the activation of the bracket above, and `pre` keeps the bracket. If it is gated,
   // `pre` is twice as wide as `out`, gate half first. So are `w` and `bias`, unless the up halves are given apart.
+  // For the persistent kernel, `pre` may be the only result.
   std::optional<Activation> activation;
   Factor w_up;
   Tensor bias_up, pre;
@@ -67,7 +68,7 @@ struct Product {
 
   int num_groups() const { return w.values.matrices(); }
   int work_rows() const { return gather ? gather.size() : x.values.rows(); }
-  int columns() const { return out.columns(); }
+  int columns() const { return out ? out.columns() : pre.columns() / (has_halves() ? 2 : 1); }
 
   // These tell whether the weights have a gate half and an up half, and whether those lie side by side in `w`.
   bool has_halves() const { return activation && activation->gated && !d_pre; }

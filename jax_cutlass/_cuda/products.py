@@ -199,11 +199,12 @@ def _activated(run: PlannedProduct) -> tuple[Any, Array | None]:
 def _activated_shapes(run: PlannedProduct) -> dict[str, ShapeDtypeStruct | None]:
     m = run.operands.m
     pre = run.matrix(m, run.element, 1 + run.product.has_halves) if run.product.keep_preactivation else None
-    return {"out": run.matrix(m, run.element), "pre": pre, **run.fp8_results("out", run.n)}
+    out = run.matrix(m, run.element) if run.product.keep_activation or run.plan.needs_activation else None
+    return {"out": out, "pre": pre, **run.fp8_results("out", run.n)}
 
 
 def _activated_results(run: PlannedProduct, results: dict[str, Array]) -> tuple[Any, Array | None]:
-    out: Any = results["out"][:, : run.n]
+    out: Any = results["out"][:, : run.n] if run.product.keep_activation else None
     if run.product.quantize_output:
         out = _as_tokens(out, results["scales"]) if "scales" in results else _quantized_after(out)
     return out, _unpadded(results["pre"], run.n, run.product.has_halves) if "pre" in results else None

@@ -71,7 +71,10 @@ def test_activated_product(implementation, options):
     )
     actual = {"act, pre": run(kernel(keep_preactivation=True), operands)}
     actual["act alone"] = run(kernel(keep_preactivation=False), operands)[0]
-    assert_all_close(actual, {"act, pre": (act, pre), "act alone": act}, x.dtype, f"groups {groups}", epsilons=1.5)
+    actual["pre alone"] = run(kernel(keep_preactivation=True, keep_activation=False), operands)[1]
+    assert_all_close(
+        actual, {"act, pre": (act, pre), "act alone": act, "pre alone": pre}, x.dtype, f"groups {groups}", epsilons=1.5
+    )
 
 
 @each_layer

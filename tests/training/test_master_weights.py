@@ -59,5 +59,24 @@ def test_checkpoint_writes_nothing_for_a_pass_that_will_not_read_it(tokens):
     jaxpr = partial_eval.dce_jaxpr(jax.make_jaxpr(jax.grad(loss))(*arguments).jaxpr, [True, True])[0]
     ops = [each.params["op"] for each in equations(jaxpr) if "op" in each.params]
     ops = [part for op in ops for part in ((op.first, op.second) if hasattr(op, "second") else (op,))]
-    assert [op.keep_preactivation for op in ops if op.name == "activated_product"] == [False, True]
+    kept = [(op.keep_activation, op.keep_preactivation) for op in ops if op.name == "activated_product"]
+    assert kept == [(True, False), (False, True)]
     assert [op.contract_axes for op in ops if op.name == "quantize"] == [(-2,), (-2,), (-2, -1), (-1,)]
+
+
+@pytest.mark.parametrize("format", [None, "fp8", jc.quantize_int4, jc.quantize_fp4])
+@pytest.mark.parametrize("activation", ["swiglu", "relu"])
+def test_a_recomputed_preactivation_gives_the_gradient_of_a_kept_one(implementation, format, activation):
+    rng = np.random.default_rng(0)
+    x, ids = jnp.asarray(rng.normal(size=(70, 128)), BF16), jnp.asarray(rng.integers(0, 2, (70, 2)))
+    shapes = (2, 128, 256 if activation == "swiglu" else 128), (2, 128, 128)
+    weights = [jnp.asarray(rng.normal(0, 0.1, shape), BF16) for shape in shapes]
+    weights, quantize = (list(map(format, weights)), None) if callable(format) else (weights, format)
+
+    def layer(x):
+        options = {"activation": activation, "quantize": quantize, "implementation": implementation}
+        return jc.moe(x, *weights, ids, jnp.ones(ids.shape), **options)
+
+    kept, recomputed = (jax.jit(lambda x, f=f: jax.vjp(f, x)[1](x)[0])(x) for f in (layer, jax.checkpoint(layer)))
+    assert kept.any()
+    np.testing.assert_array_equal(recomputed, kept)

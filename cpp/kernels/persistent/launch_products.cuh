@@ -50,18 +50,18 @@ inline MatrixView by_halves(const Tensor& tensor, bool gated) {
 
 template <class Mainloop>
 void launch_activated(Stream stream, const Plan& plan, const Product& product) {
-  const MatrixView out = MatrixView::of(product.out);
   const ProductLoader<Mainloop> loader(product);
   const auto tiles = loader.tiles(plan, product);
 
-  const ActivationEpilogue epilogue{.output = Output(out),
+  const ActivationEpilogue epilogue{.output = Output(MatrixView::of(product.out)),
                                     .pre = Output(by_halves(product.pre, product.activation->gated)),
                                     .function = *product.activation,
                                     .bias = {product.bias, product.second_bias()},
                                     .bias_pitch = int(product.bias.columns()),
-                                    .columns = out.columns,
+                                    .columns = product.columns(),
                                     .gated = product.activation->gated,
-                                    .keeps_pre = bool(product.pre)};
+                                    .keeps_pre = bool(product.pre),
+                                    .only_pre = !product.out};
   launch_kernel<TileLayout::kWide>(stream, product.element, plan,
                                    KernelParams<ProductLoader<Mainloop>, ActivationEpilogue>{loader, epilogue, tiles});
 }

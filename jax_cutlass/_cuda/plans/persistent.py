@@ -49,6 +49,7 @@ class PersistentPlan(Plan):
 
     family = "persistent"
     multiple = ALIGNMENT
+    needs_activation = False
 
     @property
     def scratch(self) -> dict[str, ShapeDtypeStruct]:

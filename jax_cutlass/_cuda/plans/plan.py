@@ -28,6 +28,8 @@ class Plan(abc.ABC):
     """Whether equal groups too must be given their sizes."""
     clears_rows: ClassVar[bool] = True
     """Whether a scatter starts from `beta * c` itself. If not, an atomic one adds onto a float32 `c`."""
+    needs_activation: ClassVar[bool] = True
+    """Whether it writes an activation even where only the pre-activation is wanted."""
     max_unique_rows: ClassVar[float] = math.inf
     """With more work rows, a unique scatter is run as an atomic one."""
 

@@ -66,18 +66,22 @@ class ActivatedProduct(_ActivatedOp):
     def results(self, operands: ProductOperands) -> tuple[Any, ShapeDtypeStruct | None]:
         m, i = operands.m, self.columns(operands.w)
         act, pre = (ShapeDtypeStruct((m, n), self.out_dtype) for n in (i, i * (1 + self.has_halves)))
-        return self._in_fp8_shapes(act) if self.quantize_output else act, pre if self.keep_preactivation else None
+        return self._kept(self._in_fp8_shapes(act) if self.quantize_output else act, pre)
 
     def pruned(self, used: tuple[Any, bool | None]) -> tuple["ActivatedProduct", Any]:
         if used[1] is False:
             return dataclasses.replace(self, keep_preactivation=False), (True, False)
+        if not any(jax.tree.leaves(used[0])):
+            return dataclasses.replace(self, keep_activation=False, quantize_output=False), (False, True)
         return self, True
 
     def unfused(self, operands: ProductOperands) -> tuple[Any, Array | None]:
         pre = preactivation(self._plain(), operands)
         act = self.activation.apply(pre).astype(self.out_dtype)
-        kept = pre.astype(self.out_dtype) if self.keep_preactivation else None
-        return self._in_fp8(act) if self.quantize_output else act, kept
+        return self._kept(self._in_fp8(act) if self.quantize_output else act, pre.astype(self.out_dtype))
+
+    def _kept(self, act: Any, pre: Any) -> tuple[Any, Any]:
+        return act if self.keep_activation else None, pre if self.keep_preactivation else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@
 
 namespace jax_cutlass::persistent {
 
-// Writes `activation(accumulators + bias)` and, if asked, `accumulators + bias`.
+// Writes `activation(accumulators + bias)`, `accumulators + bias`, or both.
 struct ActivationEpilogue {
   static constexpr bool kHasInput = false, kDefersStores = false;
 
@@ -16,7 +16,7 @@ struct ActivationEpilogue {
   FloatArray bias[2];  // A consumer's two panels use these: the halves of a gated product, or the same array twice.
   int bias_pitch;
   int columns;
-  bool gated, keeps_pre;
+  bool gated, keeps_pre, only_pre;
 
   CUTLASS_DEVICE int column(const WideTile& tile, int consumer, int panel) const {
     return gated ? tile.gated_column(2 * consumer) : tile.column(2 * consumer + panel);
@@ -62,6 +62,7 @@ struct ActivationEpilogue {
           bias_[1].add_to(second);
         }
         if (params_.keeps_pre) write_both(params_.pre);
+        if (params_.only_pre) continue;
         params_.function.apply(first.values, second.values, params_.gated);
         if (!params_.gated) {
           write_both(params_.output);

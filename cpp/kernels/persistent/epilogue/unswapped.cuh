@@ -65,7 +65,7 @@ struct UnswappedEpilogue {
   FloatArray bias[2];  // A consumer's two panels use these: the halves of a gated product, or the same array twice.
   int bias_pitch, columns;
   ActivationFunction function;
-  bool gated, keeps_pre;
+  bool gated, keeps_pre, only_pre;
 
   CUTLASS_DEVICE UnswappedFp8::Share share(const WideTile& tile, int consumer) const {
     return {tile, consumer, columns, kActivates && gated};
@@ -116,6 +116,7 @@ struct UnswappedEpilogue {
           if (params_.keeps_pre) {
             for (int panel : {0, 1}) send(params_.pre, panel, params_.gated ? panel : 0);
           }
+          if (params_.only_pre) continue;
           params_.function.apply(panels[0], panels[1], params_.gated);
           if (params_.quantized) {
             quantize_output(tile, share.first_panel, first_row + warp_row, rows - warp_row, panels, context);

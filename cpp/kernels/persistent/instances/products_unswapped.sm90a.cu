@@ -7,7 +7,7 @@ namespace {
 // Fills in the fields of `epilogue` that every product has, and launches the kernel.
 template <class Epilogue>
 void launch_with(Stream stream, const Plan& plan, const Product& product, Epilogue epilogue) {
-  if (product.out.size() == 0) return;
+  if ((product.out ? product.out : product.pre).size() == 0) return;
   require(product.out.dtype != DType::kFloat32 && product.out.matrices() == 1,
           "the unswapped kernel writes one matrix, and no float32");
   const ProductLoader<UnswappedFp8> loader(product);
@@ -37,7 +37,8 @@ void launch_unswapped(Stream stream, const Plan& plan, const Product& product) {
               Epilogue{.pre = Epilogue::Store(by_halves(product.pre, product.has_halves())),
                        .function = *product.activation,
                        .gated = product.has_halves(),
-                       .keeps_pre = bool(product.pre)});
+                       .keeps_pre = bool(product.pre),
+                       .only_pre = !product.out});
 }
 
 }  // namespace jax_cutlass::persistent
