@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cutlass._core import Composite, Op, bind
+from jax_cutlass._core.derivative import value_and_jvp
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.products.batching import stacked
 
@@ -58,14 +59,51 @@ class _Mergeable(Composite[_Operands]):
         else:
             tokens, dy = jax.tree.map(stack, operands.rows, mapped.rows)
             layer = dataclasses.replace(self.layer, options=self.layer.options.for_merged(size))
-            merged = dataclasses.replace(self, layer=layer)._remade(operands.value, tokens, dy, operands.experts)
+            merged = bind(
+                _Remade(implementation=self.implementation, layer=layer), _Inputs(tokens, dy, operands.experts)
+            )
+            if dy is not None:
+                merged = Tokens._make(
+                    one if one is None else rows for one, rows in zip(operands.value, merged, strict=True)
+                )
         return jax.tree.map(lambda one, rows: rows.reshape(size, *one.shape[-2:]), operands.value, merged)
 
-    def _remade(self, like: Any, tokens: Tokens, dy: Array | None, experts: Experts) -> Any:
+
+class _Inputs(NamedTuple):
+    tokens: Any
+    dy: Any
+    experts: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Remade(Composite[_Inputs]):
+    """The layer's result or, given `dy`, its gradients.
+
+    Inside one op JAX prunes no result, so both begin with the very same calls, and XLA makes those once.
+    """
+
+    name = "merged_moe"
+
+    layer: Any
+
+    def results(self, operands: _Inputs) -> Any:
+        tokens, dy, experts = operands
+        return self.layer.results(LayerOperands(tokens, experts)) if dy is None else tokens._replace(expert_ids=None)
+
+    def steps(self, operands: _Inputs) -> Any:
+        tokens, dy, experts = operands
+
         def run(x: Array, gates: Array) -> Array:
             return bind(self.layer, LayerOperands(tokens._replace(x=x, gates=gates), experts))
 
+        y, pull = jax.vjp(run, tokens.x, tokens.gates)
         if dy is None:
-            return run(tokens.x, tokens.gates)
-        dx, d_gates = jax.vjp(run, tokens.x, tokens.gates)[1](dy)
-        return like._replace(x=None if like.x is None else dx, gates=None if like.gates is None else d_gates)
+            return y
+        dx, d_gates = pull(dy)
+        return tokens._replace(x=dx, expert_ids=None, gates=d_gates)
+
+    def value_and_jvp(self, operands: _Inputs, tangents: _Inputs) -> tuple[Any, Any]:
+        return value_and_jvp(self.steps, operands, tangents)
+
+    def batch(self, operands: _Inputs, mapped: _Inputs, size: int) -> Any:
+        return jax.vmap(self.steps, [jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)])(operands)
