@@ -15,10 +15,11 @@ from jax.typing import ArrayLike
 from jax_cutlass._activations import Activation, ActivationLike, as_activation
 from jax_cutlass._api.adapters import with_adapters
 from jax_cutlass._api.factors import check_kinds, check_quantize, factor
+from jax_cutlass._api.traced_function import TracedFunction, traced
 from jax_cutlass._core import Implementation, bind, on_shards
 from jax_cutlass._core.arguments import count, flag, float_array, index_array, with_shape
 from jax_cutlass._core.odd_slices import WHILE_TRACING
-from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._core.sharding import MeshAxes, has_auto_axes, mesh_of, spec_of
 from jax_cutlass._formats import Halves, LowRank, Quantized, base_of, halves
 from jax_cutlass._product import Experts, Tokens
 from jax_cutlass._rules.moe.forward import Options
@@ -94,7 +95,6 @@ def moe(
       gates: floats, `[..., top_k]`.
       activation: "swiglu", "geglu" or a `SwiGLU`, which are gated; "gelu" (the tanh form), "relu", "relu2" (its square)
         or "silu"; or a function from the `[rows, w_in.shape[-1]]` projection to `[rows, i]`, which is not fused.
-        Unless that function or the caller is jitted, each call on a mesh compiles anew.
       bias_in: `[e, w_in.shape[-1]]`, or a pair.
       bias_out: `[e, h]`.
       adapter_ids: integers, `[...]`: each token's adapter. Any weight may be a `LowRank`, whose `a` and `b` then have a
@@ -116,8 +116,10 @@ def moe(
     function, tokens = options.activation, _tokens(x, expert_ids, gates)
     experts = checked_experts(tokens.x, w_in, w_out, bias_in, bias_out, options)
     tokens, experts = with_adapters(tokens, experts, (w_in, w_out), adapter_ids, transpose_w, bound_axes(axis_name))
-    # A function may close over values that change between calls, so its trace is kept only if its owner jitted it.
-    run = _moe if callable(function) and not isinstance(function, jax.stages.Wrapped) else _cached_moe
+    run: Callable[..., Array] = _cached_moe
+    if callable(function) and not isinstance(function, jax.stages.Wrapped):
+        known = _traced_on_mesh(options, tokens, experts)
+        run, options = (_moe_with(known), options._replace(activation=known)) if known else (_moe, options)
     how = Exchange(exchange, capacity_factor, Rounding(tokens.x.dtype, options.quantize, implementation))
     return run(options, how, bound_axes(axis_name), _counts_rounds.get(), tokens, experts)
 
@@ -163,7 +165,24 @@ def _moe(
     ).astype(jnp.int32 if counts_rounds else dtype)
 
 
-_cached_moe = jax.jit(_moe, static_argnums=(0, 1, 2, 3), inline=WHILE_TRACING)
+def _jitted_moe() -> Callable[..., Array]:
+    return jax.jit(functools.partial(_moe), static_argnums=(0, 1, 2, 3), inline=WHILE_TRACING)
+
+
+_cached_moe = _jitted_moe()
+# A function whose constants change in every call must not leave a program behind each time.
+_moe_with = functools.lru_cache(8)(lambda _: _jitted_moe())
+
+
+def _traced_on_mesh(options: Options, tokens: Tokens, experts: Experts) -> TracedFunction | None:
+    """Traces the activation where the layer is one program, which each eager call would otherwise compile anew."""
+    leaves = jax.tree.leaves((tokens, experts))
+    mesh = mesh_of(*map(jax.typeof, leaves))
+    if mesh.manual_axes or not (has_auto_axes(mesh) or any(any(spec_of(leaf)) for leaf in leaves)):
+        return None
+    width = sum(w.shape[1 if options.is_transposed(w) else 2] for w in halves(experts.w_in))
+    projection = jax.ShapeDtypeStruct((tokens.expert_ids.size, width), tokens.x.dtype)
+    return traced(options.activation, projection, may_differentiate=any(isinstance(a, jax.core.Tracer) for a in leaves))
 
 
 def _expert_ids(expert_ids: ArrayLike) -> Array:

@@ -14,8 +14,8 @@ def ones(*shape, spec=(), dtype=jnp.bfloat16):
     return jax.device_put(np.ones(shape, dtype), P(*spec))
 
 
-def layer(**options):
-    x, ids = ones(8, 16, spec="d"), ones(8, 2, spec="d", dtype=np.int32)
+def layer(x=None, **options):
+    x, ids = ones(8, 16, spec="d") if x is None else x, ones(8, 2, spec="d", dtype=np.int32)
     return jc.moe(x, ones(2, 16, 16, spec="d"), ones(2, 8, 16, spec="d"), ids, ones(8, 2, spec="d"), **options)
 
 
@@ -28,6 +28,10 @@ CALLS = {
     "moe": layer,
     "all_to_all": lambda: layer(exchange="all_to_all"),
     "jitted activation": lambda: layer(activation=first_half),
+    "new lambda": lambda: layer(activation=lambda pre: jax.nn.relu(pre[:, :8]) * np.ones((1, 8), pre.dtype)),
+    "its gradient": lambda: jax.grad(lambda x: layer(x, activation=lambda pre: jax.nn.silu(pre[:, :8])).sum())(
+        ones(8, 16, spec="d")
+    ),
     "choose_experts": lambda: jc.choose_experts(ones(8, 4, spec="d"), 2),
     "gradient": lambda: jax.grad(lambda a: jc.choose_experts(a, 2)[0].sum())(ones(8, 4, spec="d")),
     "route": lambda: jc.route(ones(8, 2, spec="d", dtype=np.int32), 4),
@@ -62,16 +66,37 @@ def test_a_second_call_compiles_nothing(name, kind, compilations):
     assert not compilations
 
 
-def test_an_activation_is_read_at_each_call():
-    state = {"slope": 1}
+@pytest.mark.parametrize("kind", ["number", "numpy", "array", "nested", "tracer"])
+def test_an_activation_is_read_at_each_call(kind):
+    state, arrays = {}, {slope: jnp.full((1, 8), slope, jnp.bfloat16) for slope in (1, 2)}
 
-    def activation(pre):
+    def scaled(pre):
         return state["slope"] * pre[:, :8]
 
+    def call(slope):
+        state["slope"] = slope
+        return layer(activation=(lambda pre: jax.jit(lambda pre: scaled(pre))(pre)) if kind == "nested" else scaled)
+
+    def with_slope(slope):
+        array = np.full((1, 8), slope, jnp.bfloat16)
+        if kind == "tracer":
+            return jax.jit(lambda slope: call(slope))(array)
+        return call({"number": slope, "numpy": array}.get(kind, arrays[slope]))
+
     with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu"))):
-        first = layer(activation=activation)
+        np.testing.assert_array_equal(with_slope(2), 2 * with_slope(1))
+
+
+def test_and_so_is_its_custom_derivative():
+    state = {"slope": 1}
+    half = jax.custom_jvp(lambda pre: pre[:, :8])
+    half.defjvp(lambda pre, tangent: (pre[0][:, :8], state["slope"] * tangent[0][:, :8]))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu"))):
+        gradient = jax.grad(lambda x: layer(x, activation=half).sum())
+        first = gradient(ones(8, 16, spec="d"))
         state["slope"] = 2
-        np.testing.assert_array_equal(layer(activation=activation), 2 * first)
+        np.testing.assert_array_equal(gradient(ones(8, 16, spec="d")), 2 * first)
 
 
 def test_a_mesh_axis_of_size_one_splits_nothing():
