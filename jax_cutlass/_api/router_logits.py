@@ -20,6 +20,7 @@ from jax_cutlass._core import arguments as check
 from jax_cutlass._core.invariance import is_batch_invariant
 from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.weight_uses import as_weight
+from jax_cutlass._cuda import truncated
 from jax_cutlass._formats import LowRank, Quantized
 from jax_cutlass._rules.sharding.products import OutSharding, canonical_sharding
 
@@ -85,19 +86,14 @@ def _on_tensor_cores(sharding: NamedSharding | None, x: Array, weight: Array) ->
 
 def _with_split_weight(sharding: NamedSharding | None, x: Array, weight: Array) -> Array:
     """Returns one product of a bfloat16 `x` with the weight's three parts, side by side."""
-    high = _truncated(weight)
-    middle = _truncated(weight - high)
+    high = truncated(weight)
+    middle = truncated(weight - high)
     parts = jnp.stack([high, middle, weight - high - middle], 1).astype(jnp.bfloat16)
     if sharding is not None:
         spec = tuple(sharding.spec)
         sharding = sharding.update(spec=PartitionSpec(*spec[: x.ndim - 1], None, *spec[x.ndim - 1 :]))
     high, middle, low = jnp.unstack(_dot(sharding, x, parts, lax.Precision.DEFAULT), axis=-2)
     return jnp.where(jnp.isfinite(high), high + (middle + low), high)  # An infinite factor makes the others NaN.
-
-
-def _truncated(a: Array) -> Array:
-    """Returns the bits that bfloat16 holds. XLA would drop a cast there and back, and rounding up could overflow."""
-    return (a.view(jnp.int32) & -0x10000).view(jnp.float32)
 
 
 def _in_float32(sharding: NamedSharding | None, x: Array, w: Array, precision: Any = lax.Precision.HIGHEST) -> Array:

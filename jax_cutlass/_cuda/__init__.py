@@ -1,14 +1,14 @@
 """The CUDA kernels as traceable functions of one device's arrays.
 
 They take any size, 0 included, and lower with neither a GPU nor the extension. They check nothing: matrices are
-bfloat16, float16 or quantized, indices and sizes int32, and scales float32.
+floats or quantized, indices and sizes int32, and scales float32.
 """
 
 from jax_cutlass._cuda.block import Gating, block_launches
 from jax_cutlass._cuda.call import TARGET
 from jax_cutlass._cuda.column_sums import column_sums
 from jax_cutlass._cuda.decode import Addends, Mlp, decode_launches
-from jax_cutlass._cuda.dtypes import term_dtype
+from jax_cutlass._cuda.dtypes import term_dtype, truncated
 from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.padding import pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import always_quantizes_x, beats_xla
@@ -16,7 +16,7 @@ from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.persistent import is_busy
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.prepare import fuses_activation
-from jax_cutlass._cuda.products import activate_and_quantize, multiply, sizes_of
+from jax_cutlass._cuda.products import activate_and_quantize, multiply, plan_of, sizes_of
 from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, combine_sparse, is_sparse, route
 from jax_cutlass._cuda.weight_gradient import weight_gradient
@@ -43,11 +43,13 @@ __all__ = [
     "multi_product",
     "multiply",
     "pad_halves",
+    "plan_of",
     "quantize",
     "route",
     "sizes_of",
     "term_dtype",
     "this_gpu",
+    "truncated",
     "unpad_halves",
     "weight_gradient",
 ]

@@ -31,6 +31,11 @@ def as_kernel_dtype(array: MaybeArray, element: DTypeLike) -> MaybeArray:
     return None if array is None else array.astype(kernel_dtype(array.dtype, element))
 
 
+def truncated(a: Array) -> Array:
+    """Returns the bits of float32 that bfloat16 holds. XLA would drop two casts, and rounding up could overflow."""
+    return (a.view(jnp.int32) & -0x10000).view(jnp.float32)
+
+
 def scaled_addend(c: Array, beta: Array | None) -> Array:
     """Returns `beta * c` in float32, for what the kernels cannot fuse. With a `beta` of 0, NaN in `c` does not show."""
     c = c.astype(jnp.float32)

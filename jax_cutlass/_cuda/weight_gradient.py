@@ -7,13 +7,14 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
-from jax_cutlass._core.rows import group_edges, iota, sizes_or_equal
+from jax_cutlass._core.op import MAX_AXIS
+from jax_cutlass._core.rows import group_edges, in_range, iota, sizes_or_equal
 from jax_cutlass._cuda.call import Launch, call
-from jax_cutlass._cuda.dtypes import kernel_dtype, scaled_addend
+from jax_cutlass._cuda.dtypes import kernel_dtype, scaled_addend, truncated
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._cuda.plans.choose import choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
-from jax_cutlass._cuda.plans.persistent import prefers_copied_rows
+from jax_cutlass._cuda.plans.persistent import prefers_bfloat16_parts, prefers_copied_rows
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.routing import combine
 from jax_cutlass._formats import format_of
@@ -42,6 +43,9 @@ def weight_gradient(
     index, plus `beta * c[j]`.
     """
     gpu = this_gpu()
+    if operands.a.dtype == jnp.float32 and _gains_by_parts(operands, num_groups, gpu):
+        note("on copies in two bfloat16 parts")
+        operands = _in_bfloat16_parts(operands, num_groups)
     if may_copy_rows:
         operands = _with_copied_rows(operands, num_groups, gpu)
     m, factors = (
@@ -85,6 +89,33 @@ def weight_gradient(
         gradient = gradient.reshape(num_groups, plan.splits, *gradient.shape[1:]).sum(1)
     gradient = gradient[:, :, :n]
     return (gradient if c is None or fuses_c else gradient + scaled_addend(c, beta)).astype(out_dtype)
+
+
+def _gains_by_parts(operands: WeightGradientOperands, num_groups: int, gpu: Gpu) -> bool:
+    a, b, group_sizes, *_ = operands
+    sizes = Sizes(operands.m, a.shape[1], b.shape[1], num_groups, None if group_sizes is None else len(group_sizes))
+    return 3 * max(operands.m, len(a), len(b)) <= MAX_AXIS and prefers_bfloat16_parts(sizes, a.size + b.size, gpu)
+
+
+def _in_bfloat16_parts(operands: WeightGradientOperands, num_groups: int) -> WeightGradientOperands:
+    """Makes three rows of bfloat16 from each of float32, whose products sum to its own more exactly than in TF32.
+
+    They are the product of the two high parts, and those of either with the other's low part. Only the first has any
+    infinity, which a low part of 0 would turn into NaN.
+    """
+    sizes = sizes_or_equal(operands.group_sizes, num_groups, operands.m)
+    changed: dict[str, Any] = _split_groups(3 * group_edges(sizes, operands.group_offset, num_groups, operands.m), 1)
+    for name, order in ("a", 1), ("b", -1):
+        rows, index = getattr(operands, name), getattr(operands, f"{name}_index")
+        finite = jnp.where(jnp.isfinite(rows), rows, 0)
+        high = truncated(finite)
+        parts = jnp.where(jnp.isfinite(rows), high, rows), *(high, finite - high)[::order]
+        changed[name] = jnp.stack([part.astype(jnp.bfloat16) for part in parts], 1).reshape(-1, rows.shape[1])
+        if index is not None:
+            changed[f"{name}_index"] = (
+                3 * jnp.where(in_range(index, len(rows)), index, -1)[:, None] + iota(3)[None]
+            ).ravel()
+    return operands._replace(**changed)
 
 
 def _with_copied_rows(operands: WeightGradientOperands, num_groups: int, gpu: Gpu) -> WeightGradientOperands:

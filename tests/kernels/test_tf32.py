@@ -8,10 +8,10 @@ import pytest
 from block_oracle import assert_block_is_right, make_block
 from planned import run_plan
 from product_oracle import assert_close, assert_matches_oracle, differentiated
-from product_problems import Problem
+from product_problems import STYLES, Problem
 
 import jax_cutlass as jc
-from jax_cutlass._cuda.plans import variants
+from jax_cutlass._cuda.plans import persistent, variants
 from jax_cutlass._cuda.plans.gpu import forced_capability, forced_family, this_gpu
 from jax_cutlass._cuda.plans.persistent import PersistentPlan
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
@@ -131,6 +131,7 @@ def test_fused_features(capability, problem, poison_memory):
         pytest.param(None, {"tokens": (5,), "h": 72, "i": 36, "bias": True}, marks=pytest.mark.simulated),
         (None, {"tokens": (1,), "h": 256, "i": 128, "pair": True}),
         (None, {"tokens": (900,), "h": 264, "i": 200}),
+        (None, {"tokens": (600,), "h": 1024, "i": 1024, "e": 2, "pair": True}),
         (None, {"tokens": (300,), "h": 67, "i": 141, "activation": "gelu"}),
         (None, {"tokens": (9,), "h": 67, "i": 30}),
     ],
@@ -139,6 +140,35 @@ def test_fused_features(capability, problem, poison_memory):
 def test_layers(family, options):
     with forced_family(family):
         check_layer(**options)
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """Gives weight gradients of any size to Hopper's 16-bit kernel."""
+    if not this_gpu().has_wgmma:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(persistent, "_PRODUCTS_PER_COPY", 0)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [pytest.param("gather offset alpha", marks=pytest.mark.simulated), "scatter transposed", "gather unique"],
+)
+def test_a_weight_gradient_in_bfloat16_parts(features, in_parts, poison_memory):
+    problem = Problem(330, 75, 136, 3, f"fp32 {features}")
+    function = differentiated.__wrapped__(**problem.options, implementation="cutlass")
+    assert any("bfloat16 parts" in call.kernel for call in jc.explain(function, *problem.draw("full")))
+    check(problem, poison_memory, STYLES)
+
+
+@pytest.mark.simulated
+def test_bfloat16_parts_keep_infinities_and_the_largest_numbers(in_parts):
+    a, b = np.zeros((2, 64, 8), np.float32)
+    a[0, :4] = b[1, :4] = np.inf, -np.inf, np.finfo(np.float32).max, np.uint32(0x7F800001).view(np.float32)
+    a[1, 4] = b[0, 4] = 0.5
+    numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+    got = jc.ragged_dot_general(a, b, np.int32([1, 63]), numbers, implementation="cutlass")
+    np.testing.assert_allclose([got[0, :4, 4], got[1, 4, :4]], [[np.inf, -np.inf, a[0, 2] / 2, np.nan]] * 2, 1e-4)
 
 
 @pytest.mark.simulated

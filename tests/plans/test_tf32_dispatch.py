@@ -59,6 +59,13 @@ def test_the_default_precision_counts_unless_one_is_given(default, given, runs):
         assert len(kernels(functools.partial(ragged_step, given), *RAGGED)) == runs
 
 
+@pytest.mark.parametrize(("rows", "side", "in_parts"), [(256, 2048, True), (256, 1024, False), (16, 4096, False)])
+def test_only_large_weight_gradients_are_split_into_bfloat16(rows, side, in_parts):
+    arguments = f32(8 * rows, side), f32(8, side, side), int32(8)
+    gradient = custom_calls(functools.partial(ragged_step, None), *arguments)
+    assert any("bf16" in call for call in gradient) == in_parts
+
+
 def test_a_dense_product_goes_to_xla_without_a_warning():
     assert kernels(jax.grad(lambda x, w: jc.matmul(x, w).sum(), (0, 1)), f32(512, 512), f32(512, 512)) == []
 

@@ -133,4 +133,6 @@ def _is_irregular(sizes: Sizes) -> bool:
     if sizes.is_quantized:
         return False
     is_tiny = (sizes.num_sizes or sizes.groups) > streamer.MAX_SCANNED_GROUPS and sizes.mean_rows <= MAX_TINY_ROWS
+    if sizes.recipe == TF32:  # The tiled kernels would pad it too.
+        return is_tiny
     return is_tiny or not (sizes._replace(transpose_w=False).is_aligned or tiled.is_worth_padding(sizes))

@@ -25,6 +25,7 @@ _STEPS_PER_LAUNCH, _STEPS_PER_16_BIT_SPLIT, _STEPS_PER_ROW_SPLIT = 16, 24, 40
 _BUSY_ROWS = 384  # With fewer in a group, a product waits for memory.
 _FLOPS_PER_WEIGHT = 480  # A multiprocessor does this many in FP8 in the time that it takes to quantize one weight.
 _COLUMNS_FOR_COPY = 5000
+_ROWS_FOR_PARTS, _PRODUCTS_PER_COPY = 48, 750
 _SHARE_OF_CUBLAS = 0.9
 _ROWS_PER_PASS = 1000  # Writing a float32 gradient and reading it again takes as long as multiplying so many rows.
 _NIBBLE_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
@@ -135,6 +136,15 @@ def prefers_copied_rows(rows: int, columns: int, groups: int, gpu: Gpu) -> bool:
     A gather slows them by 8%, so this depends on the `columns` of the other factor.
     """
     return gpu.has_wgmma and columns >= _COLUMNS_FOR_COPY and is_busy(rows, groups)
+
+
+def prefers_bfloat16_parts(sizes: Sizes, elements: int, gpu: Gpu) -> bool:
+    """Whether a float32 weight gradient is faster as three 16-bit ones here than in TF32 on the tiled kernels.
+
+    Its factors, which have so many `elements`, must be copied for that.
+    """
+    products = sizes.mean_rows * sizes.groups * sizes.k * sizes.n
+    return gpu.has_wgmma and sizes.mean_rows >= _ROWS_FOR_PARTS and products > _PRODUCTS_PER_COPY * elements
 
 
 def has_few_tiles(sizes: Sizes, gpu: Gpu) -> bool:

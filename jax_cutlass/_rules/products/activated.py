@@ -12,6 +12,7 @@ from jax_cutlass import _cuda
 from jax_cutlass._activations import Activation
 from jax_cutlass._core import Concurrent, ConcurrentOperands, bind
 from jax_cutlass._core.derivative import jvp_through
+from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import iota
 from jax_cutlass._formats import Fp8Array, halves
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, quantize_blocks
@@ -114,6 +115,15 @@ class ActivationGradient(_ActivatedOp):
     derives: bool = True
     transpose_w: bool = True
 
+    def cuda(self, operands: ProductOperands) -> Any:
+        """In float32 only the tiled kernels fuse this, and Hopper's gains more than XLA's further pass costs."""
+        plain, gpu = self._plain(), _cuda.this_gpu()
+        if operands.x.dtype == jnp.float32 and _cuda.plan_of(plain, operands, gpu).family == "persistent":
+            d_act = _cuda.multiply(plain, operands._replace(pre=None, row_scale=None))
+            note("XLA applies the activation's derivative")
+            return self._from_product(d_act, operands)
+        return super().cuda(operands)
+
     def results(self, operands: ProductOperands) -> tuple[Any, ...]:
         scaled = ShapeDtypeStruct((operands.m, self.columns(operands.w)), self.out_dtype)
         return (
@@ -125,8 +135,10 @@ class ActivationGradient(_ActivatedOp):
 
     def unfused(self, operands: ProductOperands) -> tuple[Any, ...]:
         """The first two results have the dtype of `pre`."""
+        return self._from_product(bind(self._plain(), operands._replace(pre=None, row_scale=None)), operands)
+
+    def _from_product(self, d_act: Array, operands: ProductOperands) -> tuple[Any, ...]:
         pre, row_scale = operands.pre, operands.row_scale
-        d_act = bind(self._plain(), operands._replace(pre=None, row_scale=None))
         scale = jnp.where(iota(pre.shape[0]) < operands.group_sizes.sum(dtype=jnp.int32), row_scale, 0)[:, None]
         act, pull = jax.vjp(self.activation.apply, pre.astype(scale.dtype))
         d_pre = pull(scale * d_act)[0].astype(pre.dtype)
