@@ -20,16 +20,12 @@ from jax_cutlass._cuda.plans import persistent, streamer, tiled, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._cuda.plans.variants import WgmmaVariant
 from jax_cutlass._formats.format import CHANNEL_FP8, INT4, NVFP4
 from jax_cutlass._formats.recipes import TF32
 
-# As in cpp/kernels/streamer/wgmma/nibbles.cuh: INT4 tiles with so few accumulators scale their sums over such a run.
-_FEW_ACCUMULATORS, _RUN = 16, 128
-
 
 class Terms(NamedTuple):
-    """The facts that change the kernels' arithmetic, but not their speed."""
+    """The facts that matter only to invariant plans."""
 
     has_bias: bool = False
     has_token_scales: bool = False
@@ -60,9 +56,11 @@ def _plan(family: Family, sizes: Sizes, terms: Terms, gpu: Gpu) -> Plan | None:
         return dataclasses.replace(plan, splits=1, unswapped=plan.unswapped and not sums_pairs)
     if family is wgmma_streamer:
         whole = [plan for plan in wgmma_streamer.all_plans(sizes, gpu) if _keeps_k_whole(plan)]
-        alike = [plan for plan in whole if not _scales_sums(plan.variant, sizes, terms)]
-        tall = [plan for plan in alike if sizes.is_uneven or plan.variant.tokens >= min(sizes.mean_rows, 64)]
-        return min(tall, key=lambda plan: wgmma_streamer.microseconds(plan, sizes, gpu))
+        # The quick form of the 4-bit loop takes groups of 128 only in stages that they fill.
+        whole = [plan for plan in whole if sizes.w != INT4 or (terms.group_size, plan.variant.depth) != (128, 256)]
+        tall = [plan for plan in whole if sizes.is_uneven or plan.variant.tokens >= min(sizes.mean_rows, 64)]
+        fastest = min(tall, key=lambda plan: wgmma_streamer.microseconds(plan, sizes, gpu))
+        return dataclasses.replace(fastest, scales_weights=sizes.w == INT4)
     if family is streamer:
         plans = [
             each for each in streamer.all_plans(sizes, gpu) if _keeps_k_whole(each) and each.variant.depth_warps == 1
@@ -73,8 +71,3 @@ def _plan(family: Family, sizes: Sizes, terms: Terms, gpu: Gpu) -> Plan | None:
 
 def _keeps_k_whole(plan: streamer.StreamerPlan) -> bool:
     return plan.split == 1 and not plan.stream_blocks
-
-
-def _scales_sums(variant: WgmmaVariant, sizes: Sizes, terms: Terms) -> bool:
-    accumulators = variant.tokens * variant.warp_strips // 2
-    return sizes.w == INT4 and accumulators <= _FEW_ACCUMULATORS and (terms.group_size or _RUN) % _RUN == 0

@@ -36,6 +36,8 @@ class StreamerPlan(Plan, Generic[Variant]):
     stream_blocks: int = 0
     """Stream-K, unless 0: how many blocks share the tiles' steps evenly. Without wgmma, that takes a second launch."""
     format: Format = FLOAT
+    scales_weights: bool = False
+    """Whether even a short wgmma tile scales INT4 weights, as tall ones do, where scaling its sums would be faster."""
 
     family = "streamer"
     needs_sizes = clears_rows = False
@@ -58,6 +60,7 @@ class StreamerPlan(Plan, Generic[Variant]):
     @property
     def attributes(self) -> dict[str, int]:
         tile = {name: getattr(self.variant, name) for name in ("tokens", "channels", "depth")}
+        tile |= {"scales_weights": True} if self.scales_weights else {}
         return tile | {"split": self.split, "wgmma": isinstance(self.variant, WgmmaVariant)}
 
     @property
