@@ -1,6 +1,7 @@
 """Adds adapters of low rank to the linear layers of an NNX model, and merges them."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,28 +38,39 @@ def add_adapters(
         raise TypeError(f"alpha must be a Python number, got {alpha!r}.")
     paths = []
 
+    def draw(shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
+        of_a, of_b = shapes
+        return [
+            jax.random.normal(rngs.params(), of_a, jnp.float32) * max(of_a[-2], 1) ** -0.5,
+            jnp.zeros(of_b, jnp.float32),
+        ]
+
     def adapt(path: Any, layer: Any) -> None:
         if hasattr(layer, "lora_a"):
             raise ValueError(
                 f"the layer {'/'.join(map(str, path))!r} has an adapter already: merge it, or leave it out."
             )
-        *leading, k, n = shape = _parameters(layer)[0].shape
-        of_a: dict[str, Any] = {}
-        of_b: dict[str, Any] = {}
-        if names := _annotations(layer.kernel).get("out_sharding"):
-            *others, rows, columns = list(names) + [None] * (len(shape) - len(names))
-            rules = {key: value for key, value in _annotations(layer.kernel).items() if key in _OF_SHARDING}
-            of_a, of_b = (rules | {"out_sharding": (*others, *sides)} for sides in ((rows, None), (None, columns)))
-        a = jax.random.normal(rngs.params(), (*leading, k, rank), jnp.float32) * max(k, 1) ** -0.5
-        layer.lora_a = nnx.LoRAParam(a, **of_a)
-        layer.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, n), jnp.float32), **of_b)
-        layer.lora_scale = 1.0 if alpha is None else float(alpha) / rank
+        attach_adapter(layer, rank, alpha, draw)
         paths.append(path)
 
     adapted = map_linear_layers(adapt, model, where)
     if not paths:
         raise ValueError("the model has no linear layer that `where` chooses, so there would be nothing to train.")
     return adapted
+
+
+def attach_adapter(layer: Any, rank: int, alpha: float | None, draw: Callable[[Any], list[jax.Array]]) -> None:
+    """Gives a layer `lora_a` and `lora_b`, whose values `draw` makes from their shapes."""
+    *leading, k, n = shape = _parameters(layer)[0].shape
+    of_a: dict[str, Any] = {}
+    of_b: dict[str, Any] = {}
+    if names := _annotations(layer.kernel).get("out_sharding"):
+        *others, rows, columns = list(names) + [None] * (len(shape) - len(names))
+        rules = {key: value for key, value in _annotations(layer.kernel).items() if key in _OF_SHARDING}
+        of_a, of_b = (rules | {"out_sharding": (*others, *sides)} for sides in ((rows, None), (None, columns)))
+    a, b = draw(((*leading, k, rank), (*leading, rank, n)))
+    layer.lora_a, layer.lora_b = nnx.LoRAParam(a, **of_a), nnx.LoRAParam(b, **of_b)
+    layer.lora_scale = 1.0 if alpha is None else float(alpha) / rank
 
 
 def merge_adapters(model: Model, dtype: DTypeLike = jnp.bfloat16) -> Model:

@@ -79,3 +79,28 @@ def test_where_and_wrong_arguments():
         jc.flax.add_adapters(model, 2, where=False, rngs=rngs)
     with pytest.raises(ValueError, match="at least 1"):
         jc.flax.add_adapters(model, 0, rngs=rngs)
+
+
+def test_qwix_reaches_our_layers_and_its_own():
+    qwix = pytest.importorskip("qwix")
+    from jax_cutlass.flax.qwix import LoraProvider
+
+    def applied(**options):
+        rules = [
+            qwix.LoraRule(module_path=path, rank=4, alpha=8, **options) for path in (".*/0", ".*/(up|down)", "none")
+        ]
+        provider = LoraProvider(rules, rngs=nnx.Rngs(1))
+        return qwix.apply_lora_to_model(frozen, provider, X, rngs=nnx.Rngs(2)), provider
+
+    frozen = jc.flax.quantize_model(make_model(), "int4", where=jc.flax.GroupedLinear)
+    model, provider = applied()
+    assert [rule.module_path for rule in provider.get_unused_rules()] == ["none"]
+    owners = {"/".join(map(str, path[1:-1])) for path in adapters_of(model)}
+    assert owners == {"0", "1/up", "1/down", "1/shared/up", "1/shared/down"}
+    assert model.layers[1].up.lora_scale == 2
+    np.testing.assert_allclose(nnx.jit(lambda model: model(X))(model), frozen(X), atol=1e-5)
+    gradient = nnx.grad(lambda model: jnp.square(model(X)).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))
+    for path, value in nnx.to_flat_state(nnx.jit(gradient)(model)):
+        assert np.any(value[...]) == path[-1].endswith("lora_b"), path
+    with pytest.raises(ValueError, match="quantization or dropout"):
+        applied(dropout=0.1)
