@@ -4,6 +4,14 @@ They take any size, 0 included, and lower with neither a GPU nor the extension. 
 floats or quantized, indices and sizes int32, and scales float32.
 """
 
+from jax_cutlass._cuda.adapters import (
+    Factors,
+    adapted_launches,
+    factor_gradients,
+    multiply_with_update,
+    narrow_product,
+    plan_with_update,
+)
 from jax_cutlass._cuda.block import Gating, block_launches
 from jax_cutlass._cuda.call import TARGET
 from jax_cutlass._cuda.column_sums import column_sums
@@ -25,10 +33,12 @@ __all__ = [
     "MAX_RANKED_EXPERTS",
     "TARGET",
     "Addends",
+    "Factors",
     "Gating",
     "Mlp",
     "Sizes",
     "activate_and_quantize",
+    "adapted_launches",
     "always_quantizes_x",
     "beats_xla",
     "block_launches",
@@ -37,13 +47,17 @@ __all__ = [
     "combine",
     "combine_sparse",
     "decode_launches",
+    "factor_gradients",
     "fuses_activation",
     "is_busy",
     "is_sparse",
     "multi_product",
     "multiply",
+    "multiply_with_update",
+    "narrow_product",
     "pad_halves",
     "plan_of",
+    "plan_with_update",
     "quantize",
     "route",
     "sizes_of",

@@ -42,8 +42,11 @@ def multiply(product: Product, operands: ProductOperands, plan: Plan | None = No
     gpu = this_gpu()
     if plan is None:
         operands = with_used_weights(with_unit_scales(product, operands, gpu))
-    epilogue = _linear if product.activation is None else _derivative if product.derives else _activated
-    return epilogue(PlannedProduct.of(product, operands, plan or plan_of(product, operands, gpu), gpu))
+    return results_of(PlannedProduct.of(product, operands, plan or plan_of(product, operands, gpu), gpu))
+
+
+def results_of(run: "PlannedProduct") -> Any:
+    return (_linear if run.product.activation is None else _derivative if run.product.derives else _activated)(run)
 
 
 def activate_and_quantize(
@@ -106,6 +109,7 @@ class PlannedProduct:
     operands: ProductOperands
     plan: Plan
     element: jnp.dtype
+    more_operands: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -164,7 +168,8 @@ class PlannedProduct:
             attributes["skips_tail"] = True
         if product.activation:
             attributes |= product.activation.attributes
-        return Launch("product", buffers | {"alpha": operands.alpha} | more, {**results, **plan.scratch}, attributes)
+        buffers |= {"alpha": operands.alpha, **self.more_operands}
+        return Launch("product", buffers | more, {**results, **plan.scratch}, attributes)
 
 
 def _linear(run: PlannedProduct) -> Array:

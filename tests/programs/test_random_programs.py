@@ -58,6 +58,7 @@ def test_a_toy_program_on_the_kernels(seed, poison_memory):
     "program",
     [
         Program(Step("moe", "Int4Array", "large", options=("adapter",)), "scan", "x", "next", donates=True),
+        Program(Step("moe", "Fp8Array", "streamer", options=("adapter",)), "scan", "x", "same", donates=True),
         Program(Step("gather", "bf16", "streamer", options=("adapter",)), "fori_loop", "xc", "same", donates=True),
         Program(Step("moe", "Fp8Array", "large", options=("split",)), "scan", "x", "same", donates=True),
         Program(Step("unique", "nvfp4", "streamer", "dx", ("split",)), "fori_loop", "x", "next", donates=True),

@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer with adapters, on one device and on flat tokens.
+"""The mixture-of-experts layer with adapters, as plain products, which serve every dtype and activation.
 
 An adapter is two narrow grouped products, whose result is the `c` of its weight's product.
 """
@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass._core import bind
 from jax_cutlass._core.rows import in_range, take_rows
-from jax_cutlass._cuda import term_dtype
+from jax_cutlass._cuda import Factors, term_dtype
 from jax_cutlass._formats import halves
 from jax_cutlass._formats.low_rank import ForEachAdapter, LowRank, base_of
 from jax_cutlass._product import Experts, ProductOperands, Tokens
@@ -25,15 +25,39 @@ def has_adapters(experts: Experts) -> bool:
     return any(isinstance(weight, LowRank) for weight in (*halves(experts.w_in), experts.w_out))
 
 
+def without_adapters(experts: Experts) -> Experts:
+    return experts._replace(w_in=base_of(experts.w_in), w_out=base_of(experts.w_out))
+
+
+def choices_of(experts: Experts) -> int:
+    """Returns how many ids each expert has. Under `adapter_ids` that is one for each adapter, and one for none."""
+    return experts.w_out.choices if isinstance(experts.w_out, ForEachAdapter) else 1
+
+
+def factors_of(options: Options, experts: Experts) -> tuple[list[Factors], Factors]:
+    """Returns the adapters of `w_in` or its halves, and of `w_out`."""
+
+    def of(weight: Any) -> Factors:
+        if not _adds_anything(weight):
+            return None
+        weight = weight.mT if options.is_transposed(weight) else weight
+        return (weight.a, weight.b) if weight.a.ndim == 4 else (weight.a[None], weight.b[None])
+
+    return list(map(of, halves(experts.w_in))), of(experts.w_out)
+
+
+def _adds_anything(weight: Any) -> bool:
+    return isinstance(weight, LowRank) and weight.a is not None and 0 not in (*weight.a.shape, *weight.b.shape)
+
+
 def adapted(options: Options, tokens: Tokens, experts: Experts) -> Array:
     dtype, wide = options.element(tokens.x), tokens.gates.dtype
-    choices = experts.w_out.choices if isinstance(experts.w_out, ForEachAdapter) else None
-    bases = experts._replace(w_in=base_of(experts.w_in), w_out=base_of(experts.w_out))
-    routes = route(options, tokens._replace(expert_ids=tokens.expert_ids // (choices or 1)), bases)
+    choices, bases = choices_of(experts), without_adapters(experts)
+    routes = route(options, tokens._replace(expert_ids=tokens.expert_ids // choices), bases)
     ids = take_rows(tokens.expert_ids.ravel(), routes.order)
     live = in_range(ids, experts.w_out.shape[0])
     rows = _Rows(options, dtype, routes.group_sizes, routes.group_sizes)
-    if choices:
+    if isinstance(experts.w_out, ForEachAdapter):
         rows = rows.by_adapter(jnp.where(live, ids, -1), choices)
 
     weights = halves(experts.w_in)
@@ -79,7 +103,7 @@ class _Rows:
     def times(self, x: Array, weight: Any, *, gather: Any = None, bias: Any = None, row_scale: Any = None) -> Array:
         """Returns the work rows of `x`, each times its weight."""
         w, update = base_of(weight), None
-        if isinstance(weight, LowRank) and weight.a is not None and weight.a.size and weight.b.size:
+        if _adds_anything(weight):
             update = self._update(x, weight, gather, row_scale)
         operands = ProductOperands(x, w, self.group_sizes, gather, row_scale=row_scale, bias=bias, c=update)
         return bind(product_with(self.options, w, term_dtype(self.dtype)), operands)

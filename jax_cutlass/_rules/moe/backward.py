@@ -78,16 +78,24 @@ class LayerTangent(Composite[TangentOperands]):
         experts = operands.residuals.experts
         like = jax.tree.map(lambda w, d: w if d is None else d, experts[:2], operands.tangents[1][:2])
         residuals = operands.residuals._replace(experts=Experts(*like, *experts[2:]))
-        d_tokens, d_experts = _backward(self.options, residuals, cotangents)
+        d_tokens, d_experts = backward(self.options, residuals, cotangents)
         if self.frozen_layer:
             wanted = Tokens._make(t if t is None else d for t, d in zip(operands.tangents[0], d_tokens, strict=True))
             d_tokens = mergeable(self.frozen_layer, wanted, residuals.tokens, experts, cotangents)
-        gradients = dict(jax.tree.leaves_with_path((d_tokens, d_experts)))
-        return TangentOperands(None, tuple(gradients[path] for path, _ in jax.tree.leaves_with_path(operands.tangents)))
+        return of_perturbed(operands, d_tokens, d_experts)
 
 
-def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens, Experts]:
-    """Each gradient is a launch of its own, so that XLA drops those that nobody asked for."""
+def of_perturbed(operands: TangentOperands, d_tokens: Tokens, d_experts: Experts) -> TangentOperands:
+    """Returns the gradients of the leaves that have tangents, as `Op.transpose` must."""
+    gradients = dict(jax.tree.leaves_with_path((d_tokens, d_experts)))
+    return TangentOperands(None, tuple(gradients[path] for path, _ in jax.tree.leaves_with_path(operands.tangents)))
+
+
+def backward(options: Options, residuals: Residuals, dy: Array, multiply: Any = bind) -> tuple[Tokens, Experts]:
+    """Each gradient is a launch of its own, so that XLA drops those that nobody asked for.
+
+    `multiply` runs the two products that take the gradient back through the weights.
+    """
     (x, expert_ids, gates), (w_in, w_out, bias_in, bias_out, _), factors, routes, pre = residuals
     (order, tokens, position, group_sizes), shared = routes, options.of_product()
     dy, row_gates = dy.astype(x.dtype), take_rows(gates.ravel(), order)
@@ -100,14 +108,16 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         quantize=options.quantize_for(factors.w_out),
         transpose_w=not options.is_transposed(factors.w_out),
         activation=options.activation,
-        quantize_output=has_own_blocks and takes_prequantized_rows(options, residuals.tokens, factors.w_in),
+        quantize_output=multiply is bind
+        and has_own_blocks
+        and takes_prequantized_rows(options, residuals.tokens, factors.w_in),
     )
     operands = ProductOperands(dy, factors.w_out, group_sizes, tokens, row_scale=row_gates, pre=pre)
     if x.dtype == jnp.float16:  # The fused kernel would round its results before their range is known.
         d_pre, gated_act, d_row_gates, in_fp8 = gradient.unfused(operands._replace(pre=pre.astype(gates.dtype)))
         row_gates = take_rows(jnp.where(position >= 0, gates, 0).ravel(), order)
     else:
-        d_pre, gated_act, d_row_gates, in_fp8 = bind(gradient, operands)
+        d_pre, gated_act, d_row_gates, in_fp8 = multiply(gradient, operands)
     (d_pre, d_pre_unit), (gated_act, act_unit) = narrowed(d_pre, x.dtype), narrowed(gated_act, x.dtype)
 
     def gradient_of(parameter: Any, columns: tuple[int, int] | None = None, **rows: Any) -> Any:
@@ -154,7 +164,8 @@ def _backward(options: Options, residuals: Residuals, dy: Array) -> tuple[Tokens
         quantize=options.quantize_for(factors.w_in),
         transpose_w=not options.is_transposed(factors.w_in),
     )
-    d_rows = multiply_prequantized(product, ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit), in_fp8)
+    operands = ProductOperands(d_pre, factors.w_in, group_sizes, alpha=d_pre_unit)
+    d_rows = multiply_prequantized(product, operands, in_fp8) if multiply is bind else multiply(product, operands)
     combine = Combine(implementation=options.implementation, out_dtype=options.summand(x))
     dx = bind(combine, CombineOperands(d_rows, position))
 

@@ -178,11 +178,11 @@ def _quantizer(options: Options, keep: bool) -> Quantize:
     return Quantize(implementation=options.implementation, block=WEIGHT_BLOCK, contract_axes=axes)
 
 
-def _for_each_pass(options: Options, w: Any, keep: bool, stored: Any = None) -> list[Any]:
+def for_each_pass(options: Options, w: Any, keep: bool, stored: Any = None) -> list[Any]:
     """Returns a weight as each pass multiplies by it. `stored` may hold the quantizer's results already."""
     if isinstance(w, tuple):
         parts = zip(w, stored or (None, None), strict=True)
-        return list(zip(*(_for_each_pass(options, half, keep, own) for half, own in parts), strict=True))
+        return list(zip(*(for_each_pass(options, half, keep, own) for half, own in parts), strict=True))
     if not (options.quantize and is_float(w)):
         return [w] * (1 + keep)
     stored = stored or bind(_quantizer(options, keep), QuantizeOperands(w))
@@ -214,7 +214,7 @@ def fused(
         both and both[:: -1 if options.transpose_w else 1][: 1 + keep] for both in experts.in_fp8 or (None, None)
     )
     routes = route(options, tokens, experts)
-    w_in = _for_each_pass(options, experts.w_in, keep, given_in if len(given_in) == 2 else given_in[0])
+    w_in = for_each_pass(options, experts.w_in, keep, given_in if len(given_in) == 2 else given_in[0])
     operands = up_operands(tokens, experts._replace(w_in=w_in[0]), routes)
     fuses = fuses_activation(up_product(options, tokens, operands.w), operands.w)
     quantize_output = fuses and takes_prequantized_rows(options, tokens, experts.w_out)
@@ -224,7 +224,7 @@ def fused(
         (act, pre), stored = bind(both, ConcurrentOperands(operands, QuantizeOperands(experts.w_out)))
     else:
         (act, pre), stored = bind(up, operands) if fuses else up.unfused(operands), given_out
-    w_out = _for_each_pass(options, experts.w_out, keep, stored)
+    w_out = for_each_pass(options, experts.w_out, keep, stored)
     passes = [experts._replace(w_in=first, w_out=second) for first, second in zip(w_in, w_out, strict=True)]
     pre = checkpoint_name(pre, "moe_preactivation") if keep else None
     source = (up_product(options, tokens, operands.w), operands) if quantize_output and keep else None

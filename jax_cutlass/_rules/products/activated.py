@@ -100,10 +100,12 @@ class ProductWhileQuantizing(Concurrent):
 
 
 def preactivation(product: GroupedProduct, operands: ProductOperands) -> Array:
-    """Returns `x[gather] @ w[group] + bias[group]`, with the halves of a pair side by side."""
+    """Returns `x[gather] @ w[group] + bias[group] + c`, with the halves of a pair side by side."""
     weights = halves(operands.w)
-    parts = zip(weights, jax.tree.leaves(operands.bias) or [None] * len(weights), strict=True)
-    return jnp.concatenate([bind(product, operands._replace(w=w, bias=bias)) for w, bias in parts], 1)
+    none = [None] * len(weights)
+    addends = none if operands.c is None else jnp.split(operands.c, len(weights), 1)
+    parts = zip(weights, jax.tree.leaves(operands.bias) or none, addends, strict=True)
+    return jnp.concatenate([bind(product, operands._replace(w=w, bias=bias, c=c)) for w, bias, c in parts], 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
