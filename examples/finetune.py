@@ -29,6 +29,8 @@ import jax_cutlass as jc
 
 Adapters = list[list[tuple[jax.Array, jax.Array]]]  # For each layer and weight, its a and b
 
+DEFAULTS = {"steps": 100, "batch": 4, "window": 512, "rank": 16}
+
 _BESIDE_THE_WEIGHTS = "*token*", "vocab.json", "merges.txt", "generation_config.json", "chat_template.*"
 
 
@@ -106,7 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 text to train on")
     parser.add_argument("folder", type=Path, help="a new folder for the result")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hugging Face hub")
-    for name, default in {"steps": 100, "batch": 4, "window": 512, "rank": 16}.items():
+    for name, default in DEFAULTS.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--rate", type=float, default=2e-4, help="Adam's learning rate")
     options = parser.parse_args(arguments)

@@ -91,14 +91,18 @@ def random_layer(config: Config, experts: tuple[int, int, int], key: jax.Array) 
     return Layer(jnp.ones(hidden, DTYPE), Linear(w_qkv), [], Linear(w_o), block)
 
 
+def random_model(config: Config, experts: tuple[int, int, int]) -> Decoder:
+    first, *keys = jax.random.split(jax.random.key(0), 1 + config.num_hidden_layers)
+    embedding = random_weight(first, (config.vocab_size, config.hidden_size))
+    layers = [random_layer(config, experts, key) for key in keys]
+    return Decoder(config, embedding, layers, jnp.ones(config.hidden_size, DTYPE), None)
+
+
 def main(
     arguments: Sequence[str] | None = None, config: Config = CONFIG, experts: tuple[int, int, int] = EXPERTS
 ) -> None:
     prompt = random_prompt(__doc__, arguments, config.vocab_size)
-    first, *keys = jax.random.split(jax.random.key(0), 1 + config.num_hidden_layers)
-    embedding, length = random_weight(first, (config.vocab_size, config.hidden_size)), prompt.shape[1]
-    layers = [random_layer(config, experts, key) for key in keys]
-    model = Decoder(config, embedding, layers, jnp.ones(config.hidden_size, DTYPE), None)
+    model, length = random_model(config, experts), prompt.shape[1]
     phases = (next_token, prompt, 0, length + 1), (next_token, prompt[:, :1], length, length + 1)
     print("Compiling...", flush=True)
     with ThreadPoolExecutor() as compilers:  # Nothing is timed until all are done.
