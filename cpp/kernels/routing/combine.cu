@@ -156,6 +156,26 @@ __global__ void __launch_bounds__(kThreads) single_slot_kernel(const Params para
   }
 }
 
+// After an all-gather most rows have no slot, and a thread of `combine_kernel` would only start and store one zero. So
+// here it takes `kSparseRows`. They have `segments` and no other addend, and the result is 16-bit.
+constexpr int kSparseRows = 8;
+constexpr int64_t kFewestSparseThreads = 1 << 21;
+
+template <class Element, class Source>
+__global__ void __launch_bounds__(kThreads) sparse_kernel(const Params params) {
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int threads_per_row = params.columns / kColumnsPerThread;
+  const int64_t first_row = thread / threads_per_row * kSparseRows;
+  const int column = thread % threads_per_row * kColumnsPerThread;
+  for (int64_t row = first_row; row < first_row + kSparseRows && row < params.num_rows; ++row) {
+    float4 sums[2] = {};
+    add_slots<Source>(params, params.segments[row], params.segments[row + 1], column, sums);
+    const uint4 words = {pack<Element>(sums[0].x, sums[0].y), pack<Element>(sums[0].z, sums[0].w),
+                         pack<Element>(sums[1].x, sums[1].y), pack<Element>(sums[1].z, sums[1].w)};
+    *reinterpret_cast<uint4*>(static_cast<Element*>(params.out.data) + row * params.columns + column) = words;
+  }
+}
+
 // `params` has all but what the tensors give. Those that are not float32 share one 16-bit type.
 void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, const Tensor& out,
          const Tensor& residual = {}, const Tensor& shared = {}) {
@@ -187,6 +207,11 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
     if (has_single_slots) {
       const int64_t threads = ceil_div<int64_t>(out.rows(), kBatch) * (out.columns() / kColumnsPerThread);
       return enqueue(stream, action, single_slot_kernel<Element>, {blocks(threads), kThreads}, params);
+    }
+    if (params.segments && !params.partials && !(c || residual || shared) && out.dtype == element &&
+        rows.rows() < out.rows() && params.num_threads >= kFewestSparseThreads) {
+      const int64_t threads = ceil_div<int64_t>(out.rows(), kSparseRows) * (out.columns() / kColumnsPerThread);
+      return enqueue(stream, action, sparse_kernel<Element, Source>, {blocks(threads), kThreads}, params);
     }
     if (params.partials) {
       const int64_t threads = params.num_sources / kRun * (out.columns() / kColumnsPerThread);
