@@ -1,5 +1,6 @@
 """The dtype and precision rules of the products that stand in for lax's."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from jax_cutlass._product import ProductOperands
 from jax_cutlass._rules.products.grouped import GroupedProduct
 
 Preset = lax.DotAlgorithmPreset
+Multiply = Callable[[GroupedProduct, ProductOperands], Array]
 
 _ANY_FP8 = (Preset.ANY_F8_ANY_F8_F32, Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
 _FASTEST = (None, lax.Precision.DEFAULT, Preset.DEFAULT, "default", "fastest", "bfloat16")
@@ -34,7 +36,7 @@ def lax_operand(name: str, value: Any) -> Any:
 
 
 def like_lax(
-    product: Callable[[GroupedProduct, ProductOperands], Array],
+    product: Multiply,
     operands: ProductOperands,
     precision: Any,
     preferred_element_type: DTypeLike | None,
@@ -64,14 +66,14 @@ def like_lax(
     is_fastest = all(each in _FASTEST for each in (asked if type(asked) is tuple else (asked,)))
     options: dict[str, Any] = {} if precision is None else {"precision": precision}
     options |= {"keeps_x": is_quantized and not is_fastest}
-    multiply = functools.partial(product, GroupedProduct(implementation=implementation, out_dtype=out_dtype, **options))
+    op = GroupedProduct(implementation=implementation, out_dtype=out_dtype, **options)
 
     if is_quantized:
-        return multiply(operands)
+        return product(op, operands)
     # The FP8 tensor cores keep fewer bits of a sum than the 16-bit ones, which any higher precision therefore gets.
     if takes_fp8 and is_fastest and is_real and out_dtype.itemsize <= 4 and set(dtypes) <= set(FP8_DTYPES):
-        return _in_fp8(multiply, operands)
-    return multiply(_cast(operands, _common_dtype(dtypes, out_dtype)))
+        return _in_fp8(product, op, operands)
+    return product(op, _cast(operands, _common_dtype(dtypes, out_dtype)))
 
 
 def _preset(precision: Any) -> Any:
@@ -91,19 +93,19 @@ def _cast(operands: ProductOperands, dtype: DTypeLike) -> ProductOperands:
     return operands._replace(x=operands.x.astype(dtype), w=operands.w.astype(dtype))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _in_fp8(multiply: Callable[[ProductOperands], Array], operands: ProductOperands) -> Array:
-    return multiply(operands)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _in_fp8(product: Multiply, op: GroupedProduct, operands: ProductOperands) -> Array:
+    return product(dataclasses.replace(op, sums_like_lax=True), operands)
 
 
 @functools.partial(_in_fp8.defjvp, symbolic_zeros=True)
-def _in_fp8_jvp(multiply: Callable[[ProductOperands], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _in_fp8_jvp(product: Multiply, op: GroupedProduct, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """In bfloat16, so that a gradient is rounded to FP8 after its sum over devices, and not on each of them."""
     (operands,), (perturbed,) = primals, tangents
     terms = [
-        multiply(_cast(operands._replace(**{name: tangent}), jnp.bfloat16))
+        product(op, _cast(operands._replace(**{name: tangent}), jnp.bfloat16))
         for name, tangent in (("x", perturbed.x), ("w", perturbed.w))
         if not isinstance(tangent, SymbolicZero)
     ]
-    out = _in_fp8(multiply, operands)
+    out = _in_fp8(product, op, operands)
     return out, functools.reduce(operator.add, terms) if terms else jnp.zeros_like(out)

@@ -62,12 +62,27 @@ def test_xla_is_handed_the_dot_of_jnp_dot():
     assert len(dot_of(jnp.dot)) == 1 and dot_of(jc.matmul) == dot_of(jnp.dot)
 
 
-def test_a_batch_of_dense_products_is_one_call_unless_they_are_small():
+def test_a_batch_of_dense_products_is_one_call_if_few_rows_meet_large_weights():
     batched = functools.partial(jc.dot_general, dimension_numbers=(((2,), (1,)), ((0,), (0,))))
     for product in (batched, jax.vmap(jc.matmul)):
-        (call,) = custom_calls(product, bf16(2, 64, 256), bf16(2, 256, 256))
-        assert "tensor<128x256xbf16>, tensor<2x256x256xbf16>" in call
-        assert custom_calls(product, bf16(4096, 32, 32), bf16(4096, 32, 32)) == []
+        (call,) = custom_calls(product, bf16(4, 32, 2048), bf16(4, 2048, 2048))
+        assert "tensor<128x2048xbf16>, tensor<4x2048x2048xbf16>" in call
+        for batch, m, side in (4, 33, 2048), (3, 8, 2048), (16384, 32, 32):
+            assert custom_calls(product, bf16(batch, m, side), bf16(batch, side, side)) == []
+
+
+@pytest.mark.parametrize(("m", "k_axis", "calls"), [(32, 1, 1), (32, 0, 0), (4096, 1, 0)])
+def test_plain_fp8_goes_to_lax_s_own_dot_unless_few_rows_meet_a_large_weight_with_k_last(m, k_axis, calls):
+    x, w = (jax.ShapeDtypeStruct((rows, 4096), jnp.float8_e4m3fn) for rows in (m, 4096))
+    options = {"dimension_numbers": (((1,), (k_axis,)), ((), ())), "preferred_element_type": jnp.bfloat16}
+
+    def dots(product):
+        lowered = jax.jit(functools.partial(product, **options)).trace(x, w).lower(lowering_platforms=("cuda",))
+        return [line.split(",", 2)[2] for line in lowered.as_text().splitlines() if "stablehlo.dot_general" in line]
+
+    assert len(custom_calls(functools.partial(jc.dot_general, **options), x, w)) == calls
+    assert dots(jc.dot_general) == ([] if calls else dots(functools.partial(jax.lax.dot_general, precision="default")))
+    assert len(custom_calls(jc.matmul, x, w)) == 1, "it keeps more bits of a sum"
 
 
 def test_a_fallback_warns_once_with_the_remedy():

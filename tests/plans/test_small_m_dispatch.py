@@ -72,7 +72,7 @@ def test_decode_attention_is_one_launch(contracted):
 
 
 def test_mapped_weights_are_one_launch():
-    assert launches(jax.vmap(jc.matmul), bf16(12, 2, 512), bf16(12, 512, 256)) == ["streamed_product"]
+    assert launches(jax.vmap(jc.matmul), bf16(12, 2, 2048), bf16(12, 2048, 1024)) == ["streamed_product"]
 
 
 def test_a_unique_scatter_is_in_the_same_launch():

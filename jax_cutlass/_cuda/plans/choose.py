@@ -6,19 +6,19 @@ from jax_cutlass._cuda.plans import invariant, persistent, streamer, tiled, wgmm
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
 
 MAX_DENSE_ROWS = 16
 """Up to this many rows, the streamer beats XLA at a plain dense product."""
 
 LEVEL_ELEMENTS, MAX_LEVEL_ROWS = 2**24, 32
-"""Against a weight of at least so many elements, Hopper's kernels are level with cuBLAS up to so many rows.
+"""Against at least so many weights in all, Hopper's kernels are level with cuBLAS up to so many rows.
 
 They then run, since XLA would copy a weight that is a slice, as in a scan, which lowering cannot see.
 """
 
 MIN_BATCHED_WEIGHT = 256 * 256
-"""In a batch of 16-bit weights with fewer elements each, a block has too little to do, and XLA is faster."""
+"""In a batch of weights with fewer elements each, a block has too little to do, and XLA is faster."""
 
 MAX_MEAN_ROWS = 32
 """Up to this many rows in the average group, it beats the large kernels."""
@@ -70,14 +70,16 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a product of equal groups, which XLA has a dense or batched dot for, is faster here."""
     if gpu.outruns_mma_sync or sizes.recipe == TF32:
         return False
-    if sizes.is_quantized:
-        return True
-    if sizes.groups != 1:
-        return sizes.k * sizes.n >= MIN_BATCHED_WEIGHT
     if sizes.role == "weight gradient":
         return sizes.has_c and persistent.gains_by_adding(sizes, gpu)
-    most_rows = MAX_LEVEL_ROWS if gpu.has_wgmma and sizes.k * sizes.n >= LEVEL_ELEMENTS else MAX_DENSE_ROWS
-    return streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.m <= most_rows
+    is_large = sizes.k * sizes.n >= MIN_BATCHED_WEIGHT and sizes.groups * sizes.k * sizes.n >= LEVEL_ELEMENTS
+    if sizes.recipe == PLAIN_W8A8:
+        return gpu.has_wgmma and is_large and sizes.mean_rows <= MAX_LEVEL_ROWS
+    if sizes.is_quantized:
+        return True
+    most_rows = MAX_LEVEL_ROWS if gpu.has_wgmma and is_large else MAX_DENSE_ROWS
+    is_streamed = streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.mean_rows <= most_rows
+    return is_streamed and (is_large or sizes.groups == 1)
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:

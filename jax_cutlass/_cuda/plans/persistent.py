@@ -112,9 +112,9 @@ def gains_by_adding(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a dense weight gradient that adds itself to `c` beats cuBLAS followed by XLA's sum."""
     if not (takes(sizes, gpu) and sizes.is_aligned):
         return False
-    tiles, clusters = ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE), _count_clusters(gpu)
+    tiles, clusters = sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE), _count_clusters(gpu)
     busy_share = tiles / max(ceil_div(tiles, clusters) * clusters, 1)
-    return 2 * tiles > clusters and _SHARE_OF_CUBLAS * busy_share * (sizes.m + _ROWS_PER_PASS) > sizes.m
+    return 2 * tiles > clusters and _SHARE_OF_CUBLAS * busy_share * (sizes.mean_rows + _ROWS_PER_PASS) > sizes.mean_rows
 
 
 def is_busy(rows: int, groups: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
 from jax_cutlass import _cuda
@@ -17,7 +17,7 @@ from jax_cutlass._core.op import Operands
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._core.sharding import has_auto_axes
 from jax_cutlass._formats import Quantized, halves, is_float, unless_kernels_take
-from jax_cutlass._formats.fp8 import BLOCK, quantize_blocks
+from jax_cutlass._formats.fp8 import BLOCK, E4M3, quantize_blocks
 from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W12A16, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.products import batching, portable
@@ -70,6 +70,9 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
 
     name = "grouped_product"
 
+    sums_like_lax: bool = False
+    """Whether it has only two plain FP8 factors, and they may go to XLA's dot, which keeps fewer bits of a long sum."""
+
     def results(self, operands: ProductOperands) -> ShapeDtypeStruct:
         rows = operands.m if operands.scatter is None else self.num_rows
         return ShapeDtypeStruct((rows, self.columns(operands.w)), self.out_dtype)
@@ -90,6 +93,10 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         needs_copies = operands.num_groups == 1 and is_rounded
         operands = jax.eval_shape(self._as_multiplied, operands) if is_rounded else operands
         sizes = _cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu)
+        if sizes.recipe == PLAIN_W8A8:
+            if not self.sums_like_lax:
+                return DENSE if gpu.outruns_mma_sync else None
+            needs_copies = not (self.transpose_w and operands.x.dtype == operands.w.dtype == E4M3)
         return DENSE if needs_copies or not _cuda.beats_xla(sizes, gpu) else None
 
     def _narrow(self, operands: ProductOperands) -> ProductOperands:
@@ -118,7 +125,17 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         element = self._element(operands.x.dtype)
         return operands._replace(x=operands.x.astype(element), w=rounded(operands.w, element))
 
+    def _dot_in_fp8(self, x: Array, w: Array) -> Array:
+        """Returns the very dot that lax emits. On Auto axes, XLA would sum it between devices in its result's dtype."""
+        batch = (0,) * (len(w) != 1)
+        x, w = (_split(x, len(w)), w) if batch else (x, w[0])
+        dtype = jnp.float32 if has_auto_axes(jax.sharding.get_abstract_mesh()) else self.out_dtype
+        numbers = ((x.ndim - 1,), (w.ndim - 2 + self.transpose_w,)), (batch, batch)
+        return lax.dot_general(x, w, numbers, lax.Precision.DEFAULT, dtype).astype(self.out_dtype)
+
     def portable(self, operands: ProductOperands) -> Array:
+        if self.sums_like_lax and operands.group_sizes is None and not self.batch_invariant:
+            return self._dot_in_fp8(operands.x, operands.w).reshape(self.results(operands).shape)
         _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
         shape, (x, w) = self.results(operands).shape, self._portable_factors(self._narrow(operands))
         as_float = functools.partial(self._as_float, dtype=x.dtype)
