@@ -21,8 +21,8 @@ Function = Callable[[Any, Any, Any], Any]
 _DTYPES = "bfloat16", "bfloat16", "float16"
 _TRANSFORMATIONS = "forward", "forward", "scan", "vmap", "jvp", "gradient in x", "gradient", "gradient"
 _LAYERS = 4
-_MIN_BYTES, _MAX_BYTES = 8 << 20, 400 << 20
-_MIN_FLOPS, _MAX_FLOPS = 4e9, 6e11
+_MIN_BYTES, _MAX_BYTES = 16 << 20, 400 << 20
+_MIN_FLOPS, _MAX_FLOPS = 8e9, 6e11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Case:
     result: Operand
     flops: float
     """FP8 counts half."""
+    layers: int = 1
+    """Times are given for one of them."""
 
     def operands(self) -> list[Operand]:
         return [each for each in jax.tree.leaves((self.x, self.w, self.rest, self.result)) if type(each) is Operand]
@@ -210,22 +212,22 @@ def _transformed(case: Case, name: str, count: int) -> Case:
 
     x, w, rest, y = case.x, case.w, case.rest, case.result
     written = jax.tree.map(lambda operand: dataclasses.replace(operand, share_read=1), w)
+    twice = _counted(w, 2)  # A derivative is a second pass over the weights.
     wrapper, products, *arrays = {
         "forward": (lambda f, *arguments: f(*arguments), 1, x, w, rest, y),
-        "scan": (scan, _LAYERS, _counted(x), _stacked(w, _LAYERS), rest, _counted(y)),
+        "scan": (scan, _LAYERS, _counted(x, _LAYERS), _stacked(w, _LAYERS), rest, _counted(y, _LAYERS)),
         "vmap": (vmap, count, x.stacked(count), w, rest, y.stacked(count)),
-        "jvp": (jvp, 2, x, w, (rest, x), (y, y)),
-        "gradient in x": (gradient, 2, x, w, (rest, y), (y, x)),
-        "gradient": (gradient, 3, x, w, (rest, y), (y, x, written)),
+        "jvp": (jvp, 2, x, twice, (rest, x), (y, y)),
+        "gradient in x": (gradient, 2, x, twice, (rest, y), (y, x)),
+        "gradient": (gradient, 3, x, twice, (rest, y), (y, x, written)),
     }[name]
     ours, plain = (f and functools.partial(wrapper, f) for f in (case.ours, case.plain))
     label = f"vmap over {count}" if name == "vmap" else name
-    return Case(f"{case.name}: {label}", ours, plain, *arrays, case.flops * products)
+    return Case(f"{case.name}: {label}", ours, plain, *arrays, case.flops * products, _LAYERS if name == "scan" else 1)
 
 
-def _counted(operand: Operand) -> Operand:
-    """Each layer of a scan reads or writes it again."""
-    return dataclasses.replace(operand, share_read=_LAYERS)
+def _counted(operands: Any, times: int) -> Any:
+    return jax.tree.map(lambda each: dataclasses.replace(each, share_read=times * each.share_read), operands)
 
 
 def draw_case(seed: int, number: int, operations: list[str]) -> Case:

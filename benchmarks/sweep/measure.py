@@ -17,7 +17,7 @@ BYTES_PER_US, FLOPS_PER_US = 3.0e6, 7.5e8
 SHORT_US, LEAST_SHARE, LEAST_RATIO = 50, 0.25, 0.9
 """No case longer than the first should be under the second of its roofline, and none under the third of plain JAX."""
 
-_PROGRAM_US, _MAX_CALLS = 150, 8
+_PROGRAM_US, _MAX_CALLS = 100, 4
 _BURST_SECONDS = 0.003
 
 
@@ -89,9 +89,9 @@ def measure(name: str, case: Case, programs: list[Any], arrays: list[Any]) -> Re
     def microseconds(program: Any) -> float:
         stream: Any = _Stream(program, arrays)
         repeats = timing.repeats_per_burst(stream, _BURST_SECONDS)
-        return timing.wall_time(stream, repeats, 3, _BURST_SECONDS) / len(arrays)
+        return timing.wall_time(stream, repeats, 3, _BURST_SECONDS) / len(arrays) / case.layers
 
-    return Result(name, least_us(case), *map(microseconds, programs))
+    return Result(name, least_us(case) / case.layers, *map(microseconds, programs))
 
 
 def worst(results: list[Result]) -> Iterator[str]:
