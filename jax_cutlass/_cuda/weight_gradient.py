@@ -14,7 +14,7 @@ from jax_cutlass._cuda.dtypes import kernel_dtype, scaled_addend, truncated
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._cuda.plans.choose import choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
-from jax_cutlass._cuda.plans.persistent import prefers_bfloat16_parts, prefers_copied_rows
+from jax_cutlass._cuda.plans.persistent import PersistentPlan, prefers_bfloat16_parts, prefers_copied_rows, rows_to_skip
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.routing import combine
 from jax_cutlass._formats import format_of
@@ -66,14 +66,22 @@ def weight_gradient(
     note("fused gather", when=a.gather is not None or b.gather is not None)
 
     buffers = operands._replace(group_sizes=group_sizes)._asdict()
-    if plan.splits > 1:
-        note(f"rows split {plan.splits} ways")
-        buffers |= _split_groups(group_edges(group_sizes, operands.group_offset, num_groups, m), plan.splits)
+    by_tma = [factor.rows.shape[1] for factor in factors if factor.gather is None]
+    lead_in = rows_to_skip(sizes, by_tma, gpu) if isinstance(plan, PersistentPlan) else 0
+    note(f"rows split {plan.splits} ways", when=plan.splits > 1)
+    note(f"after {lead_in} unused rows", when=lead_in > 0)
+    if plan.splits > 1 or lead_in:
+        edges = group_edges(group_sizes, operands.group_offset, num_groups, m)
+        buffers |= _split_groups(edges + lead_in, plan.splits)
     attributes: dict[str, int | str] = {"family": plan.family, **plan.attributes}
     for name, (rows, index, start, stop) in (("a", a), ("b", b)):
         # Wide loads need the columns to start on a 16-byte boundary in every row.
         if start % plan.multiple or (sizes.is_aligned and (start | rows.shape[1]) % sizes.alignment):
             rows, start = rows[:, start:stop], 0
+        if lead_in and index is None:
+            rows = jnp.pad(rows, [(lead_in, 0), (0, 0)])
+        elif lead_in:
+            index = jnp.pad(index, (lead_in, 0))
         buffers |= {name: pad(rows, plan.multiple), f"{name}_index": index}
         attributes |= {f"first_{name}_column": start} if start or name == "b" else {}
     c, beta = operands.c, operands.beta

@@ -85,6 +85,13 @@ def test_plain_fp8_goes_to_lax_s_own_dot_unless_few_rows_meet_a_large_weight_wit
     assert len(custom_calls(jc.matmul, x, w)) == 1, "it keeps more bits of a sum"
 
 
+@pytest.mark.parametrize(("m", "k", "calls"), [(8192, 512, 1), (8192, 16384, 0), (128, 512, 0)])
+def test_a_bias_stays_in_the_kernel_where_xla_s_pass_over_float32_sums_would_cost_more(m, k, calls):
+    operands = bf16(m, k), bf16(k, 4096)
+    assert len(custom_calls(jc.matmul, *operands, bias=bf16(4096))) == calls
+    assert custom_calls(jc.matmul, *operands) == []
+
+
 def test_a_fallback_warns_once_with_the_remedy():
     with highest(), pytest.warns(jc.FallbackWarning, match="in TF32: leave it out") as caught:
         assert custom_calls(jax.value_and_grad(lambda *args: jc.grouped_matmul(*args).sum(), (0, 1)), *FLOAT32) == []

@@ -99,8 +99,7 @@ def test_a_layer_without_hopper_has_the_same_calls():
 
 DENSE = {
     "small m": (jc.matmul, bf16(8, 4096), bf16(4096, 4096)),
-    "batched": (jax.vmap(jc.matmul), bf16(8, 512, 256), bf16(8, 256, 512)),
-    "batched gradient": (jax.grad(lambda w, x: jax.vmap(jc.matmul)(x, w).sum()), bf16(8, 256, 512), bf16(8, 512, 256)),
+    "batched": (jax.vmap(jc.matmul), bf16(8, 4, 2048), bf16(8, 2048, 1024)),
     "many pairs": (jc.multi_matmul, [bf16(70, 64)] * 3, [bf16(64, 96)] * 3),
     "plain fp8": (jc.matmul, *[jax.ShapeDtypeStruct((512, 512), jnp.float8_e4m3fn)] * 2),
 }

@@ -216,7 +216,7 @@ def test_the_kernels_are_given_one_share(mesh):
 
 
 def test_xla_partitions_an_auto_sharded_dense_product():
-    x, w = np.ones((4, 16, 256), jnp.bfloat16), np.ones((4, 256, 256), jnp.bfloat16)
+    x, w = np.ones((4, 16, 2048), jnp.bfloat16), np.ones((4, 2048, 2048), jnp.bfloat16)
     assert len(custom_calls(jax.vmap(jc.matmul), x, w)) == 1
     assert custom_calls(jax.vmap(jc.matmul), place(make_mesh(AxisType.Auto), x, ROWS), w) == []
 

@@ -41,6 +41,9 @@ MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23
 MAX_SEARCH = 2**23
 """The streamer compares each row of a unique scatter's result with each index. Past this many, it loses."""
 
+_STREAMED_SHARE = 0.4
+"""The streamer's estimate is about this share of its time where groups have several tiles."""
+
 MAX_TINY_ROWS = 64
 """With more groups than the streamer takes, and up to this many rows in the average one, the groups are tiny."""
 
@@ -66,8 +69,11 @@ def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> boo
     return recipes[0].x_block is not None and (len(recipes) == 1 or rows > MAX_MEAN_ROWS * groups)
 
 
-def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
-    """Whether a product of equal groups, which XLA has a dense or batched dot for, is faster here."""
+def beats_xla(sizes: Sizes, gpu: Gpu, has_epilogue: bool = False) -> bool:
+    """Whether a product of equal groups, which XLA has a dense or batched dot for, is faster here.
+
+    With an epilogue, XLA's dot writes float32 sums, and another pass finishes and rounds them.
+    """
     if gpu.outruns_mma_sync or sizes.recipe == TF32:
         return False
     if sizes.role == "weight gradient":
@@ -76,6 +82,8 @@ def beats_xla(sizes: Sizes, gpu: Gpu) -> bool:
     if sizes.recipe == PLAIN_W8A8:
         return gpu.has_wgmma and is_large and sizes.mean_rows <= MAX_LEVEL_ROWS
     if sizes.is_quantized:
+        return True
+    if has_epilogue and sizes.mean_rows > MAX_MEAN_ROWS and persistent.gains_by_adding(sizes, gpu):
         return True
     most_rows = MAX_LEVEL_ROWS if gpu.has_wgmma and is_large else MAX_DENSE_ROWS
     is_streamed = streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.mean_rows <= most_rows
@@ -102,7 +110,7 @@ def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
         ties = not sizes.is_quantized and sizes.is_aligned and persistent.takes(sizes, gpu)
         if not ties or _outruns_persistent(sizes, gpu, MAX_MEAN_ROWS):
             yield tiled if not sizes.is_quantized and streamer.is_slowed_by_scans(sizes) else streamer
-    elif _leaves_tiles_few(sizes, gpu):
+    elif _leaves_tiles_few(sizes, gpu) or _shares_a_long_k(sizes, gpu):
         yield streamer
 
 
@@ -128,6 +136,14 @@ def _is_worth_quantizing_x(sizes: Sizes) -> bool:
 
 def _leaves_tiles_few(sizes: Sizes, gpu: Gpu) -> bool:
     return sizes.is_quantized and not persistent.takes(sizes, gpu) and not tiled.fills(sizes, gpu)
+
+
+def _shares_a_long_k(sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether the streamer gains by splitting k, which the persistent kernel cannot do before an activation."""
+    if sizes.recipe != W16A16 or sizes.role != "activated" or not (gpu.has_wgmma and streamer.takes(sizes, gpu)):
+        return False
+    alone = persistent.microseconds_alone(sizes, gpu)
+    return alone is not None and streamer.estimate(streamer.plan(sizes, gpu), sizes, gpu) < _STREAMED_SHARE * alone
 
 
 def _is_irregular(sizes: Sizes) -> bool:

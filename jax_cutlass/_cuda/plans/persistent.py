@@ -1,10 +1,12 @@
 """Plans for Hopper's large, persistent kernel."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
+from jax_cutlass._core.op import MAX_AXIS
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.plan import Plan, kind_of
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
@@ -28,7 +30,9 @@ _COLUMNS_FOR_COPY = 5000
 _ROWS_FOR_PARTS, _PRODUCTS_PER_COPY = 48, 750
 _SHARE_OF_CUBLAS = 0.9
 _ROWS_PER_PASS = 1000  # Writing a float32 gradient and reading it again takes as long as multiplying so many rows.
-_NIBBLE_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
+_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
+_FULL_STEP, _LINE_BY_LINE, _PADDING = 0.57, 4, 10  # Microseconds too
+_PANEL, _COPIED_ELEMENTS = 64, 600_000  # A stage's rows, and what a copy moves in a microsecond
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
 
 
@@ -109,12 +113,35 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
 
 
 def gains_by_adding(sizes: Sizes, gpu: Gpu) -> bool:
-    """Whether a dense weight gradient that adds itself to `c` beats cuBLAS followed by XLA's sum."""
+    """Whether equal groups, with an epilogue that adds or scales, beat cuBLAS and XLA's pass over a float32 result."""
     if not (takes(sizes, gpu) and sizes.is_aligned):
         return False
-    tiles, clusters = sizes.groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE), _count_clusters(gpu)
+    is_gradient = sizes.role == "weight gradient"
+    rows, depth = (sizes.k, sizes.mean_rows) if is_gradient else (sizes.mean_rows, sizes.k)
+    tiles, clusters = sizes.groups * math.ceil(rows / TILE) * ceil_div(sizes.n, TILE), _count_clusters(gpu)
     busy_share = tiles / max(ceil_div(tiles, clusters) * clusters, 1)
-    return 2 * tiles > clusters and _SHARE_OF_CUBLAS * busy_share * (sizes.mean_rows + _ROWS_PER_PASS) > sizes.mean_rows
+    busy_share *= 1 if is_gradient else sizes.n / max(ceil_div(sizes.n, TILE) * TILE, 1)
+    return 2 * tiles > clusters and _SHARE_OF_CUBLAS * busy_share * (depth + _ROWS_PER_PASS) > depth
+
+
+def rows_to_skip(sizes: Sizes, widths: list[int], gpu: Gpu) -> int:
+    """Returns how many unused rows to put before a weight gradient's groups. TMA loads its factors of these `widths`.
+
+    It loads a group that ends within the first panel line by line, which can cost more than a padded copy.
+    """
+    if not 0 < sizes.mean_rows < _PANEL or sizes.m + _PANEL > MAX_AXIS:
+        return 0
+    early_groups = min(sizes.busy_groups, _PANEL * sizes.busy_groups / sizes.groups / sizes.mean_rows)
+    waves = early_groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE) / _count_clusters(gpu)
+    copying = _PADDING + sizes.m * sum(widths) / _COPIED_ELEMENTS
+    return _PANEL if waves * len(widths) * _LINE_BY_LINE > copying else 0
+
+
+def microseconds_alone(sizes: Sizes, gpu: Gpu) -> float | None:
+    """Returns about how long 16-bit tiles take if they are so few that three quarters of the clusters idle."""
+    if 4 * _count_tiles(sizes, TILE) > _count_clusters(gpu):
+        return None
+    return _LAUNCH + ceil_div(sizes.k, 64) * _FULL_STEP * min(max(sizes.mean_rows / TILE, 0.6), 1)
 
 
 def is_busy(rows: int, groups: int) -> bool:
@@ -156,7 +183,7 @@ def w4a16_microseconds(sizes: Sizes, gpu: Gpu) -> float:
     """Returns about how long equal groups of 4-bit weights take. Dequantizing leaves a short tile little quicker."""
     tiles = equal_row_tiles(sizes, TILE) * ceil_div(sizes.n, TILE)
     step = _NIBBLE_STEP * min(max(sizes.mean_rows / TILE, 0.8), 1)
-    return _NIBBLE_LAUNCH + ceil_div(tiles, _count_clusters(gpu)) * ceil_div(sizes.k, 64) * step
+    return _LAUNCH + ceil_div(tiles, _count_clusters(gpu)) * ceil_div(sizes.k, 64) * step
 
 
 def _count_clusters(gpu: Gpu) -> int:

@@ -97,7 +97,8 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
             if not self.sums_like_lax:
                 return DENSE if gpu.outruns_mma_sync else None
             needs_copies = not (self.transpose_w and operands.x.dtype == operands.w.dtype == E4M3)
-        return DENSE if needs_copies or not _cuda.beats_xla(sizes, gpu) else None
+        has_epilogue = bool(jax.tree.leaves((operands.bias, operands.alpha, operands.c))) and not sizes.has_float32_out
+        return DENSE if needs_copies or not _cuda.beats_xla(sizes, gpu, has_epilogue) else None
 
     def _narrow(self, operands: ProductOperands) -> ProductOperands:
         """Also rounds a master weight. It is the op's operand until then, so that its gradient is float32."""
