@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +11,8 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 import jax_cutlass as jc
+from benchmarks import timing
+from benchmarks.sweep.measure import Stream
 from jax_cutlass._activations import as_activation
 from jax_cutlass._formats.splitting import Cut, share_of
 from jax_cutlass._product import Experts, Tokens
@@ -103,23 +103,15 @@ def drawn(shape: tuple[int, ...], dtype: Any, seed: int) -> jax.Array:
     return (0.02 * jax.random.normal(jax.random.key(seed, impl="rbg"), shape, BF16)).astype(dtype)
 
 
-def milliseconds(case: Case, compiled: Any) -> float:
-    """Returns the median of five bursts of four steps, by the wall clock."""
+def milliseconds(case: Case, compiled: Any) -> tuple[float, float]:
+    """Returns the wall clock of a step, in short bursts and at the card's power limit."""
     leaves, tree = jax.tree.flatten(case.floats)
     floats = tree.unflatten([drawn(leaf.shape, leaf.dtype, seed) for seed, leaf in enumerate(leaves)])
-    ids = jnp.asarray(case.expert_ids)
-
-    def burst() -> float:
-        start = time.perf_counter()
-        for _ in range(4):
-            result = compiled(floats, ids)
-        jax.block_until_ready(result)
-        return time.perf_counter() - start
-
-    burst()
-    return statistics.median(burst() for _ in range(5)) / 4 / case.calls * 1e3
+    stream: Any = Stream(functools.partial(compiled, floats), jnp.asarray(case.expert_ids))
+    short = timing.wall_time(stream, timing.repeats_per_burst(stream, timing.BURST_SECONDS), 5, timing.BURST_SECONDS)
+    return short / case.calls / 1e3, timing.sustained_time(stream, 1) / case.calls / 1e3
 
 
 if __name__ == "__main__":
     for each in cases():
-        print(f"{each.name}: {milliseconds(each, each.compile()):.4g} ms", flush=True)
+        print("{}: {:.4g} ms, and {:.4g} sustained".format(each.name, *milliseconds(each, each.compile())), flush=True)

@@ -18,7 +18,7 @@ from benchmarks.sweep.operands import QUANTIZERS, Operand
 Function = Callable[[Any, Any, Any], Any]
 """It takes `x`, the weights, and whatever else has no gradient."""
 
-_DTYPES = "bfloat16", "bfloat16", "float16"
+_DTYPES = "bfloat16", "bfloat16", "bfloat16", "float16", "float32"
 _TRANSFORMATIONS = "forward", "forward", "scan", "vmap", "jvp", "gradient in x", "gradient", "gradient"
 _LAYERS = 4
 _MIN_BYTES, _MAX_BYTES = 16 << 20, 400 << 20
@@ -36,7 +36,7 @@ class Case:
     rest: Any
     result: Operand
     flops: float
-    """FP8 counts half."""
+    """FP8 counts half, and TF32 twice."""
     layers: int = 1
     """Times are given for one of them."""
 
@@ -48,17 +48,16 @@ class _Draw:
     """The random choices of one case."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.rng, self.dtype = rng, jnp.dtype(self._among(rng, _DTYPES))
+        self.rng = rng
+        self.dtype = jnp.dtype(self.one_of(*_DTYPES))
         self.format = self.one_of(*[None] * 7, "quantize=fp8", *QUANTIZERS)
+        if self.format in QUANTIZERS and (self.dtype == jnp.float32 or self.format == "compressed"):
+            self.dtype = jnp.dtype(jnp.bfloat16)  # The kernels take no other.
         self.multiple = self.one_of(256, 128, 128, 64, 32, 8, *[1] * (self.format is None))
         self.words = [self.dtype.name, *[self.format] * bool(self.format)]
 
-    @staticmethod
-    def _among(rng: np.random.Generator, options: tuple[Any, ...]) -> Any:
-        return options[rng.integers(len(options))]
-
     def one_of(self, *options: Any) -> Any:
-        return self._among(self.rng, options)
+        return options[self.rng.integers(len(options))]
 
     def sometimes(self, word: str, chance: float = 0.25) -> bool:
         chosen = bool(self.rng.random() < chance)
@@ -82,7 +81,7 @@ class _Draw:
         return {"quantize": "fp8"} if self.format == "quantize=fp8" else {}
 
     def case(self, name: str, *fields: Any, products: float) -> Case:
-        flops = products * (1 if "fp8" in (self.format or "") else 2)
+        flops = products * (1 if "fp8" in (self.format or "") else self.dtype.itemsize)
         return Case(", ".join([name, *self.words]), *fields, flops)
 
 
@@ -236,9 +235,7 @@ def draw_case(seed: int, number: int, operations: list[str]) -> Case:
     operation, name = OPERATIONS[rng.choice(operations)], str(rng.choice(_TRANSFORMATIONS))
     while True:
         draw = _Draw(rng)
-        if (draw.dtype == jnp.float16 and "fp4" in (draw.format or "")) or (
-            name == "gradient" and draw.format in QUANTIZERS
-        ):
+        if name == "gradient" and draw.format in QUANTIZERS:
             continue
         case = _transformed(operation(draw), name, draw.count(2, 16))
         size = sum(operand.nbytes for operand in case.operands())

@@ -51,11 +51,14 @@ def lowered(case: Case) -> list[Any]:
     return [jax.jit(in_turn, static_argnums=0).lower(f, shapes) for f in (case.ours, case.plain) if f]
 
 
-class _Stream:
+class Stream:
+    """A compiled program with its argument, for `timing`."""
+
     def __init__(self, program: Any, arrays: Any) -> None:
         self.program, self.arrays, self.result = program, arrays, None
 
     def enqueue(self) -> None:
+        self.result = None  # The next result then has the same address, so XLA need not update its CUDA graph.
         self.result = self.program(self.arrays)
 
     def wait(self) -> None:
@@ -87,7 +90,7 @@ HEADING = "      us roofline plain JAX"
 
 def measure(name: str, case: Case, programs: list[Any], arrays: list[Any]) -> Result:
     def microseconds(program: Any) -> float:
-        stream: Any = _Stream(program, arrays)
+        stream: Any = Stream(program, arrays)
         repeats = timing.repeats_per_burst(stream, _BURST_SECONDS)
         return timing.wall_time(stream, repeats, 3, _BURST_SECONDS) / len(arrays) / case.layers
 

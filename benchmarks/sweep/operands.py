@@ -1,4 +1,4 @@
-"""The sweep's arguments. Each is a shape until it is timed, and filling it compiles nothing for that shape."""
+"""The sweep's arguments. Each is a shape until it is timed, and is then filled from a few random samples."""
 
 import dataclasses
 import functools
@@ -19,6 +19,7 @@ QUANTIZERS: dict[str, Callable[[jax.Array], Any]] = {
     "int4 with zero points": functools.partial(jc.quantize_int4, group_size=64, symmetric=False),
     "mxfp4": jc.quantize_fp4,
     "nvfp4": functools.partial(jc.quantize_fp4, format="nvfp4"),
+    "compressed": jc.compress,
 }
 
 
@@ -37,17 +38,28 @@ class Operand:
     @property
     def nbytes(self) -> float:
         """Scales are left out."""
-        itemsize = (1 if "fp8" in self.format else 0.5) if self.format else jnp.dtype(self.dtype).itemsize
+        packed = 1.5 if self.format == "compressed" else 1 if "fp8" in (self.format or "") else 0.5
+        itemsize = packed if self.format else jnp.dtype(self.dtype).itemsize
         return math.prod(self.shape) * itemsize
 
     def abstract(self) -> Any:
+        if self.format == "compressed":
+            return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), self.on_host())
         floats = jax.ShapeDtypeStruct(self.shape, self.dtype)
         return jax.eval_shape(QUANTIZERS[self.format], floats) if self.format else floats
 
     def on_host(self) -> Any:
+        if self.format == "compressed":  # Its shapes depend on its values, so one real matrix is repeated.
+            one = _compressed(self.shape[-2:])
+            return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (*self.shape[:-2], *leaf.shape)), one)
         shapes, tree = jax.tree.flatten(self.abstract())
         pool = functools.partial(_pool, self.format, jnp.dtype(self.dtype))
         return tree.unflatten(pool(i, s.size.bit_length())[: s.size].reshape(s.shape) for i, s in enumerate(shapes))
+
+
+@functools.lru_cache(4)
+def _compressed(shape: tuple[int, ...]) -> Any:
+    return jax.device_get(jc.compress(Operand(shape, jnp.bfloat16).on_host()))
 
 
 @functools.cache
