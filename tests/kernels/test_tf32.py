@@ -163,11 +163,11 @@ def test_a_weight_gradient_in_bfloat16_parts(features, in_parts, poison_memory):
 
 @pytest.mark.simulated
 def test_bfloat16_parts_keep_infinities_and_the_largest_numbers(in_parts):
-    a, b = np.zeros((2, 64, 8), np.float32)
+    a, b = np.zeros((2, 128, 8), np.float32)
     a[0, :4] = b[1, :4] = np.inf, -np.inf, np.finfo(np.float32).max, np.uint32(0x7F800001).view(np.float32)
     a[1, 4] = b[0, 4] = 0.5
     numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
-    got = jc.ragged_dot_general(a, b, np.int32([1, 63]), numbers, implementation="cutlass")
+    got = jc.ragged_dot_general(a, b, np.int32([1, 127]), numbers, implementation="cutlass")
     np.testing.assert_allclose([got[0, :4, 4], got[1, 4, :4]], [[np.inf, -np.inf, a[0, 2] / 2, np.nan]] * 2, 1e-4)
 
 
