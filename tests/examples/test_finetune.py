@@ -1,5 +1,6 @@
 """The fine-tuning example, on a tiny model."""
 
+import dataclasses
 import re
 
 import decoder
@@ -7,6 +8,7 @@ import finetune
 import generate
 import numpy as np
 import pytest
+import time_finetune
 from paths import DATA
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -25,3 +27,9 @@ def test_the_saved_model_has_learnt_the_text(tmp_path, capsys):
     with pytest.raises(SystemExit):
         finetune.main([str(tmp_path / "text"), str(tmp_path / "tuned"), *options])
     assert "new or empty folder" in capsys.readouterr().err
+
+
+def test_a_step_is_timed(capsys):
+    config = dataclasses.replace(decoder.read_config(DATA / "granite"), num_hidden_layers=1)
+    time_finetune.main(config, (4, 3, 32), steps=2, batch=1, window=8, rank=2)
+    assert float(capsys.readouterr().out.split(": ")[1].split()[0]) > 0

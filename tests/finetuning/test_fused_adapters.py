@@ -9,7 +9,9 @@ import pytest
 from test_adapters import assert_same_with_gradients, in_float64, low_rank, normal
 
 import jax_cutlass as jc
+from jax_cutlass._core import bind
 from jax_cutlass._cuda.plans.gpu import forced_family
+from jax_cutlass._rules.products import adapters as ops
 
 E, TOP_K = 3, 2
 ON_EACH_PATH = pytest.mark.parametrize("path", ["xla", pytest.param("cutlass", marks=pytest.mark.gpu)])
@@ -19,6 +21,7 @@ def problem(features, tokens, h, i, rank):
     words, rng = features.split(), np.random.default_rng(0)
     count, dtype = 3 if "ids" in words else None, jnp.float16 if "float16" in words else jnp.bfloat16
     format = next((word for word in words if word in ("int4", "fp8", "mxfp4", "nvfp4", "compressed")), "floats")
+    format += " order" * ("order" in words)
     make = functools.partial(low_rank, rng, format, E, count=count, dtype=dtype, masters="masters" in words)
 
     def weight(k, n, rank):
@@ -79,6 +82,7 @@ def layer_of(features, ids, who, implementation):
         ("nvfp4 pair plain_gate", 60, 128, 128, 4),
         ("mxfp4 plain_in", 60, 128, 128, 32),
         ("compressed", 60, 128, 128, 32),
+        ("int4 order", 60, 128, 128, 8),
         ("fp8 ids", 260, 384, 256, 80),
     ],
 )
@@ -89,6 +93,42 @@ def test_many_rows(path, features, tokens, h, i, rank):
         assert_same_with_gradients(
             layer, functools.partial(reference, ids, who), arguments, 0.15 if "fp8" in features else 0.02
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize(("experts", "rank"), [(90, 8), (90, 24), (90, 72), (1, 16)])
+def test_narrow_products_are_exact_on_small_integers(experts, rank):
+    """Many experts take the kernel's short rings, and one has its gradients' rows split."""
+    rng, m, width = np.random.default_rng(1), 1100, 136
+    ids = np.sort(rng.choice([0, 0, 0, 1, 2, 3 * experts - 2, 3 * experts], m))  # The last is no expert.
+    edges, gather = (
+        np.searchsorted(ids, np.arange(3 * experts + 1)).astype(np.int32),
+        rng.integers(50, size=m, dtype=np.int32),
+    )
+    x, rows, narrow, a = (
+        rng.integers(-1, 2, shape) * 1.0 for shape in [(50, width), (m, width), (m, rank), (2, experts, width, rank)]
+    )
+
+    @jax.jit
+    def run(x, rows, narrow, a):
+        shared = {"implementation": "cutlass", "out_dtype": x.dtype}
+        likes = tuple(jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (a, a.mT))
+        parts = ops.GradientRows(x, narrow, gather), ops.GradientRows(rows, narrow, None)
+        return (
+            bind(ops.NarrowProduct(**shared, rank_first=False), ops.NarrowOperands(x, a, edges, gather)),
+            bind(ops.NarrowProduct(**shared, rank_first=True), ops.NarrowOperands(rows, a.mT, edges, None)),
+            *bind(ops.FactorGradients(**shared, likes=likes), ops.GradientOperands(parts, edges)),
+        )
+
+    first, second, d_a, d_b = np.zeros((m, rank)), np.zeros((m, rank)), np.zeros(a.shape), np.zeros(a.mT.shape)
+    for id in np.unique(ids[(ids % 3 < 2) & (ids < 3 * experts)]):
+        own, matrix = ids == id, (id % 3, id // 3)
+        first[own], second[own] = x[gather[own]] @ a[matrix], rows[own] @ a[matrix]
+        d_a[matrix], d_b[matrix] = x[gather[own]].T @ narrow[own], narrow[own].T @ rows[own]
+    got = run(*(each.astype(jnp.bfloat16) for each in (x, rows, narrow, a)))
+    for mine, right in zip(got, (first, second, d_a, d_b), strict=True):
+        np.testing.assert_array_equal(np.float64(mine), right)
 
 
 FEW_ROWS = [
@@ -102,6 +142,7 @@ FEW_ROWS = [
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated
 @pytest.mark.parametrize(("features", "tokens", "h", "i", "rank"), FEW_ROWS)
 def test_few_rows(features, tokens, h, i, rank):
     arguments, ids, who = problem(features, tokens, h, i, rank)

@@ -15,7 +15,7 @@ import pytest
 from paths import ROOT
 
 import jax_cutlass as jc
-from benchmarks import models, ratios, report, roofline, suites, timing, worker
+from benchmarks import finetuning, models, ratios, report, roofline, suites, timing, worker
 from benchmarks.backends.jax import Trial
 from benchmarks.case import COLD_BYTES, Tuning
 from benchmarks.contenders import OURS, ours_blocks, ours_serving
@@ -295,3 +295,11 @@ def test_headlines_put_the_layers_first_and_then_the_greater_ratios():
 def test_no_ratio_spans_two_runs():
     runs = [made_up_run(("a", OURS.name, 100, 110)), made_up_run(("a", "PyTorch", 300, 310))]
     assert not list(ratios.tables(runs))
+
+
+def test_the_fine_tuning_cases_run(capsys):
+    finetuning.main(["--tiny", "invariant, tiny, bf16"])
+    assert "Invariant layers have" in capsys.readouterr().out
+    for case in (case for case in finetuning.cases(tiny=True) if case.adapters):
+        floats = [jax.eval_shape(functools.partial(*maker)) for maker in case.makers]
+        assert jax.tree.leaves(jax.eval_shape(case.run, *floats, *case.routing))[0].shape == floats[0].shape

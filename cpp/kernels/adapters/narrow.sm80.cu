@@ -302,13 +302,16 @@ template <class S, class Operands, class Arguments>
 void run(Stream stream, void (*kernel)(Arguments), const Arguments& arguments, int64_t blocks, int rank) {
   constexpr int kBytes = S::kStages * Operands::kStageBytes;
   enqueue(stream, "launching an adapter's product", kernel,
-          {.blocks = blocks, .threads = kThreads, .shared_bytes = kBytes, .blocks_y = ceil_div(rank, S::kRanks)},
+          {.blocks = blocks,
+           .threads = kThreads,
+           .shared_bytes = kBytes,
+           .max_shared_bytes = kBytes,
+           .blocks_y = ceil_div(rank, S::kRanks)},
           arguments);
 }
 
 }  // namespace
 
-// In both kernels, many blocks with short rings were faster on an H100 than fewer with long ones.
 void launch(Stream stream, const NarrowProduct& problem) {
   Params params = params_of(problem.sorting, problem.wide, problem.gather, problem.factor, problem.rank_first, 1);
   expect(problem.factor, {DType::kBFloat16}, {kAnyLength, kAnyLength, kAnyLength});
@@ -316,11 +319,15 @@ void launch(Stream stream, const NarrowProduct& problem) {
   if (problem.out.size() == 0) return;
   params.narrow = problem.factor.as<Bits16>();
   params.out = problem.out;
-  with_ranks(params.rank, [&]<int kRanks>() {
-    constexpr int kRows = kRanks < 64 ? 128 : 64;
-    using S = Shape<kRanks, kRows, 64, 2, kRows>;
+  const auto run_tiles = [&]<class S>(S) {
     run<S, ProductOperands<S, true>>(stream, params.rank_first ? product_kernel<S, true> : product_kernel<S, false>,
-                                     params, params.work_rows / kRows + params.ids + 1, params.rank);
+                                     params, params.work_rows / S::kRows + params.ids + 1, params.rank);
+  };
+  // Many blocks with short rings are the faster, unless they are too few to keep the memory busy.
+  const bool are_few = params.work_rows / 128 + params.ids <= 2 * device_facts(stream.device).multiprocessors;
+  with_ranks(params.rank, [&]<int kRanks>() {
+    are_few ? run_tiles(Shape < kRanks, 64, 128, kRanks<64 ? 4 : 3, 64>{})
+            : run_tiles(Shape<kRanks, 128, 64, 2, 128>{});
   });
 }
 

@@ -13,15 +13,15 @@ from jax import Array, ShapeDtypeStruct
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_cutlass import _cuda
-from jax_cutlass._core import Composite, bind
-from jax_cutlass._core.derivative import jvp_through, value_and_jvp
+from jax_cutlass._core import bind
+from jax_cutlass._core.derivative import jvp_through
 from jax_cutlass._core.rows import iota, take_rows
 from jax_cutlass._cuda import Factors
 from jax_cutlass._formats import LowRank, halves
 from jax_cutlass._formats.base import pad_to
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.adapted import adapted, choices_of, factors_of, without_adapters
-from jax_cutlass._rules.moe.backward import TangentOperands, backward, of_perturbed
+from jax_cutlass._rules.moe.backward import LayerTangent, TangentOperands, backward, of_perturbed
 from jax_cutlass._rules.moe.forward import (
     Options,
     Residuals,
@@ -125,12 +125,8 @@ def forward(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptedTangent(Composite[TangentOperands]):
-    """It is linear in the tangents. Forward mode runs the unfused layer's, and reverse mode only its transpose."""
-
-    name = "moe_tangent"
-
-    options: Options
+class AdaptedTangent(LayerTangent):
+    """Forward mode runs the plain products' tangents, and reverse mode the fused backward pass."""
 
     def results(self, operands: TangentOperands) -> ShapeDtypeStruct:
         return operands.residuals.plain.tokens.x
@@ -138,12 +134,6 @@ class AdaptedTangent(Composite[TangentOperands]):
     def steps(self, operands: TangentOperands) -> Array:
         given = tuple(operands.residuals.plain[:2])
         return jvp_through(lambda given: adapted(self.options, *given), given, operands.tangents)
-
-    def value_and_jvp(self, operands: TangentOperands, tangents: TangentOperands) -> tuple[Array, Array]:
-        return value_and_jvp(self.steps, operands, tangents)
-
-    def batch(self, operands: TangentOperands, mapped: TangentOperands, size: int) -> Array:
-        return jax.vmap(self.steps, [jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)])(operands)
 
     def transpose(self, operands: TangentOperands, cotangents: Array) -> TangentOperands:
         options, (plain, sorting, narrow) = self.options, operands.residuals
