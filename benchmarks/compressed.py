@@ -27,6 +27,8 @@ TOKENS = 1, 8, 32, 128, 512, 2048, 8192
 BURSTS, BURST_SECONDS = 5, 0.01
 TOLERANCE = 0.03
 
+_MOE = jax.jit(jc.moe)  # A program's calls then share one trace.
+
 
 class Case(NamedTuple):
     name: str
@@ -49,7 +51,7 @@ def layer(name: str, model: models.Model) -> Case:
 
     def program(weights: list[Any], inputs: Any) -> list[jax.Array]:
         x, gates, ids = inputs
-        return [jc.moe(x, weights[0], weights[1], own, gates) for own in ids]
+        return [_MOE(x, weights[0], weights[1], own, gates) for own in ids]
 
     inputs = normal(tokens, h), np.full((tokens, top_k), 1 / top_k, np.float32), ids
     return Case(f"moe {name} t={tokens}", program, [(e, h, 2 * i), (e, i, h)], inputs, calls)
@@ -88,11 +90,16 @@ def drawn(shape: tuple[int, ...], seed: int) -> jax.Array:
     return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape) / math.sqrt(shape[-2])).astype(BF16)
 
 
+def compiled(case: Case, weights: list[Any]) -> jax.stages.Compiled:
+    program = jax.jit(lambda weights, _, inputs: case.program(weights, inputs))
+    return program.lower(weights, [None], case.inputs).compile()
+
+
 def measure(case: Case) -> str:
     plain = [drawn(shape, seed) for seed, shape in enumerate(case.shapes)]
     times, results, inputs = [], [], jax.device_put(case.inputs)
     for weights in plain, list(map(jc.compress, plain)):
-        stream = Stream(jax.jit(case.program).lower(weights, inputs).compile(), weights, [inputs])
+        stream = Stream(compiled(case, weights), weights, [None], inputs)
         repeats = timing.repeats_per_burst(stream, BURST_SECONDS)
         times.append(timing.wall_time(stream, repeats, BURSTS, BURST_SECONDS) / case.calls)
         results.append(np.float32(stream.outputs[0]))

@@ -281,9 +281,10 @@ def test_an_uneven_share_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_benchmark_reads_back_what_it_wrote(tmp_path):
-    layer = loading.gptq_layer(np.random.default_rng(0), experts=1)
-    assert " in 6 reads" in loading.measure(tmp_path, layer, loading.write(tmp_path, layer, 0.003))
+@pytest.mark.parametrize(("format", "reads"), [("gptq", 6), ("compressed", 3)])
+def test_the_benchmark_reads_back_what_it_wrote(tmp_path, format, reads):
+    layer = loading.LAYERS[format](np.random.default_rng(0), experts=1)
+    assert f" in {reads} reads" in loading.measure(tmp_path, layer, loading.write(tmp_path, layer, 0.003))
 
 
 @pytest.mark.parametrize(

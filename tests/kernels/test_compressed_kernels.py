@@ -9,7 +9,6 @@ import pytest
 from compressed_layout import ALL_PATTERNS, awkward, bits_of, random_compressed
 from moe_oracle import activate, assert_all_close
 from planned import run_plan
-from quantized_problems import QuantizedProblem as Problem
 
 import jax_cutlass as jc
 from jax_cutlass._activations import as_activation
@@ -75,7 +74,7 @@ def test_an_identity_picks_out_every_normal_number(name):
 
 @pytest.mark.parametrize("name", ["wide", "tall", "tiled"])
 def test_each_height_of_the_large_kernels(name, poison_memory):
-    rng, sizes = np.random.default_rng(0), np.int32([257, 224, 161, 160, 97, 96, 33, 1])
+    rng, sizes = np.random.default_rng(0), np.int32([257, 240, 224, 200, 161, 160, 129, 97, 96, 33, 1])
     plan = plan_of(name, len(sizes))
     w, numbers = random_compressed(rng, np.ones((len(sizes), 6 * 64 - 24, 200)))
     x = rng.standard_normal((sizes.sum(), numbers.shape[1])).astype(BFLOAT16)
@@ -95,20 +94,6 @@ def test_each_half_of_a_gate_finds_its_own_corrections(name, is_pair, poison_mem
     got = jax.jit(lambda arrays: run_plan(plan, arrays, activation=as_activation("swiglu"), out_dtype=BFLOAT16))(arrays)
     want, _ = activate("swiglu", times_groups(x, sizes, np.concatenate(numbers, -1)))
     assert_all_close(got[0], want, BFLOAT16)
-
-
-@pytest.mark.parametrize(
-    "problem",
-    [
-        Problem(300, 200, 136, 3, "compressed gather row_scale bias alpha c beta offset scatter"),
-        Problem(40, 77, 35, 4, "compressed transposed bias out32"),
-    ],
-    ids=str,
-)
-def test_products_and_the_gradient_of_x(problem, implementation):
-    arguments, numbers, dy = problem.draw_quantized("ragged")
-    got = problem.differentiated(implementation=implementation)(arguments, dy)
-    problem.assert_right(jax.device_get(got), numbers, dy)
 
 
 @pytest.mark.parametrize("m", [3, 700])

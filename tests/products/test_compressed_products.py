@@ -1,5 +1,7 @@
 """A compressed weight goes wherever its bfloat16 does, and gives the same results."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,11 @@ import pytest
 from compressed_layout import random_compressed
 from jax.sharding import PartitionSpec as P
 from moe_oracle import assert_all_close
+from quantized_problems import QuantizedProblem as Problem
 
 import jax_cutlass as jc
+from benchmarks import compressed as benchmark
+from benchmarks import models
 
 BFLOAT16 = jnp.bfloat16
 E, H, INNER, TOKENS = 4, 128, 128, 6
@@ -59,11 +64,31 @@ def with_gradient(use, x, w, **options):
     return jax.jit(run)(x, w)
 
 
+@functools.cache
+def with_plain_weights(name):
+    with jax.default_device(jax.devices("cpu")[0]):
+        x, _, plain = draw()
+        return jax.device_get(with_gradient(USES[name], x, plain, implementation="xla"))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(300, 200, 136, 3, "compressed gather row_scale bias alpha c beta offset scatter"),
+        Problem(40, 77, 35, 4, "compressed transposed bias out32"),
+    ],
+    ids=str,
+)
+def test_products_and_the_gradient_of_x(problem, implementation):
+    arguments, numbers, dy = problem.draw_quantized("ragged")
+    got = problem.differentiated(implementation=implementation)(arguments, dy)
+    problem.assert_right(jax.device_get(got), numbers, dy)
+
+
 @pytest.mark.parametrize("name", USES)
 def test_each_use_and_its_gradient(name, implementation):
-    x, weights, plain = draw()
-    want = with_gradient(USES[name], x, plain, implementation="xla")
-    assert_all_close(with_gradient(USES[name], x, weights, implementation=implementation), want, BFLOAT16)
+    got = with_gradient(USES[name], *draw()[:2], implementation=implementation)
+    assert_all_close(got, with_plain_weights(name), BFLOAT16)
 
 
 @pytest.mark.parametrize("name", ["matmul", "moe_block"])
@@ -87,9 +112,18 @@ def test_float16_takes_the_portable_path(name):
 
 @pytest.mark.parametrize("axes", [("a", None, "b"), (None, "a", "b")], ids=["experts", "fsdp"])
 def test_a_sharded_layer_and_its_gradient(axes):
-    x, weights, plain = draw()
-    want = jax.device_get(with_gradient(layer, x, plain))
+    (x, weights, _), want = draw(), with_plain_weights("moe")
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu")[:4])):
         specs = {"gate": P(*axes), "up": P(*axes), "down": P(axes[0], axes[2], axes[1])}
         placed = {name: jc.shard(w, specs[name]) for name, w in weights.items()}
         assert_all_close(with_gradient(layer, jax.device_put(x, P("a")), placed), want, BFLOAT16)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_benchmark_checks_what_it_times(monkeypatch):
+    case = benchmark.layer("tiny", models.Model(tokens=200, hidden=256, intermediate=64, experts=2, top_k=1))
+    monkeypatch.setattr(benchmark, "BURSTS", 1)
+    assert "moe tiny t=200: " in benchmark.measure(case)
+    monkeypatch.setattr(jc, "compress", lambda w: -w)
+    with pytest.raises(SystemExit, match="is wrong"):
+        benchmark.measure(case)

@@ -22,54 +22,66 @@ class Float12Block {
   template <class Overflow>
   CUTLASS_DEVICE void decode(const UnitWords<kCompressedPlanes>& words, int unit, Overflow overflow,
                              uint32_t* registers) const {
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 8; ++i) registers[i] = as_word(uncorrected(words, i));
+    widen(words, registers);
     correct(unit, overflow, registers);
   }
 
- private:
-  CUTLASS_DEVICE Pair<BFloat16> uncorrected(const UnitWords<kCompressedPlanes>& words, int i) const {
-    const auto word = [&](int plane) { return i < 4 ? words[plane].x : words[plane].y; };
-    const uint32_t high = (i % 4 < 2 ? word(2) : __funnelshift_l(word(2), word(2), 4)) & 0x87878787;
-    const uint32_t small = __byte_perm(word(i % 4 / 2), high, i % 2 ? 0x7362 : 0x5140);
+  // The next four are the steps of `decode`. A loop that takes them itself can share one branch among several units.
+  CUTLASS_DEVICE void widen(const UnitWords<kCompressedPlanes>& words, uint32_t* registers) const {
     const auto scales = as_pair<BFloat16>(__byte_perm(header_, 0, 0x4140) << 7);
-    return __hmul2(as_pair<BFloat16>(small), twice(scales, i % 2));
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const auto word = [&](int plane) { return i < 4 ? words[plane].x : words[plane].y; };
+      const uint32_t high = (i % 4 < 2 ? word(2) : __funnelshift_l(word(2), word(2), 4)) & 0x87878787;
+      const uint32_t small = __byte_perm(word(i % 4 / 2), high, i % 2 ? 0x7362 : 0x5140);
+      registers[i] = as_word(__hmul2(as_pair<BFloat16>(small), twice(scales, i % 2)));
+    }
   }
+
+  CUTLASS_DEVICE uint32_t marks(int unit) const { return header_ & mark_of(unit); }
+  static CUTLASS_DEVICE uint32_t holders(uint32_t marks) { return __ballot_sync(kAll, marks) & kPlaceLanes; }
 
   template <class Overflow>
   CUTLASS_DEVICE void correct(int unit, Overflow overflow, uint32_t* registers) const {
-    const uint32_t mark = 1u << (kUnitBit + unit);
-    uint32_t holders = __ballot_sync(kAll, header_ & mark) & kPlaceLanes;
-    if (__builtin_expect(holders == 0, 1)) return;
-
-    // With both marks, the header says instead how many corrections the list has for the block, and where.
-    uint32_t own = __byte_perm(header_, __shfl_down_sync(kAll, header_, 16), 0x3276);
-    const uint32_t first = __shfl_sync(kAll, own, 0);
-    uint32_t next = __byte_perm(first, __shfl_sync(kAll, own, 4), 0x5410), end = 0;
-    if (first >> kUnitBit == 3) end = next + (first >> 16 & 0x7ff), holders = 0;
+    // Each lane in `left` has a place in the upper half of `places`. The lane `apart` further has its value likewise.
+    uint32_t left = holders(marks(unit)), places = header_, values = header_, apart = 16, next = 0, end = 0;
+    const bool overflows = __ballot_sync(kAll, header_ >> kUnitBit == 3) & 1;
+    if (left == 0) return;
+    if (overflows) {
+      next = __byte_perm(__shfl_sync(kAll, header_, 16), __shfl_sync(kAll, header_, 20), 0x7632);
+      end = next + (__shfl_sync(kAll, header_, 0) >> 16 & 0x7ff);
+      left = apart = 0;
+    }
     CUTLASS_PRAGMA_NO_UNROLL
     while (true) {
       CUTLASS_PRAGMA_NO_UNROLL
-      for (; holders; holders &= holders - 1) replace(__shfl_sync(kAll, own, __ffs(holders) - 1), registers);
-      if (__all_sync(kAll, next >= end)) break;
+      for (; left; left &= left - 1) {
+        const int lane = __ffs(left) - 1;
+        replace(__shfl_sync(kAll, places, lane) >> 16, __shfl_sync(kAll, values, lane + apart), registers);
+      }
+      if (!overflows || __all_sync(kAll, next >= end)) break;
       const OverflowList list = overflow();
-      const uint32_t place = next + threadIdx.x % 32;
-      own = place < min(end, list.length) ? __ldg(list.corrections + place) : 0;
-      holders = __ballot_sync(kAll, own & mark);
+      const uint32_t own = next + threadIdx.x % 32;
+      places = own < min(end, list.length) ? __ldg(list.corrections + own) : 0;
+      values = places << 16;
+      left = __ballot_sync(kAll, places & mark_of(unit));
       next += 32;
     }
   }
 
-  // A correction has the value in bits 0-15, the half of a register in 16, the register in 17-19 and the lane in 20-24.
-  static CUTLASS_DEVICE void replace(uint32_t correction, uint32_t* registers) {
-    const uint32_t selector = correction & 0x10000 ? 0x5410 : 0x3254;
-    const uint32_t index = (correction >> 17 & 255) ^ threadIdx.x % 32 << 3;
+ private:
+  static CUTLASS_DEVICE uint32_t mark_of(int unit) { return 1u << (kUnitBit + unit); }
+
+  // A place has the half of a register in bit 0, the register in bits 1-3, and the lane in 4-8.
+  static CUTLASS_DEVICE void replace(uint32_t place, uint32_t upper_value, uint32_t* registers) {
+    const uint32_t selector = place & 1 ? 0x7610 : 0x3276;
+    const uint32_t index = (place >> 1 & 255) ^ threadIdx.x % 32 << 3;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 8; ++i) {
       // A plain `if` would become an index, and move the fragments to local memory.
       asm("{ .reg .pred p; setp.eq.u32 p, %1, %2; @p prmt.b32 %0, %0, %3, %4; }"
           : "+r"(registers[i])
-          : "r"(index), "r"(i), "r"(correction), "r"(selector));
+          : "r"(index), "r"(i), "r"(upper_value), "r"(selector));
     }
   }
 
@@ -80,11 +92,7 @@ class Float12Block {
 struct Float12 {
   static constexpr bool kUnitIsGroup = false, kNeedsBFloat16 = true;
   static constexpr int kMostScaleBytes = 2, kPlainScaleBytes = 2, kBlockUnits = kCompressedDepth / kUnitDepth;
-  static constexpr uint32_t kUncommonBits = 0;
-  template <class Element>
-  using Scaler = Float12Block;
-  template <class Element>
-  using PlainScaler = Float12Block;
+  using Block = Float12Block;
 };
 
 }  // namespace jax_cutlass

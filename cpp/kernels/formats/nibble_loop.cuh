@@ -1,4 +1,4 @@
-// This is Hopper's main loop for packed weights, which the persistent kernel and the wgmma streamer share. wgmma takes
+// This is Hopper's main loop for 4-bit weights, which the persistent kernel and the wgmma streamer share. wgmma takes
 // the weights from registers, so a warp dequantizes one batch of fragments while earlier ones are multiplied.
 // Dequantizing sets the pace, so the common kind of scales has a loop of its own.
 #pragma once
@@ -18,16 +18,6 @@ CUTLASS_DEVICE void to_fragments(const Weights& weights, uint2 words, UnitFragme
     to[i / 4][i % 4] = as_word(weights(i < 4 ? words.x : words.y, i));
     cute::warpgroup_fence_operand(to[i / 4][i % 4]);
   }
-}
-
-// Does the same for a block codec's first or second `unit`.
-template <class Block, size_t kPlanes, class Overflow>
-CUTLASS_DEVICE void to_fragments(const Block& block, const cute::array<uint2, kPlanes>& words, int unit,
-                                 Overflow overflow, UnitFragments& to) {
-  uint32_t registers[8];
-  block.decode(words, unit, overflow, registers);
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < 8; ++i) cute::warpgroup_fence_operand(to[i / 4][i % 4] = registers[i]);
 }
 
 // Starts to multiply a slice of 16 channels a warp by the first `kHeight` rows that `rows` describes.
@@ -58,6 +48,13 @@ concept NibbleLayout = requires(const Layout& layout, const uint8_t* stage, int 
   layout.rows(stage, slice);  // This gives the wgmma descriptor of x.
 };
 
+template <class Layout, int kHeight>
+CUTLASS_DEVICE void pin_strips(float* accumulators) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int strip = 0; strip < Layout::kStrips; ++strip)
+    pin<kHeight / 2>(accumulators + strip * Layout::kAccumulatorsPerStrip);
+}
+
 // The plain scaler of such a codec takes a window of scales, and the codec has a loop of its own for the others.
 template <class Codec>
 concept HasWindow = requires(uint32_t scales) { Codec::outside_window(scales); };
@@ -68,7 +65,7 @@ template <class R, class Element, NibbleLayout Layout, class Stages>
 class NibbleLoop {
   using Codec = typename R::Codec;
   using Mma = typename R::template Mma<Element>;
-  static_assert(BlockCodec<Codec> || NibbleCodec<Codec, Mma>);
+  static_assert(NibbleCodec<Codec, Mma>);
   using Scaler = typename Codec::template Scaler<Mma>;
   using PlainScaler = typename Codec::template PlainScaler<Mma>;
   static constexpr int kUnits = Layout::kUnits, kStrips = Layout::kStrips, kBatch = Layout::kBatch;
@@ -99,7 +96,7 @@ class NibbleLoop {
 
  private:
   CUTLASS_DEVICE bool is_plain() const {
-    if constexpr (Codec::kUnitIsGroup || BlockCodec<Codec>) return true;
+    if constexpr (Codec::kUnitIsGroup) return true;
     return format_.bytes == 2 && format_.is_float16 == std::is_same_v<Element, Float16> && !format_.has_zero_points &&
            (format_.units_per_group <= 2 || format_.units_per_group % kUnits == 0);
   }
@@ -125,8 +122,7 @@ class NibbleLoop {
 
   template <int kHeight>
   CUTLASS_DEVICE void run_plain(float* accumulators) {
-    const uint32_t group_units = kFixedGroupUnits<Codec> ? kFixedGroupUnits<Codec> : format_.units_per_group;
-    const int shift = group_units <= 2 ? group_units - 1 : kUnits;
+    const int shift = Codec::kUnitIsGroup ? 0 : format_.units_per_group <= 2 ? format_.units_per_group - 1 : kUnits;
     const auto fetch = [&](int unit, int strip) {
       const int pair = layout_.pair(strip) + (unit >> shift) * kUnitChannels;
       return PlainScaler(stage_ + Layout::kScaleOffset + pair * Codec::kPlainScaleBytes);
@@ -160,7 +156,7 @@ class NibbleLoop {
   template <int kHeight, class Fetch, class MakeScaler, class Stops>
   CUTLASS_DEVICE void pipeline(float* accumulators, Fetch fetch, MakeScaler scaler, Stops stops) {
     struct Packed {
-      UnitWords<R::kPlanes> words[kBatch];
+      uint2 words[kBatch];
       decltype(fetch(0, 0)) scales[kBatch];
     };
     const auto read = [&](int batch) {
@@ -168,7 +164,7 @@ class NibbleLoop {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int unit = unit_of(batch), strip = strip_of(batch) + i;
-        packed.words[i] = read_unit<R::kPlanes>(stage_ + layout_.values(strip) + layout_.unit(unit));
+        packed.words[i] = *reinterpret_cast<const uint2*>(stage_ + layout_.values(strip) + layout_.unit(unit));
         packed.scales[i] = fetch(unit, strip);
       }
       return packed;
@@ -181,14 +177,8 @@ class NibbleLoop {
       if (batch + 1 < kBatches) packed = read(batch + 1);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const int unit = unit_of(batch), strip = strip_of(batch) + i;
-        UnitFragments& to = fragments[batch % kBuffers][i];
-        if constexpr (BlockCodec<Codec>) {
-          const auto overflow = [&] { return layout_.overflow(strip); };
-          to_fragments(own.scales[i], own.words[i], unit % Codec::kBlockUnits, overflow, to);
-        } else {
-          to_fragments(scaler(unit, strip, own.scales[i]), own.words[i][0], to);
-        }
+        to_fragments(scaler(unit_of(batch), strip_of(batch) + i, own.scales[i]), own.words[i],
+                     fragments[batch % kBuffers][i]);
       }
     };
     const auto multiply = [&](int batch) {
@@ -208,7 +198,7 @@ class NibbleLoop {
     bool goes_on;
     CUTLASS_PRAGMA_NO_UNROLL
     do {
-      pin_accumulators<kHeight>(accumulators);
+      pin_strips<Layout, kHeight>(accumulators);
       CUTLASS_PRAGMA_UNROLL
       for (int batch = 0; batch < kBatches; ++batch) {
         // 2. Start this batch's wgmmas. After the stage's last batch, wait for the next stage.
@@ -226,7 +216,7 @@ class NibbleLoop {
       // 4. Drain and release the stage. Were a wgmma in flight from one pass to the next, ptxas would keep its
       // fragments live throughout the kernel.
       cute::warpgroup_wait<0>();
-      pin_accumulators<kHeight>(accumulators);
+      pin_strips<Layout, kHeight>(accumulators);
       stages_.release(left_ > 0);
       __syncwarp();  // Without it, ptxas takes the whole kernel for divergent.
     } while (goes_on);
@@ -234,13 +224,6 @@ class NibbleLoop {
 
   static CUTLASS_DEVICE int unit_of(int batch) { return batch * kBatch / kStrips; }
   static CUTLASS_DEVICE int strip_of(int batch) { return batch * kBatch % kStrips; }
-
-  template <int kHeight>
-  static CUTLASS_DEVICE void pin_accumulators(float* accumulators) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip)
-      pin<kHeight / 2>(accumulators + strip * Layout::kAccumulatorsPerStrip);
-  }
 
   const NibbleScales& format_;
   const Layout& layout_;

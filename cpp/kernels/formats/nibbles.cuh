@@ -73,10 +73,13 @@ CUTLASS_DEVICE UnitWords<kPlanes> read_unit(const void* own) {
   return words;
 }
 
-// A block codec has one kind of scales, for each `kBlockUnits` units. Its scaler's `decode` takes all a unit's words,
+// A block codec has one kind of scales, for each `kBlockUnits` units. Its `Block`'s `decode` takes all a unit's words,
 // and gives all its registers.
 template <class Codec>
-concept BlockCodec = requires { int{Codec::kBlockUnits}; };
+concept BlockCodec = requires {
+  int{Codec::kBlockUnits};
+  typename Codec::Block;
+};
 
 // So many units share their scales, if the codec says. Otherwise this is 0, and `NibbleScales` does.
 template <class Codec>

@@ -57,8 +57,7 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const __grid_co
     uint32_t registers[8];
     if constexpr (BlockCodec<typename R::Codec>) {
       const auto overflow = [&] { return p.overflow.of(false, matrix); };
-      typename R::Codec::template Scaler<Element>(scales).decode(words, unit % R::Codec::kBlockUnits, overflow,
-                                                                 registers);
+      typename R::Codec::Block(scales).decode(words, unit % R::Codec::kBlockUnits, overflow, registers);
     } else {
       const typename R::Codec::template Group<Element> group(p.format, scales, p.zero_points + pair);
       CUTLASS_PRAGMA_UNROLL

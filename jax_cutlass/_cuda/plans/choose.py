@@ -26,7 +26,7 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 64}
+MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48}
 """On Hopper it does up to this many in the average of uneven groups, by recipe.
 
 A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.

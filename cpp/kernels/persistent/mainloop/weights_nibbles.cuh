@@ -1,6 +1,7 @@
 // This is the main loop for packed weights. They arrive in fragment order, in two boxes a stage.
 #pragma once
 
+#include "kernels/formats/block_loop.cuh"
 #include "kernels/formats/nibble_loop.cuh"
 #include "kernels/formats/nibble_maps.h"
 #include "kernels/formats/nibbles.cuh"
@@ -13,7 +14,7 @@ struct NibbleWeights {
   using Codec = typename R::Codec;
   static constexpr bool kMayBeTall = true, kNeedsBFloat16 = Codec::kNeedsBFloat16, kSkipsPanels = false;
   static constexpr bool kHasSpareRegisters = false, kCopiesScales = false;
-  static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = kRowUnit;
+  static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = BlockCodec<Codec> ? kRowUnit / 2 : kRowUnit;
   using UpdateMma = SwappedUpdateMma;
 
   // A panel has a strip of 16 channels for each warp. A strip has two units, and up to two groups' scales.
@@ -87,9 +88,22 @@ struct NibbleWeights {
     CUTLASS_PRAGMA_UNROLL
     for (float& sum : accumulators) sum = 0;
     const Layout<BlockTile<kLayout>> layout(consumer, gated, overflow, tile.group);
-    const auto at_height = [&](auto function) { with_height<kRowUnits, /*kFewestUnits=*/2>(tile, function); };
-    NibbleLoop<R, Element, Layout<BlockTile<kLayout>>, StageReader>(format, layout, stages, tile.k_begin, tile.steps())
-        .run(accumulators, at_height, at_height);
+    if constexpr (BlockCodec<Codec>) {
+      BlockLoop<R, Layout<BlockTile<kLayout>>> loop(layout);
+      with_height<kRowUnits, /*kFewestUnits=*/2>(tile, [&]<int kHeight>() __attribute__((always_inline)) {
+        // As with 16-bit weights, tall tiles leave out half a unit if they can.
+        using Block = BlockTile<kLayout>;
+        if constexpr (constexpr int kLess = kHeight - Block::kHeightPerUnit / 2; 2 * kLess > Block::kMaxHeight) {
+          if (tile.share() == kLess) return loop.template run<kLess>(stages, tile.steps(), accumulators);
+        }
+        loop.template run<kHeight>(stages, tile.steps(), accumulators);
+      });
+    } else {
+      const auto at_height = [&](auto function) { with_height<kRowUnits, /*kFewestUnits=*/2>(tile, function); };
+      NibbleLoop<R, Element, Layout<BlockTile<kLayout>>, StageReader>(format, layout, stages, tile.k_begin,
+                                                                      tile.steps())
+          .run(accumulators, at_height, at_height);
+    }
     if constexpr (Codec::kUnitIsGroup) channel_scales.apply(tile, consumer, accumulators);
   }
 

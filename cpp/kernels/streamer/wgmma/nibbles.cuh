@@ -2,6 +2,7 @@
 // registers.
 #pragma once
 
+#include "kernels/formats/block_loop.cuh"
 #include "kernels/formats/nibble_loop.cuh"
 #include "kernels/formats/nibble_maps.h"
 #include "kernels/formats/nibbles.cuh"
@@ -107,8 +108,15 @@ struct StreamedNibbles {
       static_assert(kGroupUnits || kRuns == 1, "the loop must see a stage's groups as the loader does");
     }
     OverlappedStages<Ring> stages{ring};
-    sm90::NibbleLoop<R, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, job.begin, job.end - job.begin)
-        .run(accumulators, with_fine_height, with_coarse_height);
+    if constexpr (BlockCodec<Codec>) {
+      with_fine_height([&]<int kHeight>() __attribute__((always_inline)) {
+        sm90::BlockLoop<R, Layout>(layout).template run<kHeight>(stages, job.end - job.begin, accumulators);
+      });
+    } else {
+      sm90::NibbleLoop<R, Element, Layout, OverlappedStages<Ring>>(format, layout, stages, job.begin,
+                                                                   job.end - job.begin)
+          .run(accumulators, with_fine_height, with_coarse_height);
+    }
   }
 
  private:
