@@ -19,11 +19,12 @@ from jax_cutlass._cuda.decode import Addends, Mlp, decode_launches
 from jax_cutlass._cuda.dtypes import term_dtype, truncated
 from jax_cutlass._cuda.multi import multi_product
 from jax_cutlass._cuda.padding import pad_halves, unpad_halves
-from jax_cutlass._cuda.plans.choose import always_quantizes_x, beats_xla
+from jax_cutlass._cuda.plans.choose import always_quantizes_x
 from jax_cutlass._cuda.plans.gpu import this_gpu
+from jax_cutlass._cuda.plans.hand_over import beats_xla, gains_by_widening
 from jax_cutlass._cuda.plans.persistent import is_busy
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._cuda.prepare import fuses_activation
+from jax_cutlass._cuda.prepare import dequantized, fuses_activation
 from jax_cutlass._cuda.products import activate_and_quantize, multiply, plan_of, sizes_of
 from jax_cutlass._cuda.quantize import quantize
 from jax_cutlass._cuda.routing import MAX_RANKED_EXPERTS, choose_experts, combine, combine_sparse, is_sparse, route
@@ -47,8 +48,10 @@ __all__ = [
     "combine",
     "combine_sparse",
     "decode_launches",
+    "dequantized",
     "factor_gradients",
     "fuses_activation",
+    "gains_by_widening",
     "is_busy",
     "is_sparse",
     "multi_product",

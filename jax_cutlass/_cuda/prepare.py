@@ -32,14 +32,14 @@ def prepare(
     x, w = operands.x, operands.w
     if needs_float_copy(w, product.transpose_w):
         note("on a dequantized copy of w")
-        w, alpha = _dequantized(w, operands.alpha, x.dtype)
+        w, alpha = dequantized(w, operands.alpha, x.dtype)
         operands = operands._replace(alpha=alpha)
         product = dataclasses.replace(product, transpose_w=False)
     elif recipe.needs_k_last:
         w, product = _k_last(product, w, recipe, quantizer), dataclasses.replace(product, transpose_w=True)
     elif isinstance(w, Quantized):
         note("on a dequantized copy of w")
-        stored, alpha = _dequantized(w, operands.alpha, x.dtype)
+        stored, alpha = dequantized(w, operands.alpha, x.dtype)
         w, operands = stored if w.contract_axis == -1 else stored.mT, operands._replace(alpha=alpha)
     elif not is_float(w):
         note("on copies widened to 16 bits")
@@ -143,7 +143,7 @@ def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
     return attributes
 
 
-def _dequantized(w: Any, alpha: Array | None, dtype: jnp.dtype) -> tuple[Any, Array | None]:
+def dequantized(w: Any, alpha: Array | None, dtype: jnp.dtype) -> tuple[Any, Array | None]:
     """Returns a weight or a pair as floats. In float16 they are brought into range, and the new `alpha` undoes that."""
     parts = halves(w)
     if dtype == jnp.float16:

@@ -12,8 +12,9 @@ from product_lowering import bf16, int32, launches
 import jax_cutlass as jc
 from benchmarks import fit_costs
 from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
-from jax_cutlass._cuda.plans.choose import MAX_DENSE_ROWS, MAX_UNEVEN_ROWS
+from jax_cutlass._cuda.plans.choose import MAX_UNEVEN_ROWS
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
+from jax_cutlass._cuda.plans.hand_over import MAX_DENSE_ROWS
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._formats.format import BLOCK_FP8
 from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8, W16A16
@@ -37,7 +38,12 @@ def test_a_small_dense_product_is_one_launch(m, k, n, transpose_w):
 
 
 def test_the_next_size_goes_to_xla():
-    assert launches(jc.matmul, bf16(MAX_DENSE_ROWS + 1, 4096), bf16(4096, 1024)) == ["dot"]
+    assert "dot" in launches(lambda x, w, b: jc.matmul(x, w, bias=b), bf16(17, 4096), bf16(4096, 1024), bf16(1024))
+
+
+@pytest.mark.parametrize(("m", "n", "launch"), [(1, 1024, "streamed_product"), (1, 128, "dot"), (2, 1024, "dot")])
+def test_a_smaller_weight_with_no_epilogue_stays_only_for_one_row(m, n, launch):
+    assert launches(jc.matmul, bf16(m, 4096), bf16(4096, n)) == [launch]
 
 
 @pytest.mark.parametrize(("n", "rows"), [(4096, 32), (12288, 32)])
@@ -120,7 +126,8 @@ def test_plans_fit_their_gpu_and_fill_it(gpu):
     ],
 )
 def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize, m, n, kernel):
-    *_, last = launches(jc.matmul, bf16(m, 4096), jax.eval_shape(quantize, bf16(4096, n)))
+    forced = functools.partial(jc.matmul, implementation="cutlass")
+    *_, last = launches(forced, bf16(m, 4096), jax.eval_shape(quantize, bf16(4096, n)))
     assert last == kernel
 
 

@@ -6,22 +6,10 @@ from jax_cutlass._cuda.plans import invariant, persistent, streamer, tiled, wgmm
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
-
-MAX_DENSE_ROWS = 16
-"""Up to this many rows, the streamer beats XLA at a plain dense product."""
-
-LEVEL_ELEMENTS, MAX_LEVEL_ROWS = 2**24, 32
-"""Against at least so many weights in all, Hopper's kernels are level with cuBLAS up to so many rows.
-
-They then run, since XLA would copy a weight that is a slice, as in a scan, which lowering cannot see.
-"""
-
-MIN_BATCHED_WEIGHT = 256 * 256
-"""In a batch of weights with fewer elements each, a block has too little to do, and XLA is faster."""
+from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
 
 MAX_MEAN_ROWS = 32
-"""Up to this many rows in the average group, it beats the large kernels."""
+"""Up to this many rows in the average group, the streamer beats the large kernels."""
 
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
@@ -67,27 +55,6 @@ def choose_invariant_plan(candidates: Sequence[Sizes], terms: invariant.Terms, g
 def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> bool:
     """Whether `choose_plan` would quantize so many rows on every card, whatever the product's other sizes."""
     return recipes[0].x_block is not None and (len(recipes) == 1 or rows > MAX_MEAN_ROWS * groups)
-
-
-def beats_xla(sizes: Sizes, gpu: Gpu, has_epilogue: bool = False) -> bool:
-    """Whether a product of equal groups, which XLA has a dense or batched dot for, is faster here.
-
-    With an epilogue, XLA's dot writes float32 sums, and another pass finishes and rounds them.
-    """
-    if gpu.outruns_mma_sync or sizes.recipe == TF32:
-        return False
-    if sizes.role == "weight gradient":
-        return sizes.has_c and persistent.gains_by_adding(sizes, gpu)
-    is_large = sizes.k * sizes.n >= MIN_BATCHED_WEIGHT and sizes.groups * sizes.k * sizes.n >= LEVEL_ELEMENTS
-    if sizes.recipe == PLAIN_W8A8:
-        return gpu.has_wgmma and is_large and sizes.mean_rows <= MAX_LEVEL_ROWS
-    if sizes.is_quantized:
-        return True
-    if has_epilogue and sizes.mean_rows > MAX_MEAN_ROWS and persistent.gains_by_adding(sizes, gpu):
-        return True
-    most_rows = MAX_LEVEL_ROWS if gpu.has_wgmma and is_large else MAX_DENSE_ROWS
-    is_streamed = streamer.takes(sizes, gpu) and sizes.is_aligned and sizes.mean_rows <= most_rows
-    return is_streamed and (is_large or sizes.groups == 1)
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
@@ -147,9 +114,9 @@ def _shares_a_long_k(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def _is_irregular(sizes: Sizes) -> bool:
-    """Whether the groups are tiny, or TMA would need padded copies that are not worth making."""
+    """Whether the groups are tiny or nearly all empty, or TMA would need padded copies that are not worth making."""
     if sizes.is_quantized:
-        return False
+        return tiled.gains_by_searching(sizes)
     is_tiny = (sizes.num_sizes or sizes.groups) > streamer.MAX_SCANNED_GROUPS and sizes.mean_rows <= MAX_TINY_ROWS
     if sizes.recipe == TF32:  # The tiled kernels would pad it too.
         return is_tiny

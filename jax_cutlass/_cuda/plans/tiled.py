@@ -21,6 +21,8 @@ MAX_NARROW_ROWS, MAX_NARROW_SIDE = 48, 256
 NEGLIGIBLE_COPY = 1 / 8  # Of what the product reads and writes
 
 _TINY_TOKENS = 32  # Tiles up to this tall lack the epilogues of a layer whose weights are [n, k].
+# The persistent kernel scans so many sizes while these kernels start, and while they multiply 128 x 128 weights.
+_SIZES_PER_LAUNCHES, _SIZES_PER_STEP = 1024, 1.2
 _LOAD_COST = 64  # What loading one row of a stage costs, in multiplications of one of its elements
 
 
@@ -72,6 +74,12 @@ def fills(sizes: Sizes, gpu: Gpu) -> bool:
     """Whether a quantized product has tiles for enough of the card. These kernels do not split k."""
     variant = _quantized_variant(sizes)
     return 3 * padded_row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) > gpu.multiprocessors
+
+
+def gains_by_searching(sizes: Sizes) -> bool:
+    """Whether so many quantized groups have so few rows that the persistent kernel would mostly scan their sizes."""
+    steps = sizes.busy_groups * ceil_div(sizes.n, 128) * ceil_div(sizes.k, 128)
+    return sizes.mean_rows < 1 and _SIZES_PER_LAUNCHES + _SIZES_PER_STEP * steps < (sizes.num_sizes or 0)
 
 
 def _quantized_variant(sizes: Sizes) -> TiledVariant:

@@ -16,7 +16,7 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._core.op import Operands
 from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal, take_rows
 from jax_cutlass._core.sharding import has_auto_axes
-from jax_cutlass._formats import Quantized, halves, is_float, unless_kernels_take
+from jax_cutlass._formats import Quantized, halves, is_float, needs_float_copy, unless_kernels_take
 from jax_cutlass._formats.fp8 import BLOCK, E4M3, quantize_blocks
 from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W12A16, W16A16
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
@@ -116,7 +116,24 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         if self._is_rounded(operands):
             operands = self._as_multiplied(operands)
             note(f"on copies rounded to {operands.x.dtype}")
+        if self._gains_by_widening(operands):
+            note("on a dequantized copy of w, as a dense 16-bit product")
+            w, alpha = _cuda.dequantized(operands.w, operands.alpha, operands.x.dtype)
+            op = dataclasses.replace(self, transpose_w=self._sums_along_k(operands.w))
+            return bind(op, operands._replace(w=w, alpha=alpha))
         return _cuda.multiply(self, operands)
+
+    def _gains_by_widening(self, operands: ProductOperands) -> bool:
+        x, w, gpu = operands.x, operands.w, _cuda.this_gpu()
+        is_free = self.implementation is None and not (self.batch_invariant or self.quantize)
+        if not (is_free and isinstance(w, Quantized) and is_float(x) and x.dtype.itemsize == 2):
+            return False
+        if not self._sums_along_k(w):  # This is the gradient of x, for which the kernels may need that copy too.
+            return operands.group_sizes is None and needs_float_copy(w, self.transpose_w)
+        return _cuda.gains_by_widening(_cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu), gpu)
+
+    def _sums_along_k(self, w: Quantized) -> bool:
+        return w.contract_axis == (-1 if self.transpose_w else -2)
 
     def _is_rounded(self, operands: ProductOperands) -> bool:
         """Whether `precision` has the kernels multiply 16-bit copies of float32 factors."""
