@@ -129,7 +129,7 @@ def rows_to_skip(sizes: Sizes, widths: list[int], gpu: Gpu) -> int:
 
     It loads a group that ends within the first panel line by line, which can cost more than a padded copy.
     """
-    if not 0 < sizes.mean_rows < _PANEL or sizes.m + _PANEL > MAX_AXIS:
+    if not (sizes.groups and 0 < sizes.mean_rows < _PANEL) or sizes.m + _PANEL > MAX_AXIS:
         return 0
     early_groups = min(sizes.busy_groups, _PANEL * sizes.busy_groups / sizes.groups / sizes.mean_rows)
     waves = early_groups * ceil_div(sizes.k, TILE) * ceil_div(sizes.n, TILE) / _count_clusters(gpu)
