@@ -270,3 +270,12 @@ def test_bad_input_leaves_nothing(tmp_path, make, error, message):
     with pytest.raises(error, match=message):
         jc.save_checkpoint(tmp_path / "new", make())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_arrays_on_the_card(tmp_path):
+    """They pass through pinned memory, which later copies use again."""
+    tensors = {f"l{i}.weight": jax.device_put(weight("floats", 64, 256, seed=i)) for i in range(12)}
+    tensors |= {"q.weight": jax.device_put(weight("int4", 64, 256)), "flags": jnp.arange(3) > 0, "none": jnp.ones(0)}
+    jc.save_checkpoint(tmp_path, tensors, max_shard_bytes=300_000)
+    assert_same(tmp_path, tensors)

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax_cutlass._checkpoint.folder.config import Config
 from jax_cutlass._checkpoint.folder.safetensors import STORED_DTYPES
 from jax_cutlass._checkpoint.models import gpt_oss
+from jax_cutlass._checkpoint.saving.to_host import finish_copy, start_copy
 from jax_cutlass._checkpoint.schemes.fp4 import write_fp4
 from jax_cutlass._checkpoint.schemes.fp8 import write_fp8
 from jax_cutlass._checkpoint.schemes.pack_quantized import write_int4
@@ -51,7 +52,7 @@ def gathered(name: str, array: Any) -> Any:
         raise TypeError(f"{name} is being traced: call save_checkpoint outside jax.jit.")
     if isinstance(array, Quantized) and all(map(_is_on_one_device, jax.tree.leaves(array))):
         return array
-    return jax.tree.map(_fetched, array) if isinstance(array, Quantized) else _to_fetch(array)
+    return jax.tree.map(_fetched, array) if isinstance(array, Quantized) else _started(array)
 
 
 def _is_on_one_device(leaf: Any) -> bool:
@@ -59,19 +60,14 @@ def _is_on_one_device(leaf: Any) -> bool:
 
 
 def _fetched(leaf: Any) -> np.ndarray:
-    return np.asarray(_to_fetch(leaf))
+    return finish_copy(_started(leaf))
 
 
-def _to_fetch(leaf: Any) -> Any:
-    if not isinstance(leaf, jax.Array):
-        return leaf
+def _started(leaf: Any) -> Any:
+    if getattr(leaf, "is_fully_addressable", True):
+        return start_copy(leaf)
     with jax.set_mesh(None):
-        if not leaf.is_fully_addressable:
-            return multihost_utils.process_allgather(leaf, tiled=True)
-        if [device.platform for device in leaf.devices()] != ["cpu"]:
-            # An array keeps its copy on the host for as long as it lives, so a short-lived one is fetched.
-            return jax.device_put(leaf, leaf.sharding, may_alias=False)
-        return leaf
+        return multihost_utils.process_allgather(leaf, tiled=True)
 
 
 def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.ndarray]]:
@@ -86,7 +82,7 @@ def stored(name: str, array: Any, config: Config) -> tuple[Entry, dict[str, np.n
         entry = entry._replace(has_global_scales=np.ndim(parts.get("_global_scale", 0)) == array.ndim)
         parts = gpt_oss.in_blocks(parts) if entry.in_blocks else parts
     else:
-        array = np.asarray(array)
+        array = finish_copy(array)
         if array.dtype.newbyteorder("=") not in STORED_DTYPES:
             raise TypeError(f"{name} has the dtype {array.dtype}, which safetensors files do not hold: cast it.")
         entry = Entry(array.shape, is_turned=is_fused)
