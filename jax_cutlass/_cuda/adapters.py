@@ -42,7 +42,9 @@ def narrow_product(wide: Array, factor: Array, edges: Array, gather: Array | Non
 
 def factor_gradients(parts: Sequence[Any], edges: Array, likes: Sequence[ShapeDtypeStruct | None]) -> list[Any]:
     """Returns the gradients of `a` and `b`, each `like` its factor or None, from its `(wide, narrow, gather)`."""
-    wanted = [(name, *part, like) for name, part, like in zip("ab", parts, likes, strict=True) if like is not None]
+    wanted: list[Any] = [
+        (name, *part, like) for name, part, like in zip("ab", parts, likes, strict=True) if like is not None
+    ]
     count, experts = wanted[0][-1].shape[:2]
     width = sum(wide.shape[1] for _, wide, *_ in wanted)
     splits = plans.gradient_splits(len(parts[0][1]), count * experts, width, this_gpu())

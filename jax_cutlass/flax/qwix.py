@@ -48,7 +48,7 @@ class LoraProvider(qwix.LoraProvider):
         rule = next((rule for rule in for_dots if re.fullmatch(rule.module_path, name)), None)
         if rule is None:
             return
-        if rule.weight_qtype is not None or rule.act_qtype is not None or getattr(rule, "dropout", 0):
+        if rule.weight_qtype is not None or rule.act_qtype is not None or getattr(rule, "dropout", None):
             raise ValueError(
                 f"the rule for {name!r} asks for quantization or dropout, which Qwix cannot give such a layer. "
                 "Give it a rule with neither, and quantize it first with jax_cutlass.flax.quantize_model."

@@ -16,7 +16,7 @@ MAX_ROWS_APART = 8
 MAX_DEPTH = 512
 """A product adds the updates of all the adapters, side by side. Past this total rank, a product apart costs less."""
 
-MIN_PACKED_ROWS = 100
+MIN_PACKED_ROWS = 40
 """With fewer rows in the average group, 4-bit weights lose more by leaving the streamer than a fused update gains."""
 
 _STRIP, _BLOCKS_PER_MULTIPROCESSOR, _FEWEST_SPLIT_ROWS = 128, 6, 256

@@ -96,7 +96,8 @@ def forward(options: Options, tokens: Tokens, experts: Experts, *, keep: bool) -
     if ids is not None:  # An id of -1 takes the last choice, which is no adapter.
         routes = routes._replace(group_sizes=jnp.diff(edges[::choices]))
         ids = jnp.where(iota(len(ids)) < edges[-1], ids, -1)
-    sorting, narrow = _Sorting(edges, ids), []
+    sorting = _Sorting(edges, ids)
+    narrow: list[Array | None] = []
 
     def multiply(product: Any, operands: ProductOperands, factors: Factors) -> Any:
         if factors is None:
@@ -153,9 +154,9 @@ class AdaptedTangent(LayerTangent):
 
         def multiply(product: Any, operands: ProductOperands) -> Any:
             index = int(product.derives)
-            if factors[index] is None:
+            if (own := factors[index]) is None:
                 return bind(product, operands)
-            (a, b), rows = factors[index], narrow[index]
+            (a, b), rows = own, narrow[index]
             d_rows = sorting.narrow(options, operands, b, rank_first=True)
             results = sorting.updated(product, operands, d_rows, a.mT)
             inputs, gather = (results[1], None) if product.derives else (plain.tokens.x, tokens)
