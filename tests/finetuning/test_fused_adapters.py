@@ -132,7 +132,7 @@ def test_narrow_products_are_exact_on_small_integers(experts, rank):
 
 
 FEW_ROWS = [
-    ("floats", 9, 328, 136, 16),
+    ("floats bias transposed", 9, 328, 136, 16),
     ("ids pair bias masters", 12, 128, 64, 5),
     ("ids pair plain_gate transposed plain_out", 12, 2056, 8, 24),
     ("gelu plain_in", 1, 2056, 64, 3),
