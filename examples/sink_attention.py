@@ -4,6 +4,7 @@ A layer's cache is [2, batch, key-value heads, slots, head size], the keys and t
 both. Slot 0 is the sink: its score is learned, and its value stays 0. The other slots are a ring of the latest tokens.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -69,7 +70,10 @@ def _padded(array: jax.Array, axis: int, fill: bool = False) -> jax.Array:
 def _product(rows: jax.Array, matrices: jax.Array, axis: int, dtype: Any) -> jax.Array:
     """`rows`, [batch, heads, group, count, k], times each head's matrix, whose `axis` is k."""
     dimensions = ((4,), (axis,)), ((0, 1), (0, 1))
-    return jc.dot_general(rows.astype(DTYPE), matrices, dimensions, preferred_element_type=dtype)
+    product = functools.partial(jc.dot_general, dimension_numbers=dimensions, preferred_element_type=dtype)
+    # The default would leave matrices this small to XLA, which copies them, since they are slices of the cache.
+    in_place = functools.partial(product, implementation="cutlass")
+    return jax.lax.platform_dependent(rows.astype(DTYPE), matrices, cuda=in_place, default=product)
 
 
 def _stored(cache: jax.Array, entries: jax.Array, start: jax.Array) -> jax.Array:

@@ -126,8 +126,7 @@ def test_plans_fit_their_gpu_and_fill_it(gpu):
     ],
 )
 def test_quantized_products_stream_until_the_large_tiles_fill_the_card(quantize, m, n, kernel):
-    forced = functools.partial(jc.matmul, implementation="cutlass")
-    *_, last = launches(forced, bf16(m, 4096), jax.eval_shape(quantize, bf16(4096, n)))
+    *_, last = launches(jc.matmul, bf16(m, 4096), jax.eval_shape(quantize, bf16(4096, n)))
     assert last == kernel
 
 

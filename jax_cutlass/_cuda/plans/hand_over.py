@@ -3,7 +3,7 @@
 from jax_cutlass._cuda.plans import persistent, streamer
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W8A8
 
 LEVEL_ELEMENTS, MAX_LEVEL_ROWS = 2**24, 32
 """Against at least so many weights in all, Hopper's kernels are level with cuBLAS up to so many rows.
@@ -17,14 +17,8 @@ MAX_DENSE_ROWS = 16
 MIN_BATCHED_WEIGHT = 256 * 256
 """In a batch of weights with fewer elements each, a block has too little to do, and XLA is faster."""
 
-MAX_HEAD_SIZE = 128
-"""A batch of matrices this narrow is usually a slice of an attention cache, which XLA would copy."""
-
 MIN_VECTOR_ELEMENTS = 2**20
 """XLA turns a product of one row into a reduction, which is slower from so many weights on."""
-
-MIN_WIDENED_ROWS = 4096
-"""From so many rows on, a 16-bit copy of 4-bit weights costs less than cuBLAS gains with it."""
 
 # Quantizing a row of x costs what FP8 gains on so many columns, and widening a weight what it gains on so many rows.
 _COLUMNS_FOR_FP8, _ROWS_FOR_COPY, _MIN_COPIED_ROWS = 1100, 1300, 1024
@@ -47,18 +41,13 @@ def beats_xla(sizes: Sizes, gpu: Gpu, has_epilogue: bool = False) -> bool:
         return True
     if rows > (MAX_LEVEL_ROWS if gpu.has_wgmma and is_large else MAX_DENSE_ROWS):
         return has_epilogue and rows > MAX_LEVEL_ROWS and persistent.gains_by_adding(sizes, gpu)
-    if sizes.groups == 1:
-        gains = has_epilogue or (rows == 1 and each >= MIN_VECTOR_ELEMENTS)
-    else:
-        gains = each >= MIN_BATCHED_WEIGHT and min(sizes.k, sizes.n) <= MAX_HEAD_SIZE
+    gains = sizes.groups == 1 and (has_epilogue or (rows == 1 and each >= MIN_VECTOR_ELEMENTS))
     return (is_large or gains) and streamer.takes(sizes, gpu) and sizes.is_aligned
 
 
 def gains_by_widening(sizes: Sizes, gpu: Gpu) -> bool:
-    """Whether 16-bit rows are multiplied sooner by a dequantized copy of their weights."""
+    """Whether 16-bit rows are multiplied sooner by a dequantized copy of their FP8 weights."""
     if not gpu.has_wgmma or sizes.is_ragged:
         return False
-    if sizes.recipe == W4A16:
-        return sizes.mean_rows >= MIN_WIDENED_ROWS
     is_narrow = sizes.mean_rows * (_COLUMNS_FOR_FP8 - sizes.n) > _ROWS_FOR_COPY * sizes.n
     return sizes.recipe == W8A8 and sizes.mean_rows >= _MIN_COPIED_ROWS and is_narrow
