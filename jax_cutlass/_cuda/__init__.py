@@ -4,6 +4,7 @@ They take any size, 0 included, and lower with neither a GPU nor the extension. 
 floats or quantized, indices and sizes int32, and scales float32.
 """
 
+from jax_cutlass._cuda import compiler_pass
 from jax_cutlass._cuda.adapters import (
     Factors,
     adapted_launches,
@@ -47,6 +48,7 @@ __all__ = [
     "column_sums",
     "combine",
     "combine_sparse",
+    "compiler_pass",
     "decode_launches",
     "dequantized",
     "factor_gradients",

@@ -18,7 +18,7 @@ LAYERS, EXPERTS, H, INNER, TOKENS = 3, 16, 1024, 1536, 2560
 _VIEWS = "parameter", "get-tuple-element", "bitcast", "tuple", "while", "opt-barrier", "conditional", "call"
 
 
-def compile_step(*, shape=(1, 1), experts=None, hidden=None, remat=True, accumulates=True, **options):
+def compile_step(*, shape=(1, 1), experts=None, hidden=None, remat=True, way="accumulated", **options):
     """The tokens are split over both axes of a mesh ("data", "model"), and each device has `TOKENS` of them."""
     devices = np.reshape(h100s(math.prod(shape)), shape)
     mesh = Mesh(devices, ("data", "model"), (AxisType.Explicit,) * 2)
@@ -32,19 +32,24 @@ def compile_step(*, shape=(1, 1), experts=None, hidden=None, remat=True, accumul
         def layer(x, own):
             return x + jc.moe(x, own[:2], own[2], ids, gates, implementation="cutlass", **options), None
 
-        # In a plain gradient, the barrier of `prevent_cse` has XLA copy each layer's weights.
-        y, _ = lax.scan(jax.checkpoint(layer, prevent_cse=accumulates) if remat else layer, x, weights)
+        y, _ = lax.scan(jax.checkpoint(layer) if remat else layer, x, weights)
         return jnp.square(y.astype(jnp.float32)).mean()
 
     def gradient(weights, batches):
         return jax.value_and_grad(loss)(weights, jax.tree.map(lambda a: a[0], batches))
+
+    def loop(weights, batches):
+        def add(sums, batch):
+            return jax.tree.map(jnp.add, sums, jax.grad(loss)(weights, batch)), None
+
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), batches)[0]
 
     w_in = placed((LAYERS, EXPERTS, H, INNER), jnp.float32, experts, hidden)
     w_out = placed((LAYERS, EXPERTS, INNER, H), jnp.float32, experts, None, hidden)
     tokens = ("data", "model") if mesh.size > 1 else None
     columns = (H, jnp.bfloat16), (2, jnp.int32), (2, jnp.float32)
     batches = [placed((4, TOKENS * mesh.size, width), dtype, tokens) for width, dtype in columns]
-    step = jax.jit(jc.accumulate_gradients(loss, True) if accumulates else gradient)
+    step = jax.jit({"accumulated": jc.accumulate_gradients(loss, True), "gradient": gradient, "loop": loop}[way])
     executable = step.lower((w_in, w_in, w_out), batches).compile()
     memory = executable.memory_analysis()
     return Compiled(executable.as_text(), memory.temp_size_in_bytes, memory.alias_size_in_bytes)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
+from jax_cutlass._cuda import compiler_pass
+
 _CARD = {
     "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
     "core_count": 132,
@@ -63,6 +65,7 @@ def _configure():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # Loads the plugin.
+    compiler_pass.cuda_devices = lambda: h100s(1)
 
 
 @functools.cache

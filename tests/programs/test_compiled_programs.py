@@ -15,8 +15,10 @@ import compiled_steps
 import decoding
 import exchange_costs
 import gpu_compiler
+import gradient_loops
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import time_gpt_oss
 from gpu_compiler import compile_for_h100
@@ -27,6 +29,7 @@ from shared_buffers import count_calls, unsafe_sharing
 
 import jax_cutlass as jc
 from jax_cutlass._core import bind
+from jax_cutlass._cuda import compiler_pass
 from jax_cutlass._product import WeightGradientOperands
 from jax_cutlass._rules.products.grouped import WeightGradient
 
@@ -182,9 +185,65 @@ def test_only_kernels_write_an_array_like_a_weight_in_an_accumulated_steps_loops
 
 
 def test_a_master_weights_gradient_is_written_straight_into_its_stack(compiler):
-    passes = compiled_steps.weight_passes(compiler(compiled_steps.compile_step, accumulates=False).text)
-    in_loops = {key[1:]: count for key, count in passes.items() if key[0]}
-    assert in_loops == {("fusion", "bf16"): 6, ("weight_gradient", "f32"): 3}
+    passes = compiled_steps.weight_passes(compiler(compiled_steps.compile_step, way="gradient").text)
+    assert passes == {(1, "fusion", "bf16"): 6, (1, "weight_gradient", "f32"): 3}
+
+
+@pytest.mark.parametrize(
+    ("quantize", "prepared"), [(None, {(2, "fusion", "bf16"): 6}), ("fp8", {(2, "quantize", "f8e4m3fn"): 8})]
+)
+def test_a_plain_loop_over_microbatches_only_prepares_weights_and_adds_in_place(quantize, prepared, compiler):
+    text = compiler(compiled_steps.compile_step, way="loop", quantize=quantize).text
+    assert compiled_steps.weight_passes(text) == ADDED | CLEARED | prepared
+    assert unsafe_sharing(text) == []
+
+
+def compile_gradient_loop(name):
+    return compile_for_h100(jax.jit(gradient_loops.PROGRAMS[name][0]), *gradient_loops.SHAPES)
+
+
+@pytest.mark.parametrize("name", gradient_loops.PROGRAMS)
+def test_a_users_own_loop_neither_clears_nor_adds_a_gradient_unless_it_must(name, compiler):
+    text = compiler(compile_gradient_loop, name).text
+    assert (len(re.findall(r" c:\d", text)), text.count("AllocateBuffer")) == gradient_loops.PROGRAMS[name][1:]
+    assert unsafe_sharing(text) == []
+
+
+def names_that_the_pass_sees():
+    program, (weights, x, sizes) = gradient_loops.PROGRAMS["one layer"][0], gradient_loops.SHAPES
+
+    def small(*arguments):
+        return program(*arguments)
+
+    def with_constants(weights, sizes):
+        return program(weights, np.ones(x.shape, x.dtype), sizes)
+
+    def unrelated(weights):
+        return weights + 1
+
+    with mock.patch.multiple(compiler_pass, rewrite=mock.Mock(return_value=None), MOST_CONSTANT_ELEMENTS=1000):
+        for function, *arguments in (small, weights, x, sizes), (with_constants, weights, sizes), (unrelated, weights):
+            compile_for_h100(jax.jit(function), *arguments)
+        return [re.search(rb"jit_[a-z_]+", call.args[0])[0] for call in compiler_pass.rewrite.call_args_list]
+
+
+def test_xla_serializes_no_other_program_for_the_pass_nor_one_with_large_constants(compiler):
+    hoisted = [b"jit_with_constants"] * (jax.__version_info__ >= (0, 12))  # Those versions make them arguments.
+    assert compiler(names_that_the_pass_sees) == [b"jit_small", *hoisted]
+
+
+def compile_mapped_gradient():
+    def loss(x, ids, gates, *weights):
+        return jnp.square(jc.moe(x, *weights, ids, gates, **FORCED).astype(jnp.float32)).sum()
+
+    program = jax.jit(jax.vmap(jax.grad(loss), (0, 0, 0, None, None)))
+    return compile_for_h100(
+        program, bf16(4, 512, 256), int32(4, 512, 2), bf16(4, 512, 2), bf16(4, 256, 512), bf16(4, 256, 256)
+    )
+
+
+def test_a_mapped_gradient_has_one_forward_pass(compiler):
+    assert compiler(compile_mapped_gradient).text.count('operation = "product"') == 4
 
 
 WEIGHTS = {"bf16": lambda w: w, **QUANTIZERS}

@@ -368,6 +368,9 @@ class WeightGradient(_GroupedOp[WeightGradientOperands]):
     def is_dense(self, operands: WeightGradientOperands) -> bool:
         return operands.group_sizes is None and not (self.quantize and operands.a.dtype.itemsize > 2)
 
+    def lowered_into(self, program: Any) -> None:
+        _cuda.compiler_pass.watch(program)
+
     def cuda(self, operands: WeightGradientOperands) -> Array:
         operands = jax.tree.map(_at_most_32_bits, self._narrow(operands))
         element = self._element(operands.a.dtype)
