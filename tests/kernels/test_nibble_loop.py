@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.recipe == "w4a16"}
 PLANS |= {name: PersistentPlan(name == "wide", dynamic=False, recipe=W4A16) for name in ("wide", "tall")}
-IN_FLOAT16 = ["-".join(map(str, v[1:4])) for v in WGMMA if v.has_fp4_in_float16]
+IN_FLOAT16 = ["-".join(map(str, v[1:4])) for v in WGMMA if v.has_fp4_in_float16] + ["tall"]
 WIDEST = next(name for name in PLANS if "-256-" in name)
 
 
@@ -84,7 +84,7 @@ def test_fp4_against_float16(name, features, gated, poison_memory):
     sizes = [*range(most, 0, -max(8, most // 8)), most + 1]
     w, numbers = random_weight(np.random.default_rng(0), np.ones((len(sizes), 352, 2 * 48)), features)
     poison_memory()
-    check(PLANS[name], sizes, w, numbers, gated, jnp.float16)
+    check(PLANS[name], sizes, w, numbers, gated and name != "tall", jnp.float16)
 
 
 @pytest.mark.simulated

@@ -29,9 +29,9 @@ WEIGHTS = {
 }
 
 
-def plan_for(rows, format, card=H100, k=4096, n=4096):
+def plan_for(rows, format, card=H100, k=4096, n=4096, dtype=jnp.bfloat16):
     w = jax.eval_shape(WEIGHTS[format], bf16(1, k, n))
-    x = jax.ShapeDtypeStruct((rows, k), w.dtype if format in (formats.PLAIN_FP8, formats.WIDE_FLOAT) else jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((rows, k), w.dtype if format in (formats.PLAIN_FP8, formats.WIDE_FLOAT) else dtype)
     return plan_of(Product(out_dtype=jnp.dtype(jnp.bfloat16)), ProductOperands(x, w, None), card)
 
 
@@ -83,3 +83,9 @@ def test_tracing_never_reads_the_card(monkeypatch):
     traced = jax.jit(step).trace(bf16(4096, 512), bf16(2, 512, 8192), bf16(2, 4096, 512), int32(4096, 2), bf16(4096, 2))
     with pytest.raises(AttributeError, match="cuda_devices"):
         traced.lower(lowering_platforms=("cuda",))
+
+
+@pytest.mark.parametrize("format", [formats.MXFP4, formats.NVFP4], ids=lambda format: format.name)
+@pytest.mark.parametrize("rows", [1, 64, 2048])
+def test_fp4_against_float16_runs_on_wgmma(format, rows):
+    assert "wgmma" in str(plan_for(rows, format, dtype=jnp.float16))

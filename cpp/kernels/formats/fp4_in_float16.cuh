@@ -115,16 +115,18 @@ struct InFloat16<Mxfp4> : Mxfp4 {
     const Mxfp4Group<Float16> group({}, scales, nullptr);
     sm90::UnitFragments fragments;
     sm90::to_fragments([&](uint32_t word, int i) { return group.centred(word, i); }, words, fragments);
+    // Were ptxas to see that each turn overwrites the sums, it would keep several turns' at once, and spill.
+    const bool adds = ptx::opaque(0);
+    float sums[kSums] = {};
     CUTLASS_PRAGMA_UNROLL
     for (int first = 0; first < Layout::kAccumulatorsPerStrip; first += kSums) {
-      float sums[kSums] = {};
       sm90::pin<kSums>(sums);
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
       for (int half = 0; half < 2; ++half) {
         const uint64_t rows =
             sm90::OperandDescriptor<true>::moved(layout.rows(stage, 2 * unit + half), 2 * first * sm90::kLineBytes);
-        sm90::multiply_slice<Float16, 2 * kSums>(sums, half > 0, fragments[half], rows);
+        sm90::multiply_slice<Float16, 2 * kSums>(sums, adds || half > 0, fragments[half], rows);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();

@@ -55,13 +55,15 @@ struct Mxfp4;
 struct Nvfp4;
 struct Float12;
 
-// An FP4 codec has this twin for a float16 `x` in the wgmma streamer.
+// An FP4 codec has this twin for a float16 `x` in Hopper's kernels.
 template <class Codec>
 struct InFloat16;
 template <class Codec>
 constexpr bool kIsInFloat16 = false;
 template <class Codec>
 constexpr bool kIsInFloat16<InFloat16<Codec>> = true;
+template <class Codec>
+concept IsFp4 = std::is_same_v<Codec, Mxfp4> || std::is_same_v<Codec, Nvfp4>;
 
 // Kernels are templates on a recipe type, which is a recipe with the codec of one weight format.
 template <Recipe kFields, class WeightCodec = Unpacked>

@@ -18,9 +18,7 @@
 namespace jax_cutlass::persistent {
 
 constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
-constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
-static_assert(kProducerRegisters + kConsumers * kConsumerRegisters == (1 + kConsumers) * (65536 / kThreads / 8 * 8),
-              "setmaxnreg waits for ever if the consumers ask for more registers than the producers give up");
+constexpr int kRegisters = (1 + kConsumers) * (65536 / kThreads / 8 * 8);  // One thread of each warpgroup has these.
 
 template <class Loader, IsEpilogue Epilogue>
 struct KernelParams {
@@ -110,7 +108,8 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
   cute::cluster_sync();
   ptx::compiler_fence();
 
-  // 2. Give each warp its role, and move registers from the producers to the consumers.
+  // 2. Give each warp its role, and move registers from the producers to the consumers. Gathering needs more.
+  constexpr int kProducerRegisters = IsAlwaysTall<Loader> ? 40 : 72;
   const int warp_in_block = uniform(threadIdx.x / 32);
   const int warpgroup = warp_in_block / kWarpsPerWarpgroup, warp = warp_in_block % kWarpsPerWarpgroup;
   if (warpgroup == 0) {
@@ -123,7 +122,7 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
       deal_tiles(typename Loader::Tiles(params.tiles), params.counter, shared);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<(kRegisters - kProducerRegisters) / kConsumers>();
     consume_tiles<Element, kLayout>(params, shared, warpgroup - 1);
   }
   // 3. Wait for the other block, which may still signal this one's barriers.
@@ -158,6 +157,8 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, KernelParams<Lo
   };
   if constexpr (IsTf32<Loader>) {
     launch(float{});
+  } else if constexpr (IsFp4InFloat16<Loader>) {
+    launch(Float16{});
   } else {
     with_element<Loader::kNeedsBFloat16>(dtype, launch);
   }
@@ -169,8 +170,8 @@ void launch_kernel(Stream stream, DType dtype, const Plan& plan, const KernelPar
   if constexpr (Loader::kMayBeTall) {
     if (plan.layout == TileLayout::kTall) return launch_kernel<TileLayout::kTall>(stream, dtype, plan, params);
   }
-  require(plan.layout == TileLayout::kWide, "this product needs the wide layout");
-  launch_kernel<TileLayout::kWide>(stream, dtype, plan, params);
+  require(plan.layout == TileLayout::kWide && !IsAlwaysTall<Loader>, "this product needs the other layout");
+  if constexpr (!IsAlwaysTall<Loader>) launch_kernel<TileLayout::kWide>(stream, dtype, plan, params);
 }
 
 }  // namespace jax_cutlass::persistent

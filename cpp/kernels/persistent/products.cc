@@ -51,6 +51,13 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   check(plan, product);
   with_recipe(product, [&]<class R>(R) {
     if constexpr (R::kScaling == Scaling::kGroups) {
+      if constexpr (IsFp4<typename R::Codec>) {
+        using Twin = NibbleWeights<W4A16<InFloat16<typename R::Codec>>>;
+        if (product.element == DType::kFloat16) {
+          require(!product.gather && !product.activation, "this kernel fuses no gather or activation in float16");
+          return launch_linear<Twin>(stream, plan, product);
+        }
+      }
       launch_forward<NibbleWeights<R>>(stream, plan, product);
     } else if constexpr (R::kRecipe.mma == MmaInput::kFp8) {
       launch_fp8(stream, plan, product);

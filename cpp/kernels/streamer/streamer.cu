@@ -102,7 +102,7 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
       !(product.group_sizes || plan.row_groups || params.may_miss_rows) && stream.overlap == Overlap::kNone;
   if (product.atomic) start_from_c(stream, product);
   with_recipe(product, [&]<class R>(R) {
-    if constexpr (std::is_same_v<R, W4A16<Mxfp4>> || std::is_same_v<R, W4A16<Nvfp4>>) {
+    if constexpr (R::kRecipe == kW4A16 && IsFp4<typename R::Codec>) {
       if (plan.wgmma && product.element == DType::kFloat16) {
         return launch_with_wgmma<W4A16<InFloat16<typename R::Codec>>>(stream, plan, product, params);
       }

@@ -84,9 +84,11 @@ class PersistentPlan(Plan):
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
+    if sizes.is_fp4_in_float16 and (sizes.gathers or sizes.role != "linear"):  # Only its tall layout is compiled.
+        return False
     if sizes.recipe == TF32:  # Its wgmma cannot transpose a weight gradient's factors.
         return gpu.has_wgmma and sizes.role in ("linear", "activated")
-    is_compiled = sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16, W12A16) and not sizes.is_fp4_in_float16
+    is_compiled = sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16, W12A16)
     return gpu.has_wgmma and is_compiled
 
 

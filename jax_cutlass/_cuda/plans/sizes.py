@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
 
     @property
     def is_fp4_in_float16(self) -> bool:
-        """Of Hopper's kernels, only some of the streamer's are compiled for this."""
+        """Only some of Hopper's kernels are compiled for this."""
         return self.is_float16 and not self.w.fits_float16
 
     @property

@@ -29,6 +29,10 @@ concept IsFeeder =
       feeder.write(in_batch, shared, slot);
     };
 
+// Such a main loop, or its loader, is compiled only for float16.
+template <class Loop>
+concept IsFp4InFloat16 = Loop::kIsFp4InFloat16;
+
 // If a main loop has `kCopiesScales`, the copying warps bring each step's scales by `cp.async`.
 template <class Loop>
 concept HasScaleCopy = requires(const Loop& loop, const WideTile& tile, const IndexedRows& x, int part, int first_step,
@@ -39,6 +43,11 @@ concept HasScaleCopy = requires(const Loop& loop, const WideTile& tile, const In
 // The elements of a TF32 main loop, or of its loader, are two 16-bit words each.
 template <class Loop>
 concept IsTf32 = Loop::kWords == 2;
+
+// Such a main loop, or its loader, has no wide layout. It takes rows that are already gathered, so a `gather` only drops
+// some of them.
+template <class Loop>
+concept IsAlwaysTall = Loop::kIsAlwaysTall;
 
 // A main loop that also names an `UpdateMma` takes an adapter's update: see update.cuh.
 template <class Loop>

@@ -22,10 +22,12 @@ inline std::pair<MatrixView, MatrixView> float_weights(const Product& product) {
 template <IsMainloop Mainloop>
 struct ProductLoader {
   using Tiles = RowGroupTiles<Mainloop::kRowGrain>;
+  static constexpr bool kIsFp4InFloat16 = IsFp4InFloat16<Mainloop>;
   static constexpr bool kMayBeTall = Mainloop::kMayBeTall, kNeedsBFloat16 = Mainloop::kNeedsBFloat16;
   static constexpr bool kHasSpareRegisters = Mainloop::kHasSpareRegisters;
   static constexpr int kWords = IsTf32<Mainloop> ? 2 : 1;
   static constexpr bool kTakesUpdate = requires { typename Mainloop::UpdateMma; };
+  static constexpr bool kIsAlwaysTall = IsAlwaysTall<Mainloop>;
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
   CUtensorMap x_boxes[Mainloop::kRowUnits];
@@ -37,15 +39,16 @@ struct ProductLoader {
   explicit ProductLoader(const Product& product, TileLayout layout = TileLayout::kWide)
       : mainloop(product, layout), depth_parts(product.w_rest ? 2 : 1), update(product) {
     const MatrixView view = MatrixView::of(product.x.values);
-    x = {view, product.gather};
+    require(!kIsAlwaysTall || view.rows == product.work_rows(), "these rows must have been gathered");
+    x = {view, kIsAlwaysTall ? Tensor{} : product.gather};
     part_depth = view.columns * kWords / depth_parts;
     for (int units = 1; units <= Mainloop::kRowUnits; ++units) {
-      x_boxes[units - 1] = product.gather ? CUtensorMap{} : make_factor_map(view, units * kRowUnit / kClusterSize);
+      x_boxes[units - 1] = x.index ? CUtensorMap{} : make_factor_map(view, units * kRowUnit / kClusterSize);
     }
   }
 
   typename Tiles::Params tiles(const Plan& plan, const Product& product) const {
-    require(plan.layout == TileLayout::kWide || !(product.gather || product.activation),
+    require(kIsAlwaysTall || plan.layout == TileLayout::kWide || !(product.gather || product.activation),
             "this product needs the wide layout");
     const int slices = ceil_div(part_depth, kSlice) + (depth_parts - 1) * kSlicesPerStep * ceil_div(part_depth, kPanel);
     const int tile_columns = product.has_halves() ? kTileSide / 2 : kTileSide;
@@ -61,7 +64,7 @@ struct ProductLoader {
         .last_column_is_quick = Mainloop::kSkipsPanels && (product.columns() - 1) % tile_columns < tile_columns / 2};
   }
 
-  CUTLASS_DEVICE bool gathers() const { return x.index != nullptr; }
+  CUTLASS_DEVICE bool gathers() const { return !kIsAlwaysTall && x.index != nullptr; }
   CUTLASS_DEVICE bool copies() const { return Mainloop::kCopiesScales || gathers(); }
 
   // Returns how many stages `load` fills.

@@ -13,7 +13,8 @@ template <class R>
 struct NibbleWeights {
   using Codec = typename R::Codec;
   static constexpr bool kMayBeTall = true, kNeedsBFloat16 = Codec::kNeedsBFloat16, kSkipsPanels = false;
-  static constexpr bool kHasSpareRegisters = false, kCopiesScales = false;
+  static constexpr bool kHasSpareRegisters = false, kCopiesScales = false, kIsFp4InFloat16 = kIsInFloat16<Codec>;
+  static constexpr bool kIsAlwaysTall = kIsFp4InFloat16;
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = BlockCodec<Codec> ? kRowUnit / 2 : kRowUnit;
   using UpdateMma = SwappedUpdateMma;
 
