@@ -70,6 +70,10 @@ def test_a_dense_product_goes_to_xla_without_a_warning():
     assert kernels(jax.grad(lambda x, w: jc.matmul(x, w).sum(), (0, 1)), f32(512, 512), f32(512, 512)) == []
 
 
+def test_few_rows_stream_a_large_weight_which_a_scan_then_need_not_copy():
+    assert [kernels(jc.matmul, f32(rows, 4096), f32(4096, 4096)) for rows in (16, 17)] == [["streamer"], []]
+
+
 def block(params, x):
     return jc.moe_block(x, jc.Router(params["router"], 2), params["w_in"], params["w_out"], residual=x)
 

@@ -29,12 +29,14 @@ def beats_xla(sizes: Sizes, gpu: Gpu, has_epilogue: bool = False) -> bool:
 
     With an epilogue, XLA's dot writes float32 sums, and another pass finishes and rounds them.
     """
-    if gpu.outruns_mma_sync or sizes.recipe == TF32:
+    if gpu.outruns_mma_sync:
         return False
     if sizes.role == "weight gradient":
         return sizes.has_c and persistent.gains_by_adding(sizes, gpu)
     each, rows = sizes.k * sizes.n, sizes.mean_rows
     is_large = each >= MIN_BATCHED_WEIGHT and sizes.groups * each >= LEVEL_ELEMENTS
+    if sizes.recipe == TF32:
+        return is_large and sizes.groups == 1 and rows <= MAX_DENSE_ROWS and sizes.is_aligned
     if sizes.recipe == PLAIN_W8A8:
         return gpu.has_wgmma and is_large and rows <= MAX_LEVEL_ROWS
     if sizes.is_quantized:
