@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_cutlass._activations import Activation
 from jax_cutlass._formats import Halves, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.recipes import W8A16, W16A16, Quantization, Recipe, recipes_for
+from jax_cutlass._formats.recipes import TF32, W8A16, W16A16, Quantization, Recipe, recipes_for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ class Product(Arithmetic):
         if needs_float_copy(operands.w, self.transpose_w):
             return (W16A16,)
         if self.keeps_x and is_float(operands.x) and format_of(operands.w) in W8A16.weights:
-            return W8A16, W16A16
+            return W8A16, TF32
         return recipes_for(format_of(operands.x), format_of(operands.w), self.quantize)
 
     def has_two_parts(self, w: Any) -> bool:

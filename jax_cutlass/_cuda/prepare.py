@@ -39,8 +39,7 @@ def prepare(
         w, product = _k_last(product, w, recipe, quantizer), dataclasses.replace(product, transpose_w=True)
     elif isinstance(w, Quantized):
         note("on a dequantized copy of w")
-        stored, alpha = dequantized(w, operands.alpha, x.dtype)
-        w, operands = stored if w.contract_axis == -1 else stored.mT, operands._replace(alpha=alpha)
+        x, w = x.astype(jnp.float32), w.dequantize(jnp.float32)
     elif not is_float(w):
         note("on copies widened to 16 bits")
         x, w = (factor.astype(element_of(x, product.out_dtype)) for factor in (x, w))

@@ -80,7 +80,7 @@ def test_float32_on_the_portable_path(where):
     with jax.default_matmul_precision("highest"):
         first, second = (differentiated(**problem.options, implementation="xla")(arrays, dy) for _ in range(2))
     assert {device.platform for device in first["y"].devices()} == {where}
-    assert_matches_oracle(first, arrays, dy, **problem.options)
+    assert_matches_oracle(first, arrays, dy, **problem.options, epsilon=2e-5)
     jax.tree.map(np.testing.assert_array_equal, first, second)
 
 

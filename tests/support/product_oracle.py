@@ -83,13 +83,13 @@ def assert_matches_oracle(got, arrays, dy, **options):
     transpose_w = options.get("transpose_w", False)
     want, squares = oracle(arrays, dy, transpose_w), oracle(arrays, dy, transpose_w, power=2)
     rounds_rows = "scatter" in arrays and not options.get("unique_indices")
-    faults = []
+    in_tf32 = arrays["x"].dtype == np.float32 and simulation.runs_as_on_a_gpu()
+    epsilon, faults = options.get("epsilon", TF32_EPSILON if in_tf32 else 2e-5), []
     for name, value in got.items():
         dtype = dy.dtype if name == "y" else arrays[name].dtype
         assert (value.shape, value.dtype) == (want[name].shape, dtype), name
         steps = [dtype] if name == "y" and not rounds_rows else [dtype, arrays["x"].dtype]
-        eps = max(options.get("epsilon", 2e-5), *(float(jnp.finfo(step).eps) for step in steps))
-        eps = max(eps, TF32_EPSILON) if arrays["x"].dtype == np.float32 and simulation.runs_as_on_a_gpu() else eps
+        eps = max(epsilon, *(float(jnp.finfo(step).eps) for step in steps))
         tolerance = eps * (np.abs(want[name]) + 3 * np.sqrt(squares[name])) + np.where(squares[name] > 0, 1e-6, 0)
         faults.append(describe_fault(name if name == "y" else f"d{name}", value, want[name], tolerance))
     shapes = " ".join(f"{name}={array.dtype}{list(array.shape)}" for name, array in arrays.items())
