@@ -44,8 +44,8 @@ concept HasScaleCopy = requires(const Loop& loop, const WideTile& tile, const In
 template <class Loop>
 concept IsTf32 = Loop::kWords == 2;
 
-// Such a main loop, or its loader, has no wide layout. It takes rows that are already gathered, so a `gather` only drops
-// some of them.
+// Such a main loop, or its loader, has no wide layout. It takes rows that are already gathered, so a `gather` only
+// drops some of them.
 template <class Loop>
 concept IsAlwaysTall = Loop::kIsAlwaysTall;
 
