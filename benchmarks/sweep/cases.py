@@ -20,7 +20,7 @@ Function = Callable[[Any, Any, Any], Any]
 
 _DTYPES = "bfloat16", "bfloat16", "bfloat16", "float16", "float32"
 _TRANSFORMATIONS = "forward", "forward", "scan", "vmap", "jvp", "gradient in x", "gradient", "gradient"
-_LAYERS = 4
+_LAYERS, _RANK = 4, 16
 _MIN_BYTES, _MAX_BYTES = 16 << 20, 400 << 20
 _MIN_FLOPS, _MAX_FLOPS = 8e9, 6e11
 
@@ -76,6 +76,16 @@ class _Draw:
     def weight(self, *shape: int, share_read: float = 1) -> Operand:
         return Operand(shape, self.dtype, self.format if self.format in QUANTIZERS else None, share_read)
 
+    def adapted(self, weights: Any) -> Any:
+        """Sometimes gives each weight the two factors of an adapter, which `_with_adapters` then attaches."""
+
+        def with_factors(w: Operand) -> dict[str, Operand]:
+            (*leading, k, n), plain = w.shape, dataclasses.replace(w, format=None)
+            a, b = (dataclasses.replace(plain, shape=(*leading, *sides)) for sides in ((k, _RANK), (_RANK, n)))
+            return {"w": w, "a": a, "b": b}
+
+        return jax.tree.map(with_factors, weights) if self.sometimes("adapters", 0.1) else weights
+
     @property
     def options(self) -> dict[str, Any]:
         return {"quantize": "fp8"} if self.format == "quantize=fp8" else {}
@@ -87,6 +97,13 @@ class _Draw:
 
 def _floats(w: Any, dtype: Any) -> jax.Array:
     return w if isinstance(w, jax.Array) else w.dequantize(dtype)
+
+
+def _with_adapters(weights: Any) -> Any:
+    def is_adapted(node: Any) -> bool:
+        return isinstance(node, dict)
+
+    return jax.tree.map(lambda w: jc.LowRank(**w) if is_adapted(w) else w, weights, is_leaf=is_adapted)
 
 
 def _matmul(draw: _Draw) -> Case:
@@ -146,9 +163,9 @@ def _grouped_matmul(draw: _Draw) -> Case:
         rest["bias"] = draw.floats(groups, n)
 
     def ours(x: Any, w: Any, rest: Any) -> Any:
-        return jc.grouped_matmul(x, w, **rest, **options)
+        return jc.grouped_matmul(x, _with_adapters(w), **rest, **options)
 
-    w = draw.weight(groups, k, n, share_read=np.mean(sizes > 0))
+    w = draw.adapted(draw.weight(groups, k, n, share_read=np.mean(sizes > 0)))
     arrays = draw.floats(sources, k), w, rest, draw.floats(targets, n)
     return draw.case(f"grouped_matmul {m}x{n}x{k} in {groups}", ours, None, *arrays, products=m * n * k)
 
@@ -164,16 +181,16 @@ def _layer(draw: _Draw, is_block: bool = False) -> Case:
     options = {"activation": activation, **draw.options}
 
     def moe(x: Any, w: Any, rest: Any) -> Any:
-        return jc.moe(x, *w, **rest, **options)
+        return jc.moe(x, *_with_adapters(w), **rest, **options)
 
     def block(x: Any, w: Any, rest: Any) -> Any:
         router, norm, biases = rest
-        return jc.moe_block(x, jc.Router(router, top_k), *w, norm=norm, residual=x, **biases, **options)
+        return jc.moe_block(x, jc.Router(router, top_k), *_with_adapters(w), norm=norm, residual=x, **biases, **options)
 
     rest = {"expert_ids": ids, "gates": Operand(ids.shape, jnp.float32), **biases}
     name = f"{'moe_block' if is_block else 'moe'} of {t} tokens, {h}x{i}, {top_k} of {e}"
     ours, others = (block, (draw.floats(h, e), draw.floats(h), biases)) if is_block else (moe, rest)
-    arrays = draw.floats(t, h), (w_in, weight(i, h)), others, draw.floats(t, h)
+    arrays = draw.floats(t, h), draw.adapted((w_in, weight(i, h))), others, draw.floats(t, h)
     return draw.case(name, ours, None, *arrays, products=t * top_k * h * i * (halves + 1))
 
 

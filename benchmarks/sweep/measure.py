@@ -92,7 +92,7 @@ def measure(name: str, case: Case, programs: list[Any], arrays: list[Any]) -> Re
     def microseconds(program: Any) -> float:
         stream: Any = Stream(program, arrays)
         repeats = timing.repeats_per_burst(stream, _BURST_SECONDS)
-        return timing.wall_time(stream, repeats, 3, _BURST_SECONDS) / len(arrays) / case.layers
+        return timing.wall_time(stream, repeats, 5, _BURST_SECONDS) / len(arrays) / case.layers
 
     return Result(name, least_us(case) / case.layers, *map(microseconds, programs))
 

@@ -43,13 +43,18 @@ def take_rows(array: Array, index: Array | None, fill: int = 0) -> Array:
     return array.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
+def run_of(ends: Array, items: Array) -> Array:
+    """Returns how many of the sorted `ends` each item has reached. Unrolled, the search is one kernel and no loop."""
+    return jnp.searchsorted(ends, items, side="right", method="scan_unrolled").astype(jnp.int32)
+
+
 def locate(sizes: Array, count: int) -> tuple[Array, Array]:
     """Deals `count` items out to runs of the given sizes: each item's run, and its place within that run.
 
     Items beyond the last run get the run `len(sizes)`.
     """
     ends = jnp.cumsum(sizes, dtype=jnp.int32)
-    run = jnp.searchsorted(ends, iota(count), side="right").astype(jnp.int32)
+    run = run_of(ends, iota(count))
     return run, iota(count) - jnp.pad(ends, (1, 0))[run]
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_cutlass._core.notes import note
-from jax_cutlass._core.rows import group_edges, in_range, iota, sizes_or_equal
+from jax_cutlass._core.rows import group_edges, in_range, iota, run_of, sizes_or_equal
 from jax_cutlass._cuda.dtypes import element_of
 from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
@@ -185,6 +185,6 @@ def _in_stored_order(operands: ProductOperands) -> ProductOperands:
     sizes = sizes_or_equal(operands.group_sizes, groups, operands.m)
     edges, work_rows = group_edges(sizes, operands.group_offset, groups, operands.m), iota(operands.m)
     rows = work_rows if gather is None else gather
-    permuted = x.at[rows[:, None], order[jnp.searchsorted(edges[1:-1], work_rows, side="right")]].get(mode="clip")
+    permuted = x.at[rows[:, None], order[run_of(edges[1:-1], work_rows)]].get(mode="clip")
     gather = None if gather is None else jnp.where(in_range(gather, len(x)), work_rows, -1)
     return operands._replace(x=permuted, gather=gather)

@@ -183,3 +183,9 @@ def test_xla_copies_a_slice_that_may_start_at_an_odd_address(shape, cut, is_copi
 
     text = jax.jit(product).trace(bf16(4, 64), bf16(*shape), int32()).lower(lowering_platforms=("cuda",)).as_text()
     assert any("optimization_barrier" in line and "64x64xbf16" in line for line in text.splitlines()) == is_copied
+
+
+def test_a_mapped_grouped_product_has_no_loop():
+    mapped = jax.jit(jax.vmap(jc.grouped_matmul, (0, None, 0)))
+    traced = mapped.trace(bf16(11, 25, 128), bf16(56, 128, 128), int32(11, 56))
+    assert "while" not in traced.lower(lowering_platforms=("cuda",)).as_text()
