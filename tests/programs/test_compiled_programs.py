@@ -232,6 +232,17 @@ def test_xla_serializes_no_other_program_for_the_pass_nor_one_with_large_constan
     assert compiler(names_that_the_pass_sees) == [b"jit_small", *hoisted]
 
 
+def compile_with_a_failing_pass():
+    with mock.patch.object(compiler_pass, "rewrite", side_effect=KeyError) as rewrite:
+        program = gradient_loops.PROGRAMS["microbatches"][0]
+        return compile_for_h100(jax.jit(lambda *own: program(*own)), *gradient_loops.SHAPES), rewrite.call_count
+
+
+def test_a_program_on_which_the_pass_fails_compiles_unedited(compiler):
+    compiled, failures = compiler(compile_with_a_failing_pass)
+    assert failures == 1 and count_calls(compiled.text) > 0 and not re.search(r" c:\d", compiled.text)
+
+
 def compile_mapped_gradient():
     def loss(x, ids, gates, *weights):
         return jnp.square(jc.moe(x, *weights, ids, gates, **FORCED).astype(jnp.float32)).sum()

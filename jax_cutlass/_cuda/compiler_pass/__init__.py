@@ -4,6 +4,7 @@ XLA serializes every program for such a pass, and fails on one with 2 GiB of con
 """
 
 import functools
+import logging
 import math
 import re
 import threading
@@ -49,7 +50,7 @@ def _on_start(event: str, value: float, **details: Any) -> None:
         namesakes = [each for each in _programs if _letters(each.operation.attributes["sym_name"].value) == name]
         if namesakes and all(_count_constants(each) <= MOST_CONSTANT_ELEMENTS for each in namesakes):
             if not _threads:
-                xla.register_hlo_module_transformation(rewrite, **_PASS)
+                xla.register_hlo_module_transformation(_rewrite_or_leave, **_PASS)
             _threads.add(threading.get_ident())
 
 
@@ -59,6 +60,15 @@ def _on_end(event: str, duration_secs: float, **details: Any) -> None:
             _threads.remove(threading.get_ident())
             if not _threads:
                 xla.clear_hlo_module_transformation(**_PASS)
+
+
+def _rewrite_or_leave(serialized: bytes) -> bytes | None:
+    """The edits only save time, so a program that they cannot read must still compile."""
+    try:
+        return rewrite(serialized)
+    except Exception:
+        logging.getLogger("jax_cutlass").warning("The compiler pass left a program unedited.", exc_info=True)
+        return None
 
 
 def _letters(name: str) -> str:
