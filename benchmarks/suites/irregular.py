@@ -15,23 +15,34 @@ OURS_IRREGULAR = replace(OURS, module="ours_irregular")
 XLA = Contender("XLA", "jax", "xla_irregular", "jax")
 
 ATOMIC, ORDERED, TENFOLD = "atomic", "deterministic", "ten times the groups"
+INTO_ONE = "deterministic, all into one row"
 NARROW, PADDED, MIXED = "narrow loads", "padded", "mixed sizes"
 
 
-def _tiny_groups(groups: int, m: int, n: int, k: int) -> Iterator[Case]:
-    rows = groups * m // 4
-
+def _tiny_groups(groups: int, m: int, n: int, k: int, rows: int) -> Iterator[Case]:
     def case(variant: str, op: str, count: int, *peers: Contender) -> Case:
         gather, scatter = np.random.default_rng(0).integers(rows, size=(2, count * m), dtype=np.int32)
+        scatter *= variant != INTO_ONE
         operands = {"x": Normal((rows, k)), "w": Normal((count, k, n), k**-0.5), "row_scale": Normal((count * m,))}
         indices = {"sizes": np.full(count, m, np.int32), "gather": gather, "scatter": scatter}
-        model, flops = f"{groups} x {m}x{n}x{k}", 2 * count * m * n * k
+        model, flops = f"{groups} x {m}x{n}x{k} into {rows}", 2 * count * m * n * k
+        contenders = OURS_IRREGULAR, *peers
         return Case(
-            "irregular", model, variant, op, operands | indices, checks.scattered, (OURS_IRREGULAR, *peers), flops
+            "irregular",
+            model,
+            variant,
+            op,
+            operands | indices,
+            checks.scattered,
+            contenders,
+            flops,
+            clock="wall",
+            cold=True,
         )
 
     yield case(ATOMIC, "scatter_atomically", groups, XLA)
     yield case(ORDERED, "scatter_in_order", groups, XLA)
+    yield case(INTO_ONE, "scatter_in_order", groups)
     yield case(TENFOLD, "scatter_atomically", 10 * groups)
 
 
@@ -56,7 +67,8 @@ def _mixed(count: int, longest: int) -> Case:
 
 
 def cases(tiny: bool) -> Iterator[Case]:
-    yield from _tiny_groups(8, 4, 16, 8) if tiny else _tiny_groups(16384, 32, 64, 8)
+    for groups in [(8, 4, 16, 8, 8)] if tiny else [(1024, 32, 256, 8, 8192), (16384, 32, 64, 8, 65536)]:
+        yield from _tiny_groups(*groups)
     odd = [(64, 128, 1001, 43), (64, 48, 1001, 1001), (64, 128, 1001, 1001), (16, 512, 1001, 1001)]
     for shape in [(2, 4, 21, 11)] if tiny else odd:
         yield from _odd_rows(*shape)

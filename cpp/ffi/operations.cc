@@ -130,10 +130,19 @@ constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"column_sums", read_column_sums},
     {"norm_and_router", read_norm_and_router},
     {"choose_and_sort", read_choose_and_sort},
-
+    {"sort_rows", [](Arguments& a) { return launch_of(read_sort(a)); }},
 };
 
 }  // namespace
+
+SortRows read_sort(Arguments& a) {
+  return {.targets = a.operand("targets"),
+          .keys = a.result("keys"),
+          .order = a.result("order"),
+          .segments = a.result("segments"),
+          .spare = a.result("spare"),
+          .histograms = a.result("histograms")};
+}
 
 Launch read_launch(Arguments& arguments) {
   const std::string_view operation = arguments.text("operation");

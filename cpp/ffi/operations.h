@@ -5,6 +5,7 @@
 
 #include "ffi/arguments.h"
 #include "kernels/product.h"
+#include "kernels/routing/sort_rows.h"
 
 namespace jax_cutlass::ffi {
 
@@ -28,5 +29,7 @@ Launch read_weight_gradient(Arguments& arguments);
 Launch read_narrow_product(Arguments& arguments);
 Launch read_factor_gradients(Arguments& arguments);
 Launch read_adapt_rows(Arguments& arguments);
+
+SortRows read_sort(Arguments& arguments);
 
 }  // namespace jax_cutlass::ffi

@@ -3,6 +3,7 @@
 #include "ffi/operations.h"
 #include "kernels/persistent/persistent.h"
 #include "kernels/streamer/streamer.h"
+#include "kernels/tiled/shallow.h"
 #include "kernels/tiled/tiled.h"
 
 namespace jax_cutlass::ffi {
@@ -52,6 +53,7 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
   if (family == "tiled") return with(read_tiled_plan(a));
   if constexpr (std::is_same_v<Problem, Product>) {
     if (family == "streamer") return with(read_streamer_plan(a));
+    if (family == "shallow") return with(shallow::Plan{.edges = a.result("edges"), .sort = read_sort(a)});
   }
   Arguments::refuse_unknown("family", family);
 }

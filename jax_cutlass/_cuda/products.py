@@ -12,6 +12,7 @@ from jax_cutlass._core.notes import note
 from jax_cutlass._core.rows import sizes_or_equal
 from jax_cutlass._cuda.call import Launch, Overlap, call, call_together
 from jax_cutlass._cuda.dtypes import as_kernel_dtype, element_of, kernel_dtype, scaled_addend, term_dtype
+from jax_cutlass._cuda.ordered_scatter import scatter_in_order
 from jax_cutlass._cuda.padding import aligned, pad, pad_halves, unpad_halves
 from jax_cutlass._cuda.plans.choose import choose_invariant_plan, choose_plan
 from jax_cutlass._cuda.plans.gpu import Gpu, this_gpu
@@ -29,7 +30,6 @@ from jax_cutlass._cuda.prepare import (
     with_used_weights,
 )
 from jax_cutlass._cuda.quantize import quantize, quantize_launch, quantized_arrays
-from jax_cutlass._cuda.routing import scatter_in_order
 from jax_cutlass._formats import Fp8Array, format_of, halves, needs_float_copy
 from jax_cutlass._formats.format import CHANNEL_FP8
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, WEIGHT_BLOCK, scales_shape
@@ -95,6 +95,7 @@ def sizes_of(product: Product, operands: ProductOperands, recipe: Recipe, gpu: G
         gathers=operands.gather is not None,
         scatter_rows=None if operands.scatter is None else product.num_rows,
         has_unique_scatter=operands.scatter is not None and product.unique_indices,
+        has_ordered_scatter=operands.scatter is not None and product.deterministic and not product.unique_indices,
         has_c=operands.c is not None,
         has_float32_out=product.out_dtype != element,
         is_float16=element == jnp.float16,
@@ -188,7 +189,7 @@ def _linear(run: PlannedProduct) -> Array:
         written = ShapeDtypeStruct((num_rows,), jnp.uint8) if plan.clears_rows else None
         result = run.launch({"out": out, "written": written}, scatter=scatter, c=c, beta=beta)["out"]
     elif product.deterministic and not product.unique_indices:
-        rows = run.launch({"out": run.matrix(m, term_dtype(out.dtype))})["out"]
+        rows = run.describe({"out": run.matrix(m, term_dtype(out.dtype))})
         result = scatter_in_order(rows, scatter, c, beta, out)
     else:
         if not plan.clears_rows:

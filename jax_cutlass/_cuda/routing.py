@@ -19,8 +19,6 @@ MAX_COUNTED_EXPERTS = 1408
 MAX_RANKED_EXPERTS = 2048
 """The same for the router's kernel."""
 
-_RUN = 128  # The slots that a long sum adds up first, side by side with other such runs
-_MAX_SERIAL_ROWS = 1024  # With no more, even one sum of them all is short, and the second launch is spared.
 _MAX_RECOUNTED_SLOTS = 2**14  # With no more, it is quicker for every block to count them all than to launch twice.
 _SLOTS_PER_BLOCK = 512
 _SLOTS_PER_SPARSE_ROW = 8
@@ -52,8 +50,11 @@ def route(expert_ids: Array, num_experts: int, top_k: int) -> tuple[Array, Array
         out = call(route_launch(expert_ids, num_experts, top_k))
         return out["order"], out["tokens"], out["position"], out["group_sizes"]
     note(f"XLA's sort, for more than {MAX_COUNTED_EXPERTS} experts")
-    _, order, edges = sort_rows(expert_ids.ravel(), num_experts)
-    places = jnp.arange(len(order), dtype=jnp.int32)
+    keys = jnp.where((expert_ids >= 0) & (expert_ids < num_experts), expert_ids, num_experts).ravel()
+    places = jnp.arange(len(keys), dtype=jnp.int32)
+    keys, order = lax.sort_key_val(keys, places, is_stable=True)
+    experts = jnp.arange(num_experts + 1, dtype=jnp.int32)
+    edges = jnp.searchsorted(keys, experts, method="scan_unrolled").astype(jnp.int32)
     position = places.at[order].set(jnp.where(places < edges[-1], places, -1), unique_indices=True)
     return order, order // top_k, position.reshape(expert_ids.shape), jnp.diff(edges)
 
@@ -70,16 +71,6 @@ def route_launch(expert_ids: Array, num_experts: int, top_k: int) -> Launch:
         "histograms": ShapeDtypeStruct((blocks, num_experts + 1), jnp.int32),
     }
     return Launch("route", {"expert_ids": expert_ids}, shapes, {"top_k": top_k})
-
-
-def sort_rows(keys: Array, num_keys: int) -> tuple[Array, Array, Array]:
-    """Returns the sorted keys, those out of range last, their stable order, and the `num_keys + 1` edges of each key's
-    run.
-    """
-    keys = jnp.where((keys >= 0) & (keys < num_keys), keys, num_keys)
-    keys, order = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32), is_stable=True)
-    edges = jnp.searchsorted(keys, jnp.arange(num_keys + 1, dtype=jnp.int32), method="scan_unrolled")
-    return keys, order, edges.astype(jnp.int32)
 
 
 def combine(rows: Array, position: Array, gates: Array | None, *, out_dtype: DTypeLike, **addends: Any) -> Array:
@@ -127,14 +118,3 @@ def combine_launch(
     addends = {"residual": pad(residual), "shared": pad(shared), "shared_gates": shared_gates}
     out = ShapeDtypeStruct((position.shape[0], aligned(rows.shape[1])), out_dtype)
     return Launch("combine", {"rows": pad(rows), "position": position, "gates": gates, **addends}, {"out": out})
-
-
-def scatter_in_order(rows: Array, scatter: Array, c: Array | None, beta: Array | None, out: ShapeDtypeStruct) -> Array:
-    """Returns `zeros.at[scatter].add(rows) + beta * c` with each sum in the order of `rows`, in the kernels' dtypes."""
-    num_rows, n = out.shape
-    keys, order, edges = sort_rows(scatter, num_rows)
-    operands = {"rows": pad(rows), "position": order, "segments": edges, "c": pad(c), "beta": beta}
-    results = {"out": ShapeDtypeStruct((num_rows, aligned(n)), out.dtype)}
-    if len(rows) > _MAX_SERIAL_ROWS:
-        operands["keys"], results["partials"] = keys, ShapeDtypeStruct((len(rows) // _RUN, aligned(n)), jnp.float32)
-    return call(Launch("combine", operands, results))["out"][:, :n]

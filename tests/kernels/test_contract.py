@@ -57,6 +57,7 @@ PROGRAMS = {
     "odd": lambda: product(200, odd=1),
     "fp8": lambda: product(200, jc.quantize_fp8),
     "int4": lambda: product(4, lambda w: jc.quantize_int4(w, group_size=32, symmetric=False)),
+    "shallow": lambda: product(4, odd=-128),
     "layer": lambda: layer_gradient(80),
     "added": added_gradient,
     "multi": lambda: jc.multi_matmul([ones(3, 8)] * 2, [ones(8, 16)] * 2, **CUTLASS),
@@ -112,6 +113,12 @@ def test_every_buffers_dtype_and_size_is_checked(program):
         for name, broken in [*spoiled(launch, recast), *spoiled(launch, shortened)]:
             if launch.operation == "weight_gradient" and name == "out" and broken.results[name].dtype != jnp.uint8:
                 continue  # It may take any of b's columns.
+            if (
+                "targets" in launch.operands
+                and name in ("segments", "histograms")
+                and broken.results[name].dtype != jnp.uint8
+            ):
+                continue  # They say how many keys a sort has, and how long its digits are.
             with pytest.raises(REFUSED, match="jax_cutlass: "):
                 run(broken)
                 pytest.fail(f"{launch.operation} ran with a wrong {name}")

@@ -71,6 +71,31 @@ CUTLASS_DEVICE void add_slots(const Params& params, int64_t begin, int64_t end, 
                              [&](int64_t slot) { return params.gates ? params.gates[slot] : 1.f; });
 }
 
+// Does what `add_slots` does for a scatter's rows. Those that miss L2 are the first to leave it again, so that they do
+// not push out the rows that the product left there.
+template <class Source>
+CUTLASS_DEVICE void add_last_reads(const Params& params, int begin, int end, int column, float4 (&sums)[2]) {
+  constexpr int kVectors = sizeof(Eight<Source>) / 16, kCount = 8 / kVectors;
+  for (int first = begin; first < end; first += kCount) {
+    int sources[kCount];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; ++i) sources[i] = first + i < end ? params.position[first + i] : -1;
+    Eight<Source> terms[kCount] = {};
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (!in_range(sources[i], params.num_sources)) continue;
+      const Source* row = static_cast<const Source*>(params.rows) + int64_t(sources[i]) * params.columns + column;
+      for (int j = 0; j < kVectors; ++j) {
+        reinterpret_cast<uint4*>(&terms[i])[j] = __ldcs(reinterpret_cast<const uint4*>(row) + j);
+      }
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (const Eight<Source>& term : terms) {
+      for (int half : {0, 1}) sums[half] = axpy(1, term.half(half), sums[half]);
+    }
+  }
+}
+
 // Only the runs that `combine_kernel` will read are written.
 template <class Source>
 __global__ void __launch_bounds__(kThreads) sum_runs_kernel(const Params params, int64_t num_threads) {
@@ -107,7 +132,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
     add_rows<float>(params, first_run, end / kRun, sums, partial, [](int64_t) { return 1.f; });
     begin = end / kRun * kRun;
   }
-  add_slots<Source, kIsEarly>(params, begin, end, column, sums);
+  if constexpr (kHasRuns) {
+    add_last_reads<Source>(params, begin, end, column, sums);
+  } else {
+    add_slots<Source, kIsEarly>(params, begin, end, column, sums);
+  }
 
   if (params.shared) {
     const float gate = params.shared_gates ? params.shared_gates[row] : 1.f;
@@ -236,8 +265,8 @@ void launch(Stream stream, const Combine& problem) {
   expect(problem.segments, {DType::kInt32}, {problem.out.rows() + 1});
   expect(problem.shared_gates, {DType::kFloat32}, {problem.out.rows(), 1});
   expect(problem.beta, {DType::kFloat32}, {});
-  require(bool(problem.keys) == bool(problem.partials) && (!problem.keys || problem.segments),
-          "summing in two steps needs segments, keys and partials");
+  require(bool(problem.keys) == bool(problem.partials) && (!problem.keys || (problem.segments && !problem.gates)),
+          "summing in two steps needs segments, keys and partials, and takes no gates");
   expect(problem.keys, {DType::kInt32}, {slots});
   expect(problem.partials, {DType::kFloat32}, {slots / kRun, problem.out.columns()});
   run(stream,

@@ -5,12 +5,14 @@
 
 #include "kernels/arch/device.h"
 #include "kernels/arch/launch.h"
+#include "kernels/arch/pdl.cuh"
 #include "kernels/common/contract.h"
 
 namespace jax_cutlass::tiled {
 namespace {
 
 constexpr int kWarps = 32, kThreads = 32 * kWarps, kMaxScanBlocks = 64;
+constexpr int kBatch = 8;  // Each thread has so many loads in flight.
 
 // Both counts are cut off at the number of rows.
 struct Count {
@@ -51,10 +53,15 @@ CUTLASS_DEVICE void find_run(const Edges& edges, int tokens, bool covers_all_row
   };
 
   Count earlier{}, carry{};
-#pragma unroll 8
-  for (unsigned entry = threadIdx.x; entry < begin; entry += kThreads) {
-    const Count own = count(entry, groups.size_of(entry));
-    earlier = {min(earlier.rows + own.rows, limit), min(earlier.tiles + own.tiles, limit)};
+  for (unsigned first = threadIdx.x; first < begin; first += kBatch * kThreads) {
+    unsigned sizes[kBatch];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kBatch; ++i) sizes[i] = first + i * kThreads < begin ? groups.sizes[first + i * kThreads] : 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Count own = count(first + i * kThreads, min(max(int(sizes[i]), 0), groups.rows));
+      earlier = {min(earlier.rows + own.rows, limit), min(earlier.tiles + own.tiles, limit)};
+    }
   }
   if (begin > 0) scan_block(earlier, limit, carry);
   for (unsigned entry = begin + threadIdx.x; entry - threadIdx.x < end; entry += kThreads) {
@@ -77,7 +84,9 @@ CUTLASS_DEVICE void clear(float* data, int64_t size, unsigned block, unsigned bl
 }
 
 __global__ void __launch_bounds__(kThreads)
-    edges_kernel(const Edges edges, int tokens, bool covers_all_rows, unsigned run, float* cleared, int64_t size) {
+    edges_kernel(const Edges edges, int tokens, bool covers_all_rows, unsigned run, float* cleared, int64_t size,
+                 bool next_overlaps) {
+  if (next_overlaps) pdl_release();
   const unsigned blocks = ceil_div(unsigned(edges.entries()), run);
   blockIdx.x < blocks ? find_run(edges, tokens, covers_all_rows, run)
                       : clear(cleared, size, blockIdx.x - blocks, gridDim.x - blocks);
@@ -95,7 +104,7 @@ Edges find_edges(Stream stream, const Groups& groups, const Tensor& scratch, int
       std::min<int64_t>(ceil_div<int64_t>(size, 4 * kThreads), device_facts(stream.device).multiprocessors);
   const int blocks = ceil_div(edges.entries(), run) + clearing;
   enqueue(stream, "launching the sum of the group sizes", edges_kernel, {blocks, kThreads}, edges, tokens,
-          covers_all_rows, run, cleared.as<float>(), size);
+          covers_all_rows, run, cleared.as<float>(), size, stream.next_overlaps);
   return edges;
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax_cutlass._cuda.plans import invariant, persistent, streamer, tiled, wgmma_streamer
+from jax_cutlass._cuda.plans import invariant, persistent, shallow, streamer, tiled, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
@@ -60,6 +60,7 @@ def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> boo
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     """Returns the families that suit these sizes, best first."""
     if not forced_family.value:
+        yield shallow
         if not (sizes.has_unique_scatter and sizes.m * (sizes.scatter_rows or 0) > MAX_SEARCH):
             yield from _streamers(sizes, gpu)
         if _is_irregular(sizes):

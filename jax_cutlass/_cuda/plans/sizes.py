@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     scatter_rows: int | None = None
     """The number of the result's rows, if there is a scatter."""
     has_unique_scatter: bool = False
+    has_ordered_scatter: bool = False
     has_c: bool = False
     has_float32_out: bool = False
     is_float16: bool = False

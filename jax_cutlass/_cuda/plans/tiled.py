@@ -41,7 +41,7 @@ class TiledPlan(Plan):
 
     @property
     def scratch(self) -> dict[str, ShapeDtypeStruct]:
-        return {"edges": ShapeDtypeStruct((2, self.num_sizes + 2), jnp.int32)}
+        return edges_scratch(self.num_sizes)
 
     def row_dot_parts(self, n: int) -> int:
         return ceil_div(n, self.variant.channels)
@@ -55,6 +55,10 @@ class TiledPlan(Plan):
         kind = "widened " * self.widens + kind_of(self.recipe, self.format)
         name = f"tiled mma.sync {kind}{'x'.join(map(str, self.variant[:3]))}"
         return name + f", {NARROW_LOADS}" * (self.variant.vector == 1)
+
+
+def edges_scratch(num_sizes: int) -> dict[str, ShapeDtypeStruct]:
+    return {"edges": ShapeDtypeStruct((2, num_sizes + 2), jnp.int32)}
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
