@@ -60,7 +60,7 @@ def step(arrays: Arrays, output: tuple[Array, Array, Operands, Operands], operan
         trained = {name: array for name, array in variables.items() if name != "x"}
         return _block(arrays.float32(variables["x"]), layer | trained, ids)
 
-    expected, pull_back, regret = jax.vjp(block, {name: operands[name] for name in gradients}, has_aux=True)
+    expected, pull_back, regret = jax.vjp(block, {name: (operands | values)[name] for name in gradients}, has_aux=True)
     (expected_gradients,) = pull_back(arrays.float32(operands["dy"]))
     errors = [row_error(arrays, gradients[name], arrays.float32(each)) for name, each in expected_gradients.items()]
     return _unless_misrouted(jnp.stack([row_error(arrays, y, expected), *errors]).max(), regret)

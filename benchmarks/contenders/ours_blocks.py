@@ -71,6 +71,23 @@ def _trainer(format="bf16", frozen=(), quantize=None):
     return step
 
 
+def _aware_trainer(format):
+    """The experts are masters, and the gradient is taken at their rounded values."""
+    after = Layout.of(_trainer(format)).after
+
+    def before(**operands):
+        return {"stored": {name: QUANTIZERS[format](w) for name, w in _experts(operands).items()}, **operands}
+
+    @Layout(before, lambda output, arguments: after(output, arguments | arguments["stored"]))
+    def aware_step(stored, **operands):
+        return step(
+            **operands | {name: q.requantize(operands[name]).dequantize(jnp.bfloat16) for name, q in stored.items()}
+        )
+
+    return aware_step
+
+
 decode_bf16, decode_fp8, decode_int4, decode_mxfp4 = map(_decoder, ("bf16", "fp8", "int4-128", "mxfp4"))
 step, step_in_fp8 = _trainer(), _trainer(quantize="fp8")
 step_frozen, step_frozen_int4 = _trainer(frozen=PARTS), _trainer("int4-128", frozen=PARTS)
+step_aware_of_fp8, step_aware_of_int4 = map(_aware_trainer, ("fp8", "int4-128"))

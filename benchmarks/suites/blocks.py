@@ -12,6 +12,7 @@ from benchmarks.suites import inference
 
 OURS_BLOCKS = replace(OURS, module="ours_blocks")
 DECODE_FORMATS = "bf16", "fp8", "int4-128", "mxfp4"
+AWARE_FORMATS = "fp8", "int4"
 LONG = "4x tokens"
 
 
@@ -65,7 +66,7 @@ def _step(name: str, model: models.Model, variant: str, op: str = "step", **bias
         partial(_check, "step"),
         (OURS_BLOCKS,),
         flops=(12 if "frozen" in op else 18) * model.rows * model.hidden * model.intermediate,
-        tolerance=0.24 if "fp8" in op else 0.04,
+        tolerance=0.24 if "in_fp8" in op else 0.04,
         clock="wall",
         batch=f"{name} t={model.tokens}",
         options={"top_k": model.top_k},
@@ -86,6 +87,8 @@ def cases(tiny: bool) -> Iterator[Case]:
         return
     yield _step(name, model, "no biases")
     yield _step(name, model, "frozen bf16", "step_frozen")
+    for format in AWARE_FORMATS:
+        yield _step(name, chosen[name], f"aware of {format}", f"step_aware_of_{format}")
     for name, model in chosen.items():
         for suffix, sized in ("", model), (f", {LONG}", model._replace(tokens=4 * model.tokens)):
             yield _step(name, sized, f"step in bf16{suffix}")
@@ -103,4 +106,10 @@ COMPARISONS = [
     ),
     _comparison("with both biases, against none", "with biases", "no biases", None, 0.952),
     _comparison("through frozen INT4 experts, against frozen bfloat16", "frozen int4", "frozen bf16", None, 0.667),
+    *(
+        _comparison(
+            f"aware of {format.upper()}, against a plain one", f"aware of {format}", "step in bf16", None, 0.667
+        )
+        for format in AWARE_FORMATS
+    ),
 ]

@@ -130,6 +130,8 @@ constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"column_sums", read_column_sums},
     {"norm_and_router", read_norm_and_router},
     {"choose_and_sort", read_choose_and_sort},
+    {"encode", read_encode},
+    {"decode", read_decode},
     {"sort_rows", [](Arguments& a) { return launch_of(read_sort(a)); }},
 };
 

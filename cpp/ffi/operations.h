@@ -29,6 +29,8 @@ Launch read_weight_gradient(Arguments& arguments);
 Launch read_narrow_product(Arguments& arguments);
 Launch read_factor_gradients(Arguments& arguments);
 Launch read_adapt_rows(Arguments& arguments);
+Launch read_encode(Arguments& arguments);
+Launch read_decode(Arguments& arguments);
 
 SortRows read_sort(Arguments& arguments);
 

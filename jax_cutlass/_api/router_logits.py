@@ -50,7 +50,7 @@ def in_floats(weight: Any) -> Any:
     """A router's weight is small, so it is dequantized, or merged with its adapter."""
     if isinstance(weight, LowRank):
         return weight.merge()
-    return weight.dequantize() if isinstance(weight, Quantized) else weight
+    return weight.dequantize(implementation="xla") if isinstance(weight, Quantized) else weight
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

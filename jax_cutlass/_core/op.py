@@ -29,6 +29,8 @@ class Op(abc.ABC, Generic[Operands]):
     name: ClassVar[str]
     is_worth_saving: ClassVar[bool] = True
     """Whether `products_saveable` keeps its results."""
+    exports_portably: ClassVar[bool] = False
+    """Whether `jax.export` takes its portable path by default, and so needs no `export_checks` for it."""
     warning: ClassVar[str | None] = None
     """This is given once for each program that it is lowered in."""
 

@@ -94,6 +94,8 @@ def _lower_operands(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: P
 
 @_with_own_setting
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef, on_cuda: bool) -> Any:
+    if op.exports_portably and op.implementation is None and ctx.module_context.lowering_parameters.for_export:
+        op = dataclasses.replace(op, implementation="xla")
     mesh = mesh_of(*ctx.avals_in)
     auto_sharded = _count_partitions(ctx) > 1 if mesh.empty else has_auto_axes(mesh)
     choice = choose(op, abstract_operands(tree, ctx.avals_in), on_cuda=on_cuda, auto_sharded=auto_sharded)

@@ -12,7 +12,7 @@ from typing import Any
 from jax import Array, ShapeDtypeStruct, lax
 
 # No caller sees these results, so none can write them over an operand. A scan stacks `pre` for its backward pass.
-UNSEEN = {"pre", "counter", "edges", "written", "partials", "histograms", "row_dots"}
+UNSEEN = {"pre", "counter", "edges", "written", "partials", "histograms", "row_dots", "extents"}
 
 # A scan often stacks these operations' results, and none of their operands is a weight that must stay uncopied.
 _MAY_COPY_OPERANDS = {"weight_gradient", "quantize", "quantize_rows", "route", "choose_experts"}

@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from jax_cutlass._cuda.call import Launch, call
+from jax_cutlass._cuda.conversions import quantize_columns
 from jax_cutlass._cuda.padding import aligned, pad
 from jax_cutlass._formats import Fp8Array, Quantized
 from jax_cutlass._formats.fp8 import CHANNEL_BLOCK, E4M3, Block, scales_shape
@@ -17,7 +18,7 @@ from jax_cutlass._formats.recipes import W4A16, W12A16
 def quantize(a: Array, block: Block, contract_axes: tuple[int, ...]) -> tuple[Fp8Array, ...]:
     """Returns `a`, `[..., rows, columns]`, quantized along each of `contract_axes`, in one pass."""
     if block == CHANNEL_BLOCK:
-        return tuple(_quantize_rows(a if axis == -1 else a.mT, axis) for axis in contract_axes)
+        return tuple(_quantize_channels(a, axis) for axis in contract_axes)
     launch = quantize_launch(a, block, contract_axes)
     return quantized_arrays(a.shape, call(launch), block, contract_axes)
 
@@ -57,7 +58,10 @@ def _stored(shape: tuple[int, ...], contract_axis: int) -> tuple[int, ...]:
     return shape if contract_axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
 
-def _quantize_rows(stored: Array, contract_axis: int) -> Fp8Array:
+def _quantize_channels(a: Array, contract_axis: int) -> Fp8Array:
+    if contract_axis == -2 and a.size:
+        return quantize_columns(a)
+    stored = a if contract_axis == -1 else a.mT
     *leading, rows, k = stored.shape
     matrices = pad(stored.reshape(math.prod(leading), rows, k))
     results = {
@@ -73,7 +77,7 @@ def dequantize(w: Quantized, dtype: DTypeLike) -> Array:
     """Returns a stack of weights as 16-bit `[g, n, k]`. XLA widens FP8 as fast as a kernel would."""
     stored = w if w.contract_axis == -1 else w.mT
     if w._format not in (*W4A16.weights, *W12A16.weights) or w._k_order() is not None:
-        return stored.dequantize(dtype)
+        return stored.dequantize(dtype, implementation="xla")
     (groups, n, k), (values, others) = stored.shape, w._buffers()
     operands = {"w": values} | {f"w_{name}": array for name, array in others.items()}
     attributes: dict[str, int | str] = {"w_format": w._format.call_name, "w_group_size": w._attributes()["group_size"]}

@@ -13,9 +13,12 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cutlass._core import Implementation
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, mesh_of, on_shards, partition_spec, spec_of
 from jax_cutlass._formats import flax_state
+from jax_cutlass._formats.conversions import Dequantize, Requantize
 from jax_cutlass._formats.format import Format
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.indexing import leading_key, take_of_each
@@ -58,6 +61,7 @@ class Quantized(abc.ABC):
     """
 
     _codes_leaf: ClassVar[str] = "packed_v1"
+    _has_conversion_kernels: ClassVar[bool] = False
 
     contract_axis: int = static()
     """Which logical axis is `k`: -1 or -2."""
@@ -88,17 +92,23 @@ class Quantized(abc.ABC):
         """The same leaves, with the last two logical axes swapped."""
         return dataclasses.replace(self, contract_axis=-3 - self.contract_axis)
 
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
-        """The float array. It is computed in float32, and then rounded to `dtype`."""
-        return _dequantized(self._checked(), jnp.dtype(dtype))
+    def dequantize(self, dtype: DTypeLike = jnp.float32, *, implementation: Implementation = None) -> Array:
+        """The float array. It is computed in float32, and then rounded to `dtype`.
 
-    def requantize(self, w: ArrayLike) -> Self:
+        `implementation` is as in `grouped_matmul`. Both give the same bits.
+        """
+        return _dequantized(self._checked(), Dequantize(implementation=implementation, dtype=jnp.dtype(dtype)))
+
+    def requantize(self, w: ArrayLike, *, implementation: Implementation = None) -> Self:
         """The floats `w`, rounded to the nearest codes on this array's own scales, zero points and row order.
 
         A weight beyond its group's range takes the last code. NaN stays in FP8, and 4 bits store it as 0.
+        `implementation` is as in `dequantize`.
         """
         w = check.with_shape("w", check.float_array("w", w), self.shape, "that of the quantized array")
-        codes = _requantized(self._checked(), without_gradient("requantize", w))
+        codes = _requantized(
+            self._checked(), without_gradient("requantize", w), Requantize(implementation=implementation)
+        )
         return dataclasses.replace(self, **{self._codes_leaf: codes})
 
     def partition_spec(self, spec: PartitionSpec) -> Self:
@@ -288,23 +298,22 @@ class Quantized(abc.ABC):
     def _options(self) -> str: ...
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
-def _dequantized(array: Quantized, dtype: jnp.dtype) -> Array:
-    def local(share: Quantized) -> Array:
-        return share._dequantize_share(dtype)
-
+@functools.partial(jax.jit, static_argnums=1, inline=WHILE_TRACING)
+def _dequantized(array: Quantized, op: Dequantize) -> Array:
     spec = partition_spec(*logical_spec(array))
-    return on_shards(local, [array], [leaf_specs(array, spec)], spec)
+    return on_shards(lambda share: op(array=share), [array], [leaf_specs(array, spec)], spec)
 
 
-@functools.partial(jax.jit, inline=True)
-def _requantized(array: Quantized, w: Array) -> Array:
-    def local(share: Quantized, w: Array) -> Array:
-        return share._nearest_codes(share._oriented(w).mT)
-
+@functools.partial(jax.jit, static_argnums=2, inline=WHILE_TRACING)
+def _requantized(array: Quantized, w: Array, op: Requantize) -> Array:
     spec = partition_spec(*logical_spec(array))
     specs = leaf_specs(array, spec)
-    return on_shards(local, [array, w], [specs, spec], getattr(specs, array._codes_leaf))
+    return on_shards(
+        lambda share, w: op(array=share, w=w),
+        [jax.lax.stop_gradient(array), w],
+        [specs, spec],
+        getattr(specs, array._codes_leaf),
+    )
 
 
 def logical_spec(operand: Any) -> tuple[MeshAxes, ...]:

@@ -14,15 +14,18 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_cutlass._core import Implementation
 from jax_cutlass._core import arguments as check
-from jax_cutlass._core.sharding import MeshAxes
+from jax_cutlass._core.sharding import MeshAxes, spec_of
 from jax_cutlass._formats import nibbles, stand_ins
 from jax_cutlass._formats.base import ceil_div, dtypes, exponent_above
+from jax_cutlass._formats.conversions import Conversion, ConversionOperands
 from jax_cutlass._formats.format import MXFP4, NVFP4, Format
 from jax_cutlass._formats.fp8 import E4M3, LARGEST_E4M3, SMALLEST_SCALE
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.nibbles import DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
 from jax_cutlass._formats.packed import CHANNELS
+from jax_cutlass._formats.reciprocal import reciprocal
 
 E8M0 = jnp.dtype(jnp.float8_e8m0fnu)
 
@@ -127,8 +130,9 @@ class Fp4Array(Nibbles):
         if self.format == "mxfp4":
             return _move_bits(nibbles.pack_encoded(_nearest_mxfp4, w, self.scales_v1))
         by_channel = jnp.broadcast_to(self.global_scale_v1[..., None, :], (*self._leading(), 1, w.shape[-1]))
-        overall = jnp.broadcast_to(nibbles.by_strip(by_channel), (*self.packed_v1.shape[:-1], CHANNELS))
-        words = _move_bits(nibbles.pack_encoded(_nearest_nvfp4, w, self.scales_v1.view(E4M3), overall))
+        overall = nibbles.by_strip(by_channel.repeat(2, -2), together=2)
+        inverses = reciprocal(self.scales_v1.view(E4M3).astype(jnp.float32) * overall)
+        words = _move_bits(nibbles.pack_encoded(lambda w, inverses: _encoded(w * inverses), w, inverses))
         return lax.optimization_barrier(words)  # XLA would otherwise split the kernel to suit a later `dequantize`.
 
     def _exponent(self) -> Array:
@@ -179,11 +183,14 @@ class Fp4Array(Nibbles):
         return f"format={self.format!r}"
 
 
-def quantize_fp4(w: ArrayLike, *, format: Literal["mxfp4", "nvfp4"] = "mxfp4") -> Fp4Array:
+def quantize_fp4(
+    w: ArrayLike, *, format: Literal["mxfp4", "nvfp4"] = "mxfp4", implementation: Implementation = None
+) -> Fp4Array:
     """Rounds a weight, `[..., k, n]`, to the nearest E2M1 float in each group along `k`.
 
     In "mxfp4", 32 values share the least power of two that brings them within 6. In "nvfp4", 16 values share an e4m3
     scale, and each matrix has a float32 one. A group that holds NaN or infinity becomes NaN.
+    `implementation` is as in `grouped_matmul`. Both give the same bits.
     """
     w = check.float_array("w", w)
     if w.ndim < 2:
@@ -191,9 +198,24 @@ def quantize_fp4(w: ArrayLike, *, format: Literal["mxfp4", "nvfp4"] = "mxfp4") -
     if format not in ("mxfp4", "nvfp4"):
         raise ValueError(f'format must be "mxfp4" or "nvfp4", got {format!r}.')
     w = without_gradient("quantize_fp4", w)
-    if format == "mxfp4":
-        return nibbles.quantize_shards(_quantize_mxfp4, w)
-    return nibbles.quantize_shards(_quantize_nvfp4, w, _global_scale(w))
+    spans_devices = format == "nvfp4" and any(spec_of(w)[-2:])
+    op = QuantizeFp4(implementation=implementation, format=format)
+    return nibbles.quantize_shards(op, w, _global_scale(w) if spans_devices else None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizeFp4(Conversion):
+    """NVFP4's global scale is found too, unless it is given."""
+
+    name = "quantize_fp4"
+
+    format: str
+
+    def portable(self, operands: ConversionOperands) -> Fp4Array:
+        _, w, given = operands
+        if self.format == "mxfp4":
+            return dataclasses.replace(_quantize_mxfp4(w), _is_bare=True)
+        return dataclasses.replace(_quantize_nvfp4(w, _global_scale(w) if given is None else given), _is_bare=True)
 
 
 @jax.jit
@@ -203,8 +225,9 @@ def _quantize_mxfp4(w: Array) -> Fp4Array:
     largest = (groups.view(jnp.int32) & 0x7FFFFFFF).max(-2, initial=0)
     # 6 is 1.5 * 2**2, so a significand over 1.5 takes the next power. Past 252, rounding up would overflow float32.
     exponents = jnp.clip(((largest + 0x3FFFFF) >> 23) - 2, 0, 252)
-    inverses = ((2 * E8M0_BIAS - exponents) << 23).view(jnp.float32)
-    scales = jnp.where(jnp.isfinite(largest.view(jnp.float32)), exponents, E8M0_NAN).astype(jnp.uint8)
+    finite = jnp.isfinite(largest.view(jnp.float32))
+    inverses = jnp.where(finite, ((2 * E8M0_BIAS - exponents) << 23).view(jnp.float32), jnp.nan)
+    scales = jnp.where(finite, exponents, E8M0_NAN).astype(jnp.uint8)
     return _packed(nibbles.ungrouped(_encoded(groups * inverses[..., None, :]), k), scales, None)
 
 
@@ -213,18 +236,18 @@ def _global_scale(w: Array) -> Array:
     """The global scale that gives the largest group of each matrix the largest scale."""
     magnitudes = jnp.abs(w.astype(jnp.float32))
     largest = jnp.where(jnp.isfinite(magnitudes), magnitudes, 0).max((-2, -1), initial=0)
-    return jnp.maximum(largest / (_LARGEST * LARGEST_E4M3), SMALLEST_SCALE)
+    return jnp.maximum(largest * (1 / (_LARGEST * LARGEST_E4M3)), SMALLEST_SCALE)
 
 
 @jax.jit
 def _quantize_nvfp4(w: Array, global_scale: Array) -> Fp4Array:
     k, overall = w.shape[-2], global_scale[..., None, None]
     groups = nibbles.in_groups(w, ceil_div(k, _NV_GROUP), _NV_GROUP)
-    scales = jnp.abs(groups).max(-2, initial=0) / (_LARGEST * overall)
+    scales = jnp.abs(groups).max(-2, initial=0) * reciprocal(_LARGEST * overall)
     scales = jnp.clip(scales, float(jnp.finfo(E4M3).smallest_subnormal), LARGEST_E4M3)
     # The codes are chosen for the scales as they will be stored. A pair of casts could be optimised away.
     stored = lax.optimization_barrier(jnp.where(jnp.isfinite(groups).all(-2), scales, jnp.nan).astype(E4M3))
-    codes = _encoded(groups / (stored.astype(jnp.float32) * overall)[..., None, :])
+    codes = _encoded(groups * reciprocal(stored.astype(jnp.float32) * overall)[..., None, :])
     return _packed(nibbles.ungrouped(codes, k), stored, global_scale[..., None])
 
 
@@ -271,11 +294,7 @@ def _nearest_mxfp4(w: Array, e8m0: Array) -> Array:
     """Divides by the scale in two steps, since the extreme ones, or their inverses, are subnormal."""
     exponent = E8M0_BIAS - e8m0.astype(jnp.int32)
     first, second = (((part + E8M0_BIAS) << 23).view(jnp.float32) for part in (exponent >> 1, (exponent + 1) >> 1))
-    return _encoded(w * first * second)
-
-
-def _nearest_nvfp4(w: Array, scales: Array, global_scale: Array) -> Array:
-    return _encoded(w / (scales.astype(jnp.float32) * global_scale))
+    return _encoded(jnp.where(e8m0 == E8M0_NAN, 0, w * first * second))
 
 
 def _decoded(codes: Array, e8m0: ArrayLike) -> Array:

@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats.base import WHOLE_CHANNEL, Quantized, ceil_div, dtypes, exponent_above, pad_to, static
 from jax_cutlass._formats.format import BLOCK_FP8, CHANNEL_FP8, ROW_FP8, Format
+from jax_cutlass._formats.reciprocal import reciprocal
 
 Block = tuple[int, int | None]
 
@@ -139,16 +140,15 @@ class Fp8Array(Quantized):
 
     def _dequantize_stored(self) -> Array:
         self._check_whole_blocks()
-        return self.values_v1.astype(jnp.float32) * self._spread_scales()
+        return self.values_v1.astype(jnp.float32) * self._spread(self.scales_v1)
 
     def _nearest_codes(self, w: Array) -> Array:
-        scales = self._spread_scales()
-        real = w.mT.astype(jnp.float32) / jnp.where(scales == 0, 1, scales)
+        real = w.mT.astype(jnp.float32) * self._spread(reciprocal(jnp.where(self.scales_v1 == 0, 1, self.scales_v1)))
         return jnp.clip(real, -LARGEST_E4M3, LARGEST_E4M3).astype(E4M3)
 
-    def _spread_scales(self) -> Array:
+    def _spread(self, per_block: Array) -> Array:
         rows, k = self.values_v1.shape[-2:]
-        scales = _stored_scales(self.scales_v1, self.block).repeat(self.block[0], -2).repeat(self.block[1] or 1, -1)
+        scales = _stored_scales(per_block, self.block).repeat(self.block[0], -2).repeat(self.block[1] or 1, -1)
         return scales[..., :rows, :k]
 
     def _options(self) -> str:
@@ -188,7 +188,7 @@ def quantize_blocks(a: Array, block: Block, contract_axis: int) -> Fp8Array:
     largest = (blocks.view(jnp.int32) & 0x7FFFFFFF).max((-3, -1), initial=0).view(jnp.float32)
     scales = jnp.maximum(largest * jnp.float32(1 / LARGEST_E4M3), SMALLEST_SCALE)
     finite = jnp.isfinite(largest)
-    inverses = jnp.where(finite, _reciprocal(scales), jnp.nan)
+    inverses = jnp.where(finite, reciprocal(scales), jnp.nan)
     values = jnp.clip(blocks * inverses[..., None, :, None], -LARGEST_E4M3, LARGEST_E4M3).astype(E4M3)
     scales = _stored_scales(jnp.where(finite, scales, jnp.nan), block)
     return Fp8Array._from_stored(_unblocked(values, a.shape), scales, block, contract_axis)
@@ -207,16 +207,6 @@ def as_matrix(x: Fp8Array) -> Fp8Array:
 def activation_block(operand: Any) -> Block:
     """The block of an activation that is as finely scaled along `k` as `operand` is, or will be once quantized."""
     return CHANNEL_BLOCK if isinstance(operand, Fp8Array) and operand.block == CHANNEL_BLOCK else ACTIVATION_BLOCK
-
-
-def _reciprocal(x: Array) -> Array:
-    """`1 / x`, correctly rounded, for normal positive numbers. XLA's division on a GPU can be a bit or two off."""
-    bits = x.view(jnp.uint32)
-    divisor = bits & 0x7FFFFF | 0x800000
-    quotient, remainder = jnp.zeros_like(bits), jnp.full_like(bits, 0x800000)
-    for _ in range(3):
-        quotient, remainder = (quotient << 8) + lax.div(remainder << 8, divisor), lax.rem(remainder << 8, divisor)
-    return (((252 - (bits >> 23)) << 23) + quotient + (2 * remainder > divisor).astype(jnp.uint32)).view(jnp.float32)
 
 
 def _stored_scales(scales: Array, block: Block) -> Array:

@@ -12,14 +12,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_cutlass._core import Implementation
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.sharding import MeshAxes
 from jax_cutlass._formats import nibbles, stand_ins
 from jax_cutlass._formats.base import WHOLE_CHANNEL, ceil_div, exponent_above, static
+from jax_cutlass._formats.conversions import Conversion, ConversionOperands
 from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.gradients import without_gradient
 from jax_cutlass._formats.nibbles import DEPTH, HOLD_BYTES, WIDE_INTEGERS, Nibbles
 from jax_cutlass._formats.packed import CHANNELS, MIDDLE
+from jax_cutlass._formats.reciprocal import reciprocal
 
 _MADE_FROM_PARTS = "packed_v1", "scales_v1", "zero_points_v1", "uneven_lengths"
 
@@ -149,7 +152,7 @@ class Int4Array(Nibbles):
     def _nearest_codes(self, w: Array) -> Array:
         if self.order_v1 is not None:
             w = jnp.take_along_axis(w, self.order_v1[..., None], -2, mode="promise_in_bounds")
-        units, per_group = self.packed_v1.shape[-2], jax.tree.leaves((self.scales_v1, self.zero_points_v1))
+        units, per_group = self.packed_v1.shape[-2], jax.tree.leaves((reciprocal(self.scales_v1), self.zero_points_v1))
         repeats = self.group_size // DEPTH if self.group_size else units
         return nibbles.pack_encoded(
             _nearest_level, w, *(leaf.repeat(repeats, -2)[..., :units, :] for leaf in per_group)
@@ -220,18 +223,32 @@ class Int4Array(Nibbles):
         return f"group_size={self.group_size}"
 
 
-def quantize_int4(w: ArrayLike, *, group_size: int | None = 128, symmetric: bool = True) -> Int4Array:
+def quantize_int4(
+    w: ArrayLike, *, group_size: int | None = 128, symmetric: bool = True, implementation: Implementation = None
+) -> Int4Array:
     """Rounds a weight, `[..., k, n]`, to the nearest of 16 levels in each group along `k`.
 
     `group_size` is a multiple of 32; None, -1 or `k` makes each channel one group. A `symmetric` group's levels run
     from -8 to 7 times its scale. Otherwise they span its range, and it has a zero point. Scales have the dtype of `w`.
+    `implementation` is as in `grouped_matmul`. Both give the same bits.
     """
     w, symmetric = check.float_array("w", w), check.flag("symmetric", symmetric)
     if w.ndim < 2:
         raise ValueError(f"w must have shape [..., k, n], got {w.shape}.")
     size = _group_size(group_size, w.shape[-2])
-    w = without_gradient("quantize_int4", w)
-    return nibbles.quantize_shards(_quantize, w, options=(size, symmetric), splits_k=size is not None)
+    op = QuantizeInt4(implementation=implementation, group_size=size, symmetric=symmetric)
+    return nibbles.quantize_shards(op, without_gradient("quantize_int4", w), splits_k=size is not None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QuantizeInt4(Conversion):
+    name = "quantize_int4"
+
+    group_size: int | None
+    symmetric: bool
+
+    def portable(self, operands: ConversionOperands) -> Int4Array:
+        return dataclasses.replace(_quantize(operands.w, self.group_size, self.symmetric), _is_bare=True)
 
 
 @functools.partial(jax.jit, static_argnames=("size", "symmetric"))
@@ -240,27 +257,26 @@ def _quantize(w: Array, size: int | None, symmetric: bool) -> Int4Array:
     groups = nibbles.in_groups(w, ceil_div(k, size) if size else 1, size or max(k, 1))
     low, high = groups.min(-2, initial=0), groups.max(-2, initial=0)
     if symmetric:  # The scale's sign gives the extra level, -8, to the side that reaches further.
-        scales = jnp.where(high > -low, -1, 1).astype(jnp.float32) * jnp.maximum(
-            jnp.maximum(high, -low) / 8, jnp.minimum(high, -low) / 7
-        )
-    else:
-        scales = high / 15 - low / 15
+        step = jnp.abs(jnp.maximum(jnp.maximum(high, -low) / 8, jnp.minimum(high, -low) * (1 / 7)))
+        scales = jnp.where(high > -low, -step, step)
+    else:  # Halves are exact, so the bits are the same whether or not a compiler fuses them with the subtraction.
+        scales = jnp.abs(high / 2 - low / 2) * (2 / 15)
     scales = jnp.where(jnp.isfinite(groups).all(-2), scales, jnp.nan)
     # The levels are chosen for the scales as they will be stored. A pair of casts could be optimised away.
     stored = scales.astype(w.dtype)
     divisors = lax.optimization_barrier(stored).astype(jnp.float32)
-    divisors = jnp.where(divisors == 0, 1, divisors)
+    inverses = reciprocal(jnp.where(divisors == 0, 1, divisors))
 
     def level(real: Array) -> Array:
         return jnp.clip(jnp.round(jnp.nan_to_num(real)), 0, 15)
 
-    middle = jnp.full_like(low, MIDDLE) if symmetric else level(-low / divisors)
-    values = level(jnp.round(groups / divisors[..., None, :]) + middle[..., None, :]).astype(jnp.uint8)
+    middle = jnp.full_like(low, MIDDLE) if symmetric else level(-low * inverses)
+    values = level(jnp.round(groups * inverses[..., None, :]) + middle[..., None, :]).astype(jnp.uint8)
     return _packed(nibbles.ungrouped(values, k), stored, None if symmetric else middle.astype(jnp.uint8), None, size)
 
 
-def _nearest_level(w: Array, scales: Array, zero_points: ArrayLike = MIDDLE) -> Array:
-    steps = jnp.round(w / scales.astype(jnp.float32))
+def _nearest_level(w: Array, inverses: Array, zero_points: ArrayLike = MIDDLE) -> Array:
+    steps = jnp.round(w * inverses)
     return jnp.clip(jnp.where(jnp.isnan(steps), 0, steps) + jnp.asarray(zero_points, jnp.float32), 0, 15)
 
 

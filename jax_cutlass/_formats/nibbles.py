@@ -13,8 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_cutlass._core import arguments as check
+from jax_cutlass._core.odd_slices import WHILE_TRACING
 from jax_cutlass._core.sharding import on_shards, partition_spec, spec_of
 from jax_cutlass._formats.base import ceil_div, dtypes, pad_to
+from jax_cutlass._formats.conversions import Conversion
 from jax_cutlass._formats.packed import CHANNELS, Packed
 
 DEPTH = 32
@@ -36,6 +38,7 @@ class Nibbles(Packed):
 
     _depth = DEPTH
     _words = _WORDS
+    _has_conversion_kernels = True
 
     @abc.abstractmethod
     def _stored_parts(self) -> tuple[Any, ...]:
@@ -139,22 +142,22 @@ def ungrouped(groups: Array, k: int) -> Array:
     return groups.reshape(*leading, count * length, n)[..., :k, :]
 
 
-@functools.partial(jax.jit, static_argnames=("quantize", "options", "splits_k"), inline=True)
-def quantize_shards(
-    quantize: Callable[..., Any], w: Array, *per_matrix: Array, options: tuple[Any, ...] = (), splits_k: bool = True
-) -> Any:
-    """Calls `quantize(w, *per_matrix, *options)` on each device's share. The other arrays have only leading axes."""
+@functools.partial(jax.jit, static_argnames=("op", "splits_k"), inline=WHILE_TRACING)
+def quantize_shards(op: Conversion, w: Array, global_scale: Array | None = None, *, splits_k: bool = True) -> Any:
+    """Quantizes each device's share of `w`. The op's result has no stand-ins, which would vary as `w` does."""
 
-    def local(*shares: Array) -> Any:
-        return quantize(*shares, *options)
+    def local(w: Array, global_scale: Array | None) -> Any:
+        array = op(w=w, global_scale=global_scale)
+        given = {} if global_scale is None else {"global_scale_v1": global_scale[..., None]}
+        return dataclasses.replace(array, _is_bare=False, **given)
 
     *leading, k, n = spec_of(w)
     if not any((*leading, k, n)):
-        return local(w, *per_matrix)
-    whole = jax.eval_shape(local, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (w, *per_matrix)))
+        return local(w, global_scale)
+    whole = jax.eval_shape(local, *jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (w, global_scale)))
     spec = partition_spec(*leading, k if splits_k else (), n)
-    specs = [spec, *[partition_spec(*leading)] * len(per_matrix)]
-    return on_shards(local, [w, *per_matrix], specs, whole._specs_on(jax.typeof(w).sharding.mesh, spec))
+    specs = [spec, partition_spec(*leading)]
+    return on_shards(local, [w, global_scale], specs, whole._specs_on(jax.typeof(w).sharding.mesh, spec))
 
 
 def _shifts(rank: int) -> Array:

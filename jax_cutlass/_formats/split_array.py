@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
+from jax_cutlass._core import Implementation
 from jax_cutlass._core import arguments as check
 from jax_cutlass._core.rows import iota
 from jax_cutlass._core.sharding import MeshAxes, mesh_axes, on_shards, partition_spec
@@ -71,10 +72,10 @@ class SplitArray(Quantized):
         """The parts of the array that this was made from. Each device gets all the segments."""
         return self._whole().to_parts()
 
-    def requantize(self, w: ArrayLike) -> Self:
+    def requantize(self, w: ArrayLike, *, implementation: Implementation = None) -> Self:
         """The floats `w`, rounded to the nearest codes on this array's own scales."""
         w = check.with_shape("w", check.float_array("w", w), self.shape, "that of the quantized array")
-        return _requantized(self._checked(), w)
+        return _requantized(self._checked(), w, implementation)
 
     @property
     def _logical_axis(self) -> int:
@@ -187,13 +188,14 @@ def _whole(array: SplitArray) -> Any:
     return on_own_shares(lambda share: share._merged()[0], array, partition_spec(*logical_spec(array)))
 
 
-@functools.partial(jax.jit, inline=True)
-def _requantized(array: SplitArray, w: Array) -> Any:
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _requantized(array: SplitArray, w: Array, implementation: Implementation) -> Any:
     def local(share: SplitArray, w: Array) -> SplitArray:
         places, length = share._places(), share.segments_v1.shape[share.axis]
         pieces = jnp.split(share._oriented(w), len(places), share.axis)
         stored = [taken(piece, inverse(own, length), share.axis) for piece, own in zip(pieces, places, strict=True)]
-        return dataclasses.replace(share, segments_v1=share.segments_v1.requantize(jnp.stack(stored, -3)))
+        segments = share.segments_v1.requantize(jnp.stack(stored, -3), implementation=implementation)
+        return dataclasses.replace(share, segments_v1=segments)
 
     spec = partition_spec(*logical_spec(array))
     return on_shards(local, [array, w], [leaf_specs(array, spec), spec], leaf_specs(array, spec))

@@ -11,7 +11,7 @@ from quantized_problems import block_counts, random_fp8, random_int4, spread
 
 import jax_cutlass as jc
 from jax_cutlass._core import bind
-from jax_cutlass._formats.fp8 import _reciprocal
+from jax_cutlass._formats.reciprocal import reciprocal
 from jax_cutlass._rules.products.quantize import Quantize, QuantizeOperands
 
 E4M3 = jnp.float8_e4m3fn
@@ -83,7 +83,7 @@ def test_every_float16_up_to_448_rounds_as_in_numpy(quantizer):
 def test_the_reciprocal_is_correctly_rounded():
     x = np.float32(2 ** np.random.default_rng(0).uniform(-100, 120, 100_000))
     x[:3] = 1, 2**-100, np.nextafter(np.float32(2), np.float32(0))
-    np.testing.assert_array_equal(jax.jit(_reciprocal)(x), 1 / x)
+    np.testing.assert_array_equal(jax.jit(reciprocal)(x), 1 / x)
 
 
 @pytest.mark.parametrize("block", [(128, 128), (1, 128), (1, None)], ids=str)

@@ -58,6 +58,7 @@ PROGRAMS = {
     "fp8": lambda: product(200, jc.quantize_fp8),
     "int4": lambda: product(4, lambda w: jc.quantize_int4(w, group_size=32, symmetric=False)),
     "shallow": lambda: product(4, odd=-128),
+    "converted": lambda: jc.quantize_int4(ones(256, 16), group_size=None, symmetric=False).dequantize(),
     "layer": lambda: layer_gradient(80),
     "added": added_gradient,
     "multi": lambda: jc.multi_matmul([ones(3, 8)] * 2, [ones(8, 16)] * 2, **CUTLASS),

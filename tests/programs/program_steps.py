@@ -71,7 +71,7 @@ class Step:
     derivative: str = ""
     """With "dx" or "dw", the step is that gradient of the operation at `c`, and `x` is the cotangent."""
     options: tuple[str, ...] = ()
-    """Any of `possible_options`, and "adapter"."""
+    """Any of `possible_options`, "adapter", and "converted", which takes `w` through floats first."""
 
     @property
     def possible_options(self):
@@ -205,8 +205,7 @@ class Step:
         if self.format == "compressed":
             return jc.compress(w)
         if self.format in QUANTIZERS:
-            options = {"implementation": implementation} if self.has_fp8_scales else {}
-            return jax.jit(functools.partial(QUANTIZERS[self.format], **options))(w)
+            return jax.jit(functools.partial(QUANTIZERS[self.format], implementation=implementation))(w)
         return w.astype(jnp.float8_e4m3fn) if self.format == "e4m3" else w
 
     def __call__(self, operands, implementation):
@@ -227,6 +226,9 @@ class Step:
         if "adapter" in self.options:
             w = jc.LowRank(w, more.pop("a"), more.pop("b"))
         chosen = {"implementation": implementation}
+        if "converted" in self.options:
+            floats = w.dequantize(self.dtype, **chosen)
+            w = QUANTIZERS[self.format](floats, **chosen).requantize(floats[::-1], **chosen)
         options = chosen | {"quantize": "fp8" if self.format == "quantize" else None}
         match self.operation:
             case "dot_general":

@@ -60,12 +60,16 @@ def test_a_toy_program_on_the_kernels(seed, poison_memory):
         Program(Step("moe", "Int4Array", "large", options=("adapter",)), "scan", "x", "next", donates=True),
         Program(Step("moe", "Fp8Array", "streamer", options=("adapter",)), "scan", "x", "same", donates=True),
         Program(Step("gather", "bf16", "streamer", options=("adapter",)), "fori_loop", "xc", "same", donates=True),
+        Program(Step("scatter", "nvfp4", "large", options=("converted",)), "scan", "xc", "stack", donates=True),
+        Program(
+            Step("matmul", "Int4Array", "streamer", options=("converted",)), "fori_loop", "x", "same", donates=True
+        ),
         Program(Step("moe", "Fp8Array", "large", options=("split",)), "scan", "x", "same", donates=True),
         Program(Step("unique", "nvfp4", "streamer", "dx", ("split",)), "fori_loop", "x", "next", donates=True),
     ],
     ids=str,
 )
-def test_a_program_with_adapters_or_split_weights(program, poison_memory):
+def test_a_program_with_adapters_or_split_or_converted_weights(program, poison_memory):
     check(0, "cutlass", poison_memory, toy=not cuda_devices(), program=program)
 
 

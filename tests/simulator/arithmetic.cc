@@ -208,6 +208,10 @@ Action decode_arithmetic(const Instruction& in) {
     return lanewise<u32, u32>(in,
                               [](u32 a, u32 b) { return std::max(a >> 16, b >> 16) << 16 | std::max<uint16_t>(a, b); });
   }
+  if (type == "s16x2" && name == "max") {
+    const auto larger = [](int16_t a, int16_t b) -> u32 { return uint16_t(std::max(a, b)); };
+    return lanewise<u32, u32>(in, [=](u32 a, u32 b) { return larger(a >> 16, b >> 16) << 16 | larger(a, b); });
+  }
   if (type == "f16x2") return narrow<__half>(in);
   if (type == "bf16x2") return narrow<__nv_bfloat16>(in);
   if (type[0] == 'f' || in.has("sat") || in.has("cc")) return {};

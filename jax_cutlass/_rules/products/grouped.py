@@ -201,7 +201,9 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
                 parts = (jnp.zeros_like(w) if t is None else t for w, t in zip(operands.w, tangents.w, strict=True))
                 tangents = self._joined(tangents._replace(w=tuple(parts)))
             if not is_float(operands.w[0]):
-                operands = operands._replace(w=tuple(half.dequantize(operands.x.dtype) for half in operands.w))
+                operands = operands._replace(
+                    w=tuple(half.dequantize(operands.x.dtype, implementation="xla") for half in operands.w)
+                )
         x, w, _, _, _, row_scale, bias, alpha, c, beta, *_ = operands = self._joined(operands)
         bare = operands._replace(bias=None, c=None, beta=None)
         terms = []
@@ -461,7 +463,7 @@ class BiasGradient(WeightGradient):
 
 
 def _in_dtype(factor: Any, dtype: DTypeLike) -> Array:
-    return factor.dequantize(dtype) if isinstance(factor, Quantized) else factor.astype(dtype)
+    return factor.dequantize(dtype, implementation="xla") if isinstance(factor, Quantized) else factor.astype(dtype)
 
 
 def _at_most_32_bits(array: Array) -> Array:
