@@ -23,7 +23,8 @@ Launch read_quantize(Arguments& a) {
                             .scales = a.optional_result("scales"),
                             .transposed_values = a.optional_result("transposed_values"),
                             .transposed_scales = a.optional_result("transposed_scales"),
-                            .concurrent = a.integer_or("runs_beside", 0) != 0});
+                            .concurrent = a.integer_or("runs_beside", 0) != 0,
+                            .releases_at_once = a.integer_or("releases_at_once", 0) != 0});
 }
 
 Launch read_quantize_rows(Arguments& a) {
@@ -64,7 +65,8 @@ Launch read_norm_and_router(Arguments& a) {
                                  .normalized = a.optional_result("normalized"),
                                  .values = a.optional_result("values"),
                                  .scales = a.optional_result("scales"),
-                                 .logit_parts = a.result("logit_parts")});
+                                 .logit_parts = a.result("logit_parts"),
+                                 .prefetched = a.numbered("prefetched", /*is_written=*/false)});
 }
 
 Launch read_choose_and_sort(Arguments& a) {
@@ -101,7 +103,8 @@ Launch read_combine(Arguments& a) {
                            .keys = a.optional_operand("keys"),
                            .partials = a.optional_result("partials"),
                            .unsorted_experts = a.integer_or("unsorted_experts", 0),
-                           .out = a.result("out")});
+                           .out = a.result("out"),
+                           .rows_end_with_shared = a.integer_or("rows_end_with_shared", 0) != 0});
 }
 
 Launch read_column_sums(Arguments& a) {

@@ -16,7 +16,8 @@ persistent::Plan read_persistent_plan(Arguments& a) {
           .reserved_clusters = a.integer_or("spare", 0),
           .early_release = a.integer_or("eager", 0) != 0,
           .counter = a.optional_result("counter"),
-          .written = a.optional_result("written")};
+          .written = a.optional_result("written"),
+          .left_columns = a.integer_or("left_columns", 0)};
 }
 
 tiled::Plan read_tiled_plan(Arguments& a) {
@@ -36,7 +37,27 @@ streamer::Plan read_streamer_plan(Arguments& a) {
           .wgmma = a.flag("wgmma"),
           .split = a.integer("split"),
           .partials = a.optional_result("partials"),
-          .row_groups = a.optional_operand("row_groups")};
+          .row_groups = a.optional_operand("row_groups"),
+          .shared_w = read_factor(a, "shared_w", "w"),
+          .shared_w_up = read_factor(a, "shared_w_up", "w"),
+          .shared_rows = a.integer_or("shared_rows", 0)};
+}
+
+// The streamer makes a dense product's last columns, on the multiprocessors that the persistent kernel leaves idle.
+Launch on_two_families(Arguments& a, const Product& product) {
+  const persistent::Plan large = read_persistent_plan(a);
+  streamer::Plan small = read_streamer_plan(a);
+  small.first_column = product.columns() - large.left_columns;
+  require(product.group_sizes.size() == 1 && product.num_groups() == 1 && !(product.update_rows || product.activation),
+          "only a plain dense product can leave columns");
+  Product dense = product;
+  dense.group_sizes = {};
+  return [=](Stream stream) {
+    Stream first = stream, second = stream;
+    first.next_overlaps = true, second.overlap = Overlap::kSetup;
+    launch(first, large, product);
+    launch(second, small, dense);
+  };
 }
 
 template <class Problem>
@@ -44,6 +65,9 @@ Launch on_its_family(Arguments& a, const Problem& problem) {
   problem.check();
   auto with = [&](auto plan) -> Launch { return [=](Stream stream) { launch(stream, plan, problem); }; };
   const std::string_view family = a.text("family");
+  if constexpr (std::is_same_v<Problem, Product>) {
+    if (family == "persistent" && a.has("left_columns")) return on_two_families(a, problem);
+  }
   if (family == "persistent") return with(read_persistent_plan(a));
   if constexpr (std::is_same_v<Problem, Product>) {
     require(!problem.scales, "this family rounds no result to FP8");
@@ -81,6 +105,9 @@ Factor read_factor(Arguments& a, const std::string& name, const std::string& rol
 }
 
 Launch read_product(Arguments& a) {
+  // A shared expert's rows follow those that the gather lists.
+  Tensor out = a.optional_result("out");
+  if (a.optional_operand("gather")) out.dims[0] -= a.integer_or("shared_rows", 0);
   const Tensor d_pre = a.optional_result("d_pre");
   return on_its_family(a, Product{.element = a.choice<DType>("element", kDTypeNames),
                                   .x = read_factor(a, "x", "x"),
@@ -103,7 +130,7 @@ Launch read_product(Arguments& a) {
                                   .pre = d_pre ? a.operand("pre") : a.optional_result("pre"),
                                   .d_pre = d_pre,
                                   .row_dots = a.optional_result("row_dots"),
-                                  .out = a.optional_result("out"),
+                                  .out = out,
                                   .scales = a.optional_result("scales"),
                                   .quantized_d_pre = a.optional_result("rounded_d_pre"),
                                   .skips_tail = a.has("skips_tail") && a.flag("skips_tail"),

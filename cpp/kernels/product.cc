@@ -55,11 +55,7 @@ void check_factors(const Product& p) {
 
   const Factor& second = p.second_w();
   if (!second) return;
-  require(second.format == p.w.format && second.values.dtype == p.w.values.dtype &&
-              second.values.rows() == p.w.values.rows() && second.scales.dtype == p.w.scales.dtype &&
-              second.group_size == p.w.group_size && bool(second.zero_points) == bool(p.w.zero_points) &&
-              bool(second.channel_scales) == bool(p.w.channel_scales),
-          "the two weights of a pair must be stored alike");
+  require(second.is_stored_like(p.w), "the two weights of a pair must be stored alike");
   check_weights(p, second);
 }
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_cutlass._core.notes import note
 from jax_cutlass._cuda.call import Launch, Result
-from jax_cutlass._cuda.decode import Addends, Launches, Mlp, is_unsorted, layer_obstacle
+from jax_cutlass._cuda.decode import Addends, Launches, Mlp, is_unsorted, layer_obstacle, planned_layer
 from jax_cutlass._cuda.dtypes import as_kernel_dtype
 from jax_cutlass._cuda.plans import block as plans
 from jax_cutlass._cuda.plans.gpu import Gpu
@@ -48,11 +48,13 @@ def block_launches(
         return "XLA runs the norm and the router, which join the call for a 16-bit x"
     if experts > plans.MAX_EXPERTS or gating.rule["num_groups"] > plans.MAX_GROUPS:
         return f"a block's router takes up to {plans.MAX_EXPERTS} experts, in up to {plans.MAX_GROUPS} groups"
+    if gating.top_k > plans.MAX_TOP_K:
+        return f"a block's router chooses up to {plans.MAX_TOP_K} experts"
     if reason := layer_obstacle(x, tokens * gating.top_k, routed, addends.shared, gpu):
         return reason
 
-    mlps = [(routed, tokens * gating.top_k), *([(addends.shared, None)] if addends.shared else [])]
-    in_fp8 = any(mlp.planned(x, slots, gpu)[0][2].recipe.x_block for mlp, slots in mlps)
+    layer = planned_layer(x, tokens * gating.top_k, routed, addends.shared, gpu)
+    in_fp8 = any(up.plan.recipe.x_block for up, _ in layer)
     launches = Launches(gpu)
     router = launches.add("norm_and_router", lambda: _router_launch(x, gating, in_fp8))
     rows: Any = x if gating.norm is None else router["normalized"]
@@ -62,6 +64,7 @@ def block_launches(
     addends = addends._replace(shared_gates=None if gating.shared_gate is None else chosen["shared_gates"])
     slots: Any = rows, chosen["ids"], chosen["gates"]
     launches.add_layer(routed, Tokens(*slots), addends, out_dtype, chosen if "position" in chosen.results else None)
+    router.prefetched.extend(launches.shared_weights)
     return launches.in_order
 
 

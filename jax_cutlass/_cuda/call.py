@@ -37,6 +37,8 @@ class Launch:
     attributes: Attributes = dataclasses.field(default_factory=dict)
     label: tuple[str, str] = ("", "")
     """The `op` and `kernel` of its row in `explain`, if it is one of a layer's list."""
+    prefetched: list[tuple["Launch", str]] = dataclasses.field(default_factory=list)
+    """The operands of later launches that it brings into L2, which are listed once those launches are made."""
 
     def __getitem__(self, name: str) -> "Result":
         written = self.results[name]
@@ -118,6 +120,7 @@ def _description(launch: Launch, places: Mapping[Any, int]) -> dict[str, Any]:
         name: ("written", operand.launch, operand.name) if isinstance(operand, Result) else ("read", launch, name)
         for name, operand in launch.operands.items()
     }
+    reads |= {f"prefetched{i}": ("read", *operand) for i, operand in enumerate(launch.prefetched)}
     writes = {name: ("written", launch, name) for name in launch.results}
 
     def listed(keys: Mapping[str, Any]) -> str:

@@ -12,8 +12,8 @@ void decode(Instruction& in) {
     in.action = [](Warp&, Lanes) { expect(false, "a wait for something that no earlier block has done"); };
   } else if (name == "griddepcontrol" && in.has("launch_dependents")) {
     in.action = [](Warp& warp, Lanes) { warp.launch.has_released = true; };
-  } else if (name == "createpolicy" || name == "prefetch" || name == "fence" || name == "setmaxnreg" ||
-             name == "griddepcontrol") {
+  } else if (name == "createpolicy" || name == "prefetch" || in.has("prefetch") || name == "fence" ||
+             name == "setmaxnreg" || name == "griddepcontrol") {
     in.action = [](Warp&, Lanes) {};
   } else if (!(in.action = decode_barrier(in)) && !(in.action = decode_exchange(in)) &&
              !(in.action = decode_matrices(in)) && !(in.action = decode_tma(in)) && !(in.action = decode_memory(in)) &&

@@ -2,7 +2,8 @@
 //
 // Each block of such a kernel calls `pdl_wait` before it ends, and releases the next kernel only after its own
 // predecessor has ended. Until the wait it may therefore read whatever does not come from that predecessor. With
-// `Overlap::kSetup` that is nothing, and with `kAllButRows` it is everything but the rows of its first operand.
+// `Overlap::kSetup` that is nothing, and with `kAllButRows` it is everything but the rows of its first operand. A
+// kernel that releases the next one sooner says in its launch's struct what that one may then read.
 //
 // ptxas may move a non-coherent load (`__ldg`, `ld.global.nc`) above the wait. So a kernel that waits has no such load,
 // and a call's last kernel releases nothing, because XLA's kernels, which come next, do have them.

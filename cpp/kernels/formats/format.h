@@ -53,6 +53,12 @@ struct Factor {
     return size_of(scales.dtype) * ceil_div(kUnitDepth, group_size);
   }
 
+  bool is_stored_like(const Factor& other) const {
+    return format == other.format && values.dtype == other.values.dtype && values.rows() == other.values.rows() &&
+           scales.dtype == other.scales.dtype && group_size == other.group_size &&
+           bool(zero_points) == bool(other.zero_points) && bool(channel_scales) == bool(other.channel_scales);
+  }
+
   // Throws unless this is `matrices` of `rows` by `k` numbers. A float's dtype is `element`.
   void check(DType element, int64_t matrices, int64_t rows, int64_t k) const;
 };

@@ -20,6 +20,7 @@ struct Plan {
   bool early_release;  // If so, a 16-bit consumer ends each step and releases its stage before it waits for the next.
   Tensor counter;      // With this optional int32 scratch, clusters claim tiles as they go instead of taking turns.
   Tensor written;      // A unique scatter needs this scratch, a byte for each row of the result.
+  int left_columns;    // So many last columns, which are less than a tile, are left to another launch.
 };
 
 void launch(Stream stream, const Plan& plan, const Product& product);

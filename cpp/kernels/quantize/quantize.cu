@@ -13,6 +13,7 @@ namespace jax_cutlass {
 namespace {
 
 constexpr int kThreadsPerSide = kFp8Block / kSide, kThreads = kThreadsPerSide * kThreadsPerSide;
+constexpr int kFewRowsThreads = 128, kMostOfFewRows = 1 << 17;  // The second counts elements.
 
 struct Result {
   uint8_t* values;
@@ -22,7 +23,7 @@ struct Result {
 struct Params {
   const void* a;
   int rows, columns, row_tiles, column_tiles;
-  bool concurrent, next_overlaps;
+  bool concurrent, next_overlaps, releases_at_once;
   Result direct, transposed;
 };
 
@@ -33,6 +34,17 @@ CUTLASS_DEVICE uint2 column_of(const uint2 (&rows)[kSide], int j) {
   };
   auto four = [&](int i) { return __byte_perm(two(i), two(i + 2), j & 1 ? 0x7632 : 0x5410); };
   return {four(0), four(4)};
+}
+
+// Returns the largest magnitude among the 128 numbers of this half of the warp.
+template <class Source>
+CUTLASS_DEVICE uint32_t largest_in_line(const Eight<Source>& own) {
+  uint32_t largest = largest_of(own);
+  CUTLASS_PRAGMA_UNROLL
+  for (int lanes = 1; lanes < kThreadsPerSide; lanes *= 2) {
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, lanes));
+  }
+  return largest;
 }
 
 // With `kWholeTiles` a tile has one scale, so both orientations have the same bytes. That leaves registers for more
@@ -82,15 +94,7 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
     float kept = 0;  // This becomes the scale of row `across`.
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSide; ++i) {
-      uint32_t largest = in_tile;
-      if (!kWholeTiles) {
-        largest = largest_of(own[i]);
-        CUTLASS_PRAGMA_UNROLL
-        for (int lanes = 1; lanes < kThreadsPerSide; lanes *= 2) {
-          largest = max(largest, __shfl_xor_sync(kAllLanes, largest, lanes));
-        }
-      }
-      const float scale = scale_for(largest);
+      const float scale = scale_for(kWholeTiles ? in_tile : largest_in_line(own[i]));
       if (across == i) kept = scale;
       bytes[i] = quantize_eight(scale, [&](int j) { return own[i][j]; });
       if (p.direct.values && i < own_rows) {
@@ -140,6 +144,33 @@ __global__ void __launch_bounds__(kThreads, kWholeTiles && sizeof(Source) == 2 ?
   }
 }
 
+// Quantizes the few rows of a decoding call, for which only latency counts. Half a warp takes 128 numbers. A block is
+// so small that it fits beside any product's, and so leaves no gap among them in shared memory.
+template <class Source>
+__global__ void __launch_bounds__(kFewRowsThreads, 16) few_rows_kernel(const Params p) {
+  if (p.releases_at_once) pdl_release();
+  const unsigned line = (blockIdx.x * kFewRowsThreads + threadIdx.x) / kThreadsPerSide;
+  const int row = line / p.column_tiles, tile = line % p.column_tiles, across = threadIdx.x % kThreadsPerSide;
+  const int column = tile * kFp8Block + across * kSide, first = row * p.columns + column;
+  const bool exists = row < p.rows && column < p.columns;
+  if (!p.concurrent) pdl_wait(p.next_overlaps);
+  Eight<Source> own = {};
+  if (exists) own = *reinterpret_cast<const Eight<Source>*>(static_cast<const Source*>(p.a) + first);
+  const float scale = scale_for(largest_in_line(own));
+  if (exists) *reinterpret_cast<uint2*>(p.direct.values + first) = quantize_eight(scale, [&](int j) { return own[j]; });
+  if (exists && across == 0) p.direct.scales[tile * p.rows + row] = scale;
+  if (p.concurrent) pdl_wait(p.next_overlaps);
+}
+
+void launch_few_rows(Stream stream, DType dtype, const Params& params) {
+  const int blocks = ceil_div(params.rows * params.column_tiles * kThreadsPerSide, kFewRowsThreads);
+  with_element(dtype, [&]<class Source>(Source) {
+    leave_room_for_next(stream, reinterpret_cast<const void*>(few_rows_kernel<Source>));
+    enqueue(stream, "launching the quantizing kernel", few_rows_kernel<Source>,
+            {.blocks = blocks, .threads = kFewRowsThreads, .waits = true}, params);
+  });
+}
+
 void check(const Quantize& problem) {
   const Tensor& a = problem.a;
   expect(a, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});
@@ -167,10 +198,13 @@ void launch(Stream stream, const Quantize& problem) {
                       .column_tiles = ceil_div(int(a.columns()), kFp8Block),
                       .concurrent = problem.concurrent,
                       .next_overlaps = stream.next_overlaps,
+                      .releases_at_once = problem.releases_at_once && stream.next_overlaps,
                       .direct = {problem.values.as<uint8_t>(), problem.scales.as<float>()},
                       .transposed = {problem.transposed_values.as<uint8_t>(), problem.transposed_scales.as<float>()}};
   const int64_t blocks = a.matrices() * params.row_tiles * params.column_tiles + params.concurrent;
   require(blocks <= INT_MAX, "the array to quantize has more than 2**31 blocks: split it");
+  const bool has_few_rows = problem.block_rows == 1 && !transposes && a.matrices() == 1 && a.size() <= kMostOfFewRows;
+  if (has_few_rows && stream.next_overlaps && size_of(a.dtype) == 2) return launch_few_rows(stream, a.dtype, params);
   auto run = [&]<class Source>(Source) {
     const auto of_tiles = transposes ? quantize_kernel<Source, true, true> : quantize_kernel<Source, false, true>;
     const auto of_lines = transposes ? quantize_kernel<Source, true, false> : quantize_kernel<Source, false, false>;

@@ -13,6 +13,9 @@ struct Quantize {
   Tensor values, scales;                        // These are optional.
   Tensor transposed_values, transposed_scales;  // These are optional, and need a multiple of 8 rows.
   bool concurrent;  // If so, it shares no buffer with the launch ahead, and need not wait for it.
+  // If so, few rows let the next launch start at once. Before its own wait, that one then reads nothing of the launch
+  // ahead of this one.
+  bool releases_at_once;
 };
 
 void launch(Stream stream, const Quantize& problem);

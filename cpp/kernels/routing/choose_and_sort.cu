@@ -1,4 +1,4 @@
-// Chooses and sorts the experts of up to 32 tokens, in one block with a warp for each. A token takes an expert only
+// Chooses and sorts the experts of up to 16 tokens, in one block with a warp for each. A token takes an expert only
 // once, so a word of bits holds each expert's tokens.
 
 #include "kernels/arch/launch.h"
@@ -9,8 +9,8 @@
 namespace jax_cutlass {
 namespace {
 
-constexpr int kMaxTokens = 32;
-constexpr int kMaxExperts = 512, kMaxGroups = 32;  // These keep a thread within its 64 registers.
+constexpr int kMaxTokens = 16, kMaxTopK = 32;
+constexpr int kMaxExperts = 512, kMaxGroups = 32;  // These keep a thread within its registers.
 
 struct Params {
   top_k::Rule rule;
@@ -21,9 +21,9 @@ struct Params {
   bool next_overlaps;
 };
 
-// Chooses from the sum of the parts of this warp's logits.
+// Chooses from the sum of the parts of this warp's logits. It returns the expert in this lane's slot.
 template <int kShare>
-CUTLASS_DEVICE void choose(const Params& p, int token) {
+CUTLASS_DEVICE int choose(const Params& p, int token) {
   constexpr int kBatch = kMaxExperts / 32 / kShare;  // So many parts are in flight.
   const int lane = top_k::lane(), experts = p.rule.experts, parts = p.num_parts;
   const float* row = p.parts + token * p.pitch;
@@ -45,50 +45,50 @@ CUTLASS_DEVICE void choose(const Params& p, int token) {
     if (lane == 0) p.shared_gates[token] = gate;
   }
   top_k::for_own<kShare>([&](int i) { logits[i] = top_k::is_before(i, experts) ? logits[i] : -INFINITY; });
-  const int slot = token * p.rule.top_k;
-  top_k::choose<kShare, kMaxGroups / 32>(p.rule, logits, nullptr, p.ids + slot, p.gates + slot);
+  __shared__ int ids[kMaxTokens][kMaxTopK];
+  __shared__ float gates[kMaxTokens][kMaxTopK];
+  top_k::choose<kShare, kMaxGroups / 32, /*kHurries=*/true>(p.rule, logits, nullptr, ids[token], gates[token]);
+  if (lane >= p.rule.top_k) return -1;
+  const int slot = token * p.rule.top_k + lane;
+  p.ids[slot] = ids[token][lane], p.gates[slot] = gates[token][lane];
+  return ids[token][lane];
 }
 
-// A lane reads back only the ids that it wrote.
 template <int kShare>
-CUTLASS_DEVICE void sort(const Params& p, int token) {
+CUTLASS_DEVICE void sort(const Params& p, int token, int expert) {
   __shared__ uint32_t takers[32 * kShare];
   __shared__ int starts[32 * kShare];
-  const int lane = top_k::lane(), experts = p.rule.experts, first = token * p.rule.top_k, end = first + p.rule.top_k;
+  const int lane = top_k::lane();
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) takers[expert] = 0;
+  for (int i = threadIdx.x; i < 32 * kShare; i += blockDim.x) takers[i] = 0;
   __syncthreads();
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int slot = first + lane; slot < end; slot += 32) atomicAdd(&takers[p.ids[slot]], 1u << token);
+  if (expert >= 0) atomicAdd(&takers[expert], 1u << token);
   __syncthreads();
   if (token == 0) {
-    const int run = ceil_div(experts, 32), begin = lane * run, stop = min(begin + run, experts);
-    int own = 0;
-    for (int expert = begin; expert < stop; ++expert) own += __popc(takers[expert]);
-    int start = saturating_prefix_sum(own, kMaxTokens * p.rule.top_k) - own;
-    for (int expert = begin; expert < stop; ++expert) {
-      const int size = __popc(takers[expert]);
-      starts[expert] = start, p.group_sizes[expert] = size;
-      start += size;
-    }
+    int sizes[kShare], own = 0;
+    top_k::for_own<kShare>([&](int i) { own += sizes[i] = __popc(takers[lane * kShare + i]); });
+    int start = saturating_prefix_sum(own, kMaxTokens * kMaxTopK) - own;
+    top_k::for_own<kShare>([&](int i) {
+      const int group = lane * kShare + i;
+      starts[group] = start, start += sizes[i];
+      if (group < p.rule.experts) p.group_sizes[group] = sizes[i];
+    });
   }
   __syncthreads();
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int slot = first + lane; slot < end; slot += 32) {
-    const int expert = p.ids[slot], place = starts[expert] + __popc(takers[expert] & ((1u << token) - 1));
-    p.position[slot] = place, p.tokens[place] = token;
+  if (expert >= 0) {
+    const int place = starts[expert] + __popc(takers[expert] & ((1u << token) - 1));
+    p.position[token * p.rule.top_k + lane] = place, p.tokens[place] = token;
   }
 }
-
-// The shuffle tells the compiler that this is uniform. Doing it again spares a register.
-CUTLASS_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 template <int kShare>
 __global__ void __launch_bounds__(32 * kMaxTokens, 1) choose_and_sort_kernel(const Params p) {
   if (p.next_overlaps) pdl_release();
+  // The shuffle tells the compiler that this is uniform.
+  const int token = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   pdl_wait(/*next_overlaps=*/false);
-  choose<kShare>(p, warp_index());
-  if (p.position) sort<kShare>(p, warp_index());
+  const int expert = choose<kShare>(p, token);
+  if (p.position) sort<kShare>(p, token, expert);
 }
 
 }  // namespace
@@ -98,8 +98,8 @@ void launch(Stream stream, const ChooseAndSort& problem) {
   const int tokens = parts.rows(), experts = parts.columns() - bool(problem.shared_gates),
             top_k = problem.ids.columns();
   require(parts.size() > 0 && parts.size() < 1 << 30 && top_k > 0, "a block needs logits, and a positive top_k");
-  require(tokens <= kMaxTokens && experts <= kMaxExperts && problem.rule.num_groups <= kMaxGroups,
-          "a block's top-k takes at most 32 tokens, and 512 experts in 32 groups");
+  require(tokens <= kMaxTokens && top_k <= kMaxTopK && experts <= kMaxExperts && problem.rule.num_groups <= kMaxGroups,
+          "a block's top-k takes at most 16 tokens, and 32 of 512 experts in 32 groups");
   require(bool(problem.tokens) == bool(problem.position) && bool(problem.group_sizes) == bool(problem.position),
           "sorting a block's slots needs all three results");
   expect(parts, {DType::kFloat32}, {kAnyLength, kAnyLength, kAnyLength});

@@ -14,7 +14,8 @@ constexpr int kColumnsPerThread = 8;
 // Each thread has so many loads in flight, but the sum itself is sequential.
 constexpr int kBatch = 4;
 // At the end of a short layer only latency counts, so the kernel finds so many rows before its PDL wait.
-constexpr int kEarlyBatch = 8;
+// They are enough for ten experts and a shared one.
+constexpr int kEarlyBatch = 11;
 constexpr int kRun = 128;  // So many slots make a row of `partials`.
 
 struct Params {
@@ -60,15 +61,22 @@ CUTLASS_DEVICE void add_rows(const Params& params, int64_t begin, int64_t end, f
 }
 
 template <class Source, bool kIsEarly = false>
-CUTLASS_DEVICE void add_slots(const Params& params, int64_t begin, int64_t end, int column, float4 (&sums)[2]) {
+CUTLASS_DEVICE void add_slots(const Params& params, int64_t begin, int64_t end, int column, float4 (&sums)[2],
+                              int token = 0) {
+  // The early kernel takes the shared expert's row as one more slot, which spares it a trip to memory.
+  const auto is_shared = [&](int64_t slot) { return kIsEarly && slot == end; };
   auto row = [&](int64_t slot) -> const Source* {
+    if (is_shared(slot))
+      return static_cast<const Source*>(params.shared.data) + int64_t(token) * params.columns + column;
     int source = params.position[slot];
     if (params.unsorted_experts) source = in_range(source, params.unsorted_experts) ? slot : -1;
     if (!in_range(source, params.num_sources)) return nullptr;
     return static_cast<const Source*>(params.rows) + int64_t(source) * params.columns + column;
   };
-  add_rows<Source, kIsEarly>(params, begin, end, sums, row,
-                             [&](int64_t slot) { return params.gates ? params.gates[slot] : 1.f; });
+  add_rows<Source, kIsEarly>(params, begin, end + (kIsEarly && params.shared), sums, row, [&](int64_t slot) {
+    const float* gates = is_shared(slot) ? params.shared_gates : params.gates;
+    return gates ? gates[is_shared(slot) ? token : slot] : 1.f;
+  });
 }
 
 // Does what `add_slots` does for a scatter's rows. Those that miss L2 are the first to leave it again, so that they do
@@ -135,10 +143,10 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Params params) 
   if constexpr (kHasRuns) {
     add_last_reads<Source>(params, begin, end, column, sums);
   } else {
-    add_slots<Source, kIsEarly>(params, begin, end, column, sums);
+    add_slots<Source, kIsEarly>(params, begin, end, column, sums, row);
   }
 
-  if (params.shared) {
+  if (!kIsEarly && params.shared) {
     const float gate = params.shared_gates ? params.shared_gates[row] : 1.f;
     for (int half : {0, 1}) sums[half] = axpy(gate, params.shared.load4<Element>(index + 4 * half), sums[half]);
   }
@@ -230,7 +238,8 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
   auto blocks = [](int64_t threads) { return ceil_div<int64_t>(threads, kThreads); };
   const bool has_single_slots = !params.segments && !params.unsorted_experts && params.slots_per_row <= 1 &&
                                 !(c || residual || shared) && out.dtype == element && (!rows || rows.dtype == element);
-  const bool is_early = stream.overlap == Overlap::kAllButRows && !params.segments && params.slots_per_row > 0;
+  const bool is_early = stream.overlap == Overlap::kAllButRows && !params.segments && params.slots_per_row > 0 &&
+                        (!shared || shared.dtype == rows.dtype);
   const char* action = "launching the combine";
   auto launch_for = [&]<class Element, class Source>(Element, Source) {
     if (has_single_slots) {
@@ -258,6 +267,14 @@ void run(Stream stream, Params params, const Tensor& rows, const Tensor& c, cons
 }  // namespace
 
 void launch(Stream stream, const Combine& problem) {
+  Tensor terms = problem.rows, shared = problem.shared;
+  if (problem.rows_end_with_shared) {
+    require(!shared && terms.rank == 2 && terms.rows() >= problem.out.rows(),
+            "the shared expert's rows must come once");
+    shared = terms, shared.dims[0] = problem.out.rows();
+    terms.dims[0] -= shared.rows();
+    shared.data = terms.as<char>() + terms.bytes();
+  }
   const int64_t rows = problem.segments ? 1 : problem.out.rows();
   const int64_t slots = problem.segments ? problem.rows.rows() : problem.position.columns();
   expect(problem.position, {DType::kInt32}, {rows, slots});
@@ -277,10 +294,10 @@ void launch(Stream stream, const Combine& problem) {
        .keys = problem.keys.as<int>(),
        .partials = problem.partials.as<float>(),
        .shared_gates = problem.shared_gates.as<float>(),
-       .num_sources = int(problem.rows.rows()),
+       .num_sources = int(terms.rows()),
        .unsorted_experts = problem.unsorted_experts,
        .slots_per_row = int(problem.position.columns())},
-      problem.rows, problem.c, problem.out, problem.residual, problem.shared);
+      terms, problem.c, problem.out, problem.residual, shared);
 }
 
 void launch(Stream stream, const Fill& problem) {

@@ -1,18 +1,21 @@
 // The RMS norm and the router's product of a few tokens. Only latency counts, so every load is issued before any is
 // used. A block takes 512 rows by 16 columns of the weight, and finds its tokens' norms for itself.
 
+#include <cutlass/fast_math.h>
+
 #include "kernels/arch/launch.h"
 #include "kernels/arch/pdl.cuh"
 #include "kernels/common/eight.cuh"
 #include "kernels/formats/fp8_quantize.cuh"
+#include "kernels/routing/prefetch.cuh"
 #include "kernels/routing/top_k.cuh"
 
 namespace jax_cutlass {
 namespace {
 
 constexpr int kThreads = NormAndRouter::kDepth, kWarps = kThreads / 32;
-constexpr int kColumns = 16, kRowsPerPass = kThreads / kColumns, kPasses = kThreads / kRowsPerPass;
-constexpr int kBatch = 4;  // Each thread has so many loads of a norm's row in flight.
+constexpr int kColumns = 16, kOwnRows = kColumns;  // A thread takes so many rows of one column.
+constexpr int kBatch = 4;                          // Each thread has so many loads of a norm's row in flight.
 
 struct Params {
   const void* x;
@@ -20,9 +23,11 @@ struct Params {
   void* normalized;
   uint8_t* values;
   float *scales, *parts;
-  int tokens, h, experts, strips;  // The shared gate is a strip of its own, the last.
+  int tokens, h, experts;
+  cutlass::FastDivmod strips;  // The shared gate is a strip of its own, the last.
   float inverse_h, epsilon;
   bool next_overlaps;
+  Prefetcher prefetch;  // It has a part for each block.
 };
 
 // A load from a `FloatArray` comes in these two steps, so that a thread need not wait for the number until it uses it.
@@ -52,7 +57,11 @@ CUTLASS_DEVICE float norm_factor(const Params& p, int first) {
       if (start + i * kSharers < p.h / 8) eights[i] = row[start + i * kSharers];
     }
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 8 * kBatch; ++i) sum = fmaf(eights[i / 8][i % 8], eights[i / 8][i % 8], sum);
+    for (int i = 0; i < kBatch; ++i) {
+      if (i > 0 && start + i * kSharers >= p.h / 8) break;
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < 8; ++j) sum = fmaf(eights[i][j], eights[i][j], sum);
+    }
   }
   sum = top_k::warp_sum(sum);
   if (lane == 0) squares[warp] = sum;
@@ -79,23 +88,26 @@ CUTLASS_DEVICE void quantize_rows(const Params& p, const float (&rows)[kThreads]
 }
 
 template <class Element, int kTokens>
-__global__ void __launch_bounds__(kThreads, 2) norm_and_router_kernel(const Params p) {
+__global__ void __launch_bounds__(kThreads, 2) norm_and_router_kernel(const __grid_constant__ Params p) {
   __shared__ __align__(16) float rows[kThreads][kTokens];
   __shared__ float sums[kWarps][kTokens * kColumns];
   pdl_wait(p.next_overlaps);
-  const int strip = blockIdx.x % p.strips, first = blockIdx.x / p.strips * kTokens, part = blockIdx.y;
+  int strip;
+  const int first = p.strips.divmod(strip, blockIdx.x) * kTokens, part = blockIdx.y;
   const bool is_gate = strip * kColumns >= p.experts;
   const FloatArray weight = is_gate ? p.shared_gate : p.weight;
   const int width = is_gate ? 1 : p.experts, column = (is_gate ? 0 : strip * kColumns) + threadIdx.x % kColumns;
 
   // 1. Start the loads.
-  const int weight_row = part * kThreads + threadIdx.x / kColumns, rows_left = column < width ? p.h - weight_row : 0;
-  uint32_t weights[kPasses] = {};
+  const int own_row = threadIdx.x / kColumns * kOwnRows, weight_row = part * kThreads + own_row;
+  const int rows_left = column < width ? p.h - weight_row : 0;  // This is a multiple of 8.
+  uint32_t weights[kOwnRows] = {};
   const auto load_weights = [&]<class Bits>(Bits) {
     const Bits* source = static_cast<const Bits*>(weight.data) + int64_t{weight_row} * width + column;
     CUTLASS_PRAGMA_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kRowsPerPass < rows_left) weights[pass] = source[pass * kRowsPerPass * width];
+    for (int i = 0; i < kOwnRows; ++i) {
+      const char* own = ptx::offset_now(reinterpret_cast<const char*>(source), width, i * sizeof(Bits));
+      if (i / 8 * 8 < rows_left) weights[i] = *reinterpret_cast<const Bits*>(own);
     }
   };
   weight.is_float32 ? load_weights(uint32_t{}) : load_weights(uint16_t{});
@@ -121,16 +133,16 @@ __global__ void __launch_bounds__(kThreads, 2) norm_and_router_kernel(const Para
   CUTLASS_PRAGMA_UNROLL
   for (int t = 0; t < kTokens; ++t) rows[threadIdx.x][t] = unpack<Element>(x[t]).x;
   __syncthreads();
+  if (threadIdx.x == kThreads - 1) p.prefetch(blockIdx.y * gridDim.x + blockIdx.x);
   if (p.values && strip == 0) quantize_rows(p, rows, first);
 
   // 3. Multiply, and add up the warps' sums.
   float own[kTokens] = {};
   CUTLASS_PRAGMA_UNROLL
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const float value = from_bits<Element>(weight, weights[pass]);
+  for (int i = 0; i < kOwnRows; ++i) {
+    const float value = from_bits<Element>(weight, weights[i]);
     CUTLASS_PRAGMA_UNROLL
-    for (int t = 0; t < kTokens; ++t)
-      own[t] = fmaf(rows[pass * kRowsPerPass + threadIdx.x / kColumns][t], value, own[t]);
+    for (int t = 0; t < kTokens; ++t) own[t] = fmaf(rows[own_row + i][t], value, own[t]);
   }
   CUTLASS_PRAGMA_UNROLL
   for (int t = 0; t < kTokens; ++t) {
@@ -153,8 +165,8 @@ void launch(Stream stream, const NormAndRouter& problem) {
   const int tokens = problem.x.rows(), h = problem.x.columns(), experts = problem.weight.columns();
   const int parts = ceil_div(h, kThreads), strips = ceil_div(experts, kColumns) + bool(problem.shared_gate);
   const DType element = problem.x.dtype;
-  require(problem.x.size() > 0 && h % 8 == 0 && experts > 0 && experts <= top_k::kMaxExperts && tokens <= 32,
-          "the norm and the router take 1 to 32 rows that are multiples of 8 long, and 1 to 2048 experts");
+  require(problem.x.size() > 0 && h % 8 == 0 && experts > 0 && experts <= top_k::kMaxExperts && tokens <= 16,
+          "the norm and the router take 1 to 16 rows that are multiples of 8 long, and 1 to 2048 experts");
   require(bool(problem.norm) == bool(problem.normalized), "a norm and its result go together");
   for (const Tensor& rows : {problem.x, problem.normalized}) expect(rows, {element}, {tokens, h});
   require(bool(problem.values) == bool(problem.scales), "FP8 rows and their scales go together");
@@ -164,6 +176,9 @@ void launch(Stream stream, const NormAndRouter& problem) {
   for (const Tensor& row : {problem.norm, problem.shared_gate}) expect(row, {element, DType::kFloat32}, {h});
   expect(problem.logit_bias, {element, DType::kFloat32}, {experts});
   expect(problem.logit_parts, {DType::kFloat32}, {parts, tokens, experts + bool(problem.shared_gate)});
+  // A token has blocks of its own for as long as the card has room for them.
+  const int per_block = int64_t{tokens} * strips * parts <= device_facts(stream.device).multiprocessors ? 1 : 4;
+  const int blocks = strips * ceil_div(tokens, per_block);
   const Params params{.x = problem.x.data,
                       .weight = problem.weight,
                       .norm = problem.norm,
@@ -179,15 +194,13 @@ void launch(Stream stream, const NormAndRouter& problem) {
                       .strips = strips,
                       .inverse_h = 1.f / h,
                       .epsilon = problem.epsilon,
-                      .next_overlaps = stream.next_overlaps};
-  // A token has blocks of its own for as long as the card has room for them.
-  const int per_block = int64_t{tokens} * strips * parts <= device_facts(stream.device).multiprocessors ? 1 : 4;
+                      .next_overlaps = stream.next_overlaps,
+                      .prefetch = Prefetcher(problem.prefetched, blocks * parts)};
   with_element(element, [&]<class Element>(Element) {
     const auto kernel = per_block == 1 ? norm_and_router_kernel<Element, 1> : norm_and_router_kernel<Element, 4>;
     leave_room_for_next(stream, reinterpret_cast<const void*>(kernel));
     enqueue(stream, "launching the norm and the router", kernel,
-            {.blocks = strips * ceil_div(tokens, per_block), .threads = kThreads, .blocks_y = parts, .waits = true},
-            params);
+            {.blocks = blocks, .threads = kThreads, .blocks_y = parts, .waits = true}, params);
   });
 }
 

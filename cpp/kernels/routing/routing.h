@@ -1,6 +1,8 @@
 // Declares the kernels that move rows to their groups and back. Every matrix's row length is a multiple of 8.
 #pragma once
 
+#include <vector>
+
 #include "kernels/common/types.h"
 
 namespace jax_cutlass {
@@ -35,9 +37,10 @@ struct NormAndRouter {
   Tensor values, scales;  // If these are given, they get the same rows in FP8, as `Quantize` would give them.
   // The logits are the sum of these `[ceil(h / kDepth), tokens, experts]`. A `shared_gate` has one more column.
   Tensor logit_parts;
+  std::vector<Tensor> prefetched;  // It starts to bring these arrays of a later launch into L2.
 };
 
-// Does the work of `ChooseExperts` and of `Route` for up to 32 tokens, from the parts of their logits.
+// Does the work of `ChooseExperts` and of `Route` for up to 16 tokens, from the parts of their logits.
 // A next launch that overlaps it starts at once, so that one must read no earlier launch's results before its own wait.
 struct ChooseAndSort {
   Tensor logit_parts;
@@ -76,6 +79,7 @@ struct Combine {
   // its own number.
   int unsorted_experts;
   Tensor out;
+  bool rows_end_with_shared;  // If so, the last of `rows` stand for `shared`.
 };
 
 // `out = beta * c`, or 0 without `c`, in the rows whose byte of `written` is 0.

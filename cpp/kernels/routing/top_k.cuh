@@ -73,6 +73,30 @@ CUTLASS_DEVICE int take_best(uint32_t (&keys)[kShare]) {
   return taken;
 }
 
+// Returns the place of the `lane`th largest key, for up to 32 of them, or -1 everywhere if any of those ties. A round
+// takes half the time of `take_best`. `places` is the warp's own scratch.
+template <int kShare>
+CUTLASS_DEVICE int best_if_distinct(const uint32_t (&keys)[kShare], int count, int* places) {
+  uint32_t left[kShare];
+  int ranks[kShare], taken = 0;
+  for_own<kShare>([&](int i) { left[i] = keys[i], ranks[i] = -1; });
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int rank = 0; rank < count; ++rank) {
+    uint32_t best = kOut;
+    for_own<kShare>([&](int i) { best = max(best, left[i]); });
+    best = __reduce_max_sync(kAllLanes, best);
+    for_own<kShare>(
+        [&](int i) { ranks[i] = left[i] == best ? rank : ranks[i], left[i] = left[i] == best ? kOut : left[i]; });
+  }
+  for_own<kShare>([&](int i) { taken += ranks[i] >= 0; });
+  if (__reduce_add_sync(kAllLanes, taken) != count) return -1;
+  for_own<kShare>([&](int i) {
+    if (ranks[i] >= 0) places[ranks[i]] = 32 * i + lane();
+  });
+  __syncwarp();
+  return lane() < count ? places[lane()] : -1;
+}
+
 // A group ranks by its best expert, or by the sum of its best two.
 template <int kGroupShare, int kShare>
 CUTLASS_DEVICE void bar_lesser_groups(const Rule& p, uint32_t (&keys)[kShare]) {
@@ -172,8 +196,9 @@ CUTLASS_DEVICE void write_gates(const Rule& p, float* gates, float last, Denomin
 }
 
 // Writes one token's `ids` and `gates`. Entry `j` of each comes from lane `j % 32`. The logits
-// past the last expert's are -infinity, and there are at most `32 * kGroupShare` groups.
-template <int kShare, int kGroupShare = kShare>
+// past the last expert's are -infinity, and there are at most `32 * kGroupShare` groups. `kHurries` is for a
+// `top_k` of up to 32 with `ids` in shared memory, and trades registers for latency.
+template <int kShare, int kGroupShare = kShare, bool kHurries = false>
 CUTLASS_DEVICE void choose(const Rule& p, const float (&logits)[kShare], const int* given_ids, int* ids, float* gates) {
   const auto exists = [&](int i) { return is_before(i, p.experts); };
   float biases[kShare];
@@ -217,8 +242,10 @@ CUTLASS_DEVICE void choose(const Rule& p, const float (&logits)[kShare], const i
   for (int first = 0; first < p.top_k; first += 32) {
     const int own = first + lane();
     int id = given_ids && own < p.top_k ? given_ids[own] : -1;
+    if constexpr (kHurries) id = best_if_distinct(keys, p.top_k, ids);
+    const bool is_known = given_ids || (kHurries && __any_sync(kAllLanes, id >= 0));
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int j = first, end = given_ids ? first : min(first + 32, p.top_k); j < end; ++j) {
+    for (int j = first, end = is_known ? first : min(first + 32, p.top_k); j < end; ++j) {
       const int taken = take_best(keys);
       id = own == j ? taken : id;
     }

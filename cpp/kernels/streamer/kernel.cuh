@@ -12,6 +12,7 @@ namespace jax_cutlass::streamer {
 template <Variant V, class R>
 struct Shape {
   using Recipe = R;
+  using Params = streamer::Params;
   static constexpr Order kOrder = V.order();
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth, kStages = V.stages;
   static constexpr int kChannelWarps = V.channel_warps, kDepthWarps = V.depth_warps, kVector = V.vector;
@@ -68,7 +69,7 @@ CUTLASS_DEVICE void write_from_cluster(const Params& p, const Tile& tile, int ch
 
 template <class Element, class Shape, class Operands>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
-    stream_weights(const __grid_constant__ Params p) {
+    stream_weights(const __grid_constant__ typename Shape::Params p) {
   using Loop = Mainloop<Shape, Operands>;
   extern __shared__ __align__(128) char ring[];
   __shared__ Epilogue<Element, Shape::kTokens, Shape::kChannels, Shape::Recipe::kIsQuantized> epilogue;
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   Tile tile = EqualTiles(p)[range.tile];
   if (!p.is_simple || p.partials) {
     if (!p.starts_early || block >= p.tile_blocks) pdl_wait(p.next_overlaps);
-    const TileMap tiles(p, Shape::kTokens);
+    const TileMapOf<Shape> tiles(p, Shape::kTokens);
     if (block >= p.tile_blocks) {
       return fill_other_rows<Element>(p, tiles, block - p.tile_blocks, gridDim.x - p.tile_blocks, Shape::kThreads / 32);
     }
@@ -89,8 +90,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   }
   for (;;) {
     // 2. Start the loads, fetch the epilogue's terms behind them, and run the main loop.
-    Loop loop(p, tile, range, ring);
-    epilogue.prepare(p, tile, Shape::kChannels, Shape::kThreads);
+    const auto source = source_of(p, tile);
+    Loop loop(p, source, range, ring);
+    epilogue.prepare(source.p, source.tile, Shape::kChannels, Shape::kThreads);
     const float* accumulators = loop.run();
 
     // 3. Write the tile, if this block or its cluster has all of k.

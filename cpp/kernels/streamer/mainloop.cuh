@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/mma/ring.cuh"
-#include "kernels/streamer/schedule.cuh"
+#include "kernels/streamer/shared_expert.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -24,8 +24,9 @@ class Mainloop {
   }
 
   // Fills the ring, so that the caller can do other work while the first loads are in flight.
-  CUTLASS_DEVICE Mainloop(const Params& p, const Tile& tile, const KRange& range, char* shared)
-      : ring_(shared, range.begin, range.end, p, tile), shared_(shared), rows_(tile.rows) {
+  template <class P>
+  CUTLASS_DEVICE Mainloop(const Params& p, const TileSource<P>& source, const KRange& range, char* shared)
+      : ring_(shared, range.begin, range.end, source.p, source.in_x), shared_(shared), rows_(source.tile.rows) {
     p.starts_early ? ring_.start_with_weights([&] { pdl_wait(p.next_overlaps); }) : ring_.start();
   }
 

@@ -40,6 +40,8 @@ struct Params : mma::Params {
   bool starts_early;   // If so, the first weights are loaded before the PDL wait.
   bool next_overlaps;  // See `Stream`.
   bool is_simple;      // If so, the groups are equal, with no rows to fill and no kernel to wait for.
+  int first_strip;     // See `Plan::first_column`.
+  bool awaits_groups;  // If so, `row_groups` come from the kernel ahead.
 };
 
 // Returns the height of a group's tiles. A tall tile's time follows its rows down to a floor, so even tiles beat full
@@ -72,13 +74,14 @@ class EqualTiles {
 
 // Finds tiles from the group sizes, which only the device knows. A warp works this out by itself, with all its
 // lanes, so there is no setup kernel and no barrier. A lane keeps the totals of one run of consecutive groups.
-// With `row_groups` it keeps one row's group, and the tiles up to and with that row's.
+// With `row_groups` it keeps one row's group, and the tiles up to and with that row's. If it `defers`
+// those groups, every row has tiles, whose group is 0 for now.
 class TileMap {
  public:
-  CUTLASS_DEVICE TileMap(const Params& p, int tokens) : p_(p), groups_(p.groups), tokens_(tokens) {
+  CUTLASS_DEVICE TileMap(const Params& p, int tokens, bool defers = false) : p_(p), groups_(p.groups), tokens_(tokens) {
     if (p.row_groups) {
       const int row = threadIdx.x % 32;
-      row_group_ = row < groups_.rows ? p.row_groups[row] : -1;
+      row_group_ = row >= groups_.rows ? -1 : defers ? 0 : p.row_groups[row];
       const unsigned rows = __ballot_sync(kAllLanes, in_range(row_group_, groups_.num_local));
       run_row_tile_ = __popc(rows << (31 - row));
       count_ = __popc(rows) * p.strips.divisor;

@@ -7,6 +7,7 @@
 
 #include "kernels/arch/launch.h"
 #include "kernels/common/contract.h"
+#include "kernels/streamer/shared_expert.cuh"
 #include "kernels/streamer/stream_k.cuh"
 #include "kernels/streamer/wgmma/variants.h"
 
@@ -59,7 +60,37 @@ void start_from_c(Stream stream, const Product& product) {
   if (c.data != out.data) enqueue_copy(stream, out.data, c.data, out.bytes());
 }
 
+ParamsWithShared with_shared(const Plan& plan, const Product& product, const Params& others) {
+  ParamsWithShared params{others};
+  params.shared = params_of(shared_product(plan, product));
+  params.shared.out_rows = others.groups.rows + plan.shared_rows;
+  params.shared_rows = plan.shared_rows;
+  params.first_shared_x_row = product.gather ? 0 : others.groups.rows;
+  params.shared_row_tiles = ceil_div(plan.shared_rows, plan.tokens);
+  params.shared_tiles = params.shared_row_tiles.divisor * params.strips.divisor;
+  if (!params.partials) params.tile_blocks += params.shared_tiles * plan.split;
+  return params;
+}
+
 }  // namespace
+
+Product shared_product(const Plan& plan, const Product& product) {
+  const Factor &w = plan.shared_w, &others = product.w;
+  const int64_t x_rows = product.x.values.rows();
+  require(
+      (product.group_sizes || plan.row_groups) && !(product.c || product.scatter || product.row_scale || product.pre),
+      "only a layer's plain products take a shared expert");
+  require(plan.shared_rows > 0 && (product.gather ? x_rows == plan.shared_rows : x_rows > plan.shared_rows),
+          "x must have the shared expert's rows");
+  require(w.values.matrices() == 1 && w.is_stored_like(others) && bool(plan.shared_w_up) == bool(product.w_up),
+          "a shared expert must be stored as the others are");
+  Product shared = product;
+  shared.w = w, shared.w_up = plan.shared_w_up;
+  shared.group_sizes = shared.gather = shared.bias = shared.bias_up = {};
+  if (product.gather) shared.out.dims[0] = plan.shared_rows;
+  shared.check();
+  return shared;
+}
 
 void launch(Stream stream, const Plan& plan, const Product& product) {
   require(stream.overlap == Overlap::kNone || !(product.c || product.scatter), "this product cannot overlap");
@@ -69,6 +100,7 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   expect(plan.partials, {DType::kFloat32}, {kAnyLength, 2, int64_t{plan.tokens} * plan.channels});
   Params params{params_of(product)};
   params.partials = plan.partials.as<float>();
+  if (plan.shared_w && !product.gather) params.out_rows = params.groups.rows -= plan.shared_rows;
   require(params.groups.rows > 0 && (!product.group_sizes || params.groups.sizes), "the streamer needs rows and sizes");
   require(product.group_sizes || plan.row_groups || params.groups.rows % params.groups.num_local == 0,
           "equal groups must divide the rows");
@@ -86,9 +118,15 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
   if (plan.wgmma) require_wgmma(stream);
 
   params.starts_early = stream.overlap == Overlap::kAllButRows;
+  params.awaits_groups = stream.overlap == Overlap::kSetup && plan.row_groups;
   params.next_overlaps = stream.next_overlaps;
   params.split = split;
-  params.strips = ceil_div(params.n, strip_width(params, plan.channels));
+  const int width = strip_width(params, plan.channels);
+  require(!plan.first_column || (plan.wgmma && plan.first_column % width == 0 && plan.first_column > 0 &&
+                                 plan.first_column < params.n && !(product.group_sizes || plan.row_groups)),
+          "only the wgmma streamer takes the last strips alone, and only of equal groups");
+  params.first_strip = plan.first_column / width;
+  params.strips = ceil_div(params.n - plan.first_column, width);
   params.equal_rows = params.groups.rows / params.groups.num_local;
   params.equal_height = tile_height(params.equal_rows, plan.tokens);
   params.equal_row_tiles = std::max(1, ceil_div(params.equal_rows, plan.tokens));
@@ -98,8 +136,9 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
           "the product has too many tiles for the streamer");
   params.tile_blocks = params.partials ? plan.partials.matrices() : most_tiles * split;
   params.may_miss_rows = ((product.group_sizes && !product.skips_tail) || product.scatter) && !product.atomic;
-  params.is_simple =
-      !(product.group_sizes || plan.row_groups || params.may_miss_rows) && stream.overlap == Overlap::kNone;
+  params.is_simple = !(product.group_sizes || plan.row_groups || params.may_miss_rows) &&
+                     (stream.overlap == Overlap::kNone || plan.first_column);
+  if (plan.shared_w) return launch_with_shared(stream, plan, product, with_shared(plan, product, params));
   if (product.atomic) start_from_c(stream, product);
   with_recipe(product, [&]<class R>(R) {
     if constexpr (R::kRecipe == kW4A16 && IsFp4<typename R::Codec>) {

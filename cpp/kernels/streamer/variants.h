@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/mma/order.h"
 
@@ -38,6 +39,14 @@ constexpr int kMaxSplit = 8;  // This is the largest cluster that every Hopper G
 inline constexpr Variant kVariants[] = {
 #include "variants/streamer.inc"
 };
+
+// Calls `function.template operator()<V>()` for each row of a table.
+template <const auto& kTable, class Function>
+void for_each_variant(Function function) {
+  [&]<size_t... Index>(std::index_sequence<Index...>) {
+    (function.template operator()<kTable[Index]>(), ...);
+  }(std::make_index_sequence<std::size(kTable)>());
+}
 
 // Tells whether a table has a row for `recipe`. If so, instances/ must instantiate that table's kernels for it.
 constexpr bool has_rows(const auto& variants, Recipe recipe) {

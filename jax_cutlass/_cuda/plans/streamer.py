@@ -13,7 +13,7 @@ from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.variants import StreamerVariant, WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import RECIPES, TF32, W4A16, W8A8, W8A16, W12A16, Recipe
+from jax_cutlass._formats.recipes import RECIPES, TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
 
 MAX_SCANNED_GROUPS = 1024
 """Every block reads all of `group_sizes`, so it must be short."""
@@ -66,6 +66,14 @@ class StreamerPlan(Plan, Generic[Variant]):
     @property
     def launches(self) -> int:
         return 2 if self.stream_blocks and isinstance(self.variant, StreamerVariant) else 1
+
+    @property
+    def takes_shared_expert(self) -> bool:
+        """Whether streamer/instances/shared_expert.sm90a.cu has this kernel, given a bfloat16 x on Hopper."""
+        has_kernel = self.format.call_name in ("fp8", "int4") if self.attributes["wgmma"] else self.recipe == W16A16
+        return (
+            has_kernel and (self.variant.tokens == 16 or self.variant[:3] == (W8A8.name, 32, 64)) and self.launches == 1
+        )
 
     def __str__(self) -> str:
         variant = self.variant

@@ -49,7 +49,7 @@ struct StreamedFp8 {
   static constexpr bool kCopiesScales = true;
   class ScaleCopy {
    public:
-    CUTLASS_DEVICE ScaleCopy(const Params& p, const Tile& tile, int step) {
+    CUTLASS_DEVICE ScaleCopy(const mma::Params& p, const Tile& tile, int step) {
       const Channel segment(p, Shape::kChannels, tile.strip, lane() % 16 % kSegments * kSegment);
       const float* of_segment = p.fp8_scales[segment.is_up].of_row(min(segment.column, p.n - 1), tile.group);
       CUTLASS_PRAGMA_UNROLL
@@ -59,6 +59,8 @@ struct StreamedFp8 {
         strides_[i] = 4 * (source >= 0 ? p.x_scales.depth_stride : p.fp8_scales[0].depth_stride);
         const float* first = source >= 0 ? p.x_scales.of_row(source, 0) : of_segment;
         from_[i] = ptx::offset_now(reinterpret_cast<const char*>(first), step, strides_[i]);
+        // Under PDL the copies wait for x, and the weights' scales need not.
+        if (Shape::kTokens == 16 && source < 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(from_[i]));
       }
     }
 

@@ -46,13 +46,14 @@ class Jobs {
     for (unsigned turn = 0;; ++turn) {
       Job job{.begin = range.begin, .end = range.end};
       if (sm90::uniform(range.tile) < count) job.tile = tiles[range.tile];
+      if (Shape::kTakesLastStrips) job.tile.strip += p.first_strip;
       if (streams && range.begin > 0) job.first_block = LastWave<Shape>(p, count).first_block(range.tile);
       job = uniform(job);
       if (turn == 0) ptx::sync(kFinderBarrier, kFinderThreads);
       if (cute::elect_one_sync()) jobs_[turn % kSlots] = job, found_[turn % kSlots].arrive();
       __syncwarp();
       if (job.tile.rows == 0) return;
-      function(job);
+      function(with_group<Shape>(p, job));
       if (takes_one_tile<Shape>(p)) return;
       range = streams ? LastWave<Shape>::next_range(p, count, range) : KRange{range.tile + int(gridDim.x), 0, p.steps};
     }
@@ -67,12 +68,22 @@ class Jobs {
       found_[turn % kSlots].wait(turn / kSlots);
       const Job job = uniform(jobs_[turn % kSlots]);
       if (job.tile.rows == 0) return;
-      function(job);
+      function(with_group<Shape>(p, job));
       if (takes_one_tile<Shape>(p)) return;
     }
   }
 
  private:
+  // Waits for a deferred group. A row that names none takes the last, and nobody reads its results.
+  template <class Shape>
+  static CUTLASS_DEVICE Job with_group(const Params& p, Job job) {
+    if (!defers_groups<Shape>(p)) return job;
+    pdl_wait(p.next_overlaps);
+    if (job.tile.group == kSharedGroup) return job;
+    job.tile.group = sm90::uniform(int(min(unsigned(p.row_groups[job.tile.first_row]), p.groups.num_local - 1u)));
+    return job;
+  }
+
   static CUTLASS_DEVICE Job uniform(const Job& job) {
     using sm90::uniform;
     const Tile& tile = job.tile;

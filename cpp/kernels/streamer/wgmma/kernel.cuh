@@ -25,8 +25,8 @@ struct WgmmaParams {
   using Ring = RingCursor<Weights::kStageBytes>;
 
   CUtensorMap x_boxes;
-  Weights weights;
-  Params p;
+  cute::array<Weights, 1 + kHasShared<Shape>> weights;  // Any second ones are a shared expert's.
+  typename Shape::Params p;
   int stages;
   bool copies_tokens, writes_directly;
   uint64_t mark;  // See `PartialSums`.
@@ -35,7 +35,7 @@ struct WgmmaParams {
   CUTLASS_DEVICE bool copies() const { return copies_tokens || Weights::kCopiesScales; }
 
   CUTLASS_DEVICE void prefetch() const {
-    weights.prefetch(p);
+    for (const Weights& each : weights) each.prefetch(p);
     if (!copies_tokens) cute::prefetch_tma_descriptor(&x_boxes);
   }
 };
@@ -47,14 +47,15 @@ CUTLASS_DEVICE void load_boxes(const WgmmaParams<Shape>& params, const Job& job,
   using Weights = typename WgmmaParams<Shape>::Weights;
   using Tokens = typename Weights::Tokens;
   const Params& p = params.p;
-  const int bytes = params.weights.box_bytes(p) + (params.copies_tokens ? 0 : Tokens::box_bytes(p));
+  const auto source = source_of(params.p, job.tile);
+  const int bytes = params.weights[0].box_bytes(p) + (params.copies_tokens ? 0 : Tokens::box_bytes(p));
   const auto load = [&](int begin, int end, auto& cursor, bool weights, bool tokens) {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = begin; step < end; ++step, cursor.advance()) {
       uint8_t* stage = weights ? cursor.acquire() : cursor.stage();
       if (cute::elect_one_sync()) {
         if (weights) cursor.barrier().arrive_expecting(bytes);
-        if (weights) params.weights.load_boxes(p, job.tile, step, stage, cursor.barrier());
+        if (weights) params.weights[source.is_shared].load_boxes(p, source.tile, step, stage, cursor.barrier());
         if (tokens) Tokens::load_boxes(params.x_boxes, job.tile, step, stage, cursor.barrier());
       }
       __syncwarp();
@@ -74,8 +75,9 @@ template <class Shape>
 CUTLASS_DEVICE void copy_rows(const WgmmaParams<Shape>& params, const Job& job, bool is_early,
                               typename WgmmaParams<Shape>::Ring& ring) {
   using Weights = typename WgmmaParams<Shape>::Weights;
-  typename Weights::Tokens tokens(params.p, job.tile, params.copies_tokens ? job.tile.rows : 0, job.begin);
-  typename Weights::ScaleCopy scales(params.p, job.tile, job.begin);
+  const auto source = source_of(params.p, job.tile);
+  typename Weights::Tokens tokens(source.p, source.in_x, params.copies_tokens ? job.tile.rows : 0, job.begin);
+  typename Weights::ScaleCopy scales(source.p, source.in_x, job.begin);
   if (is_early) pdl_wait(params.p.next_overlaps);
   CUTLASS_PRAGMA_NO_UNROLL
   for (int step = job.begin; step < job.end; ++step) {
@@ -113,7 +115,7 @@ CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, Jobs& jobs, int
     });
   }
   if (finds) {
-    jobs.find<Shape>(p, TileMap(p, Shape::kTokens), [&](const Job& job) {
+    jobs.find<Shape>(p, TileMapOf<Shape>(params.p, Shape::kTokens, defers_groups<Shape>(p)), [&](const Job& job) {
       load_boxes(params, job, is_early, ring);
       finish();
     });
@@ -123,7 +125,7 @@ CUTLASS_DEVICE void load_tiles(const WgmmaParams<Shape>& params, Jobs& jobs, int
       finish();
     });
   }
-  if (is_early) pdl_wait(p.next_overlaps);
+  if (is_early || defers_groups<Shape>(p)) pdl_wait(p.next_overlaps);
   cute::cp_async_wait<0>();
 }
 
@@ -147,7 +149,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
   }
   __syncwarp();
   if (warp != kWarps + Shape::kLoaders - 1) jobs.end_setup<Shape>(warp);
-  if (!p.starts_early && !p.is_simple) pdl_wait(p.next_overlaps);
+  if (!p.starts_early && !p.is_simple && !defers_groups<Shape>(p)) pdl_wait(p.next_overlaps);
   typename WgmmaParams<Shape>::Ring ring{barriers, memory, params.stages, params.copies_tokens};
 
   // 2. The producers find the block's jobs, and load their stages.
@@ -163,11 +165,12 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
     // 3. The consumers fetch the epilogue's terms, and run the main loop.
     const bool ends_tile = takes_one_tile<Shape>(p) || job.end == p.steps;
     if (ends_tile && (!params.writes_directly || Direct::needs_terms(p))) {
-      terms.prepare(p, tile, Shape::kChannels, Shape::kThreads);
+      const auto source = source_of(params.p, tile);
+      terms.prepare(source.p, source.tile, Shape::kChannels, Shape::kThreads);
     }
     __syncwarp();
     float accumulators[Shape::kAccumulators] = {};
-    params.weights.template multiply<Element>(p, job, ring, accumulators);
+    params.weights[0].template multiply<Element>(p, job, ring, accumulators);
 
     // 4. Under stream-K, pass the accumulators on, or add those of earlier blocks.
     if (!takes_one_tile<Shape>(p)) {
@@ -183,6 +186,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kResidentBlocks)
   });
   // 6. Fill the rows that no tile writes. If this came earlier, ptxas would take the main loops for divergent.
   if (p.may_miss_rows) fill_other_rows<Element>(p, TileMap(p, Shape::kTokens), blockIdx.x, gridDim.x, kWarps);
+  // Whatever waits for this kernel must also wait for one that it ran beside.
+  if (Shape::kTakesLastStrips && p.first_strip && blockIdx.x == gridDim.x - 1) pdl_wait(p.next_overlaps);
 }
 
 }  // namespace jax_cutlass::streamer

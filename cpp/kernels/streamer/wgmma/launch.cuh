@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <random>
-#include <utility>
 
 #include "kernels/common/contract.h"
 #include "kernels/streamer/streamer.h"
@@ -22,7 +21,7 @@ inline uint64_t random_mark() {
 }
 
 template <class Element, class Shape>
-void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
+void launch_wgmma_variant(Stream stream, const Plan& plan, const Product& product, typename Shape::Params p) {
   using Weights = typename WgmmaParams<Shape>::Weights;
   p.shortest_run = LastWave<Shape>::shortest_run(p.steps);
   // The ring cannot have the static variables' bytes, nor those that CUDA keeps of a block's share.
@@ -35,6 +34,7 @@ void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
   const int resident = std::min(Shape::kResidentBlocks, ceil_div(p.tile_blocks, usable));
   const bool persists = Shape::kIsPersistent && p.split.divisor == 1 && !p.partials;
   require(Shape::kIsPersistent || !p.partials, "this variant has no stream-K");
+  require(Shape::kTakesLastStrips || !p.first_strip, "this variant cannot take the last strips alone");
   const int multiplying = persists ? std::min(p.tile_blocks, resident * multiprocessors) : p.tile_blocks;
   // A few tiles may leave many rows to fill.
   const int filling = p.may_miss_rows ? std::min(ceil_div(p.out_rows, Shape::kThreads / 32), usable) : 0;
@@ -43,10 +43,17 @@ void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
   // The ring takes all of a block's share, which also keeps a few blocks from crowding onto one multiprocessor.
   const int bytes = (kMultiprocessorBytes / resident - kOtherBytes) / kStageAlignment * kStageAlignment;
   const int ring_bytes = bytes - (takes_one_tile<Shape>(p) ? 0 : Shape::kAccumulatorBytes);
+  const auto weights = [&]() -> decltype(WgmmaParams<Shape>::weights) {
+    if constexpr (kHasShared<Shape>) {
+      return {Weights(product, p), Weights(shared_product(plan, product), p)};
+    } else {
+      return {Weights(product, p)};
+    }
+  };
   const WgmmaParams<Shape> params{.x_boxes = copies_tokens(p) ? CUtensorMap{}
                                                               : make_tensor_map(sm90::MatrixView::of(product.x.values),
                                                                                 box_rows(p, Shape::kTokens)),
-                                  .weights = Weights(product, p),
+                                  .weights = weights(),
                                   .p = p,
                                   .stages = std::min(ring_bytes / Weights::kStageBytes, kMaxStages),
                                   .copies_tokens = copies_tokens(p),
@@ -65,24 +72,21 @@ void launch_wgmma_variant(Stream stream, const Product& product, Params p) {
 template <class R>
 void launch_with_wgmma(Stream stream, const Plan& plan, const Product& product, const Params& params) {
   require(has_aligned_rows(product, params), "the wgmma streamer needs rows of whole 16 bytes");
-  const auto attempt = [&]<WgmmaVariant V>() {
+  bool found = false;
+  for_each_variant<kWgmmaVariants>([&]<WgmmaVariant V>() {
     if constexpr (V.recipe == R::kRecipe && (V.has_fp4_in_float16 || !kIsInFloat16<typename R::Codec>)) {
       if (V.tokens == plan.tokens && V.channels == plan.channels && V.depth == plan.depth) {
         if constexpr (kIsInFloat16<typename R::Codec>) {
-          launch_wgmma_variant<Float16, WgmmaShape<V, R>>(stream, product, params);
+          launch_wgmma_variant<Float16, WgmmaShape<V, R>>(stream, plan, product, params);
         } else {
           with_element<R::Codec::kNeedsBFloat16>(product.element, [&]<class Element>(Element) {
-            launch_wgmma_variant<Element, WgmmaShape<V, R>>(stream, product, params);
+            launch_wgmma_variant<Element, WgmmaShape<V, R>>(stream, plan, product, params);
           });
         }
-        return true;
+        found = true;
       }
     }
-    return false;
-  };
-  const bool found = [&]<size_t... Index>(std::index_sequence<Index...>) {
-    return (attempt.template operator()<kWgmmaVariants[Index]>() || ...);
-  }(std::make_index_sequence<std::size(kWgmmaVariants)>());
+  });
   require(found, "the streamer has no wgmma variant with this tile for these operands");
 }
 

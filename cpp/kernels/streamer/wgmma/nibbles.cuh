@@ -85,7 +85,7 @@ struct StreamedNibbles {
 
   static constexpr bool kCopiesScales = false;
   struct ScaleCopy {
-    CUTLASS_DEVICE ScaleCopy(const Params&, const Tile&, int) {}
+    CUTLASS_DEVICE ScaleCopy(const mma::Params&, const Tile&, int) {}
     CUTLASS_DEVICE void copy_next(uint32_t) {}
   };
 

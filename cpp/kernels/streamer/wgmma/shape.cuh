@@ -3,7 +3,7 @@
 
 #include "kernels/arch/warpgroup.cuh"
 #include "kernels/mma/ring.cuh"
-#include "kernels/streamer/schedule.cuh"
+#include "kernels/streamer/shared_expert.cuh"
 #include "kernels/streamer/wgmma/variants.h"
 
 namespace jax_cutlass::streamer {
@@ -11,6 +11,7 @@ namespace jax_cutlass::streamer {
 template <WgmmaVariant V, class R>
 struct WgmmaShape {
   using Recipe = R;
+  using Params = streamer::Params;
   static constexpr int kTokens = V.tokens, kChannels = V.channels, kDepth = V.depth,
                        kResidentBlocks = V.resident_blocks;
   // Under swap-AB the channels take wgmma's M side. A thread then needs a quarter of the tokens' FP8 scales, which for
@@ -36,6 +37,10 @@ struct WgmmaShape {
                        kBlockRegisters = 65536 / kResidentBlocks / kBlockThreads / 8 * 8 * kBlockThreads;
   static constexpr int kConsumerRegisters = (kBlockRegisters - kLoaderRegisters * sm90::kWarpgroup) / kThreads / 8 * 8;
 
+  // Only this variant takes `Plan::first_column`, and only the shortest ones meet a block of one token.
+  static constexpr bool kTakesLastStrips = std::is_same_v<R, W8A8> && kTokens == 64 && kChannels == 64;
+  static constexpr bool kMayDeferGroups = kTokens == 16 && kChannels == 64;
+
   static_assert(kLoaders == 2 || kLoaders == 4, "there must be 2 or 4 loaders");
   static_assert(kTokens % 16 == 0 && kTokens <= 128, "tokens must be a multiple of 16, up to 128");
   static_assert(kChannels % 64 == 0 && kChannels <= 256, "channels must be a multiple of 64, up to 256");
@@ -45,6 +50,12 @@ struct WgmmaShape {
 template <class Shape>
 CUTLASS_HOST_DEVICE bool takes_one_tile(const Params& p) {
   return !Shape::kIsPersistent || p.split.divisor > 1;
+}
+
+// Tells whether a block finds its tiles before the PDL wait, and reads only their groups after it.
+template <class Shape>
+CUTLASS_DEVICE bool defers_groups(const Params& p) {
+  return Shape::kMayDeferGroups && p.awaits_groups;
 }
 
 }  // namespace jax_cutlass::streamer

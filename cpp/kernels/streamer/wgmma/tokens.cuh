@@ -35,7 +35,8 @@ class TokenLoader {
   }
 
   // Prepares to copy the tile's first `rows`. A dropped row reads row 0, and reaches only its own results.
-  CUTLASS_DEVICE TokenLoader(const Params& p, const Tile& tile, int rows, int step) : rows_(p.x_rows > 0 ? rows : 0) {
+  CUTLASS_DEVICE TokenLoader(const mma::Params& p, const Tile& tile, int rows, int step)
+      : rows_(p.x_rows > 0 ? rows : 0) {
     const int line = threadIdx.x % (32 * Shape::kCopiers) / 8, chunk = lane() % 8, pitch = p.k * kElementBytes;
     const int byte = step * kRowBytes + 16 * chunk;
     bytes_left_ = pitch - byte;
