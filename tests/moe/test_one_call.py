@@ -46,6 +46,18 @@ def test_quantizing_x_is_part_of_the_call():
     assert operations_of(call).count("quantize") == 2
 
 
+def test_only_the_launch_between_the_products_releases_at_once():
+    (call,) = calls(8, jc.quantize_fp8)
+    launches = re.findall(r"launch\d+ = \{(.*?)\}", call)
+    assert ["releases_at_once" in launch for launch in launches] == [False, False, False, True, False, False]
+
+
+def test_one_large_fp8_expert_runs_on_wgmma():
+    w_in, w_out = (jax.eval_shape(jc.quantize_fp8, bf16(1, *shape)) for shape in ((4096, 8192), (4096, 4096)))
+    (call,) = custom_calls(jc.moe, bf16(8, 4096), w_in, w_out, int32(8, 1), bf16(8, 1))
+    assert call.count("wgmma = 1") == 2
+
+
 def test_nothing_overlaps_before_hopper():
     with forced_capability("8.6"):
         (call,) = calls(2)

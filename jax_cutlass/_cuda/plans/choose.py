@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax_cutlass._cuda.plans import invariant, persistent, shallow, streamer, tiled, wgmma_streamer
+from jax_cutlass._cuda.plans import invariant, last_columns, persistent, shallow, streamer, tiled, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
@@ -24,7 +24,10 @@ MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 160}
 """These hold instead with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23
-"""Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than quantizing x costs."""
+"""Within both, uneven FP8 groups meet a 16-bit x. Past either, wgmma gains more than quantizing x costs.
+
+The second also holds for one group that has a size, such as a device's only expert.
+"""
 
 MAX_SEARCH = 2**23
 """The streamer compares each row of a unique scatter's result with each index. Past this many, it loses."""
@@ -41,7 +44,8 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
     if any(sizes.recipe == W8A16 and not (gpu.has_wgmma and _is_worth_quantizing_x(sizes)) for sizes in candidates):
         candidates = sorted(candidates, key=lambda sizes: sizes.recipe != W8A16)
     families = ((family, sizes) for sizes in candidates for family in _in_order(sizes, gpu))
-    return next(family.plan(sizes, gpu) for family, sizes in families if family.takes(sizes, gpu))
+    family, sizes = next((family, sizes) for family, sizes in families if family.takes(sizes, gpu))
+    return last_columns.improved(family.plan(sizes, gpu), sizes, gpu)
 
 
 def choose_invariant_plan(candidates: Sequence[Sizes], terms: invariant.Terms, gpu: Gpu) -> Plan:
@@ -97,9 +101,8 @@ def _fills_the_card_better(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def _is_worth_quantizing_x(sizes: Sizes) -> bool:
-    if not sizes.is_uneven:
-        return sizes.mean_rows > MAX_MEAN_ROWS
-    return sizes.mean_rows > MAX_EXACT_ROWS or sizes.weight_bytes_read > MAX_EXACT_BYTES
+    most_rows = MAX_EXACT_ROWS if sizes.is_uneven else MAX_MEAN_ROWS
+    return sizes.mean_rows > most_rows or (sizes.is_ragged and sizes.weight_bytes_read > MAX_EXACT_BYTES)
 
 
 def _leaves_tiles_few(sizes: Sizes, gpu: Gpu) -> bool:

@@ -45,8 +45,11 @@ def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[WgmmaVariant]:
 
 
 def _suits_uneven_groups(plan: StreamerPlan[WgmmaVariant], sizes: Sizes, gpu: Gpu) -> bool:
-    """A split's blocks take one tile each, so they must be few."""
     variant = plan.variant
+    # FP8 waits for its loads, and `estimate` does not know that each further tile of a group repeats them.
+    if sizes.recipe == W8A8 and variant.tokens < min(1.5 * sizes.mean_rows, 64):
+        return False
+    # A split's blocks take one tile each, so they must be few.
     blocks = routed_row_tiles(sizes, variant.tokens) * ceil_div(sizes.n, variant.channels) * plan.split
     fits = plan.split == 1 or blocks <= 1.6 * variant.resident_blocks * gpu.multiprocessors
     return fits and variant.tokens <= max(16, 32 * sizes.mean_rows)

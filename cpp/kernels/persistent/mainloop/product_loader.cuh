@@ -52,16 +52,17 @@ struct ProductLoader {
             "this product needs the wide layout");
     const int slices = ceil_div(part_depth, kSlice) + (depth_parts - 1) * kSlicesPerStep * ceil_div(part_depth, kPanel);
     const int tile_columns = product.has_halves() ? kTileSide / 2 : kTileSide;
-    return {
-        .groups = Groups::of(product),
-        .column_tiles = ceil_div(product.columns(), tile_columns),
-        .tile_columns = tile_columns,
-        .tile_rows = Mainloop::kRowUnits * kRowUnit,
-        .slices = x.rows > 0 ? slices : 0,
-        .splits = 1,
-        .split_steps = ceil_div(slices, kSlicesPerStep),
-        .covers_all_rows = !product.skips_tail,
-        .last_column_is_quick = Mainloop::kSkipsPanels && (product.columns() - 1) % tile_columns < tile_columns / 2};
+    const int columns = product.columns() - plan.left_columns;
+    require(!plan.left_columns || (columns > 0 && columns % tile_columns == 0), "only a part-filled tile can be left");
+    return {.groups = Groups::of(product),
+            .column_tiles = ceil_div(columns, tile_columns),
+            .tile_columns = tile_columns,
+            .tile_rows = Mainloop::kRowUnits * kRowUnit,
+            .slices = x.rows > 0 ? slices : 0,
+            .splits = 1,
+            .split_steps = ceil_div(slices, kSlicesPerStep),
+            .covers_all_rows = !product.skips_tail,
+            .last_column_is_quick = Mainloop::kSkipsPanels && (columns - 1) % tile_columns < tile_columns / 2};
   }
 
   CUTLASS_DEVICE bool gathers() const { return !kIsAlwaysTall && x.index != nullptr; }
