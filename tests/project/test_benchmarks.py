@@ -15,7 +15,7 @@ import pytest
 from paths import ROOT
 
 import jax_cutlass as jc
-from benchmarks import finetuning, models, ratios, report, roofline, suites, timing, worker
+from benchmarks import decoding, finetuning, models, ratios, report, roofline, suites, timing, worker
 from benchmarks.backends.jax import Trial
 from benchmarks.case import COLD_BYTES, Tuning
 from benchmarks.contenders import OURS, ours_blocks, ours_serving
@@ -303,3 +303,11 @@ def test_the_fine_tuning_cases_run(capsys):
     for case in (case for case in finetuning.cases(tiny=True) if case.adapters):
         floats = [jax.eval_shape(functools.partial(*maker)) for maker in case.makers]
         assert jax.tree.leaves(jax.eval_shape(case.run, *floats, *case.routing))[0].shape == floats[0].shape
+
+
+def test_the_decoding_table_has_a_row_for_each_case(capsys, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCKS", 2)
+    monkeypatch.setattr(timing, "BURST_SECONDS", 0.001)
+    decoding.main(["--tiny", "--formats", "bfloat16", "--tokens", "2"])
+    name, tokens, *times = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (name, tokens, len(times)) == ("bfloat16", "2", 2)
