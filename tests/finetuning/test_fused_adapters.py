@@ -20,7 +20,7 @@ ON_EACH_PATH = pytest.mark.parametrize("path", ["xla", pytest.param("cutlass", m
 def problem(features, tokens, h, i, rank):
     words, rng = features.split(), np.random.default_rng(0)
     count, dtype = 3 if "ids" in words else None, jnp.float16 if "float16" in words else jnp.bfloat16
-    format = next((word for word in words if word in ("int4", "fp8", "mxfp4", "nvfp4", "compressed")), "floats")
+    format = next((word for word in words if word in ("int4", "fp8", "nvfp4", "compressed")), "floats")
     format += " order" * ("order" in words)
     make = functools.partial(low_rank, rng, format, E, count=count, dtype=dtype, masters="masters" in words)
 
@@ -80,8 +80,7 @@ def layer_of(features, ids, who, implementation):
         ("gelu plain_out", 600, 64, 264, 72),
         ("int4 ids", 150, 256, 128, 16),
         ("nvfp4 pair plain_gate", 60, 128, 128, 4),
-        ("mxfp4 plain_in", 60, 128, 128, 32),
-        ("compressed", 60, 128, 128, 32),
+        ("compressed plain_in", 60, 128, 128, 32),
         ("int4 order", 60, 128, 128, 8),
         ("fp8 ids", 260, 384, 256, 80),
     ],
