@@ -89,7 +89,7 @@ class Op(abc.ABC, Generic[Operands]):
         return self, True
 
     def lowered_into(self, program: Any) -> None:
-        """Learns which MLIR module gets its CUDA kernels."""
+        """Learns which MLIR module gets its CUDA kernels, or its steps."""
 
     def batch(self, operands: Operands, mapped: Operands, size: int) -> Any:
         """Returns the results under vmap, batch axis first. NotImplemented asks for one launch for each element.

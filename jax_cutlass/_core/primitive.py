@@ -110,7 +110,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Op, tree: PyTreeDef,
         _warn_once_per_program(ctx, UserWarning(op.warning))
     if auto_sharded and mesh.empty and choice.implementation == "cutlass":
         _warn_once_per_program(ctx, UserWarning(_UNSEEN_MESH))
-    if on_cuda and choice.implementation == "cutlass":
+    if on_cuda and (choice.implementation == "cutlass" or isinstance(op, Composite)):
         op.lowered_into(ctx.module_context.module)
     joins_steps = isinstance(op, Composite) and on_cuda and not auto_sharded
     body: Callable[[Any], Any] = op.cuda if choice.implementation == "cutlass" or joins_steps else op.portable

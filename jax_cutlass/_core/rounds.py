@@ -19,11 +19,13 @@ from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jax_cutlass._core import sink_slices
 from jax_cutlass._core.derivative import with_derivative_of
 from jax_cutlass._core.sharding import mesh_of
 
-rounds_p = Primitive("jax_cutlass_rounds")
+SCOPE = "jax_cutlass_rounds"
+"""The compiler pass knows the loops by this name."""
+
+rounds_p = Primitive(SCOPE)
 rounds_p.multiple_results = True
 
 Arrays = Sequence[Any]
@@ -129,9 +131,8 @@ def run_rounds(
         return jnp.zeros_like(count), [total for total, _ in lax.fori_loop(jnp.int32(0), count, add_round, sums)]
 
     if runs:
-        sink_slices.register()
         # This loop runs once or never. Unlike a `cond` it copies no total, and it clears remainders only if it runs.
-        with jax.named_scope(sink_slices.SCOPE):
+        with jax.named_scope(SCOPE):
             _, totals = lax.while_loop(lambda state: state[0] > 0, add_rounds, (ends[-1], totals))
     return [*totals, *operands[:num_passed]]
 

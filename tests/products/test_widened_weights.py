@@ -25,6 +25,7 @@ QUANTIZERS = {
 def test_when_it_is(format, m, n, is_widened):
     operands = bf16(m, 1024), jax.eval_shape(QUANTIZERS[format], bf16(1024, n))
     assert ("dot" in launches(jc.matmul, *operands)) == is_widened
+    assert "dot" not in launches(jc.matmul, operands[0].update(dtype=jnp.float16), operands[1])
     assert "dot" not in launches(functools.partial(jc.matmul, implementation="cutlass"), *operands)
 
 

@@ -396,7 +396,7 @@ def compile_scanned_exchange(exchange, format, trains):
                 x = jc.moe(x, *own, ids, gates, exchange=exchange, capacity_factor=0.25, **FORCED)
             return x, None
 
-        return lax.scan(jax.checkpoint(step, prevent_cse=False), x, weights)[0].astype(jnp.float32).sum()
+        return lax.scan(jax.checkpoint(step), x, weights)[0].astype(jnp.float32).sum()
 
     layer = [jax.eval_shape(WEIGHTS[format], bf16(3, 64, 2048, n)) for n in (4096, 2048)]
     x, ids, gates = placed((bf16(2048, 2048), int32(2048, 2), bf16(2048, 2)), "e")

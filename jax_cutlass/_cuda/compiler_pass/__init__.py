@@ -1,4 +1,4 @@
-"""Adds the pass of `edits.py` to XLA's GPU compiler, while that compiles a program with one of our weight gradients.
+"""Adds the pass of `edits.py` to XLA's GPU compiler, for a program with one of our weight gradients or exchanges.
 
 XLA serializes every program for such a pass, and fails on one with 2 GiB of constants. So the pass is not left there.
 """

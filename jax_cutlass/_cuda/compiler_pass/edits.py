@@ -2,15 +2,18 @@
 
 JAX clears the stack in which a scan collects its layers' gradients, a loop over microbatches adds that stack to its
 sum, and the barrier of `jax.checkpoint` copies each layer's weights. No rule of a primitive sees any of those, so this
-pass edits the program inside XLA, after partitioning and before fusion. No value changes.
+pass edits the program inside XLA, after partitioning and before fusion. No value changes. `scanned_rounds.py` has one
+more edit, for an exchange.
 """
 
 import math
 import re
 
+from jax_cutlass._core.rounds import SCOPE
 from jax_cutlass._cuda.call import TARGET
 from jax_cutlass._cuda.compiler_pass.hlo import F32, Instruction, Module
 from jax_cutlass._cuda.compiler_pass.loops import filling_update
+from jax_cutlass._cuda.compiler_pass.scanned_rounds import sink_slices
 
 LEAST_ELEMENTS = 2**20
 """A pass over a smaller gradient takes no longer than a launch."""
@@ -23,7 +26,7 @@ _STORED = {"parameter", "get-tuple-element", "opt-barrier"}
 
 def rewrite(serialized: bytes) -> bytes | None:
     """Returns the edited module, or None if there is nothing to gain."""
-    if _OPERATION not in serialized:
+    if _OPERATION not in serialized and SCOPE.encode() not in serialized:
         return None
     module = Module(serialized)
     computations = module.computations.values()
@@ -31,6 +34,7 @@ def rewrite(serialized: bytes) -> bytes | None:
     edits += [_bypass_checkpoint(barrier) for own in computations for barrier in own.all("opt-barrier")]
     if b"MoveToHost" not in serialized:  # XLA finds a stack that is to live on the host by its clearing.
         edits += [_leave_uncleared(module, loop) for own in computations for loop in own.all("while")]
+    edits.append(sink_slices(module))
     return module.serialize() if any(edits) else None
 
 

@@ -38,7 +38,12 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "comparison_direction": (63, "string"),
         "output_operand_aliasing": (74, ["Alias"]),
     },
-    "Computation": {"instructions": (2, ["Instruction"]), "id": (5, "int64"), "root_id": (6, "int64")},
+    "Computation": {
+        "name": (1, "string"),
+        "instructions": (2, ["Instruction"]),
+        "id": (5, "int64"),
+        "root_id": (6, "int64"),
+    },
     "Module": {"computations": (3, ["Computation"])},
 }
 
@@ -152,7 +157,29 @@ class Module:
     def is_only_caller(self, instruction: Instruction) -> bool:
         return all(self._callers[i] == 1 for i in instruction.proto.called_computation_ids)
 
+    def unshare_callees(self, instruction: Instruction) -> None:
+        """Gives it a copy of each computation that another instruction calls too."""
+        callees = instruction.proto.called_computation_ids
+        for place, old in enumerate(list(callees)):
+            if self._callers[old] == 1:
+                continue
+            self.computations[old].store()
+            proto = self._proto.computations.add()
+            proto.CopyFrom(self.computations[old]._proto)
+            callees[place] = proto.id = max(self.computations) + 1
+            for each in proto, *proto.instructions:  # XLA renumbers the instructions itself.
+                each.name += f"_of_{proto.id}"
+            self.computations[proto.id] = Computation(proto)
+            self._callers.update([proto.id, *(i for own in proto.instructions for i in own.called_computation_ids)])
+            self._callers[old] -= 1
+
     def serialize(self) -> bytes:
         for computation in self.computations.values():
             computation.store()
+        callees = {
+            own.id: [i for each in own.instructions for i in each.called_computation_ids]
+            for own in self._proto.computations
+        }
+        places = {i: place for place, i in enumerate(graphlib.TopologicalSorter(callees).static_order())}
+        self._proto.computations.sort(key=lambda own: places[own.id])  # A copy must precede its caller too.
         return self._proto.SerializeToString()

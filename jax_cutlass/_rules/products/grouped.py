@@ -128,12 +128,10 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         is_free = self.implementation is None and not (self.batch_invariant or self.quantize)
         if not (is_free and isinstance(w, Quantized) and is_float(x) and x.dtype.itemsize == 2):
             return False
-        # The alpha that undoes a float16 copy's change of range would scale a bias too.
-        if x.dtype == jnp.float16 and operands.bias is not None:
-            return False
         if not self._sums_along_k(w):  # This is the gradient of x, for which the kernels may need that copy too.
             return operands.group_sizes is None and needs_float_copy(w, self.transpose_w)
-        return _cuda.gains_by_widening(_cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu), gpu)
+        sizes = _cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu)
+        return x.dtype == jnp.bfloat16 and _cuda.gains_by_widening(sizes, gpu)  # Float16 would flush small channels.
 
     def _sums_along_k(self, w: Quantized) -> bool:
         return w.contract_axis == (-1 if self.transpose_w else -2)

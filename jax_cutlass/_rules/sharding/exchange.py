@@ -4,11 +4,12 @@ import dataclasses
 import math
 import numbers
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax import Array, lax
 
+from jax_cutlass import _cuda
 from jax_cutlass._core import bind
 from jax_cutlass._core.annotation import Annotation, AnnotationOperands
 from jax_cutlass._core.invariance import is_batch_invariant
@@ -152,13 +153,16 @@ def _count_parts(experts: Experts, row_bytes: int) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Row(Annotation):
-    """Says which exchange runs. It rides on the ids, for `explain` to find."""
+    """Says which exchange runs. It rides on the ids, for `explain` and lowering to find."""
 
     name = "exchange"
 
     text: str
     bytes_sent: int
     reason: str
+
+    def lowered_into(self, program: Any) -> None:
+        _cuda.compiler_pass.watch(program)
 
     def row(self) -> tuple[str, str]:
         return self.text.format(self.elements * self.bytes_sent), self.reason
