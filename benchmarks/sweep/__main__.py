@@ -2,11 +2,8 @@
 
 import argparse
 
-import jax
-
 from benchmarks.sweep import measure
 from benchmarks.sweep.cases import OPERATIONS, draw_case
-from benchmarks.sweep.operands import Operand
 
 
 def main() -> None:
@@ -20,8 +17,7 @@ def main() -> None:
     for number in options.only or range(options.cases):
         case = draw_case(options.seed, number, options.operations)
         programs = [each.compile() for each in measure.lowered(case)]
-        arrays = jax.device_put(measure.arguments(case, Operand.on_host))
-        results.append(measure.measure(f"{number}. {case.name}", case, programs, arrays))
+        results.append(measure.measure(f"{number}. {case.name}", case, programs, measure.on_device(case)))
         print(results[-1], flush=True)
     print(*measure.worst(results), sep="\n")
 

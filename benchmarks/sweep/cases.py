@@ -194,12 +194,26 @@ def _layer(draw: _Draw, is_block: bool = False) -> Case:
     return draw.case(name, ours, None, *arrays, products=t * top_k * h * i * (halves + 1))
 
 
+def _conversion(draw: _Draw) -> Case:
+    format = draw.one_of(*(name for name in QUANTIZERS if name != "compressed"))  # That one cannot be traced.
+    floats = draw.floats(draw.count(1, 256), draw.width(128, 16384), draw.width(128, 16384))
+    quantized, name = dataclasses.replace(floats, format=format), f"{'x'.join(map(str, floats.shape))}, {draw.dtype}"
+    if draw.one_of(True, False):
+        return Case(
+            f"quantize {name}, {format}", lambda _, w, __: QUANTIZERS[format](w), None, (), floats, (), quantized, 0
+        )
+    return Case(
+        f"dequantize {name}, {format}", lambda _, w, __: w.dequantize(draw.dtype), None, (), quantized, (), floats, 0
+    )
+
+
 OPERATIONS: dict[str, Callable[[_Draw], Case]] = {
     "matmul": _matmul,
     "dot_general": _dot_general,
     "grouped_matmul": _grouped_matmul,
     "moe": _layer,
     "moe_block": functools.partial(_layer, is_block=True),
+    "conversion": _conversion,
 }
 
 
@@ -226,11 +240,12 @@ def _transformed(case: Case, name: str, count: int) -> Case:
         y, pull = jax.vjp(lambda x, w=w: f(x, w, rest[0]), *varied)
         return y, pull(rest[1])
 
+    if name == "forward":
+        return case
     x, w, rest, y = case.x, case.w, case.rest, case.result
     written = jax.tree.map(lambda operand: dataclasses.replace(operand, share_read=1), w)
     twice = _counted(w, 2)  # A derivative is a second pass over the weights.
     wrapper, products, *arrays = {
-        "forward": (lambda f, *arguments: f(*arguments), 1, x, w, rest, y),
         "scan": (scan, _LAYERS, _counted(x, _LAYERS), _stacked(w, _LAYERS), rest, _counted(y, _LAYERS)),
         "vmap": (vmap, count, x.stacked(count), w, rest, y.stacked(count)),
         "jvp": (jvp, 2, x, twice, (rest, x), (y, y)),
@@ -250,6 +265,7 @@ def draw_case(seed: int, number: int, operations: list[str]) -> Case:
     """Draws again until the case is neither too small to time nor too large to time quickly."""
     rng = np.random.default_rng([seed, number])
     operation, name = OPERATIONS[rng.choice(operations)], str(rng.choice(_TRANSFORMATIONS))
+    name = "forward" if operation is _conversion else name
     while True:
         draw = _Draw(rng)
         if name == "gradient" and draw.format in QUANTIZERS:

@@ -39,15 +39,15 @@ def arguments(case: Case, form: Callable[[Operand], Any]) -> list[Any]:
 
 def lowered(case: Case) -> list[Any]:
     """Returns our program, and plain JAX's if there is one."""
+    shapes, tree = jax.tree.flatten(arguments(case, Operand.abstract))  # The host would flatten them in every call.
 
-    def in_turn(function: Any, calls: list[Any]) -> list[Any]:
+    def in_turn(function: Any, leaves: list[jax.Array]) -> list[Any]:
         results: list[Any] = []
-        for call in calls:  # XLA would run independent calls side by side, or merge them.
+        for call in tree.unflatten(leaves):  # XLA would run independent calls side by side, or merge them.
             call, results[-1:] = jax.lax.optimization_barrier((call, results[-1:]))
             results.append(function(*call))
         return results
 
-    shapes = arguments(case, Operand.abstract)
     return [jax.jit(in_turn, static_argnums=0).lower(f, shapes) for f in (case.ours, case.plain) if f]
 
 
@@ -88,11 +88,15 @@ class Result:
 HEADING = "      us roofline plain JAX"
 
 
+def on_device(case: Case) -> list[jax.Array]:
+    return jax.device_put(jax.tree.leaves(arguments(case, Operand.on_host)))
+
+
 def measure(name: str, case: Case, programs: list[Any], arrays: list[Any]) -> Result:
     def microseconds(program: Any) -> float:
         stream: Any = Stream(program, arrays)
         repeats = timing.repeats_per_burst(stream, _BURST_SECONDS)
-        return timing.wall_time(stream, repeats, 5, _BURST_SECONDS) / len(arrays) / case.layers
+        return timing.wall_time(stream, repeats, 5, _BURST_SECONDS) / count_calls(case) / case.layers
 
     return Result(name, least_us(case) / case.layers, *map(microseconds, programs))
 

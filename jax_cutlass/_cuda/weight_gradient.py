@@ -80,7 +80,7 @@ def weight_gradient(
             rows, start = rows[:, start:stop], 0
         if lead_in and index is None:
             rows = jnp.pad(rows, [(lead_in, 0), (0, 0)])
-        elif lead_in:
+        elif lead_in and index is not None:
             index = jnp.pad(index, (lead_in, 0))
         buffers |= {name: pad(rows, plan.multiple), f"{name}_index": index}
         attributes |= {f"first_{name}_column": start} if start or name == "b" else {}

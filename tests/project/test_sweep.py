@@ -25,7 +25,7 @@ def test_plain_jax_computes_the_same(monkeypatch):
         monkeypatch.setattr(cases, name, value)
     for number in range(2):
         case = cases.draw_case(0, number, ["dot_general"])
-        arrays = measure.arguments(case, Operand.on_host)
+        arrays = measure.on_device(case)
         ours, plain = (jax.tree.leaves(each.compile()(arrays)) for each in measure.lowered(case))
         for a, b in zip(ours, plain, strict=True):
             assert 0 < np.linalg.norm(np.float32(b)) > 20 * np.linalg.norm(np.float32(a) - np.float32(b))

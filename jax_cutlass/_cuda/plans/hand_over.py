@@ -1,6 +1,7 @@
 """Says which products of equal groups are faster as XLA's dense or batched dot. The limits are from an H100."""
 
 from jax_cutlass._cuda.plans import persistent, streamer
+from jax_cutlass._cuda.plans.choose import MAX_EQUAL_ROWS
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W8A8
@@ -52,4 +53,4 @@ def gains_by_widening(sizes: Sizes, gpu: Gpu) -> bool:
     if not gpu.has_wgmma or sizes.is_ragged:
         return False
     is_narrow = sizes.mean_rows * (_COLUMNS_FOR_FP8 - sizes.n) > _ROWS_FOR_COPY * sizes.n
-    return sizes.recipe == W8A8 and sizes.mean_rows >= _MIN_COPIED_ROWS and is_narrow
+    return sizes.recipe == W8A8 and sizes.m >= _MIN_COPIED_ROWS and sizes.mean_rows > MAX_EQUAL_ROWS and is_narrow

@@ -132,7 +132,8 @@ def on_token_shards(local: Layer, rows: Any, weights: Any, weight_specs: Any) ->
 
     def on_some_tokens(rows: Any, weights: Any) -> Array:
         (x, *others), tree = jax.tree.flatten(rows)
-        return local(tree.unflatten([with_derivative_of(marked(lax.stop_gradient(x)), x), *others]), weights)
+        x = with_derivative_of(marked(lax.stop_gradient(x)), x)
+        return local(jax.tree.unflatten(tree, [x, *others]), weights)
 
     def filled(array: Array) -> Array:
         """The padding's ids name no expert, and its rows have a norm."""
