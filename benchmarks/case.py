@@ -49,6 +49,7 @@ class Experts:
     intermediate: int
     format: str  # one of BITS
     row_counts: tuple[int, ...] = ()  # those that the layer will meet, for a contender that compiles ahead
+    activations: str = "bf16"  # "fp8" has 4-bit experts round their inputs, with a scale for each token
 
     @property
     def samples(self) -> dict[str, Normal]:

@@ -28,8 +28,8 @@ from jax_cutlass._cuda.plans import streamer, wgmma_streamer
 from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
-from jax_cutlass._cuda.plans.variants import STREAMER
-from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8
+from jax_cutlass._cuda.plans.variants import STREAMER, WGMMA
+from jax_cutlass._formats.recipes import RECIPES, W4A8, W4A16, W8A8, WIDENED_W4A8
 from jax_cutlass._product import Product, ProductOperands
 
 REPEATS = 4
@@ -60,7 +60,7 @@ def _operand_sets(sizes: Sizes) -> list[Operands]:
     return [shared | {"w": _weight(seed, sizes)} for seed in range(copies)]
 
 
-_QUANTIZERS: dict[str, Callable[[Array], Any]] = {
+_QUANTIZERS: dict[str, Callable[..., Any]] = {
     "block fp8": jc.quantize_fp8,
     "compressed": jc.compress,
     "int4": jc.quantize_int4,
@@ -70,13 +70,19 @@ _QUANTIZERS: dict[str, Callable[[Array], Any]] = {
 
 def _weight(seed: int, sizes: Sizes) -> Any:
     w = jax.random.normal(jax.random.key(seed), (sizes.groups, sizes.k, sizes.n), jnp.bfloat16)
-    w = _QUANTIZERS[sizes.w.name](w) if sizes.is_quantized else w
+    # W4A8 has streamer variants only for the weights that it rounds.
+    options = {"group_size": 32} if _option(sizes) and sizes.w.name == "int4" else {}
+    w = _QUANTIZERS[sizes.w.name](w, **options) if sizes.is_quantized else w
     return w.mT if sizes.transpose_w else w
+
+
+def _option(sizes: Sizes) -> Any:
+    return "fp8" if sizes.recipe in (W4A8, WIDENED_W4A8) else None
 
 
 def _checked_stream(plan: StreamerPlan, sizes: Sizes, sets: list[Operands], expected: Array) -> Stream:
     def calls(sets: list[Operands], _: object) -> list[Array]:
-        product = Product(out_dtype=jnp.dtype(jnp.bfloat16), transpose_w=sizes.transpose_w)
+        product = Product(out_dtype=jnp.dtype(jnp.bfloat16), transpose_w=sizes.transpose_w, quantize=_option(sizes))
         return [multiply(product, ProductOperands(**{"group_sizes": None} | each), plan) for each in sets]
 
     stream = Stream(jax.jit(calls).lower(sets, [None]).compile(), sets, [None])
@@ -96,7 +102,7 @@ def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, fl
     options = {"transpose_w": sizes.transpose_w, "out_dtype": jnp.float32, "implementation": "xla"}
     floats = {name: array.dequantize() if hasattr(array, "dequantize") else array for name, array in first.items()}
     floats |= {name: floats[name].astype(jnp.float32) for name in "xw"}
-    expected = jc.grouped_matmul(**floats, **options)
+    expected = jc.grouped_matmul(**(first if _option(sizes) else floats), **options, quantize=_option(sizes))
     with ThreadPoolExecutor(8) as compilers:
         streams = list(compilers.map(lambda plan: _checked_stream(plan, sizes, sets, expected), plans))
 
@@ -106,6 +112,7 @@ def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, fl
             stream.wait()
 
     launches, calls = streams[0].profile(run), REPEATS * len(sets)
+    launches = [(name, microseconds) for name, microseconds in launches if "round_rows" not in name]
     if len(launches) != calls * sum(plan.launches for plan in plans):
         raise SystemExit("the profiler lost some launches, so the rest cannot be told apart: run this again")
     times = (microseconds for _, microseconds in launches)
@@ -117,7 +124,7 @@ def time_plans(sizes: Sizes, plans: list[StreamerPlan]) -> dict[StreamerPlan, fl
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.variants", description=__doc__)
     parser.add_argument("shapes", nargs="+", type=_shape, metavar="SHAPE")
-    parser.add_argument("--recipe", choices=sorted({row.recipe for row in STREAMER}), default="w16a16")
+    parser.add_argument("--recipe", choices=sorted({row.recipe for row in (*STREAMER, *WGMMA)}), default="w16a16")
     parser.add_argument("--format", choices=_FORMATS, help="of the weights, if it is not the recipe's first")
     parser.add_argument("--transpose-w", action="store_true", help="store 16-bit weights as [n, k]")
     parser.add_argument("--all", action="store_true", help="print every plan, not just the best and the chosen")
@@ -130,10 +137,9 @@ def main() -> None:
     for sizes in args.shapes:
         sizes = sizes._replace(transpose_w=args.transpose_w).under(RECIPES[args.recipe], _FORMATS.get(args.format))
         plans: list[StreamerPlan] = [*streamer.all_plans(sizes, gpu)]
-        chosen: StreamerPlan = streamer.plan(sizes, gpu)
-        if wgmma_streamer.takes(sizes, gpu):
-            plans += wgmma_streamer.all_plans(sizes, gpu)
-            chosen = wgmma_streamer.plan(sizes, gpu)
+        has_wgmma = wgmma_streamer.takes(sizes, gpu)
+        plans += wgmma_streamer.all_plans(sizes, gpu) if has_wgmma else []
+        chosen = wgmma_streamer.plan(sizes, gpu) if has_wgmma else streamer.plan(sizes, gpu)
         times = time_plans(sizes, plans)
         card = jax.devices()[0].device_kind
         if args.save:

@@ -25,7 +25,7 @@ from weights import Formats
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Each module has `read_config`, `load` and `CHATS`.
 ARCHITECTURES = {kind: module for module in (decoder, gpt_oss) for kind in module.CHATS}
-FORMATS = "bf16", "compressed", "fp8", "int4"
+FORMATS = "bf16", "compressed", "fp8", "int4", "mxfp4"
 WINDOW = 512
 
 
@@ -86,6 +86,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--weights", choices=FORMATS, default="bf16", help="of the experts, unless they come quantized")
     parser.add_argument("--attention", choices=FORMATS, default="bf16", help="the same for the attention weights")
     parser.add_argument("--group-size", type=int, choices=[32, 64, 128], default=32, help="of int4")
+    parser.add_argument(
+        "--activations", choices=["bf16", "fp8"], default="bf16", help="of the experts: fp8 is for long prompts"
+    )
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--perplexity", type=Path, metavar="FILE", help="score this UTF-8 text, and generate nothing")
     options = parser.parse_args(arguments)
@@ -114,7 +117,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
 
     try:
-        model = architecture.load(folder, Formats(options.weights, options.attention, options.group_size))
+        model = architecture.load(
+            folder, Formats(options.weights, options.attention, options.group_size, options.activations)
+        )
     except (OSError, KeyError, ValueError) as error:
         parser.error(f"--model cannot be read: {error}")
     if options.perplexity:

@@ -21,7 +21,7 @@ class Linear(NamedTuple):
 
 
 class Formats(NamedTuple):
-    """Says what weights that are stored as floats become: "bf16", "compressed", "fp8" or "int4".
+    """Says what weights that are stored as floats become: "bf16", "compressed", "fp8", "int4" or "mxfp4".
 
     Quantized ones stay as they are. The experts hold nearly all of a model's bytes, so attention has a format of its
     own and usually stays as it is.
@@ -30,8 +30,11 @@ class Formats(NamedTuple):
     experts: str = "bf16"
     attention: str = "bf16"
     group_size: int = 32
+    activations: str = "bf16"
+    """With "fp8", the experts round their inputs too, which against 4-bit weights is W4A8."""
 
     def of_block(self, block: dict[str, Any]) -> dict[str, Any]:
+        block = block | ({"quantize": "fp8"} if self.activations == "fp8" else {})
         return block | {name: self._quantized(block[name], self.experts) for name in ("w_in", "w_out")}
 
     def of_attention(self, linear: Linear) -> Linear:
@@ -44,6 +47,8 @@ class Formats(NamedTuple):
             return weight
         if format == "compressed":
             return jc.compress(weight)
+        if format == "mxfp4":
+            return jc.quantize_fp4(weight)
         return jc.quantize_fp8(weight) if format == "fp8" else jc.quantize_int4(weight, group_size=self.group_size)
 
 

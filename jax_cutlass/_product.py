@@ -9,7 +9,8 @@ from jax import Array
 
 from jax_cutlass._activations import Activation
 from jax_cutlass._formats import Halves, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.recipes import TF32, W8A16, W16A16, Quantization, Recipe, recipes_for
+from jax_cutlass._formats.recipes import TF32, W4A8, W4A16, W8A16, W16A16, Quantization, Recipe, recipes_for
+from jax_cutlass._formats.w4a8 import keeps_weights
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,12 @@ class Product(Arithmetic):
             return (W16A16,)
         if self.keeps_x and is_float(operands.x) and format_of(operands.w) in W8A16.weights:
             return W8A16, TF32
-        return recipes_for(format_of(operands.x), format_of(operands.w), self.quantize)
+        recipes = recipes_for(format_of(operands.x), format_of(operands.w), self.quantize)
+        return (W4A8, W4A16) if W4A8 in recipes and keeps_weights(halves(operands.w)[0]) else recipes
+
+    def is_w4a8(self, operands: "ProductOperands") -> bool:
+        """Whether the factors are rounded as `_formats/w4a8.py` says, whichever recipe then runs."""
+        return self.recipes(operands)[0] == W4A8
 
     def has_two_parts(self, w: Any) -> bool:
         """Whether `w` is a pair that stands for its concatenation along k."""
@@ -94,6 +100,8 @@ class ProductOperands(NamedTuple):
     beta: Any = None
     group_offset: Any = None
     pre: Any = None
+    position: Any = None
+    """The inverse of a layer's `gather`, `[rows, top_k]`, with which W4A8 reads each row of `x` only once."""
 
     @property
     def m(self) -> int:

@@ -23,10 +23,11 @@ WEIGHTS = {
 SWIGLU = {"activation_type": "binary_split", "activation_impl": "b * __fdividef(a, 1.f + __expf(-a))"}
 
 
-def _layer(format, w, experts=None):
+def _layer(format, w, experts=None, activations="bf16"):
     """A layer of `[..., k, n]` weights, and its tensors before they were repacked."""
     k, n = w.shape[-2:]
     inputs = {"dtype": "float8e4m3", "group_size": 128} if format == "fp8" else {}
+    inputs = {"dtype": "float8e4m3"} if activations == "fp8" else inputs
     count = experts.count if experts else None
     layer = HummingLayer(n, k, dict(WEIGHTS[format]), inputs, num_experts=count, torch_dtype=w.dtype).to(w.device)
     schema = layer.weight_schema
@@ -54,7 +55,7 @@ def tile_rows(layer, rows, kind):
 def _convert(experts, **samples):
     layers, values = [], {}
     for name, w in samples.items():
-        layer, tensors = _layer(experts.format, w, experts)
+        layer, tensors = _layer(experts.format, w, experts, experts.activations)
         values[name] = layer.weight_schema.dequant_tensors(tensors).to(w.dtype).mT
         layer.transform()
         layers.append(layer)
@@ -75,9 +76,9 @@ def product(layer, x, preparation, **arguments):
     return layer(x, input_scale=token_scales if group_scales is None else group_scales, **arguments)
 
 
-def _dense(format):
+def _dense(format, activations="bf16"):
     def arrange(x, w):
-        layer, _ = _layer(format, w)
+        layer, _ = _layer(format, w, activations=activations)
         layer.transform()
         return {"x": x, "layer": functools.partial(layer, **options(layer, len(x), "dense"))}
 
@@ -85,3 +86,4 @@ def _dense(format):
 
 
 dense_int4, dense_mxfp4, dense_nvfp4 = map(_dense, ("int4-128", "mxfp4", "nvfp4"))
+dense_int4_a8, dense_mxfp4_a8 = (_dense(format, "fp8") for format in ("int4-128", "mxfp4"))

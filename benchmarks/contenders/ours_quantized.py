@@ -39,6 +39,14 @@ def dense_nvfp4(x, w):
     return jc.matmul(x, w, implementation=IMPLEMENTATION)
 
 
+def _w4a8(quantize):
+    arrange = Layout(before=lambda x, w: {"x": x, "w": quantize(w)})
+    return arrange(lambda x, w: jc.matmul(x, w, quantize="fp8", implementation=IMPLEMENTATION))
+
+
+dense_int4_a8, dense_mxfp4_a8 = map(_w4a8, (jc.quantize_int4, jc.quantize_fp4))
+
+
 @in_fp8
 def product_fp8(x, w, sizes):
     return jc.grouped_matmul(x, w, sizes, implementation=IMPLEMENTATION)

@@ -24,12 +24,14 @@ def values_of(w):
 def _convert(experts, **samples):
     quantized = {name: QUANTIZERS[experts.format](w) for name, w in samples.items()}
     held = jax.tree.map(lambda leaf: leaf[experts.sample_of_each], quantized)
+    held |= {"fp8 activations": None} if experts.activations == "fp8" else {}  # A key is static under jit.
     return held, {name: values_of(w) for name, w in quantized.items()}
 
 
 @Holding(_convert)
 def serve(x, expert_ids, gates, experts):
-    return jc.moe(x, experts["w_in"], experts["w_out"], expert_ids, gates, implementation=IMPLEMENTATION)
+    options = {"quantize": "fp8" if "fp8 activations" in experts else None, "implementation": IMPLEMENTATION}
+    return jc.moe(x, experts["w_in"], experts["w_out"], expert_ids, gates, **options)
 
 
 @Holding(_convert)

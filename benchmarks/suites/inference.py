@@ -45,7 +45,9 @@ def served(suite: str, name: str, variant: str, experts: Experts, ids: np.ndarra
         (OURS_SERVING, *peers),
         flops=6 * int((ids >= 0).sum()) * experts.hidden * experts.intermediate,
         bytes=experts.bytes_read(ids) + 2 * x.nbytes,
-        tolerance=0.1 if experts.format == "fp8" else 0.04,  # Only in FP8 are the activations quantized.
+        tolerance=0.1
+        if "fp8" in (experts.format, experts.activations)
+        else 0.04,  # Only in FP8 are the activations quantized.
         clock="wall",
         batch=f"{name} {experts.format}",
         experts=experts,

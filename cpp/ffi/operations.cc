@@ -31,6 +31,17 @@ Launch read_quantize_rows(Arguments& a) {
   return launch_of(QuantizeRows{.a = a.operand("a"), .values = a.result("values"), .scales = a.result("scales")});
 }
 
+Launch read_round_rows(Arguments& a) {
+  return launch_of(RoundRows{.a = a.operand("a"),
+                             .values = a.result("values"),
+                             .scales = a.optional_result("scales"),
+                             .gather = a.optional_operand("gather"),
+                             .scatter = a.optional_operand("scatter"),
+                             .order = a.choice<Fp8Order>("order", kFp8OrderNames),
+                             .concurrent = a.integer_or("runs_beside", 0) != 0,
+                             .releases_at_once = a.integer_or("releases_at_once", 0) != 0});
+}
+
 Launch read_dequantize(Arguments& a) {
   return launch_of(Dequantize{.w = read_factor(a, "w", "w"), .out = a.result("out")});
 }
@@ -129,6 +140,7 @@ constexpr std::pair<std::string_view, Launch (*)(Arguments&)> kReaders[] = {
     {"route", read_route},
     {"combine", read_combine},
     {"quantize_rows", read_quantize_rows},
+    {"round_rows", read_round_rows},
     {"dequantize", read_dequantize},
     {"column_sums", read_column_sums},
     {"norm_and_router", read_norm_and_router},

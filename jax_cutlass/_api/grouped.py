@@ -76,6 +76,7 @@ def grouped_matmul(
             `[offset, offset + g)`. The rows of the others keep their places and are in no group.
         transpose_w: Whether `w` has `k` last. Neither order is copied.
         quantize: `"fp8"` quantizes float factors on the fly, at every batch size and for the gradient of `x` too.
+            With 4-bit weights it is W4A8, whose gradient stays in 16 bits.
         out_dtype: By default the dtype of `x`, or bfloat16 if that is FP8.
         out_sharding: The result's sharding on an explicit mesh, as in `jnp.dot`.
         implementation: `"cutlass"` runs the kernels or raises, `"xla"` runs the portable path, and None takes the

@@ -109,7 +109,7 @@ def moe(
       capacity_factor: the size of the exchange's buffers, over an even share of the slots, and twice that for
         "all_gather". Slots that do not fit go in further rounds, so it changes time and memory, and drops no token.
       quantize: "fp8" quantizes the float weights and the activations on the fly, at every batch size and for the
-        gradient of `x` too.
+        gradient of `x` too. With 4-bit weights it is W4A8, whose gradient stays in 16 bits.
       implementation: "cutlass", "xla", or None for the fastest that can run.
     """
     options = checked_options(activation, quantize, transpose_w, implementation)

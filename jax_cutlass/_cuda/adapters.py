@@ -104,7 +104,7 @@ def adapted_launches(
 
     def multiplied(product: Product, operands: ProductOperands, plan: Plan) -> Result:
         def make() -> Launch:
-            run = PlannedProduct.of(product, operands, plan, gpu, launches._quantize)
+            run = PlannedProduct.of(product, operands, plan, gpu, launches._quantize, launches._round)
             out = run.matrix(operands.m, kernel_dtype(product.out_dtype, run.element))
             pre = run.matrix(operands.m, run.element, 2) if product.keep_preactivation else None
             return run.describe({"out": out, "pre": pre}, group_sizes=sort["group_sizes"])

@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct, lax
 UNSEEN = {"pre", "counter", "edges", "written", "partials", "histograms", "row_dots", "extents"}
 
 # A scan often stacks these operations' results, and none of their operands is a weight that must stay uncopied.
-_MAY_COPY_OPERANDS = {"weight_gradient", "quantize", "quantize_rows", "route", "choose_experts"}
+_MAY_COPY_OPERANDS = {"weight_gradient", "quantize", "quantize_rows", "round_rows", "route", "choose_experts"}
 
 
 def alias_barriers(

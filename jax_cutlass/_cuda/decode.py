@@ -143,12 +143,18 @@ class Launches:
             launch = make()
         if self.in_order and self.gpu.has_pdl:
             results = {name: read for name, read in launch.operands.items() if isinstance(read, Result)}
-            awaited = {name for name, result in results.items() if result.launch is self.in_order[-1]}
+            awaited = {name for name, result in results.items() if result.launch in self._running()}
             launch = launch.having(overlap=Overlap.ALL_BUT_ROWS if awaited <= _ROWS else Overlap.SETUP)
             if launch.operation == "quantize" and not awaited:
                 launch = launch.having(runs_beside=True)
+            if launch.operation == "round_rows":
+                launch = launch.having(runs_beside=not results, releases_at_once=True)
         self.in_order.append(dataclasses.replace(launch, label=(op, ", ".join(notes))))
         return self.in_order[-1]
+
+    def _running(self) -> list[Launch]:
+        """Returns the launches that may not have ended when the next one starts."""
+        return self.in_order[-2 if self.in_order[-1].attributes.get("releases_at_once") else -1 :]
 
     def add_layer(
         self, routed: Mlp, tokens: Tokens, addends: Addends, out_dtype: DTypeLike, sort: Launch | None = None
@@ -191,7 +197,7 @@ class Launches:
         product, operands, plan, shared = step
 
         def make() -> Launch:
-            run = PlannedProduct.of(product, operands._replace(**rows), plan, self.gpu, quantize)
+            run = PlannedProduct.of(product, operands._replace(**rows), plan, self.gpu, quantize, self._round)
             out = {"out": run.matrix(operands.m, kernel_dtype(product.out_dtype, run.element))}
             if shared is None:
                 return run.describe(out, **groups)
@@ -206,6 +212,13 @@ class Launches:
         names = [f"shared_{name}" if groups else name for name in _PREFETCHED]
         self.shared_weights += [(launch, n) for n in names if not isinstance(launch.operands.get(n), Result | None)]
         return launch["out"]
+
+    def _round(self, launch: Launch) -> Launch:
+        def make() -> Launch:
+            note("a scale for each row")
+            return launch
+
+        return self.add("quantize", make)
 
     def _quantize(self, a: Any, block: Block, axes: tuple[int, ...], releases: bool = False) -> tuple[Fp8Array, ...]:
         def make() -> Launch:

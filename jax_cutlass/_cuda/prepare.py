@@ -15,9 +15,9 @@ from jax_cutlass._cuda.padding import pad, pad_halves
 from jax_cutlass._cuda.plans.gpu import Gpu
 from jax_cutlass._cuda.quantize import dequantize, quantize
 from jax_cutlass._formats import Fp8Array, Quantized, format_of, halves, is_float, needs_float_copy
-from jax_cutlass._formats.format import FLOAT, PLAIN_FP8
+from jax_cutlass._formats.format import FLOAT, PLAIN_FP8, ROUNDED
 from jax_cutlass._formats.fp8 import BLOCK, CHANNEL_BLOCK, E4M3, WEIGHT_BLOCK, Block, scales_shape
-from jax_cutlass._formats.recipes import W4A16, W8A8, Recipe, recipes_for
+from jax_cutlass._formats.recipes import W8A8, WIDENED_W4A8, Recipe, recipes_for
 from jax_cutlass._product import Product, ProductOperands
 
 _TRANSPOSED = "on a transposed copy of w, since FP8 needs k last"
@@ -127,19 +127,23 @@ def factor_buffers(product: Product, x: Any, w: Any, recipe: Recipe, multiple: i
             values, others = factor._buffers() if name == "x" else factor._weight_buffers()
         buffers[name] = pad(values, recipe.row_multiple)
         # 4-bit weights are stored with the channels of a padded result, but for those channels' own scales.
-        if recipe == W4A16 and (overall := others.get("channel_scales")) is not None and overall.shape[1] > 1:
+        if (
+            recipe.weights[0].bits == 4
+            and (overall := others.get("channel_scales")) is not None
+            and overall.shape[1] > 1
+        ):
             others["channel_scales"] = pad(overall, multiple)
         buffers |= {f"{name}_{leaf}": array for leaf, array in others.items()}
     return buffers
 
 
-def factor_attributes(x: Any, w: Any) -> dict[str, int | str]:
+def factor_attributes(x: Any, w: Any, recipe: Recipe) -> dict[str, int | str]:
     attributes: dict[str, int | str] = {}
     for role, factor in (("x", x), ("w", halves(w)[0])):
         own = factor._attributes() if isinstance(factor, Quantized) else {}
         attributes[f"{role}_format"] = format_of(factor).call_name
         attributes |= {f"{role}_{name}": value for name, value in own.items()}
-    return attributes
+    return attributes | ({"x_format": ROUNDED.call_name} if recipe == WIDENED_W4A8 else {})
 
 
 def dequantized(w: Any, alpha: Array | None, dtype: jnp.dtype) -> tuple[Any, Array | None]:

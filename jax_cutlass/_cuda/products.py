@@ -30,10 +30,11 @@ from jax_cutlass._cuda.prepare import (
     with_used_weights,
 )
 from jax_cutlass._cuda.quantize import quantize, quantize_launch, quantized_arrays
+from jax_cutlass._cuda.round_rows import Runner, with_rounded_rows
 from jax_cutlass._formats import Fp8Array, format_of, halves, needs_float_copy
 from jax_cutlass._formats.format import CHANNEL_FP8
 from jax_cutlass._formats.fp8 import ACTIVATION_BLOCK, BLOCK, E4M3, WEIGHT_BLOCK, scales_shape
-from jax_cutlass._formats.recipes import Recipe
+from jax_cutlass._formats.recipes import W4A8, Recipe
 from jax_cutlass._product import Product, ProductOperands
 
 
@@ -78,7 +79,9 @@ def plan_of(product: Product, operands: ProductOperands, gpu: Gpu) -> Plan:
 
 def sizes_of(product: Product, operands: ProductOperands, recipe: Recipe, gpu: Gpu) -> Sizes:
     """Returns the sizes that the kernel will see, once `prepare` has converted the factors for `recipe`."""
-    w, element = operands.w, element_of(None if recipe.x_block else operands.x, product.out_dtype)
+    w, element = operands.w, element_of(None if recipe.x_block or recipe == W4A8 else operands.x, product.out_dtype)
+    if product.is_w4a8(operands) and element.itemsize > 2:  # Bfloat16 holds the rounded rows.
+        element = jnp.dtype(jnp.bfloat16)
     k, has_two_parts = halves(w)[0].shape[2 if product.transpose_w else 1], product.has_two_parts(w)
     if has_two_parts and joins_parts(recipe, gpu):
         k, has_two_parts = 2 * aligned(k, BLOCK), False
@@ -114,9 +117,17 @@ class PlannedProduct:
 
     @classmethod
     def of(
-        cls, product: Product, operands: ProductOperands, plan: Plan, gpu: Gpu, quantizer: Quantizer = quantize
+        cls,
+        product: Product,
+        operands: ProductOperands,
+        plan: Plan,
+        gpu: Gpu,
+        quantizer: Quantizer = quantize,
+        run: Runner = call,
     ) -> "PlannedProduct":
         product, operands = prepare(product, operands, plan.recipe, gpu, quantizer)
+        if product.is_w4a8(operands):
+            operands = with_rounded_rows(product, operands, plan, run)
         _note_fusions(product, operands)
         note(plan)
         if plan.needs_rounded_gather and operands.gather is not None:
@@ -163,7 +174,7 @@ class PlannedProduct:
         for name, half in zip(("bias", "bias_up"), halves(operands.bias), strict=False):
             buffers[name] = self.padded(half, has_halves=is_joined)
         attributes: dict[str, Any] = {"family": plan.family, **plan.attributes}
-        attributes |= factor_attributes(operands.x, operands.w)
+        attributes |= factor_attributes(operands.x, operands.w, plan.recipe)
         attributes |= {"element": self.element.name, "transpose_w": product.transpose_w, "atomic": atomic}
         if product.skips_tail:
             attributes["skips_tail"] = True

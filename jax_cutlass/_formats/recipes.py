@@ -15,7 +15,9 @@ from jax_cutlass._formats.format import (
     INT4,
     MXFP4,
     NVFP4,
+    ORDERED_FP8,
     PLAIN_FP8,
+    ROUNDED,
     ROW_FP8,
     WIDE_FLOAT,
     Format,
@@ -64,8 +66,11 @@ W8A8 = Recipe("w8a8", (ROW_FP8, *_SCALED_FP8), _SCALED_FP8, "fp8", 16, x_block=A
 PLAIN_W8A8 = Recipe("plain w8a8", (PLAIN_FP8,), (PLAIN_FP8,), "fp8", row_multiple=16)
 W4A16 = Recipe("w4a16", (FLOAT,), (INT4, MXFP4, NVFP4), "16-bit", row_multiple=8)
 W12A16 = Recipe("w12a16", (FLOAT,), (COMPRESSED,), "16-bit", row_multiple=8)
+W4A8 = Recipe("w4a8", (ORDERED_FP8,), W4A16.weights, "fp8", row_multiple=8)
+WIDENED_W4A8 = Recipe("widened w4a8", (ROUNDED,), (INT4, NVFP4), "16-bit", row_multiple=8)
+"""Gives W4A8's numbers on the 16-bit tensor cores. For weights that it keeps exact, W4A16 does that instead."""
 
-RECIPES = {recipe.name: recipe for recipe in (TF32, W16A16, W8A16, W8A8, PLAIN_W8A8, W4A16, W12A16)}
+RECIPES = {recipe.name: recipe for recipe in (TF32, W16A16, W8A16, W8A8, PLAIN_W8A8, W4A16, W12A16, W4A8, WIDENED_W4A8)}
 
 
 def recipes_for(x: Format, w: Format, quantize: Quantization) -> tuple[Recipe, ...]:
@@ -73,6 +78,8 @@ def recipes_for(x: Format, w: Format, quantize: Quantization) -> tuple[Recipe, .
     if x not in FLOATS:
         own = tuple(recipe for recipe in RECIPES.values() if x in recipe.x and w in recipe.weights)
         return own + (W16A16,) * (x == w == PLAIN_FP8)  # Sixteen bits hold plain FP8 exactly.
+    if quantize and w in W4A8.weights:
+        return W4A8, WIDENED_W4A8
     quantizing = tuple(
         recipe
         for recipe in RECIPES.values()
@@ -88,4 +95,4 @@ def recipes_for(x: Format, w: Format, quantize: Quantization) -> tuple[Recipe, .
 
 def applicable(quantize: Quantization, w: Format) -> Quantization:
     """Returns `quantize` if it has any effect on a product with such a weight, and otherwise None."""
-    return quantize if any(recipe.x_block for recipe in recipes_for(FLOAT, w, quantize)) else None
+    return quantize if any(recipe.mma == "fp8" for recipe in recipes_for(FLOAT, w, quantize)) else None

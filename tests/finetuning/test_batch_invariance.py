@@ -19,6 +19,7 @@ from jax_cutlass._formats.recipes import W4A16, W8A8, W8A16, W16A16
 
 ON_EACH_PATH = pytest.mark.parametrize("path", ["xla", pytest.param("cutlass", marks=pytest.mark.gpu)])
 FORMATS = ["bf16", "train", "fp8", "fp8 channel", "int4", "int4 g32 zeros scales32", "mxfp4", "nvfp4"]
+FORMATS += ["int4 a8", "mxfp4 a8"]
 
 
 def normal(rng, *shape, dtype=jnp.bfloat16, scale=1.0):
@@ -73,7 +74,7 @@ def test_matmul(path, features):
     w, rows = weight(rng, features, k, n, dtype=dtype), {"x": normal(rng, m, k, dtype=dtype)}
     # A float32 result shows every bit of the sums. FP8's fastest loop gives only 16-bit ones.
     is_fp8 = words[0] in ("fp8", "train") and "terms" not in words
-    options = {"out_dtype": None if is_fp8 else jnp.float32, "quantize": "fp8" if "train" in words else None}
+    options = {"out_dtype": None if is_fp8 else jnp.float32, "quantize": "fp8" if {"train", "a8"} & {*words} else None}
     if "transposed" in words:
         w, options["transpose_w"] = w.T, True
     if "terms" in words:
@@ -119,7 +120,7 @@ def test_moe_and_the_forward_pass_of_its_gradient(path, features):
 
     def layer(rows, weights):
         x, ids, gates = rows
-        options = {"quantize": "fp8" if features == "train" else None, "implementation": path}
+        options = {"quantize": "fp8" if features == "train" or "a8" in features else None, "implementation": path}
         function = functools.partial(jc.moe, w_in=weights[0], w_out=weights[1], expert_ids=ids, gates=gates, **options)
         return jax.vjp(function, x)[0] if len(x) == most_rows(path) else function(x)
 

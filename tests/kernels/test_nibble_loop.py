@@ -1,11 +1,11 @@
-"""Hopper's loop for 4-bit weights, in each kernel that has it: every height, and every kind of scales."""
+"""Hopper's loops for 4-bit weights, in each kernel that has them: every height, and every kind of scales."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from planned import run_plan
-from quantized_problems import fp4_numbers, random_weight
+from quantized_problems import exact_in_fp8, fp4_numbers, random_weight
 
 import jax_cutlass as jc
 from jax_cutlass._activations import as_activation
@@ -13,13 +13,15 @@ from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.persistent import TILE, PersistentPlan
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
 from jax_cutlass._cuda.plans.variants import WGMMA
-from jax_cutlass._formats.recipes import W4A16
+from jax_cutlass._formats.recipes import W4A8, W4A16
 
 pytestmark = pytest.mark.gpu
 
 PLANS = {"-".join(map(str, v[1:4])): StreamerPlan(v) for v in WGMMA if v.recipe == "w4a16"}
 PLANS |= {name: PersistentPlan(name == "wide", dynamic=False, recipe=W4A16) for name in ("wide", "tall")}
 IN_FLOAT16 = ["-".join(map(str, v[1:4])) for v in WGMMA if v.has_fp4_in_float16] + ["tall"]
+PLANS |= {"-".join(map(str, v[:4])): StreamerPlan(v) for v in WGMMA if v.recipe == "w4a8"}
+PLANS["w4a8"] = PersistentPlan(wide=False, dynamic=False, recipe=W4A8)
 WIDEST = next(name for name in PLANS if "-256-" in name)
 
 
@@ -33,9 +35,20 @@ def tile_rows(plan):
     return plan.variant.tokens if isinstance(plan, StreamerPlan) else TILE
 
 
+def takes_exact_weights(plan):
+    return isinstance(plan, PersistentPlan) or plan.recipe != W4A8
+
+
+def weight_for(plan, shape, features):
+    features = features if takes_exact_weights(plan) else {"int4": "int4 g32", "mxfp4": "nvfp4"}.get(features, features)
+    return random_weight(np.random.default_rng(0), np.ones(shape), features + " a8" * (plan.recipe == W4A8))
+
+
 def check(plan, sizes, w, numbers, gated=False, dtype=jnp.bfloat16):
     x = np.random.default_rng(0).standard_normal((sum(sizes), numbers.shape[1])).astype(dtype)
     options = {"out_dtype": jnp.dtype(dtype), "transpose_w": True}
+    if plan.recipe == W4A8:
+        x, options["quantize"] = exact_in_fp8(np.random.default_rng(0), x), "fp8"
     options |= {"activation": as_activation("swiglu")} if gated else {}
     got = jax.jit(lambda **arrays: run_plan(plan, arrays, **options))(x=x, w=w.mT, group_sizes=np.int32(sizes))
     rows = np.split(np.float64(x), np.cumsum(sizes)[:-1])
@@ -51,7 +64,7 @@ def check(plan, sizes, w, numbers, gated=False, dtype=jnp.bfloat16):
 def test_each_height_when_full_and_one_row_past(name, features, poison_memory):
     most = tile_rows(PLANS[name])
     sizes = [rows + past for rows in range(most, 0, -max(8, most // 8)) for past in (0, 1)]
-    w, numbers = random_weight(np.random.default_rng(0), np.ones((len(sizes), 384, 40)), features)
+    w, numbers = weight_for(PLANS[name], (len(sizes), 384, 40), features)
     poison_memory()
     check(PLANS[name], sizes, w, numbers)
 
@@ -59,19 +72,24 @@ def test_each_height_when_full_and_one_row_past(name, features, poison_memory):
 @pytest.mark.parametrize("features", ["int4 g32", "int4 g64", "nvfp4 apart"])
 @pytest.mark.parametrize("name", [name for name in PLANS if name != "tall"])
 def test_gated_halves_that_end_inside_a_tile(name, features, poison_memory):
-    w, numbers = random_weight(np.random.default_rng(0), np.ones((2, 448, 2 * 208)), features)
+    w, numbers = weight_for(PLANS[name], (2, 448, 2 * 208), features)
     poison_memory()
     check(PLANS[name], [min(tile_rows(PLANS[name]), 64) - 3, 9], w, numbers, gated=True)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.simulated] * (name in (WIDEST, "wide"))) for name in PLANS]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.simulated] * (name in (WIDEST, "wide", "w4a8")))
+        for name, plan in PLANS.items()
+        if takes_exact_weights(plan)
+    ],
 )
 def test_a_large_mxfp4_scale_takes_over_at_any_step(name, poison_memory):
-    """Each group has one, in another stage and another warp's channels."""
+    """Each group has one, in another stage and another warp's channels. In W4A8, the last needs a repair."""
     rng, k, n = np.random.default_rng(0), 1024, 256
     codes, scales = rng.integers(16, size=(4, k, n)), 2.0 ** rng.integers(-2, 1, (4, k // 32, n))
-    scales[np.arange(4), [0, 9, 18, 31], [250, 3, 100, 141]] = 16
+    scales[np.arange(4), [0, 9, 18, 31], [250, 3, 100, 141]] = 2.0 ** np.array([4, 12, 24, 40])
     scales = scales.astype(jnp.float8_e8m0fnu)
     poison_memory()
     check(PLANS[name], [5, 12, 1, 9], jc.Fp4Array.from_parts(codes, scales), fp4_numbers(codes, scales))

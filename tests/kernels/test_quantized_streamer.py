@@ -7,7 +7,7 @@ import pytest
 from moe_oracle import activate, assert_all_close, assert_same_bits
 from planned import run_plan
 from quantized_problems import QuantizedProblem as Problem
-from quantized_problems import random_fp8, random_weight
+from quantized_problems import exact_in_fp8, random_fp8, random_weight
 
 from jax_cutlass._activations import as_activation
 from jax_cutlass._cuda.plans.gpu import this_gpu
@@ -38,7 +38,7 @@ def partitions(variant):
 
 
 def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
-    options = problem.options | {"quantize": False}
+    options = problem.options
 
     @jax.jit
     def products(**arrays):
@@ -60,6 +60,7 @@ def test_every_streamer_variant_and_partition(variant, poison_memory):
         "w8a8": ["fp8 x8", "fp8 channel x8 token"],
         "w4a16": ["int4 g32 zeros scales32", "int4 fp16", "mxfp4 fp16", "nvfp4 apart"],
         "w12a16": ["compressed"],
+        "widened w4a8": ["int4 a8 g32 zeros scales32", "int4 a8 g64 fp16", "nvfp4 a8 apart"],
     }
     plans = partitions(variant)
     for features in formats[variant.recipe]:
@@ -78,6 +79,7 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
             ["int4 g96 zeros scales32", "int4 g32", "mxfp4", "nvfp4 apart"],
             ["int4 g384", "int4 zeros fp16 scales16"],
         ),
+        "w4a8": (["int4 a8 g96 zeros scales32", "int4 a8 g32", "nvfp4 a8 apart"], ["int4 a8 g64", "nvfp4 a8"]),
         "w12a16": (["compressed"], ["compressed", "compressed bias"]),
     }[variant.recipe]
     k, n = 14 * 128 - 48, variant.channels + 24
@@ -112,6 +114,7 @@ def test_warps_write_plain_results_themselves(variant, poison_memory):
         "w8a8": ["fp8 x8 fp16", "fp8 channel x8 token bias"],
         "w4a16": ["mxfp4", "nvfp4 apart bias"],
         "w12a16": ["compressed bias"],
+        "w4a8": ["int4 a8 g64 fp16 scales16", "nvfp4 a8 apart bias"],
     }
     for features in formats[variant.recipe]:
         problem = Problem(2 * variant.tokens + 13, 7 * 128 - 48, 2 * variant.channels - 24, 3, features)
@@ -127,11 +130,14 @@ def test_every_wgmma_variant_fuses_a_gate(variant, poison_memory):
     if is_fp8:
         x, x_numbers = random_fp8(rng, x, (1, 128), -1)
     format = "fp8" if is_fp8 else "compressed" if variant.recipe == "w12a16" else "int4"
+    options = {"activation": as_activation("swiglu"), "out_dtype": jnp.dtype(jnp.bfloat16)}
+    if variant.recipe == "w4a8":
+        x = x_numbers = exact_in_fp8(rng, x)
+        format, options["quantize"] = "int4 a8 g32", "fp8"
     halves = [random_weight(rng, np.ones((3, k, n)), format) for _ in range(2)]
     w, w_numbers = zip(*halves, strict=True)
     gather, bias = rng.integers(9, size=sizes.sum(), dtype=np.int32), np.float32(rng.standard_normal((2, 3, n)))
     arrays = {"x": x, "w": w, "group_sizes": sizes, "gather": gather, "bias": tuple(bias)}
-    options = {"activation": as_activation("swiglu"), "out_dtype": jnp.dtype(jnp.bfloat16)}
     groups, plans = np.arange(3).repeat(sizes), partitions(variant)
     pre = np.einsum("mk,mkn->mn", np.float64(x_numbers)[gather], np.concatenate(w_numbers, -1)[groups])
     want, _ = activate("swiglu", pre + np.concatenate(bias, -1)[groups])

@@ -58,6 +58,7 @@ def test_a_block_in_one_call(case):
     [
         *({"tokens": (tokens,), "format": format} for format in ("float", "int4", "int4 zeros") for tokens in (1, 3)),
         *({"tokens": (1,), "format": format, "quantize": "fp8"} for format in ("float", "fp8", "fp8 channels")),
+        {"tokens": (1,), "format": "int4", "quantize": "fp8"},
         {"tokens": (1,), "bias": True, "pair": True, "shared_gate": True, "e": 16, "top_k": 12},
         {"tokens": (20,), "format": "int4", "bias": True, "pair": True, "shared_gate": True, "e": 16},
         {"tokens": (19,), "format": "fp8", "pair": True, "e": 6, "quantize": "fp8"},

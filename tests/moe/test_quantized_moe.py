@@ -34,6 +34,10 @@ LAYERS = {
     "mxfp4 joined": {"i": 80, "bias": True, "activation": jc.SwiGLU(alpha=1.702, up_offset=1)},
     "nvfp4 apart joined": {"i": 48},
     "nvfp4 apart pair": {"i": 67, "pair": True},
+    "int4 a8 g32 zeros": {"i": 144, "bias": True},
+    "int4 a8 g64 order": {"i": 128},
+    "mxfp4 a8 pair": {"i": 72, "pair": True},
+    "nvfp4 a8 apart ungated": {"i": 67, "bias": True, "activation": "gelu"},
     "fp8 channel joined": {"i": 64, "bias": True},
     "fp8 tensor pair": {"i": 72, "pair": True},
 }
@@ -52,7 +56,7 @@ def quantized(features, **options):
 
 def make_step(problem, features, implementation):
     trains = "train" in features
-    layer = problem.layer(quantize="fp8" if trains else None, implementation=implementation)
+    layer = problem.layer(quantize="fp8" if trains or "a8" in features else None, implementation=implementation)
 
     def step(inputs, expert_ids, dy):
         floats = {name: value for name, value in inputs.items() if trains or name not in WEIGHTS}
@@ -72,7 +76,7 @@ def check(implementation, features, options, poison_memory):
         want = {key: ({"y": y} | gradients)[key] for key in got}
         # Each token's few gates make too short a row to average out FP8's rounding.
         got["gates"], want["gates"] = got["gates"].ravel(), want["gates"].ravel()
-        assert_all_close(got, want, jnp.bfloat16, name, EPSILONS[features.split()[0]])
+        assert_all_close(got, want, jnp.bfloat16, name, 8 if "a8" in features else EPSILONS[features.split()[0]])
     assert_same_bits(got["y"], step(inputs, case.expert_ids, case.dy)["y"])
 
 
@@ -82,17 +86,18 @@ def test_matches_the_oracle_and_repeats(implementation, features, poison_memory)
 
 
 @pytest.mark.parametrize("top_k", [1, 9, 32, 33])
-@pytest.mark.parametrize("features", ["bf16", "train joined", "int4 g32 zeros"])
+@pytest.mark.parametrize("features", ["bf16", "train joined", "int4 g32 zeros", "int4 a8"])
 def test_one_token(implementation, features, top_k, poison_memory):
     """Up to 32 slots are not sorted. Some share an expert, and those that name none have NaN for a gate."""
     inputs, problem = quantized(features, tokens=(1,), top_k=top_k, i=128, bias=True)
-    layer = jax.jit(problem.layer(quantize="fp8" if "train" in features else None, implementation=implementation))
+    rounds = "train" in features or "a8" in features
+    layer = jax.jit(problem.layer(quantize="fp8" if rounds else None, implementation=implementation))
     for masked in (np.arange(top_k) % 3 == 1, np.ones(top_k, bool)):
         ids = np.where(masked, np.resize(np.int32([-1, 4, 2**31 - 1, -7, 5]), top_k), problem.expert_ids)
         poison_memory()
         y = layer(inputs | {"gates": np.where(masked, np.float32("nan"), inputs["gates"])}, ids)
         want, _ = oracle(dataclasses.replace(problem, expert_ids=ids))
-        assert_all_close(y, want, jnp.bfloat16, epsilons=8 if "train" in features else 3)
+        assert_all_close(y, want, jnp.bfloat16, epsilons=8 if rounds else 3)
 
 
 @pytest.mark.parametrize(

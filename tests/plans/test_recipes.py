@@ -13,7 +13,7 @@ from jax_cutlass._cuda.plans import gpu, variants
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
 from jax_cutlass._cuda.products import plan_of
 from jax_cutlass._formats import format as formats
-from jax_cutlass._formats.recipes import RECIPES, recipes_for
+from jax_cutlass._formats.recipes import RECIPES, W4A8, WIDENED_W4A8, recipes_for
 from jax_cutlass._product import Product, ProductOperands
 
 WEIGHTS = {
@@ -22,23 +22,24 @@ WEIGHTS = {
     formats.PLAIN_FP8: lambda w: w.astype(jnp.float8_e4m3fn),
     formats.BLOCK_FP8: jc.quantize_fp8,
     formats.CHANNEL_FP8: lambda w: jc.quantize_fp8(w, block=(1, None)),
-    formats.INT4: jc.quantize_int4,
+    formats.INT4: lambda w: jc.quantize_int4(w, group_size=64),
     formats.MXFP4: jc.quantize_fp4,
     formats.NVFP4: lambda w: jc.quantize_fp4(w, format="nvfp4"),
     formats.COMPRESSED: lambda w: jax.tree.map(jnp.zeros_like, jc.CompressedArray.abstract(w.shape)),
 }
 
 
-def plan_for(rows, format, card=H100, k=4096, n=4096, dtype=jnp.bfloat16):
+def plan_for(rows, format, card=H100, k=4096, n=4096, dtype=jnp.bfloat16, quantize=None):
     w = jax.eval_shape(WEIGHTS[format], bf16(1, k, n))
     x = jax.ShapeDtypeStruct((rows, k), w.dtype if format in (formats.PLAIN_FP8, formats.WIDE_FLOAT) else dtype)
-    return plan_of(Product(out_dtype=jnp.dtype(jnp.bfloat16)), ProductOperands(x, w, None), card)
+    return plan_of(Product(out_dtype=jnp.dtype(jnp.bfloat16), quantize=quantize), ProductOperands(x, w, None), card)
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_each_recipe_is_planned_for_each_of_its_formats(recipe):
+    options = {W4A8: {"quantize": "fp8"}, WIDENED_W4A8: {"quantize": "fp8", "card": Gpu.of(108, "8.0")}}.get(recipe, {})
     for format in recipe.weights:
-        assert recipe in [plan_for(rows, format).recipe for rows in (1, 4096)], format
+        assert recipe in [plan_for(rows, format, **options).recipe for rows in (1, 4096)], format
 
 
 def test_both_sides_of_the_call_have_the_same_recipes():
@@ -59,6 +60,8 @@ def test_both_sides_of_the_call_have_the_same_recipes():
         (formats.FLOAT, formats.CHANNEL_FP8, "fp8", ["w8a8"]),
         (formats.WIDE_FLOAT, formats.BLOCK_FP8, None, ["w8a8"]),
         (formats.ROW_FP8, formats.INT4, None, []),
+        (formats.FLOAT, formats.INT4, None, ["w4a16"]),
+        (formats.FLOAT, formats.INT4, "fp8", ["w4a8", "widened w4a8"]),
     ],
 )
 def test_permitted_recipes(x, w, quantize, names):

@@ -59,6 +59,8 @@ QUANTIZERS = {
     "Int4Array": functools.partial(jc.quantize_int4, symmetric=False),
     "mxfp4": jc.quantize_fp4,
     "nvfp4": functools.partial(jc.quantize_fp4, format="nvfp4"),
+    "int4 w4a8": jc.quantize_int4,
+    "mxfp4 w4a8": jc.quantize_fp4,
 }
 FORMATS = ("bf16", "f16", "quantize", "e4m3", *QUANTIZERS)
 
@@ -103,6 +105,10 @@ class Step:
         return self.format in QUANTIZERS and not self.has_fp8_scales
 
     @property
+    def is_w4a8(self):
+        return self.format.endswith("w4a8")
+
+    @property
     def has_float_weights(self):
         return self.is_plain or self.format == "quantize"
 
@@ -134,6 +140,7 @@ class Step:
             (needs_floats and not self.is_plain)
             or (operation == "multi_matmul" and not self.is_16_bit)
             or (operation in ("matmul", "multi_matmul") and self.family == "tiny-groups")
+            or (is_lax and self.is_w4a8)
             or (self.is_layer and self.format == "e4m3")
             or (operation == "quantize_fp8" and not self.has_fp8_scales)
             or (self.derivative and not self.is_differentiable)
@@ -229,7 +236,7 @@ class Step:
         if "converted" in self.options:
             floats = w.dequantize(self.dtype, **chosen)
             w = QUANTIZERS[self.format](floats, **chosen).requantize(floats[::-1], **chosen)
-        options = chosen | {"quantize": "fp8" if self.format == "quantize" else None}
+        options = chosen | {"quantize": "fp8" if self.format == "quantize" or self.is_w4a8 else None}
         match self.operation:
             case "dot_general":
                 batches = x.reshape(w.shape[0], -1, x.shape[1])

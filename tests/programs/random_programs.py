@@ -177,7 +177,8 @@ class Program:
         if not xla_adds and self.step.operation != "atomic":
             return 0
         # A last bit that differs can move the next step's FP8 operand by a whole step of its own.
-        return 0.015 if self.step.is_plain or self.step.has_4_bit_weights or self.step.format == "compressed" else 0.08
+        is_w4a16 = self.step.has_4_bit_weights and not self.step.is_w4a8
+        return 0.015 if self.step.is_plain or is_w4a16 or self.step.format == "compressed" else 0.08
 
 
 # A value that is listed more than once is drawn more often: it leaves XLA more to share.
@@ -202,6 +203,8 @@ THEMES = [
     {**_TWO_TOKENS, "format": "Fp8Array", "family": "ampere-streamer", "reads": "xc", "writes": "carry"},
     {"operation": "moe_block", "family": "streamer", "derivative": "", "reads": "xc", "construct": "fori_loop"},
     {"operation": "moe_block", "format": "bf16", "family": "large", "construct": "checkpoint"},
+    {"operation": "moe", "format": "mxfp4 w4a8", "family": "large"},
+    {**_TWO_TOKENS, "format": "int4 w4a8", "family": "streamer"},
     {"format": "f32"},
     {"format": "f32", "operation": "moe", "family": "large", "construct": "checkpoint"},
     {"format": "f32", "operation": "moe_block", "family": "streamer", "derivative": ""},

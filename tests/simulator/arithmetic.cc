@@ -168,6 +168,7 @@ Action conversion(const Instruction& in) {
   if (to == "f32" && from == "f32" && in.words.size() == 4 && in.has("sat")) {
     return lanewise<float>(in, [](float a) { return fminf(fmaxf(a, 0), 1); });
   }
+  if (to == "f32" && from == "s32" && in.has("rn")) return lanewise<int>(in, [](int a) { return float(a); });
   if (in.words.size() != 3) return {};
   if (to == "f32" && from == "f16") return lanewise<uint16_t>(in, [](uint16_t a) { return values_of<__half>()[a]; });
   if (to[0] == 'f' || from[0] == 'f') return {};

@@ -47,13 +47,25 @@ def random_fp8(rng, like, block, contract_axis, *, whole=False):
         return jax.device_get(jax.jit(build)(values, scales)), np.float64(values) * spread(scales, sides, like.shape)
 
 
-def random_int4(rng, like, group_size=128, *, zeros=False, order=False, scale_dtype=jnp.bfloat16):
+def four_bits(numbers):
+    """Rounds to four significant bits, with ties to even."""
+    significands, exponents = np.frexp(np.float64(numbers))
+    return np.ldexp(np.round(significands * 16), exponents - 4)
+
+
+def powers(rng, low, high, shape, whole):
+    """W4A8 need not round weights whose scales have `whole` exponents, times 1.5 in NVFP4."""
+    exponents = rng.uniform(low, high, shape)
+    return 2 ** (np.round(exponents) if whole else exponents)
+
+
+def random_int4(rng, like, group_size=128, *, zeros=False, order=False, scale_dtype=jnp.bfloat16, whole=False):
     """The same for an `Int4Array` of `[..., k, n]`. Scales have either sign, and a matrix with NaN has NaN scales."""
     *leading, k, n = like.shape
     size = group_size or max(k, 1)
     shape = (*leading, -(-k // size) if group_size else 1, n)
     values, zero_points = rng.integers(16, size=like.shape), rng.integers(16, size=shape) if zeros else None
-    scales = rng.choice([-1, 1], shape) * 2 ** rng.uniform(-8, -5, shape)
+    scales = rng.choice([-1, 1], shape) * powers(rng, -8, -5, shape, whole)
     scales = np.where(np.isnan(like).any((-2, -1), keepdims=True), np.nan, scales).astype(scale_dtype)
     groups = np.broadcast_to(np.arange(k) // size, (*leading, k))
     groups = rng.permuted(groups, axis=-1) if order else groups
@@ -74,14 +86,17 @@ def fp4_numbers(codes, scales, global_scale=1.0):
     return values * spread(scales.astype(np.float64), sides, codes.shape) * global_scale
 
 
-def random_fp4(rng, like, format, *, apart=False):
+def random_fp4(rng, like, format, *, apart=False, whole=False):
     """The same for an `Fp4Array`. NVFP4's scales have either sign, and `apart` gives each channel a global scale."""
     *leading, k, n = like.shape
     codes, shape = rng.integers(16, size=like.shape), (*leading, -(-k // (32 if format == "mxfp4" else 16)), n)
     if format == "mxfp4":
         scales, dtype, overall = 2.0 ** rng.integers(-7, -3, shape), jnp.float8_e8m0fnu, None
     else:
-        scales, dtype = rng.choice([-1, 1], shape) * 2 ** rng.uniform(5, 8, shape), jnp.float8_e4m3fn
+        scales, dtype = (
+            rng.choice([-1, 1], shape) * powers(rng, 5, 8, shape, whole) * (1.5 if whole else 1),
+            jnp.float8_e4m3fn,
+        )
         overall = np.float32(2 ** rng.uniform(-13, -11, (*leading, n if apart else 1)))
     scales = np.where(np.isnan(like).any((-2, -1), keepdims=True), np.nan, scales).astype(dtype)
     with jax.default_device(jax.devices("cpu")[0]):
@@ -95,9 +110,13 @@ def random_weight(rng, like, features):
     if "int4" in words:
         size = next((int(word[1:]) or None for word in words if word[0] == "g" and word[1:].isdigit()), 128)
         dtype = np.float32 if "scales32" in words else np.float16 if "scales16" in words else jnp.bfloat16
-        return random_int4(rng, like, size, zeros="zeros" in words, order="order" in words, scale_dtype=dtype)
+        return random_int4(
+            rng, like, size, zeros="zeros" in words, order="order" in words, scale_dtype=dtype, whole="a8" in words
+        )
     if "mxfp4" in words or "nvfp4" in words:
-        return random_fp4(rng, like, "mxfp4" if "mxfp4" in words else "nvfp4", apart="apart" in words)
+        return random_fp4(
+            rng, like, "mxfp4" if "mxfp4" in words else "nvfp4", apart="apart" in words, whole="a8" in words
+        )
     if "compressed" in words:
         return random_compressed(rng, like)
     if "fp8" in words:
@@ -112,11 +131,12 @@ class QuantizedProblem(Problem):
     """Its features name a format: "fp8", "fp8 channel", "fp8 tensor", "compressed", `FOUR_BITS`, "train" or "plain".
 
     With "fp8", "x8" or "x128" makes `x` quantized too, and "token" beside "x8" gives it one scale for each row.
+    With 4 bits, "a8" is W4A8, on numbers that it need not round.
     """
 
     @property
     def options(self):
-        return super().options | {"quantize": "fp8" if self.has("train") else None}
+        return super().options | {"quantize": "fp8" if self.has("train", "a8") else None}
 
     def draw_quantized(self, style):
         """The arguments of the call, the same for the oracle, and `dy`."""
@@ -128,7 +148,7 @@ class QuantizedProblem(Problem):
         if self.has("x8", "x128"):
             block = 1 if self.has("x8") else 128, None if self.has("token") else 128
             x, x_numbers = random_fp8(rng, x, block, -1)
-        elif not self.has(*FOUR_BITS, "compressed"):
+        elif self.has("a8") or not self.has(*FOUR_BITS, "compressed"):
             x = x_numbers = exact_in_fp8(rng, x)
             dy = exact_in_fp8(rng, dy)
         if self.has("plain"):

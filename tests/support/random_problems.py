@@ -28,6 +28,7 @@ FORMATS = [
     *("fp8 channel", "fp8 channel x8", "fp8 channel x128", "fp8 channel x8 token", "fp8 tensor"),
     *["int4"] * 5,
     *("mxfp4", "mxfp4", "nvfp4", "nvfp4 apart", "compressed", "compressed"),
+    *("int4 a8", "int4 a8", "mxfp4 a8", "nvfp4 apart a8"),
 ]
 INT4_OPTIONS = [["g32", "g64", "g96", "g256", "g0"], ["zeros"], ["scales16", "scales32"]]
 
@@ -55,7 +56,7 @@ def check_product(rng, implementation, prepare):
 
 def check_quantized_product(rng, implementation, prepare):
     format = rng.choice(FORMATS)
-    features = f"{format} {words(rng, INT4_OPTIONS) if format == 'int4' else ''} {words(rng, OPTIONS)}"
+    features = f"{format} {words(rng, INT4_OPTIONS) if 'int4' in format else ''} {words(rng, OPTIONS)}"
     features = features.replace("fp16", "") if format == "compressed" else features  # No kernel takes that.
     problem = QuantizedProblem(side(rng, 900), side(rng, 900), side(rng, 400), side(rng, 8), features)
     function = problem.differentiated(implementation=implementation)

@@ -46,12 +46,14 @@ void check_compressed(const Factor& factor, int64_t matrices, int64_t rows, int6
 }  // namespace
 
 void Factor::check(DType element, int64_t matrices, int64_t rows, int64_t k) const {
-  require(!scales || (format != Format::kFloat && format != Format::kPlainFp8), "this format has no scales");
+  require(!scales || (format != Format::kFloat && format != Format::kRounded && format != Format::kPlainFp8),
+          "this format has no scales");
   require(!channel_scales || format == Format::kFp8 || format == Format::kFp4, "this format has no channel scales");
   expect(channel_scales, {DType::kFloat32}, {matrices, channel_scales.columns() == 1 ? 1 : rows});
   require(!zero_points || overflow() || format == Format::kInt4, "only INT4 has zero points");
   switch (format) {
     case Format::kFloat:
+    case Format::kRounded:
       return expect(values, {element}, {matrices, rows, k});
     case Format::kPlainFp8:
       return expect(values, {DType::kFloat8E4M3, DType::kFloat8E5M2}, {matrices, rows, k});

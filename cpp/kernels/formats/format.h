@@ -5,10 +5,11 @@
 
 namespace jax_cutlass {
 
-enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4, kFp4, kCompressed };
+// `kRounded` is rows that have been rounded to FP8, and are held in 16 bits.
+enum class Format : int { kFloat, kPlainFp8, kFp8, kInt4, kFp4, kCompressed, kRounded };
 
 // Calls spell the formats so, in the same order.
-constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4", "fp4", "compressed"};
+constexpr std::string_view kFormatNames[] = {"float", "plain fp8", "fp8", "int4", "fp4", "compressed", "rounded"};
 
 constexpr bool is_fp8(Format format) { return format == Format::kPlainFp8 || format == Format::kFp8; }
 
@@ -22,6 +23,14 @@ constexpr int kUnitChannels = 16, kUnitDepth = 32, kUnitBytes = 256;
 constexpr int kCompressedDepth = 64, kCompressedPlanes = 3, kHeaderWords = 8;
 
 constexpr int kMxfp4Group = 32, kNvfp4Group = 16;
+
+// Against 4-bit weights, FP8 rows have each 32 of k in the order in which the weights are cheapest to decode. Byte
+// `16 * r + 4 * t + b` has this k:
+enum class Fp8Order : int {
+  kInt4,  // `2 * t + r + 16 * (b % 2) + 8 * (b / 2)`
+  kFp4,   // `2 * t + 16 * r + 8 * (b % 2) + b / 2`
+};
+constexpr std::string_view kFp8OrderNames[] = {"int4", "fp4"};
 
 // A factor is the tokens, or a stack of weights, with whatever turns their values into numbers. All but floats have k
 // last.

@@ -34,6 +34,8 @@ class Int4Group {
     return __hsub2(as_pair<Element>(biased), as_pair<Element>(offset));
   }
 
+  CUTLASS_DEVICE int zero_point(int channel) const { return offsets_[channel] & 15; }
+
   // Both halves of this word are the power of two whose last bit is worth 1.
   static constexpr uint32_t kBase = std::is_same_v<Element, BFloat16> ? 0x43004300 : 0x64006400;
   static constexpr uint32_t kSymmetric = kBase | 0x00080008;  // This is the offset when there are no zero points.

@@ -16,9 +16,10 @@ namespace jax_cutlass {
 
 // The tensor cores multiply one of these types.
 enum class MmaInput {
-  k16Bit,  // It is the product's own `element`, bfloat16 or float16.
-  kFp8,    // Hopper's tensor cores add FP8 with few bits, so those accumulators are promoted to float32 along k.
-  kTf32,   // The `element` is float32, and is rounded on its way to them.
+  k16Bit,        // It is the product's own `element`, bfloat16 or float16.
+  kFp8,          // Hopper's tensor cores add FP8 with few bits, so those accumulators are promoted to float32 along k.
+  kTf32,         // The `element` is float32, and is rounded on its way to them.
+  kFp8In16Bits,  // Both factors are rounded as for FP8, but are multiplied as `element`s.
 };
 
 // This says where scales that change along k apply. Those of whole channels always multiply the final accumulators.
@@ -45,6 +46,8 @@ constexpr Recipe kW8A8{8, 8, MmaInput::kFp8, Scaling::kBlocks};
 constexpr Recipe kPlainW8A8{8, 8, MmaInput::kFp8, Scaling::kNone};
 constexpr Recipe kW4A16{16, 4, MmaInput::k16Bit, Scaling::kGroups};
 constexpr Recipe kW12A16{16, 12, MmaInput::k16Bit, Scaling::kGroups};
+constexpr Recipe kW4A8{8, 4, MmaInput::kFp8, Scaling::kGroups};
+constexpr Recipe kWidenedW4A8{16, 4, MmaInput::kFp8In16Bits, Scaling::kGroups};
 
 // This is the codec of weights that lie in memory as a matrix of numbers. nibbles.cuh states that of packed ones.
 struct Unpacked {
@@ -64,6 +67,8 @@ template <class Codec>
 constexpr bool kIsInFloat16<InFloat16<Codec>> = true;
 template <class Codec>
 concept IsFp4 = std::is_same_v<Codec, Mxfp4> || std::is_same_v<Codec, Nvfp4>;
+template <class Codec>
+struct Rounded;
 
 // Kernels are templates on a recipe type, which is a recipe with the codec of one weight format.
 template <Recipe kFields, class WeightCodec = Unpacked>
@@ -89,6 +94,10 @@ struct PlainW8A8 : RecipeType<kPlainW8A8> {};
 template <class Codec>
 struct W4A16 : RecipeType<kW4A16, Codec> {};
 struct W12A16 : RecipeType<kW12A16, Float12> {};
+template <class Codec>
+struct W4A8 : RecipeType<kW4A8, Codec> {};
+template <class Codec>
+struct WidenedW4A8 : RecipeType<kWidenedW4A8, Rounded<Codec>> {};
 
 // Calls `function` with a value of the recipe type that multiplies these factors, or throws if there is none.
 template <class Function>
@@ -102,6 +111,10 @@ auto with_recipe(const Factor& x, const Factor& w, Function function) {
   if (are(kFloat, kInt4)) return function(W4A16<Int4>{});
   if (are(kFloat, kFp4)) return w.group_size == kMxfp4Group ? function(W4A16<Mxfp4>{}) : function(W4A16<Nvfp4>{});
   if (are(kFloat, kCompressed)) return function(W12A16{});
+  if (are(kFp8, kInt4)) return function(W4A8<Int4>{});
+  if (are(kFp8, kFp4)) return w.group_size == kMxfp4Group ? function(W4A8<Mxfp4>{}) : function(W4A8<Nvfp4>{});
+  if (are(kRounded, kInt4)) return function(WidenedW4A8<Int4>{});
+  if (are(kRounded, kFp4) && w.group_size == kNvfp4Group) return function(WidenedW4A8<Nvfp4>{});
   throw std::invalid_argument("no kernel multiplies these formats");
 }
 

@@ -1,8 +1,8 @@
 // Puts a product's kernel together from a main loop and an epilogue. Files in instances/ instantiate this.
 #pragma once
 
-#include "kernels/persistent/epilogue/activation.cuh"
 #include "kernels/persistent/epilogue/linear.cuh"
+#include "kernels/persistent/epilogue/tall_activation.cuh"
 #include "kernels/persistent/kernel.cuh"
 #include "kernels/persistent/mainloop/product_loader.cuh"
 #include "kernels/routing/routing.h"
@@ -29,7 +29,7 @@ void launch_linear(Stream stream, const Plan& plan, const Product& product) {
       .beta = product.beta.as<float>(),
       .row_scale = product.row_scale.as<float>(),
       .bias = product.bias,
-      .x = loader.x,
+      .x = {MatrixView::of(product.x.values), product.gather},
       .columns = out.columns,
       .out_is_float32 = product.out.dtype == DType::kFloat32};
 
@@ -50,7 +50,9 @@ inline MatrixView by_halves(const Tensor& tensor, bool gated) {
 
 template <class Mainloop>
 void launch_activated(Stream stream, const Plan& plan, const Product& product) {
-  const ProductLoader<Mainloop> loader(product);
+  constexpr TileLayout kLayout = IsAlwaysTall<Mainloop> ? TileLayout::kTall : TileLayout::kWide;
+  using Epilogue = std::conditional_t<IsAlwaysTall<Mainloop>, TallActivationEpilogue, ActivationEpilogue>;
+  const ProductLoader<Mainloop> loader(product, kLayout);
   const auto tiles = loader.tiles(plan, product);
 
   const ActivationEpilogue epilogue{.output = Output(MatrixView::of(product.out)),
@@ -62,8 +64,8 @@ void launch_activated(Stream stream, const Plan& plan, const Product& product) {
                                     .gated = product.activation->gated,
                                     .keeps_pre = bool(product.pre),
                                     .only_pre = !product.out};
-  launch_kernel<TileLayout::kWide>(stream, product.element, plan,
-                                   KernelParams<ProductLoader<Mainloop>, ActivationEpilogue>{loader, epilogue, tiles});
+  launch_kernel<kLayout>(stream, product.element, plan,
+                         KernelParams<ProductLoader<Mainloop>, Epilogue>{loader, Epilogue{epilogue}, tiles});
 }
 
 template <class Mainloop>

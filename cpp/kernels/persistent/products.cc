@@ -8,6 +8,8 @@ namespace jax_cutlass::persistent {
 struct Weights16;
 template <class R>
 struct NibbleWeights;
+template <class Codec>
+struct W4A8Weights;
 struct WeightsFp8;
 struct WeightsTf32;
 
@@ -50,7 +52,11 @@ void launch_fp8(Stream stream, const Plan& plan, const Product& product) {
 void launch(Stream stream, const Plan& plan, const Product& product) {
   check(plan, product);
   with_recipe(product, [&]<class R>(R) {
-    if constexpr (R::kScaling == Scaling::kGroups) {
+    if constexpr (R::kRecipe == kWidenedW4A8) {
+      throw std::invalid_argument("the large kernel takes rounded rows only in FP8");
+    } else if constexpr (R::kRecipe == kW4A8) {
+      launch_forward<W4A8Weights<typename R::Codec>>(stream, plan, product);
+    } else if constexpr (R::kScaling == Scaling::kGroups) {
       if constexpr (IsFp4<typename R::Codec>) {
         using Twin = NibbleWeights<W4A16<InFloat16<typename R::Codec>>>;
         if (product.element == DType::kFloat16) {

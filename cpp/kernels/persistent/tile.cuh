@@ -86,9 +86,8 @@ struct BlockTile : Tile {
   // cuts.
   CUTLASS_DEVICE int column(int panel) const { return first_column + kPanel * (kWide ? panel : 2 * panel + rank); }
 
-  // Returns the same for a gated product, in which each consumer has a panel of gates and the matching panel of the up
-  // half.
-  CUTLASS_DEVICE int gated_column(int panel) const { return first_column + kPanel * (panel / 2); }
+  // Returns the same for a gated product, in which a panel of gates is followed by the matching one of the up half.
+  CUTLASS_DEVICE int gated_column(int panel) const { return first_column + kPanel * (kWide ? panel / 2 : rank); }
 
   // Counts a consumer's accumulators in fragments of 32 rows and one panel, which are numbered panels first.
   CUTLASS_DEVICE int fragments() const {

@@ -146,7 +146,7 @@ void launch(Stream stream, const Plan& plan, const Product& product) {
         return launch_with_wgmma<W4A16<InFloat16<typename R::Codec>>>(stream, plan, product, params);
       }
     }
-    if constexpr (has_rows(kWgmmaVariants, R::kRecipe)) {
+    if constexpr (has_rows(kWgmmaVariants, R::kRecipe) && !std::is_same_v<R, W4A8<Mxfp4>>) {
       if (plan.wgmma) return launch_with_wgmma<R>(stream, plan, product, params);
     }
     if constexpr (has_rows(kVariants, R::kRecipe)) {

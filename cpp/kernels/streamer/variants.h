@@ -23,6 +23,7 @@ struct Variant {
   // Returns how many blocks share a multiprocessor's registers. Without a bound, ptxas spills to fit more than shared
   // memory has room for.
   constexpr int resident_blocks() const {
+    if (recipe == kWidenedW4A8) return 256 / threads();  // Hopper has other kernels for it.
 #if __CUDA_ARCH__ >= 900
     return (recipe.is_quantized() && has_stream_k ? 384 : 512) / threads();
 #else

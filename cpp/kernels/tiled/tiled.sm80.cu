@@ -36,9 +36,10 @@ void fill(Stream stream, DType element, const ProductParams& params) {
 
 void clear(Stream stream, const Tensor& tensor) { enqueue_clear(stream, tensor.data, tensor.bytes()); }
 
-// Tells whether instances/ has kernels for a recipe: FP8 weights need FP8 tokens, and FP8 needs scales.
+// Tells whether instances/ has kernels for a recipe: FP8 weights need FP8 tokens, and FP8 needs scales
+// for blocks.
 constexpr bool takes(Recipe recipe) {
-  return recipe.mma == MmaInput::kFp8 ? recipe.scaling != Scaling::kNone : recipe.scaling != Scaling::kBlocks;
+  return recipe.mma == MmaInput::kFp8 ? recipe.scaling == Scaling::kBlocks : recipe.scaling != Scaling::kBlocks;
 }
 
 void check(Stream stream, const Plan& plan, const Product& product, const Params& params) {

@@ -6,7 +6,7 @@ from jax_cutlass._cuda.plans import invariant, last_columns, persistent, shallow
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
+from jax_cutlass._formats.recipes import TF32, W4A8, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
 
 MAX_MEAN_ROWS = 32
 """Up to this many rows in the average group, the streamer beats the large kernels."""
@@ -14,13 +14,13 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48}
+MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48, W4A8: 80}
 """On Hopper it does up to this many in the average of uneven groups, by recipe.
 
 A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.
 """
 
-MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 160}
+MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 160, W4A8: 80}
 """These hold instead with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23
@@ -43,6 +43,12 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
     """Plans a product, given its sizes under each of the recipes that it permits."""
     if any(sizes.recipe == W8A16 and not (gpu.has_wgmma and _is_worth_quantizing_x(sizes)) for sizes in candidates):
         candidates = sorted(candidates, key=lambda sizes: sizes.recipe != W8A16)
+    if (
+        _keeps_weights(candidates)
+        and not forced_family.value
+        and _outruns_persistent(candidates[0], gpu, MAX_EQUAL_ROWS)
+    ):
+        candidates = candidates[1:]
     families = ((family, sizes) for sizes in candidates for family in _in_order(sizes, gpu))
     family, sizes = next((family, sizes) for family, sizes in families if family.takes(sizes, gpu))
     return last_columns.improved(family.plan(sizes, gpu), sizes, gpu)
@@ -50,6 +56,7 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
 
 def choose_invariant_plan(candidates: Sequence[Sizes], terms: invariant.Terms, gpu: Gpu) -> Plan:
     """Plans a product under `batch_invariant`, with the first recipe that the card can run at every size."""
+    candidates = candidates[1:] if _keeps_weights(candidates) else candidates
     sizes = next(sizes for sizes in candidates if persistent.takes(sizes, gpu) or tiled.takes(sizes, gpu))
     if sizes.is_fp4_in_float16:  # Where wgmma starts to scale its sums depends on the tile.
         gpu = gpu._replace(has_wgmma=False)
@@ -59,6 +66,11 @@ def choose_invariant_plan(candidates: Sequence[Sizes], terms: invariant.Terms, g
 def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> bool:
     """Whether `choose_plan` would quantize so many rows on every card, whatever the product's other sizes."""
     return recipes[0].x_block is not None and (len(recipes) == 1 or rows > MAX_MEAN_ROWS * groups)
+
+
+def _keeps_weights(candidates: Sequence[Sizes]) -> bool:
+    """Whether this is W4A8 on exact weights. The streamer multiplies those in 16 bits, which is faster for few rows."""
+    return [sizes.recipe for sizes in candidates] == [W4A8, W4A16]
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:

@@ -13,7 +13,7 @@ from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.tiles import equal_row_tiles, packed_row_tiles
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A16, W8A8, W12A16, W16A16, Recipe
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A8, W4A16, W8A8, W12A16, W16A16, Recipe
 
 TILE = 256
 """The side of the output tile that a cluster of two blocks computes."""
@@ -77,6 +77,8 @@ class PersistentPlan(Plan):
         return {"wide": self.wide, "unswapped": self.unswapped, "lead": self.lead, "eager": self.early_release}
 
     def __str__(self) -> str:
+        if self.recipe == W4A8:
+            return f"sm90 wgmma {self.format.call_name} w4a8 256x128x128"
         if self.recipe.mma == "fp8":
             return f"sm90 wgmma fp8 {128 if self.unswapped else 112}x256x128"
         kind, depth = kind_of(self.recipe, self.format), 32 if self.recipe == TF32 else 64
@@ -89,6 +91,7 @@ def takes(sizes: Sizes, gpu: Gpu) -> bool:
     if sizes.recipe == TF32:  # Its wgmma cannot transpose a weight gradient's factors.
         return gpu.has_wgmma and sizes.role in ("linear", "activated")
     is_compiled = sizes.recipe in (W16A16, W8A8, PLAIN_W8A8, W4A16, W12A16)
+    is_compiled |= sizes.recipe == W4A8 and not sizes.is_fp4_in_float16
     return gpu.has_wgmma and is_compiled
 
 
@@ -99,15 +102,19 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         # The operand that is gathered is the one that a cluster's blocks do not share.
         return PersistentPlan(wide=sizes.gathers, dynamic=tiles > _count_clusters(gpu), splits=splits, lead=_LEAD)
     # Gathered rows cannot be multicast, and a thread of a gated activation uses both halves.
-    wide = sizes.gathers or sizes.role != "linear" or sizes.recipe.mma != "16-bit"
+    wide = sizes.gathers or sizes.role != "linear" or sizes.recipe in (TF32, W8A8, PLAIN_W8A8)
+    wide &= sizes.recipe != W4A8  # Its rows are gathered as they are rounded.
     dynamic, scatters = _count_tiles(sizes, TILE) > _count_clusters(gpu), sizes.scatter_rows is not None
     splits = 1
     if sizes.role == "linear" and not (scatters or sizes.has_two_parts):
         rows, depth = (_FP8_TILE_ROWS, 128) if sizes.recipe.mma == "fp8" else (TILE, 8 * sizes.alignment)
+        rows = TILE if sizes.recipe == W4A8 else rows
         cost = _STEPS_PER_LAUNCH if sizes.is_quantized else _STEPS_PER_16_BIT_SPLIT
         splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost, gpu)
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
     unswapped = is_plain and splits == 1 and sizes.recipe == W8A8
+    if sizes.recipe == W4A8:
+        return PersistentPlan(wide, dynamic, W4A8, sizes.w, splits, lead=0 if sizes.gated else 1)
     if sizes.is_quantized or sizes.recipe == TF32:
         return PersistentPlan(wide, dynamic, sizes.recipe, sizes.w, splits, unswapped)
     is_early = sizes.mean_rows <= (_EARLY_GATHERED_ROWS if sizes.gathers else _EARLY_ROWS)

@@ -13,7 +13,7 @@ from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.variants import StreamerVariant, WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import RECIPES, TF32, W4A16, W8A8, W8A16, W12A16, W16A16, Recipe
+from jax_cutlass._formats.recipes import RECIPES, TF32, W4A8, W4A16, W8A8, W8A16, W12A16, W16A16, WIDENED_W4A8, Recipe
 
 MAX_SCANNED_GROUPS = 1024
 """Every block reads all of `group_sizes`, so it must be short."""
@@ -71,6 +71,7 @@ class StreamerPlan(Plan, Generic[Variant]):
     def takes_shared_expert(self) -> bool:
         """Whether streamer/instances/shared_expert.sm90a.cu has this kernel, given a bfloat16 x on Hopper."""
         has_kernel = self.format.call_name in ("fp8", "int4") if self.attributes["wgmma"] else self.recipe == W16A16
+        has_kernel &= self.recipe != W4A8
         return (
             has_kernel and (self.variant.tokens == 16 or self.variant[:3] == (W8A8.name, 32, 64)) and self.launches == 1
         )
@@ -78,6 +79,7 @@ class StreamerPlan(Plan, Generic[Variant]):
     def __str__(self) -> str:
         variant = self.variant
         kind = "wgmma " * isinstance(variant, WgmmaVariant) + kind_of(self.recipe, self.format)
+        kind += "w4a8 " * (self.recipe == W4A8)
         notes = [
             f"small-m streamer {kind}{variant.tokens}x{variant.channels}x{variant.depth}",
             NARROW_LOADS if isinstance(variant, StreamerVariant) and variant.vector == 1 else "",
@@ -88,10 +90,14 @@ class StreamerPlan(Plan, Generic[Variant]):
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
+    return suits(sizes) and any(variant.recipe == sizes.recipe.name for variant in variants.STREAMER)
+
+
+def suits(sizes: Sizes) -> bool:
+    """Whether either of the streamer's kernels could run the product, given a variant for its recipe."""
     is_empty = 0 in (sizes.m, sizes.k, sizes.n, sizes.groups, sizes.num_sizes, sizes.scatter_rows)
     is_forward = sizes.role in ("linear", "activated") and not sizes.has_two_parts
-    is_compiled = any(variant.recipe == sizes.recipe.name for variant in variants.STREAMER)
-    return not is_empty and is_forward and is_compiled and (sizes.num_sizes or 0) <= MAX_SCANNED_GROUPS
+    return not is_empty and is_forward and (sizes.num_sizes or 0) <= MAX_SCANNED_GROUPS
 
 
 def is_slowed_by_scans(sizes: Sizes) -> bool:
@@ -136,7 +142,7 @@ _SECTOR_BYTES = 128  # Blocks that are out of step fetch this much of a row, how
 _ISSUE_RATE = 4800  # Instructions, given 8 warps
 _LARGE_CLUSTER = 1.0  # What quantized tiles lose besides, in clusters of more than two
 # What a 16 x 16 fragment of quantized weights takes: some instructions, and more for each 8 tokens.
-_INSTRUCTIONS = {W8A16: (20, 4), W8A8: (10, 10), W4A16: (16, 4), W12A16: (14, 1)}
+_INSTRUCTIONS = {W8A16: (20, 4), W8A8: (10, 10), W4A16: (16, 4), W12A16: (14, 1), WIDENED_W4A8: (60, 4)}
 
 
 def estimate(plan: StreamerPlan[StreamerVariant], sizes: Sizes, gpu: Gpu) -> float:
@@ -188,7 +194,7 @@ def _resident_blocks(sizes: Sizes, variant: StreamerVariant, gpu: Gpu) -> int:
     """Returns how many blocks a multiprocessor holds, by its shared memory and the kernel's bound on registers."""
     stages = min(variant.stages, ceil_div(sizes.k, variant.depth))
     weight_bytes, token_bytes = sizes.w.bits / 8, sizes.recipe.x[0].bits / 8
-    weight_bytes += 5 / 32 * (sizes.recipe == W4A16)  # Room for the scales of the shortest groups
+    weight_bytes += 5 / 32 * (sizes.w.bits == 4)  # Room for the scales of the shortest groups
     shared_bytes = stages * variant.depth * (weight_bytes * variant.channels + token_bytes * variant.tokens) + 2048
     quantized_warps = 8 if not gpu.has_wgmma else 12 if variant.has_stream_k else 16
     by_registers = (quantized_warps if sizes.is_quantized else 16) // _warps(variant)

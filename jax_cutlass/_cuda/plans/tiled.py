@@ -14,7 +14,7 @@ from jax_cutlass._cuda.plans.tiles import padded_row_tiles
 from jax_cutlass._cuda.plans.variants import TiledVariant
 from jax_cutlass._formats.base import ceil_div
 from jax_cutlass._formats.format import FLOAT, Format
-from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W12A16, W16A16, Recipe
+from jax_cutlass._formats.recipes import TF32, W4A16, W8A8, W12A16, W16A16, WIDENED_W4A8, Recipe
 
 # Narrow loads take several times as long as wide ones. Past both of these, a padded copy costs far less.
 MAX_NARROW_ROWS, MAX_NARROW_SIDE = 48, 256
@@ -62,7 +62,7 @@ def edges_scratch(num_sizes: int) -> dict[str, ShapeDtypeStruct]:
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return sizes.recipe in (TF32, W16A16, W8A8, W4A16, W12A16)
+    return sizes.recipe in (TF32, W16A16, W8A8, W4A16, W12A16, WIDENED_W4A8)
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> TiledPlan:

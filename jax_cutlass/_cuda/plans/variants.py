@@ -102,6 +102,7 @@ STREAMER = (
     StreamerVariant("w4a16", 32, 128, 128, 3, 4, 1, 8),
     StreamerVariant("w12a16", 16, 64, 128, 3, 2, 2, 8),
     StreamerVariant("w12a16", 32, 128, 64, 3, 4, 1, 8),
+    StreamerVariant("widened w4a8", 32, 128, 128, 3, 4, 1, 8),
 )
 
 WGMMA = (
@@ -129,6 +130,8 @@ WGMMA = (
     WgmmaVariant("w12a16", 32, 64, 128, 2, is_persistent=True),
     WgmmaVariant("w12a16", 64, 128, 64, 2, is_persistent=True, warp_strips=2),
     WgmmaVariant("w12a16", 128, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
+    WgmmaVariant("w4a8", 16, 256, 128, 2, is_persistent=True, warp_strips=2),
+    WgmmaVariant("w4a8", 64, 256, 128, 1, is_persistent=True, warp_strips=2, loaders=4),
 )
 
 TILED = (

@@ -16,7 +16,7 @@ from jax_cutlass._formats.recipes import W8A8
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
-    return gpu.has_wgmma and bool(_variants(sizes)) and streamer.takes(sizes, gpu)
+    return gpu.has_wgmma and bool(_variants(sizes)) and streamer.suits(sizes)
 
 
 def _variants(sizes: Sizes) -> list[WgmmaVariant]:
@@ -120,6 +120,8 @@ COSTS = {
     ("w12a16", 32, 64, 128): Costs(0.258, 0.0813, 0.00534, 0.144, 1.94),
     ("w12a16", 64, 128, 64): Costs(0.297, 0.156, 0.00232, 0.24, 3.42),
     ("w12a16", 128, 256, 64): Costs(0.222, 0.288, 0.00232, 0.564, 3.93),
+    ("w4a8", 16, 256, 128): Costs(0.55, 0.48, 0.007, 0.47, 3.38),
+    ("w4a8", 64, 256, 128): Costs(0.52, 0.5, 0.004, 0.5, 4.31),
 }
 COMMON = CommonCosts(
     byte=4.41e-05,

@@ -219,6 +219,8 @@ def fused(
     fuses = fuses_activation(up_product(options, tokens, operands.w), operands.w)
     quantize_output = fuses and takes_prequantized_rows(options, tokens, experts.w_out)
     up = up_product(options, tokens, operands.w, keep_preactivation=keep, quantize_output=quantize_output)
+    if fuses and up.is_w4a8(operands):
+        operands = operands._replace(position=routes.position)
     if fuses and not given_out and _may_quantize_concurrently(up, operands, experts):
         both = ProductWhileQuantizing(implementation=options.implementation, first=up, second=_quantizer(options, keep))
         (act, pre), stored = bind(both, ConcurrentOperands(operands, QuantizeOperands(experts.w_out)))

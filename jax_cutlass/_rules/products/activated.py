@@ -77,7 +77,7 @@ class ActivatedProduct(_ActivatedOp):
         return self, True
 
     def unfused(self, operands: ProductOperands) -> tuple[Any, Array | None]:
-        pre = preactivation(self._plain(), operands)
+        pre = preactivation(self._plain(), operands._replace(position=None))
         act = self.activation.apply(pre).astype(self.out_dtype)
         return self._kept(self._in_fp8(act) if self.quantize_output else act, pre.astype(self.out_dtype))
 

@@ -18,7 +18,8 @@ from jax_cutlass._core.rows import group_edges, iota, live_rows, sizes_or_equal,
 from jax_cutlass._core.sharding import has_auto_axes
 from jax_cutlass._formats import Quantized, halves, is_float, needs_float_copy, unless_kernels_take
 from jax_cutlass._formats.fp8 import BLOCK, E4M3, quantize_blocks
-from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W12A16, W16A16
+from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A8, W12A16, W16A16
+from jax_cutlass._formats.w4a8 import rounded_rows, rounded_weights
 from jax_cutlass._product import Product, ProductOperands, WeightGradientOperands
 from jax_cutlass._rules.products import batching, portable
 from jax_cutlass._rules.products.float16 import is_rescaled, linear_pullback, narrowed, rounded, unwidened
@@ -157,7 +158,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
             return self._dot_in_fp8(operands.x, operands.w).reshape(self.results(operands).shape)
         _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
         shape, (x, w) = self.results(operands).shape, self._portable_factors(self._narrow(operands))
-        as_float = functools.partial(self._as_float, dtype=x.dtype)
+        as_float = functools.partial(self._as_float, dtype=x.dtype, rounds=self.is_w4a8(operands))
         is_one_dot = group_sizes is None and (operands.num_groups == 1 or not isinstance(halves(w)[0], Quantized))
         if is_one_dot and not self.batch_invariant:
             w = as_float(w)
@@ -309,6 +310,8 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
             return x, operands.w
         if recipe == W12A16 and x.dtype == jnp.bfloat16:  # It takes the plain weight's own dot, and so its bits.
             return x, parts
+        if recipe == W4A8:
+            return rounded_rows(x).astype(accumulator(self._dtype(x))), parts
         if recipe.x_block and is_float(x):
             x = quantize_blocks(_cuda.pad_halves(x, BLOCK) if len(parts) == 2 else x, recipe.x_block, -1)
         if recipe.w_block and is_float(parts[0]):
@@ -317,9 +320,10 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         x = _in_dtype(x, jnp.bfloat16 if recipe == PLAIN_W8A8 else accumulator(self._dtype(operands.x)))
         return _cuda.unpad_halves(x, parts[0].shape[2 if self.transpose_w else 1]) if len(parts) == 2 else x, parts
 
-    def _as_float(self, w: Any, dtype: DTypeLike) -> Array:
-        """Returns some groups' weights as one float array."""
-        return jnp.concatenate([_in_dtype(part, dtype) for part in halves(w)], axis=2 if self.transpose_w else 1)
+    def _as_float(self, w: Any, dtype: DTypeLike, rounds: bool) -> Array:
+        """Returns some groups' weights as one float array. With `rounds`, they are those of W4A8."""
+        parts = map(rounded_weights, halves(w)) if rounds else halves(w)
+        return jnp.concatenate([_in_dtype(part, dtype) for part in parts], axis=2 if self.transpose_w else 1)
 
     def _joined(self, operands: ProductOperands) -> ProductOperands:
         if isinstance(operands.w, tuple):

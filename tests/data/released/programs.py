@@ -27,6 +27,8 @@ _FORMATS = {
     "w8a16": ["fp8", "fp8 channel fp16"],
     "w8a8": ["fp8 x1", "fp8 channel token", "fp8 x128 fp16"],
     "w4a16": ["int4 group=64 zeros scales32", "nvfp4 apart", "mxfp4", "int4 fp16 scales16", "nvfp4", "int4 group=0"],
+    "w4a8": ["int4 group=64 zeros scales32 train", "nvfp4 apart train"],
+    "widened w4a8": ["int4 group=32 train"],
 }
 _OPTIONS = [f"{ALL} unique", "equal bias", "gather bias32 c32 out32", f"{ALL} atomic", "row_scale scatter offset1"]
 
@@ -79,6 +81,7 @@ def _formats():
     yield f"9.0 product {DEEP} large halved int4 group=64 g_idx scales32"
     yield f"9.0 product {DEEP} large fp8 channel fp16 c atomic"
     yield f"9.0 product {DEEP} large nvfp4 fp16"
+    yield f"9.0 product {DEEP} large int4 train gather"
     yield f"9.0 product {DEEP} mxfp4 fp16 grad"
     yield f"8.0 product {DEEP} large fp8 channel"
     yield f"9.0 product {SMALL} large train row_scale grad"

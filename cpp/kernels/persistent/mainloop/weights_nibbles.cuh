@@ -18,8 +18,8 @@ struct NibbleWeights {
   static constexpr int kRowUnits = kMaxRowUnits, kRowGrain = BlockCodec<Codec> ? kRowUnit / 2 : kRowUnit;
   using UpdateMma = SwappedUpdateMma;
 
-  // A panel has a strip of 16 channels for each warp. A strip has two units, and up to two groups' scales.
-  static constexpr int kStrips = kPanel / kUnitChannels, kUnits = kPanel / kUnitDepth;
+  // A panel has a strip of 16 channels for each warp. A strip has a line of x's units, each with up to a group.
+  static constexpr int kStrips = kPanel / kUnitChannels, kUnits = kLineBytes / R::kXBytes / kUnitDepth;
   static constexpr int kGroupUnits = kFixedGroupUnits<Codec>, kGroups = kUnits / cute::max(kGroupUnits, 1);
   static constexpr int kUnitPitch = R::kPlanes * kUnitBytes;
   static constexpr int kValueBytes = kStrips * kUnits * kUnitPitch, kScales = kStrips * kGroups * kUnitChannels;
@@ -64,7 +64,7 @@ struct NibbleWeights {
       for (int turn = 0; turn < (kShares ? 1 : 2); ++turn) {
         const int box = kShares ? tile.rank : turn;
         const NibbleMaps& maps = weights_.halves[weights_.gated ? box : 0];
-        const int strip = (weights_.gated ? tile.first_column : tile.column(box * kPanels)) / kUnitChannels;
+        const int strip = (weights_.gated ? tile.gated_column(0) : tile.column(box * kPanels)) / kUnitChannels;
         const Corner values{step * kUnits * R::kPlanes * kUnitColumns, strip, tile.group};
         const Corner scales{group * kUnitChannels, strip, tile.group};
         tma_load(maps.values, values, stage + box * kPanels * kValueBytes, barrier, kShares);
@@ -108,7 +108,7 @@ struct NibbleWeights {
     if constexpr (Codec::kUnitIsGroup) channel_scales.apply(tile, consumer, accumulators);
   }
 
- private:
+ protected:
   // This is a `NibbleLayout`. A consumer has a box, or if the boxes are gate and up halves, half of each.
   template <class Block>
   class Layout {

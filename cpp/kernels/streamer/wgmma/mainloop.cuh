@@ -4,7 +4,7 @@
 #include <concepts>
 
 #include "kernels/streamer/wgmma/fp8.cuh"
-#include "kernels/streamer/wgmma/nibbles.cuh"
+#include "kernels/streamer/wgmma/w4a8.cuh"
 
 namespace jax_cutlass::streamer {
 
@@ -31,6 +31,8 @@ concept IsWgmmaMainloop =
 
 template <class Shape>
 using MainloopOf =
-    std::conditional_t<Shape::Recipe::kScaling == Scaling::kGroups, StreamedNibbles<Shape>, StreamedFp8<Shape>>;
+    std::conditional_t<Shape::Recipe::kScaling == Scaling::kGroups,
+                       std::conditional_t<Shape::Recipe::kRecipe == kW4A8, StreamedW4A8<Shape>, StreamedNibbles<Shape>>,
+                       StreamedFp8<Shape>>;
 
 }  // namespace jax_cutlass::streamer

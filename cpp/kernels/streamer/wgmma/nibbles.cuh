@@ -119,7 +119,7 @@ struct StreamedNibbles {
     }
   }
 
- private:
+ protected:
   // This is a `NibbleLayout`. A warp's two strips are in different halves, so that it has a gate and its up half.
   class Layout {
     static constexpr int kApart = Shape::kThreads / 32;
