@@ -63,7 +63,7 @@ class Product(Arithmetic):
         if needs_float_copy(operands.w, self.transpose_w):
             return (W16A16,)
         if self.keeps_x and is_float(operands.x) and format_of(operands.w) in W8A16.weights:
-            return W8A16, TF32
+            return (TF32,) if operands.x.dtype.itemsize > 2 else (W8A16, TF32)
         recipes = recipes_for(format_of(operands.x), format_of(operands.w), self.quantize)
         return (W4A8, W4A16) if W4A8 in recipes and keeps_weights(halves(operands.w)[0]) else recipes
 

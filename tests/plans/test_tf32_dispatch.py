@@ -66,6 +66,14 @@ def test_only_large_weight_gradients_are_split_into_bfloat16(rows, side, in_part
     assert any("bf16" in call for call in gradient) == in_parts
 
 
+def test_fp8_weights_count_as_float32_under_a_higher_precision():
+    x, w, sizes = RAGGED
+    operands = x, jax.eval_shape(jc.quantize_fp8, w), sizes
+    assert kernels(functools.partial(jc.ragged_dot, precision="high"), *operands) == ["persistent"]
+    with pytest.warns(jc.FallbackWarning, match="precision=highest"):
+        assert kernels(functools.partial(jc.ragged_dot, precision="highest"), *operands) == []
+
+
 def test_a_dense_product_goes_to_xla_without_a_warning():
     assert kernels(jax.grad(lambda x, w: jc.matmul(x, w).sum(), (0, 1)), f32(512, 512), f32(512, 512)) == []
 

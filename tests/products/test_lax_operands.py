@@ -84,17 +84,19 @@ def test_quantized_weights(name, kind, implementation):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "dtype"), [("fp8", 4, jnp.bfloat16), ("fp8", 200, jnp.float16), ("channel", 200, jnp.bfloat16)]
+    ("kind", "rows", "dtype"),
+    [("fp8", 4, jnp.bfloat16), ("fp8", 200, jnp.float16), ("channel", 200, jnp.bfloat16), ("fp8", 4, jnp.float32)],
 )
 def test_a_higher_precision_does_not_quantize_lhs(kind, rows, dtype, implementation):
     """FP8 would round these integers, and the cotangent's."""
     rng = np.random.default_rng(0)
     (x, dy), w = rng.integers(-100, 100, (2, rows, 128)), integers(1, 128, 128)
+    precision = "high" if dtype == jnp.float32 else "highest"
 
     @jax.jit
     def run(x, w):
         y, pull = jax.vjp(
-            lambda x: jc.ragged_dot(x, w, [rows], "highest", jnp.float32, implementation=implementation), x
+            lambda x: jc.ragged_dot(x, w, [rows], precision, jnp.float32, implementation=implementation), x
         )
         return y, *pull(np.float32(dy))
 

@@ -81,6 +81,8 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
     def unsupported(self, operands: ProductOperands) -> str | None:
         if self._is_fp8(operands):
             return None
+        if self.keeps_x and TF32 in self.recipes(operands):  # A copy of FP8 weights in floats is like `x`.
+            return self._unless_multiplied(operands.x.dtype, operands.x)
         return super().unsupported(operands) or unless_kernels_take(operands.w, self._element(operands.x.dtype))
 
     def is_dense(self, operands: ProductOperands) -> bool:
