@@ -203,8 +203,6 @@ THEMES = [
     {**_TWO_TOKENS, "format": "Fp8Array", "family": "ampere-streamer", "reads": "xc", "writes": "carry"},
     {"operation": "moe_block", "family": "streamer", "derivative": "", "reads": "xc", "construct": "fori_loop"},
     {"operation": "moe_block", "format": "bf16", "family": "large", "construct": "checkpoint"},
-    {"operation": "moe", "format": "mxfp4 w4a8", "family": "large"},
-    {**_TWO_TOKENS, "format": "int4 w4a8", "family": "streamer"},
     {"format": "f32"},
     {"format": "f32", "operation": "moe", "family": "large", "construct": "checkpoint"},
     {"format": "f32", "operation": "moe_block", "family": "streamer", "derivative": ""},
@@ -212,6 +210,8 @@ THEMES = [
     {"format": "compressed", "operation": "gather", "family": "large", "construct": "scan"},
     {"format": "compressed", "operation": "moe_block", "family": "streamer", "derivative": "", "construct": "scan"},
     {"format": "compressed", "operation": "moe", "family": "ampere-streamer", "derivative": "dx"},
+    {"operation": "moe", "format": "mxfp4 w4a8", "family": "large"},
+    {**_TWO_TOKENS, "format": "int4 w4a8", "family": "streamer"},
 ]
 """Seeds take these in turn, so that the first `len(THEMES)` programs have every value of every choice."""
 
