@@ -162,6 +162,7 @@ def forced(p):
         family = SimpleNamespace(
             takes=lambda sizes, _: (
                 (sizes.recipe.name == "w8a8") == (sizes.w.bits == 8 and p.has("wgmma", "x1", "x128", "token"))
+                and (sizes.recipe.name != "w4a8" or p.has("wgmma"))
             ),
             plan=functools.partial(streamer_plan, p),
         )
