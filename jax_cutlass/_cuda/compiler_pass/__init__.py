@@ -63,7 +63,10 @@ def _on_end(event: str, duration_secs: float, **details: Any) -> None:
 
 
 def _rewrite_or_leave(serialized: bytes) -> bytes | None:
-    """The edits only save time, so a program that they cannot read must still compile."""
+    """The edits only save time, so a program that they cannot read must still compile.
+
+    This must stay a module-level function: XLA may drop its reference without the GIL, and the last one would crash.
+    """
     try:
         return rewrite(serialized)
     except Exception:
