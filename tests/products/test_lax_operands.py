@@ -215,3 +215,17 @@ def test_unreduced_results(name):
 
     with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
         assert_close(jax.jit(run)(*jax.device_put((np.float32(x), np.float32(w)), specs)), 2 * want)
+
+
+@pytest.mark.parametrize(
+    "names", [("e4m3fn", "e5m2", "e4m3fn"), ("e4m3fn", "e4m3fn", "e5m2"), ("e5m2", "e5m2", "e4m3fn")]
+)
+def test_a_dense_fp8_result_is_rounded_once_and_its_factors_never(names):
+    *factors, out_dtype = (jnp.dtype(f"float8_{name}") for name in names)
+    # The sums of these are exact, and each format lacks some of the other's numbers.
+    values = {"e4m3fn": [1.125, -1.375, 0.875], "e5m2": [1.5, -1.25, 1]}
+    rng = np.random.default_rng(0)
+    x, w = (rng.choice(values[name], (16, 32)) for name in names[:2])
+    x, w = (x * 1024, w / 1024) if names[0] == "e5m2" else (x, w)
+    got = jc.dot_general(x.astype(factors[0]), w.astype(factors[1]), (((1,), (1,)), ((), ())), None, out_dtype)
+    np.testing.assert_array_equal(np.float32(got), np.float32((x @ w.T).astype(out_dtype)))

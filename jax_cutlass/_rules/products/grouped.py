@@ -148,10 +148,12 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return operands._replace(x=operands.x.astype(element), w=rounded(operands.w, element))
 
     def _dot_in_fp8(self, x: Array, w: Array) -> Array:
-        """Returns the very dot that lax emits. On Auto axes, XLA would sum it between devices in its result's dtype."""
+        """Returns the very dot that lax emits, unless that would round too soon."""
         batch = (0,) * (len(w) != 1)
         x, w = (_split(x, len(w)), w) if batch else (x, w[0])
-        dtype = jnp.float32 if has_auto_axes(jax.sharding.get_abstract_mesh()) else self.out_dtype
+        # XLA casts the factors to the result's dtype first, and on Auto axes also sums between devices in that.
+        rounds_early = jnp.dtype(self.out_dtype).itemsize == 1 or has_auto_axes(jax.sharding.get_abstract_mesh())
+        dtype = jnp.float32 if rounds_early else self.out_dtype
         numbers = ((x.ndim - 1,), (w.ndim - 2 + self.transpose_w,)), (batch, batch)
         return lax.dot_general(x, w, numbers, lax.Precision.DEFAULT, dtype).astype(self.out_dtype)
 
