@@ -53,7 +53,7 @@ def test_the_shallow_kernel(problem, poison_memory):
 
 
 @pytest.mark.parametrize(
-    ("k", "expected"), [(8, [["product", "combine"]]), (256, [["product"], ["sort_rows", "combine"]])]
+    ("k", "expected"), [(8, [["product", "combine"]]), (64, [["product"], ["sort_rows", "combine"]])]
 )
 def test_only_a_short_k_runs_beside_the_sort(k, expected):
     product = functools.partial(jc.grouped_matmul, num_rows=8192)

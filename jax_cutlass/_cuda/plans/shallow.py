@@ -10,8 +10,11 @@ from jax_cutlass._cuda.plans.plan import Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
 from jax_cutlass._formats.recipes import W16A16
 
-MAX_DEPTH = 64
-"""With more of k, the other kernels gain more by their pipelines than they lose by waiting for the sort."""
+MAX_DEPTH, MAX_FURTHER_WEIGHTS = 64, 3072
+"""Past either, the other kernels gain more by their pipelines than they lose by waiting for the sort.
+
+The second counts a group's weights beyond the first step of 16 along k.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,8 @@ class ShallowPlan(Plan):
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
     is_plain = sizes.recipe == W16A16 and sizes.is_aligned and not (sizes.transpose_w or sizes.has_two_parts)
-    return sizes.has_ordered_scatter and is_plain and sizes.k <= MAX_DEPTH
+    is_short = sizes.k <= MAX_DEPTH and (sizes.k - 16) * sizes.n <= MAX_FURTHER_WEIGHTS
+    return sizes.has_ordered_scatter and is_plain and is_short
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> ShallowPlan:
