@@ -13,7 +13,7 @@ from jax_cutlass._formats.base import ceil_div
 _RUN = 128  # The rows that a long sum adds up first, side by side with other such runs
 _MAX_SERIAL_ROWS = 1024  # With no more, even one sum of them all is short, and the second launch is spared.
 _MAX_DIGIT_BITS = 9
-_CHUNK = 2048  # A block sorts so many rows at a time.
+_LEAST_SHARE = 1024  # Of the rows that a block sorts
 _TEAM = 4  # So many blocks' rows are counted together.
 _MAX_BLOCKS = 128  # Every block reads every block's histogram.
 
@@ -41,8 +41,8 @@ def scatter_in_order(
 def _sort_launch(targets: Array, num_rows: int) -> Launch:
     m, bits = len(targets), max(num_rows.bit_length(), 1)
     passes = ceil_div(bits, _MAX_DIGIT_BITS)
-    share = _CHUNK * max(ceil_div(m, _CHUNK * _MAX_BLOCKS), 1)
-    histograms = aligned(max(ceil_div(m, share), 1), _TEAM), 1 << ceil_div(bits, passes)
+    blocks = aligned(min(ceil_div(max(m, 1), _LEAST_SHARE), _MAX_BLOCKS), _TEAM)
+    histograms = blocks, 1 << ceil_div(bits, passes)
     shapes = {"keys": (m,), "order": (m,), "segments": (num_rows + 1,), "spare": (2, m), "histograms": histograms}
     results = {name: ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()}
     return Launch("sort_rows", {"targets": targets}, results)

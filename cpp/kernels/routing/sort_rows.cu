@@ -21,8 +21,7 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kMostBins = 2 * kThreads;  // A thread scans two bins.
-constexpr int kBatch = 8;                // A thread holds so many rows of a chunk.
-constexpr int kChunk = kBatch * kThreads;
+constexpr int kBatch = 8;                // A thread holds up to so many rows of a chunk.
 constexpr int kTeam = 4;  // One block counts so many shares, so that each placing block has fewer counts to add up.
 constexpr int kSearchThreads = 128;
 
@@ -32,13 +31,15 @@ struct Pass {
   int* histograms;  // `[teams, kTeam, bins]`. A share's counts include those of its team's earlier shares.
   int shift, bins, size, last_key;
   int share;  // A block takes so many rows, in whole chunks.
+  int batch;  // Few rows are spread thinly, which shortens the launches.
 
+  CUTLASS_DEVICE int chunk() const { return batch * kThreads; }
   CUTLASS_DEVICE int digit(int key) const { return key >> shift & (bins - 1); }
   CUTLASS_DEVICE int end_of(int own_share) const { return min((own_share + 1) * share, size); }
 
   // A warp takes consecutive rows of the chunk that starts at `first`.
-  static CUTLASS_DEVICE int own_place(int first, int i) {
-    return first + (threadIdx.x / 32 % kWarps * kBatch + i) * 32 + threadIdx.x % 32;
+  CUTLASS_DEVICE int own_place(int first, int i) const {
+    return i < batch ? first + (threadIdx.x / 32 % kWarps * batch + i) * 32 + threadIdx.x % 32 : size;
   }
 
   // Loads this thread's keys, with -1 past the last.
@@ -59,7 +60,7 @@ __global__ void __launch_bounds__(kTeam* kThreads, 2) count_digits_kernel(const 
   __syncthreads();
   if (p.rows) pdl_wait(false);
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int first = share * p.share; first < p.end_of(share); first += kChunk) {
+  for (int first = share * p.share; first < p.end_of(share); first += p.chunk()) {
     int keys[kBatch];
     p.load(first, keys);
     CUTLASS_PRAGMA_UNROLL
@@ -128,15 +129,15 @@ CUTLASS_DEVICE unsigned lanes_alike(bool has_row, int digit) {
 // A chunk is first sorted in shared memory, so that the rows of a bin are stored together.
 __global__ void __launch_bounds__(kThreads, 4) place_rows_kernel(const Pass p) {
   __shared__ __align__(8) int counts[kWarps][kMostBins], moves[kMostBins];
-  __shared__ int2 chunk[kChunk];
+  __shared__ int2 chunk[kBatch * kThreads];
   int* own = counts[threadIdx.x / 32];
   if (p.rows) pdl_release();
   pdl_wait(!p.rows);
   int2 next = first_places(p);
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int first = blockIdx.x * p.share; first < p.end_of(blockIdx.x); first += kChunk) {
+  for (int first = blockIdx.x * p.share; first < p.end_of(blockIdx.x); first += p.chunk()) {
     // 1. Rank each row among its warp's in the same bin.
-    int keys[kBatch], rows[kBatch], ranks[kBatch];
+    int keys[kBatch], rows[kBatch], ranks[kBatch] = {};
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kBatch; ++i)
       rows[i] = p.rows ? p.rows[min(p.own_place(first, i), p.size - 1)] : p.own_place(first, i);
@@ -145,6 +146,7 @@ __global__ void __launch_bounds__(kThreads, 4) place_rows_kernel(const Pass p) {
     for (int bin = 0; bin < kMostBins; bin += 32) own[bin + threadIdx.x % 32] = 0;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kBatch; ++i) {
+      if (i >= p.batch) break;
       const unsigned peers = lanes_alike(keys[i] >= 0, p.digit(keys[i]));
       __syncwarp();
       ranks[i] = own[p.digit(keys[i])] + __popc(peers & ((1u << threadIdx.x % 32) - 1));
@@ -174,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, 4) place_rows_kernel(const Pass p) {
     }
     __syncthreads();
 #pragma unroll 4
-    for (int i = threadIdx.x; i < min(kChunk, p.size - first); i += kThreads) {
+    for (int i = threadIdx.x; i < min(p.chunk(), p.size - first); i += kThreads) {
       const int2 entry = chunk[i];
       const int to = i + moves[p.digit(entry.x)];
       p.sorted_keys[to] = entry.x, p.sorted_rows[to] = entry.y;
@@ -187,10 +189,11 @@ __global__ void __launch_bounds__(kSearchThreads)
   if (next_overlaps) pdl_release();
   pdl_wait(false);
   for (int key = blockIdx.x * kSearchThreads + threadIdx.x; key < count; key += gridDim.x * kSearchThreads) {
-    int below = 0;  // So many keys are known to be less. The search goes four ways at a time.
-    for (int step = 1 << (31 - __clz(size | 1)) / 2 * 2; step; step /= 4) {
+    int below = 0;  // So many keys are known to be less. The search goes eight ways at a time.
+    for (int step = 1 << (31 - __clz(size | 1)) / 3 * 3; step; step /= 8) {
       int steps = 0;
-      for (int i : {1, 2, 3}) steps += below + i * step <= size && keys[below + i * step - 1] < key;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 1; i < 8; ++i) steps += below + i * step <= size && keys[below + i * step - 1] < key;
       below += steps * step;
     }
     segments[key] = below;
@@ -208,17 +211,19 @@ void launch(Stream stream, const SortRows& problem) {
   expect(histograms, {DType::kInt32}, {kAnyLength, kAnyLength});
   const unsigned bins = histograms.columns(), last_key = segments.size() - 1;
   const int bits = std::countr_zero(bins);
-  require(size <= 1 << 28 && segments.size() > 0, "a sort takes up to 2**28 rows, and needs the end of its segments");
+  require(size <= 1 << 27 && segments.size() > 0, "a sort takes up to 2**27 rows, and needs the end of its segments");
   require(std::has_single_bit(bins) && bins >= 2 && bins <= kMostBins && blocks > 0 && blocks <= 1024 &&
               blocks % kTeam == 0,
           "the histograms do not suit this sort");
 
+  const int batch = std::clamp<int64_t>(ceil_div(size, blocks * kThreads), 1, kBatch);
   Pass pass{.keys = targets.as<int>(),
             .histograms = histograms.as<int>(),
             .bins = int(bins),
             .size = int(size),
             .last_key = int(last_key),
-            .share = int(ceil_div(size, blocks * kChunk) * kChunk)};
+            .share = int(ceil_div(size, blocks * batch * kThreads) * batch * kThreads),
+            .batch = batch};
   const auto step = [&](auto kernel, int64_t grid, int threads, const auto&... arguments) {
     if (stream.next_overlaps) leave_room_for_next(stream, reinterpret_cast<const void*>(kernel));
     enqueue(stream, "launching the sort of a scatter's rows", kernel,
