@@ -174,4 +174,5 @@ class QuantizedProblem(Problem):
         # With an FP8 x the result's dtype decides that of the cotangents, and float32 makes them bfloat16.
         element = jnp.bfloat16 if self.has("x8", "x128", "plain") and self.has("out32") else self.dtype
         epsilon = max(FP8_EPSILON, float(jnp.finfo(element).eps) if rounds else 0)
+        epsilon = max(epsilon, 4 * FP8_EPSILON * self.has("a8"))  # Its sums stay in the tensor cores for all of k.
         assert_matches_oracle(got, numbers, dy, **self.options, epsilon=epsilon, **context)
