@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from paths import DATA
 
 import jax_cutlass as jc
-from jax_cutlass._formats import float12
+from jax_cutlass._formats import compressing, float12
 
 pytestmark = pytest.mark.filterwarnings("ignore:compressing w saves nothing")
 
@@ -107,7 +107,7 @@ def test_it_warns_if_it_saves_nothing():
     assert caught[0].filename == __file__
 
 
-def test_what_it_refuses():
+def test_what_it_refuses(monkeypatch):
     w = gaussian(64, 16)
     for transform in (jax.jit, jax.vmap):
         with pytest.raises(TypeError, match="depends on its values"):
@@ -122,6 +122,9 @@ def test_what_it_refuses():
         jax.tree.map(lambda leaf: leaf.astype(BFLOAT16), jc.compress(w)).dequantize()
     with pytest.raises(ValueError, match="quantized along axis"):
         jc.matmul(w[:1, :16], jc.compress(w).mT)
+    monkeypatch.setattr(compressing, "MAX_WEIGHTS", w.size - 1)
+    with pytest.raises(ValueError, match="64 x 16: split it"):
+        jc.compress(w)
 
 
 def test_a_known_weight_is_compressed_inside_jit():
