@@ -56,7 +56,7 @@ def compress_quietly(w: Array) -> CompressedArray:
     if k * n > MAX_WEIGHTS:
         raise ValueError(f"a compressed matrix has at most 2**31 weights, got {k} x {n}: split it.")
     sharding = _in_whole_blocks(w)
-    with contextlib.nullcontext() if sharding is None else jax.set_mesh(sharding.mesh):
+    with on_mesh_of(sharding):
         if sharding is not None and sharding.shard_shape(w.shape) != w.sharding.shard_shape(w.shape):
             w = jax.device_put(w.view(jnp.uint16), sharding)  # A CPU that gathered floats would rewrite their NaNs.
         words, headers, overflow, needed = _encoded(w, sharding)
@@ -64,6 +64,10 @@ def compress_quietly(w: Array) -> CompressedArray:
             step = overflow.shape[-1]
             overflow = _overflow_lists(w, headers, sharding, ceil_div(needed, step) * step)
         return CompressedArray._of(k, n, words, headers, overflow)
+
+
+def on_mesh_of(sharding: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if sharding is None else jax.set_mesh(sharding.mesh)
 
 
 def warn_if_no_smaller(name: str, array: CompressedArray) -> None:

@@ -114,8 +114,9 @@ def _corrections(headers: Array, overflow: Array) -> tuple[Array, Array]:
     inline = jnp.where(counts[:, None] > 0, 0, halves[:, :_INLINE] << 16 | halves[:, _INLINE:])
     blocks, places = jnp.arange(len(headers), dtype=jnp.int32), jnp.arange(len(overflow), dtype=jnp.uint32)
     # An entry belongs to the last run that starts by its place. A shard's list also has other shards' runs.
-    starters = jnp.full_like(overflow, -1).at[jnp.where(counts > 0, starts, np.uint32(len(overflow)))]
-    starters = starters.set(blocks, mode="drop")
+    starters = (
+        jnp.full_like(overflow, -1).at[jnp.where(counts > 0, starts, np.uint32(len(overflow)))].set(blocks, mode="drop")
+    )
     owners = starters[lax.cummax(jnp.where(starters >= 0, places, 0))]
     listed = jnp.where((owners >= 0) & (places - starts[owners] < counts[owners]), overflow.view(jnp.uint32), 0)
     return jnp.concatenate([blocks.repeat(_INLINE), owners]), jnp.concatenate([inline.ravel(), listed])

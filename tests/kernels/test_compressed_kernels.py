@@ -16,7 +16,7 @@ from jax_cutlass._cuda.plans.gpu import this_gpu
 from jax_cutlass._cuda.plans.persistent import PersistentPlan
 from jax_cutlass._cuda.plans.streamer import StreamerPlan
 from jax_cutlass._cuda.plans.tiled import TiledPlan
-from jax_cutlass._cuda.plans.variants import STREAMER, TILED, WGMMA
+from jax_cutlass._cuda.plans.variants import ONE_WAVE, TILED, WGMMA
 from jax_cutlass._cuda.quantize import dequantize
 from jax_cutlass._formats.recipes import W12A16
 
@@ -27,7 +27,7 @@ PLANS = {
     "wgmma streamer": StreamerPlan(next(v for v in WGMMA if v.recipe == "w12a16")),
     "wide": PersistentPlan(wide=True, dynamic=False, recipe=W12A16),
     "tall": PersistentPlan(wide=False, dynamic=False, recipe=W12A16),
-    "streamer": StreamerPlan(next(v for v in STREAMER if v.recipe == "w12a16")),
+    "streamer": StreamerPlan(ONE_WAVE),
     "tiled": TiledPlan(next(v for v in TILED if v.is_compressed), 1, W12A16),
 }
 

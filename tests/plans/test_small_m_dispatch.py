@@ -12,7 +12,7 @@ from product_lowering import bf16, int32, launches
 import jax_cutlass as jc
 from benchmarks import fit_costs
 from jax_cutlass._cuda.plans import streamer, variants, wgmma_streamer
-from jax_cutlass._cuda.plans.choose import MAX_UNEVEN_ROWS
+from jax_cutlass._cuda.plans.choose import MAX_UNEVEN_ROWS, choose_plan
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
 from jax_cutlass._cuda.plans.hand_over import MAX_DENSE_ROWS
 from jax_cutlass._cuda.plans.sizes import Sizes
@@ -145,3 +145,10 @@ def test_the_cost_model_picks_fast_plans_among_those_that_were_timed():
 @pytest.mark.parametrize(("n", "kernel"), [(12288, "streamed_product"), (16384, "product")])
 def test_4_bit_weights_go_to_the_family_whose_tiles_fill_the_card(n, kernel):
     assert launches(jc.matmul, bf16(256, 4096), jax.eval_shape(jc.quantize_int4, bf16(4096, n)))[-1] == kernel
+
+
+@pytest.mark.parametrize(("tokens", "is_narrow"), [(1, True), (2, False)])
+def test_one_token_meets_small_compressed_experts_in_one_wave(tokens, is_narrow):
+    for k, n in (2048, 1536), (768, 2048):
+        plan = choose_plan([Sizes(8 * tokens, k, n, 128, 128).under(RECIPES["w12a16"])], H100)
+        assert (plan.variant == variants.ONE_WAVE) == is_narrow

@@ -1,6 +1,5 @@
 """Reads bfloat16 matrices and compresses them, so that a device holds only a few in 16 bits at a time."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from jax_cutlass._checkpoint.transfer.shares import Shares
 from jax_cutlass._checkpoint.transfer.sources import Source
 from jax_cutlass._formats import CompressedArray
 from jax_cutlass._formats.compressed import padded_list
-from jax_cutlass._formats.compressing import compress_quietly, warn_if_no_smaller
+from jax_cutlass._formats.compressing import compress_quietly, on_mesh_of, warn_if_no_smaller
 
 PLAIN_BYTES = 1 << 30
 """A device holds at most so many in 16 bits, or else its share of one tensor."""
@@ -31,7 +30,7 @@ def read_compressed(
     share, whole = Shares(shape, sharding).shape, CompressedArray.abstract((*shape[:-2], k, n))
     wanted = with_k_first = None
     if sharding is not None:
-        wanted = (whole if transpose else whole.mT).partition_spec(sharding)
+        wanted = (whole if transpose else whole.mT).partition_spec(sharding)  # type: ignore[arg-type]
         spec = [*sharding.spec, *[None] * (len(shape) - len(sharding.spec))]
         with_k_first = NamedSharding(sharding.mesh, PartitionSpec(*(spec if transpose else spec[:-2] + spec[:-3:-1])))
 
@@ -40,10 +39,12 @@ def read_compressed(
     most = max(1, PLAIN_BYTES * own // max(2 * math.prod(share), 1))
     count = max(size for size in range(1, min(most, own) + 1) if own % size == 0)
     leaves: tuple[Array, ...] = ()
-    with contextlib.nullcontext() if sharding is None else jax.set_mesh(sharding.mesh):
+    with on_mesh_of(sharding):
         for start in range(0, own, count):
             turn = [source for place, source in enumerate(sources) if start <= place % own < start + count]
-            part = compress_quietly(read_matrices(label, turn, stacked, True, with_k_first))._leaves()  # type: ignore[arg-type]
+            floats: Any = read_matrices(label, turn, stacked, True, with_k_first)
+            part: Any = compress_quietly(floats)._leaves()
+            del floats
             specs = None if sharding is None else tuple(leaf.sharding.spec for leaf in part)
             if count < own:
                 part = jax.block_until_ready(_placed(leaves[:-1], leaves[-1:], part, start, own, specs))

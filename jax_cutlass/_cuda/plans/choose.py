@@ -2,7 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from jax_cutlass._cuda.plans import invariant, last_columns, persistent, shallow, streamer, tiled, wgmma_streamer
+from jax_cutlass._cuda.plans import (
+    invariant,
+    last_columns,
+    one_wave,
+    persistent,
+    shallow,
+    streamer,
+    tiled,
+    wgmma_streamer,
+)
 from jax_cutlass._cuda.plans.gpu import Gpu, forced_family
 from jax_cutlass._cuda.plans.plan import Family, Plan
 from jax_cutlass._cuda.plans.sizes import Sizes
@@ -87,6 +96,7 @@ def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
 
 def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
     if wgmma_streamer.takes(sizes, gpu):
+        yield one_wave
         is_alone = not persistent.takes(sizes, gpu)
         if is_alone or _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS) or _fills_the_card_better(sizes, gpu):
             yield wgmma_streamer

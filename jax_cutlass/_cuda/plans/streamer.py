@@ -118,7 +118,7 @@ def all_plans(sizes: Sizes, gpu: Gpu) -> list[StreamerPlan[StreamerVariant]]:
 
 
 def plan(sizes: Sizes, gpu: Gpu) -> StreamerPlan[StreamerVariant]:
-    plans = all_plans(sizes, gpu)
+    plans = [plan for plan in all_plans(sizes, gpu) if plan.variant != variants.ONE_WAVE]
     # A group that overflows its tile reads its weights again, and a router's busiest expert gets about thrice the mean.
     rows = min(sizes.mean_rows * (3 if sizes.is_ragged else 1), sizes.m)
     heights = sorted({plan.variant.tokens for plan in plans})

@@ -73,6 +73,9 @@ class TiledVariant(NamedTuple):
     """Whether its only recipe is w12a16, whose stages would not fit the other quantized variant."""
 
 
+ONE_WAVE = StreamerVariant("w12a16", 16, 32, 128, 4, 2, 2, 8, has_stream_k=False)
+"""Only plans/one_wave.py picks this."""
+
 STREAMER = (
     StreamerVariant("tf32", 16, 64, 64, 4, 2, 4, 8, transpose_w=False),
     StreamerVariant("tf32", 16, 128, 32, 4, 4, 1, 8, transpose_w=False),
@@ -100,6 +103,7 @@ STREAMER = (
     StreamerVariant("w8a8", 32, 64, 128, 4, 2, 2, 8),
     StreamerVariant("w4a16", 16, 64, 256, 3, 2, 2, 8),
     StreamerVariant("w4a16", 32, 128, 128, 3, 4, 1, 8),
+    ONE_WAVE,
     StreamerVariant("w12a16", 16, 64, 128, 3, 2, 2, 8),
     StreamerVariant("w12a16", 32, 128, 64, 3, 4, 1, 8),
     StreamerVariant("widened w4a8", 32, 128, 128, 3, 4, 1, 8),
