@@ -21,8 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import time_gpt_oss
-from gpu_compiler import compile_for_h100
+from gpu_compiler import compile_for_h100, h100s
 from jax import ShapeDtypeStruct, lax
+from jax.experimental.layout import Format, Layout
 from program_steps import FAMILIES, QUANTIZERS, Step
 from random_programs import Program
 from shared_buffers import count_calls, unsafe_sharing
@@ -207,6 +208,20 @@ def test_a_users_own_loop_neither_clears_nor_adds_a_gradient_unless_it_must(name
     text = compiler(compile_gradient_loop, name).text
     assert (len(re.findall(r" c:\d", text)), text.count("AllocateBuffer")) == gradient_loops.PROGRAMS[name][1:]
     assert unsafe_sharing(text) == []
+
+
+def compile_with_layouts(side):
+    plain = jax.sharding.SingleDeviceSharding(h100s(1)[0])
+    turned, program = Format(Layout((0, 1, 3, 2)), plain), gradient_loops.PROGRAMS["microbatches"][0]
+    first, result = (turned, plain) if side == "argument" else (plain, turned)
+    jitted = jax.jit(lambda *own: program(*own)[0], in_shardings=(first, plain, plain), out_shardings=result)
+    return jitted.lower(*gradient_loops.SHAPES).compile().as_text().partition("\n")[0]
+
+
+@pytest.mark.parametrize("side", ["argument", "result"])
+def test_a_program_keeps_the_layouts_that_it_asks_for(side, compiler):
+    arguments, result = compiler(compile_with_layouts, side).split("->")
+    assert ("{2,3,1,0}" in arguments, "{2,3,1,0}" in result) == (side == "argument", side == "result")
 
 
 def names_that_the_pass_sees():

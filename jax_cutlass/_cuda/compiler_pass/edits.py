@@ -29,6 +29,8 @@ def rewrite(serialized: bytes) -> bytes | None:
     if _OPERATION not in serialized and SCOPE.encode() not in serialized:
         return None
     module = Module(serialized)
+    if module.has_own_layouts:  # XLA would give an edited module those of its instructions instead.
+        return None
     computations = module.computations.values()
     edits = [_add_in_kernel(module, add) for own in computations for add in own.all("add") if _is_large(add)]
     edits += [_bypass_checkpoint(barrier) for own in computations for barrier in own.all("opt-barrier")]

@@ -17,6 +17,7 @@ F32 = 11
 # Each field has its number in xla/service/hlo.proto or xla/xla_data.proto, and its type, in a list if it repeats.
 _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
     "Shape": {"element_type": (2, "int32"), "dimensions": (3, ["int64"]), "tuple_shapes": (4, ["Shape"])},
+    "Signature": {"parameters": (1, ["Shape"]), "result": (2, "Shape")},
     "Literal": {"s32s": (4, ["int32"]), "s64s": (5, ["int64"])},
     "Metadata": {"op_name": (2, "string")},
     "Alias": {"output_shape_index": (1, ["int64"]), "operand_index": (2, "int64")},
@@ -26,6 +27,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "shape": (3, "Shape"),
         "metadata": (7, "Metadata"),
         "literal": (8, "Literal"),
+        "parameter_number": (9, "int64"),
         "tuple_index": (13, "int64"),
         "dynamic_slice_sizes": (20, ["int64"]),
         "custom_call_target": (28, "string"),
@@ -44,7 +46,11 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "id": (5, "int64"),
         "root_id": (6, "int64"),
     },
-    "Module": {"computations": (3, ["Computation"])},
+    "Module": {
+        "computations": (3, ["Computation"]),
+        "host_program_shape": (4, "Signature"),
+        "entry_computation_id": (6, "int64"),
+    },
 }
 
 
@@ -150,6 +156,13 @@ class Module:
         self._callers = Counter(
             callee for own in self._proto.computations for i in own.instructions for callee in i.called_computation_ids
         )
+
+    @property
+    def has_own_layouts(self) -> bool:
+        """Whether an argument or a result has a layout or a memory space that its instruction does not show."""
+        entry, signature = self.computations[self._proto.entry_computation_id], self._proto.host_program_shape
+        parameters = sorted(entry.all("parameter"), key=lambda own: own.proto.parameter_number)
+        return [*signature.parameters, signature.result] != [own.proto.shape for own in (*parameters, entry.root)]
 
     def called_by(self, instruction: Instruction) -> list[Computation]:
         return [self.computations[i] for i in instruction.proto.called_computation_ids]
