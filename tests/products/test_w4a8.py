@@ -142,7 +142,7 @@ def test_the_gradient_of_x_is_that_of_w4a16(implementation):
     assert (np.linalg.norm(np.float64(got) - want, axis=-1) < 0.006 * np.linalg.norm(want, axis=-1)).all()
 
 
-@pytest.mark.parametrize(("format", "most"), [("mxfp4", 0.05), ("nvfp4", 0.06), ("int4", 0.05), ("int4 g32", 0.07)])
+@pytest.mark.parametrize(("format", "most"), [("mxfp4", 0.05), ("nvfp4", 0.06), ("int4", 0.05), ("int4 g32", 0.06)])
 def test_a_layer_stays_near_the_one_with_a_16_bit_x(format, most):
     """These are the documented errors on Gaussian numbers. Each rounding is off by 2.7%."""
     rng = np.random.default_rng(0)

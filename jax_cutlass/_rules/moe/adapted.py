@@ -73,6 +73,7 @@ def adapted(options: Options, tokens: Tokens, experts: Experts) -> Array:
     gates: Array | None = jnp.where(live, take_rows(tokens.gates.ravel(), routes.order), 0)
     if experts.bias_out is None and dtype != jnp.float16:
         act, gates = act.astype(wide) * gates[:, None], None  # type: ignore[index]
+    rows = dataclasses.replace(rows, options=options.for_w_out(bases.w_out))
     terms = rows.times(act.astype(dtype), experts.w_out, bias=experts.bias_out, row_scale=gates)
     moved = MoveOperands(terms, routes.position, jnp.where(live, routes.tokens, -1)[:, None])
     return bind(MoveRows(implementation=options.implementation), moved).astype(options.summand(tokens.x))

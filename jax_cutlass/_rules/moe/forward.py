@@ -11,8 +11,10 @@ from jax_cutlass._core import ConcurrentOperands, Implementation, bind
 from jax_cutlass._core.rows import take_rows
 from jax_cutlass._cuda import always_quantizes_x, fuses_activation, is_busy, term_dtype
 from jax_cutlass._formats import format_of, halves, is_float
+from jax_cutlass._formats.format import INT4
 from jax_cutlass._formats.fp8 import WEIGHT_BLOCK
 from jax_cutlass._formats.recipes import Quantization, applicable, recipes_for
+from jax_cutlass._formats.w4a8 import keeps_weights
 from jax_cutlass._product import Experts, ProductOperands, Tokens
 from jax_cutlass._rules.moe.route import Combine, CombineOperands, Route, RouteOperands, Routes
 from jax_cutlass._rules.products.activated import ActivatedProduct, ProductWhileQuantizing, preactivation
@@ -77,6 +79,10 @@ class Options(NamedTuple):
     def quantize_for(self, w: Any) -> Quantization:
         return applicable(self.quantize, format_of(w))
 
+    def for_w_out(self, w: Any) -> "Options":
+        """Returns the options of the second product. With rounded INT4 weights in both, a layer would be 6.5% off."""
+        return self._replace(quantize=None) if format_of(w) == INT4 and not keeps_weights(w) else self
+
     def of_product(self) -> dict[str, Any]:
         return {"implementation": self.implementation, "precision": self.precision}
 
@@ -117,7 +123,7 @@ def up_product(options: Options, tokens: Tokens, w_in: Any, **more: bool) -> Act
 
 def down_product(options: Options, tokens: Tokens, w_out: Any) -> GroupedProduct:
     dtype = options.element(tokens.x)
-    return product_with(options, w_out, term_dtype(dtype), skips_tail=options.skips_tail(tokens.x))
+    return product_with(options.for_w_out(w_out), w_out, term_dtype(dtype), skips_tail=options.skips_tail(tokens.x))
 
 
 def unfused(options: Options, tokens: Tokens, experts: Experts) -> Array:
