@@ -36,10 +36,16 @@ class Packed(Quantized):
     _is_bare: bool = dataclasses.field(default=False, repr=False, metadata=_UNLISTED)
     """Whether a leaf that is None flattens to None, and not to a stand-in."""
     _stand_ins: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False, metadata=_UNLISTED)
+    _flattened: ClassVar[Any] = None
+    """An array's own value of this is its leaves and its structure, once it has been flattened."""
 
     def __post_init__(self) -> None:
         self._stand_ins.update(dict.fromkeys(self._lacking()))
         self._add_stand_ins()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be changed while it is being built, so it starts unflattened."""
+        return {name: value for name, value in vars(self).items() if name != "_flattened"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of version 1 has no stand-ins."""

@@ -36,13 +36,19 @@ def register(kind: Class) -> Class:
     leaves = [field.name for field in dataclasses.fields(kind) if not field.metadata]
     statics = [field.name for field in dataclasses.fields(kind) if field.metadata.get("static")]
 
-    def flatten(array: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    def taken_apart(array: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """A decoding step flattens every weight at each call, so the array keeps the answer."""
         children, structure = [getattr(array, name) for name in leaves], [getattr(array, name) for name in statics]
         if not array._is_bare:
             structure.append(tuple(name for name in leaves if name in array._stand_ins))
             children = list(map(array._stand_ins.get, leaves, children))
-        is_traced = isinstance(array.packed_v1, jax.core.Tracer) or sys._getframe(1).f_code.co_name == _JIT_RESULTS
-        return children, (_Traced if is_traced else tuple)(structure)
+        is_traced = isinstance(array.packed_v1, jax.core.Tracer)
+        vars(array)["_flattened"] = tuple(children), (_Traced if is_traced else tuple)(structure)
+        return array._flattened
+
+    def flatten(array: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        children, structure = array._flattened or taken_apart(array)
+        return children, _Traced(structure) if sys._getframe(1).f_code.co_name == _JIT_RESULTS else structure
 
     def flatten_with_keys(array: Any) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
         children, structure = flatten(array)
