@@ -19,6 +19,7 @@ def extracted(version, folder):
 
 @pytest.fixture(scope="module")
 def targets():
+    pytest.importorskip("flax.serialization")  # Arrays that are made after this are registered with it.
     with jax.default_device(jax.devices("cpu")[0]):
         return arrays(seed=1)
 
