@@ -30,10 +30,17 @@ def draw(program, exported):
     def one(name, shape):
         if isinstance(shape, tuple | list):
             return map(type(shape), zip(*(one(name, part) for part in shape), strict=True))
+        if isinstance(shape, jc.LowRank):
+            return [jc.LowRank(one(name, shape.w)[0], *(one("factor", each)[0] for each in (shape.a, shape.b)))] * 2
+        if isinstance(shape, jc.Router):
+            return [jax.tree.map(lambda leaf: one(name, leaf)[0], shape)] * 2
+        if isinstance(shape, jc.CompressedArray):
+            array = _floats(rng, name, program.numbers("g k n"), program).astype(jnp.bfloat16)
+            return jc.compress(array), array
         if is_quantized(shape):
             leaves, numbers = one(name, {path[0].name: leaf for path, leaf in jax.tree.leaves_with_path(shape)})
             return dataclasses.replace(shape, **leaves), numbers
-        if isinstance(shape, dict):  # The first release's programs take the leaves themselves.
+        if isinstance(shape, dict):  # These are a quantized array's leaves.
             return (_fp8 if "values_v1" in shape else _int4 if program.has("int4") else _fp4)(rng, shape, program, name)
         if shape.dtype == np.int32:
             array = _indices(rng, name, shape.shape, program).astype(np.int32)
@@ -58,6 +65,8 @@ def _floats(rng, name, shape, program):
         return scale * rng.choice([-7, 7], shape) / 2.0 ** rng.randint(2, 5, shape)
     if name in ("alpha", "beta", "gates"):
         return np.asarray(rng.uniform(0.3, 0.8, shape))
+    if name in ("factor", "router", "shared", "shared_gate"):
+        scale = program.numbers("h")[0] ** -0.5
     return scale * rng.standard_normal(shape)
 
 
@@ -71,6 +80,8 @@ def _indices(rng, name, shape, program):
         return rng.multinomial(max(m - 1, 0), np.full(g, 1 / g))  # The last row is in no group.
     if name == "expert_ids":
         (length,) = program.numbers("e")
+    elif name == "adapter_ids":
+        (length,) = program.numbers("adapters")
     elif name == "gather":
         length = program.numbers("m")[0] // 2 + 2
     else:

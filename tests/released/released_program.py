@@ -1,11 +1,23 @@
 """What a stored program's name says. `data/released/programs.py` explains the words."""
 
+import tarfile
 from pathlib import Path
 
 import jax_cutlass as jc
 
 DATA = Path(__file__).parent.parent / "data/released"
 ACTIVATIONS = ("swiglu", "geglu", "gelu", "relu", "relu2", "silu")
+OUTPUTS = ".npz"
+"""After a program's name, this names what the portable path gave at its release."""
+
+
+def members(archives):
+    """Returns the contents of the archives' files by name."""
+    files = {}
+    for path in sorted(archives):
+        with tarfile.open(path) as archive:
+            files |= {member.name: archive.extractfile(member).read() for member in archive}
+    return files
 
 
 class Program:
@@ -30,8 +42,9 @@ class Program:
         names = "top_k", "num_groups", "top_groups", "scale"
         options = dict(zip(names, self.numbers("top groups top_groups scale"), strict=True))
         return options | {
-            "score": "sigmoid" if self.has("sigmoid") else "softmax",
+            "score": next(filter(self.has, ("sigmoid", "sqrtsoftplus")), "softmax"),
             "normalize": not self.has("unnormalized"),
+            **({"group_rank": "max"} if self.has("max") else {}),
         }
 
     def block(self, name):

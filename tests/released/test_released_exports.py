@@ -1,7 +1,7 @@
 """Programs that a release exported for today's version of the call still give the right values."""
 
 import dataclasses
-import tarfile
+import io
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,11 @@ import pytest
 from moe_oracle import activate
 from product_oracle import assert_close, oracle
 from released_inputs import draw, is_quantized, spread
-from released_program import DATA, Program
+from released_program import DATA, OUTPUTS, Program, members
 from router_oracle import oracle as router_oracle
 
-STORED = {}
-for path in sorted(DATA.glob("exports_*.tar.xz")):
-    with tarfile.open(path) as archive:
-        STORED |= {member.name: archive.extractfile(member).read() for member in archive}
+FILES = members(DATA.glob("exports_*.tar.xz"))
+STORED = {name: data for name, data in FILES.items() if not name.endswith(OUTPUTS)}
 
 EPSILON = 2.0**-7  # bfloat16's
 
@@ -117,6 +115,22 @@ def check_choice(program, got, numbers):
     assert_close(gates, want_gates, 1e-5 * want_gates, "gates")
 
 
+def check_outputs(program, got, numbers):
+    """Compares with what the portable path gave at the release."""
+    if program.operation in ("convert", "choose_experts"):
+        error = 1e-5
+    elif program.has("h") and program.has("fp8", "train"):
+        error = 0.05  # A layer's activation may round to FP8 the other way, or stay in 16 bits.
+    else:
+        error = 0.002 if program.has("fp32") else 0.015
+    with np.load(io.BytesIO(FILES[program.name + OUTPUTS])) as outputs:
+        for (path, value), want in zip(jax.tree.leaves_with_path(got), outputs.values(), strict=True):
+            squares = np.square(np.float64(want))
+            typical = np.sqrt(squares.mean(-1, keepdims=True) if want.ndim else squares) + np.sqrt(squares.mean())
+            tolerance = 0 if want.dtype == np.int32 else error * (np.abs(want) + typical)
+            assert_close(value, want, tolerance, jax.tree_util.keystr(path))
+
+
 CHECKS = {
     "product": check_product,
     "moe": check_moe,
@@ -132,7 +146,8 @@ def test_a_stored_program_gives_the_right_values(name, pytestconfig):
     program = Program(name)
     exported = load(program, pytestconfig)
     arguments, numbers = draw(program, exported)
-    CHECKS[program.operation](program, jax.device_get(exported.call(**arguments)), numbers)
+    check = check_outputs if name + OUTPUTS in FILES else CHECKS[program.operation]
+    check(program, jax.device_get(exported.call(**arguments)), numbers)
 
 
 @pytest.mark.parametrize(
