@@ -35,7 +35,8 @@ export -f sanitize
 export python
 
 tests=$("$python" -m pytest --collect-only -q tests/kernels/test_sanitizer.py tests/kernels/test_small_m.py::test_for_racecheck \
-  tests/kernels/test_quantized_streamer.py::test_stream_k_reuses_its_scratch | grep ::)
+  tests/kernels/test_quantized_streamer.py::test_stream_k_reuses_its_scratch \
+  tests/finetuning/test_fused_adapters.py::test_{few_rows,narrow_products_are_exact_on_small_integers} | grep ::)
 failed=0
 for tool in memcheck synccheck racecheck; do
   for card in "" 8.6; do

@@ -29,6 +29,8 @@ EVERYTHING = "gather row_scale bias alpha c beta offset"
         Problem(30, 75, 43, 5, f"{EVERYTHING} unique"),
         Problem(330, 75, 43, 5, f"{EVERYTHING} unique"),
         Problem(1200, 8, 16, 1100, "gather row_scale atomic"),
+        Problem(150, 8, 72, 40, "gather row_scale scatter"),
+        Problem(330, 72, 136, 5, "fp32 gather"),
     ],
     ids=str,
 )
@@ -45,6 +47,8 @@ def test_product(problem):
         (400, "int4 g32 gather", "large"),
         (30, "compressed gather", None),
         (400, "compressed gather", "large"),
+        (30, "nvfp4 a8 gather", None),
+        (400, "int4 a8 gather", "large"),
         (400, "train gather", "large"),
         (400, "train gather out32", "large"),
     ],
@@ -63,9 +67,10 @@ def test_layer(tokens):
     assert_layer_matches(problem, step(*problem.arguments))
 
 
-@pytest.mark.parametrize("tokens", [1, 11])
-def test_block(tokens):
-    assert_block_is_right(*make_block((tokens,), h=72, i=40, shared=24, shared_gate=True), implementation="cutlass")
+@pytest.mark.parametrize(("tokens", "shared"), [(1, 24), (11, 24), (3, 40)])
+def test_block(tokens, shared):
+    """A shared expert as wide as the others runs as more slots."""
+    assert_block_is_right(*make_block((tokens,), h=72, i=40, shared=shared, shared_gate=True), implementation="cutlass")
 
 
 def test_added_gradient():
