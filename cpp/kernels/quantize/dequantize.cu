@@ -116,7 +116,7 @@ void launch(Stream stream, const Dequantize& problem) {
                       .overflow = OverflowLists(w, w)};
   with_recipe(x, w, [&]<class R>(R) {
     with_element<R::kIsBFloat16>(out.dtype, [&]<class Element>(Element) {
-      if constexpr (R::kScaling == Scaling::kGroups) {
+      if constexpr (R::kRecipe == kW4A16 || R::kRecipe == kW12A16) {
         enqueue(stream, "launching the dequantizing kernel", dequantize_kernel<Element, R>,
                 {ceil_div<int>(all_runs, kWarps), 32 * kWarps}, params);
       }
