@@ -62,7 +62,7 @@ class Float12Block {
       if (!overflows || __all_sync(kAll, next >= end)) break;
       const OverflowList list = overflow();
       const uint32_t own = next + threadIdx.x % 32;
-      places = own < min(end, list.length) ? __ldg(list.corrections + own) : 0;
+      places = own < min(end, list.length) ? list.corrections[own] : 0;
       values = places << 16;
       left = __ballot_sync(kAll, places & mark_of(unit));
       next += 32;

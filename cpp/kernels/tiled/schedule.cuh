@@ -24,14 +24,19 @@ struct Edges {
     return entry >= 0 && entry < groups.num_sizes ? int2{__ldg(rows + entry), __ldg(rows + entry + 1)} : int2{};
   }
 
-  CUTLASS_DEVICE unsigned count_tiles(int strips) const { return __ldg(row_tiles + entries()) * strips; }
+  template <bool kWaits = false>
+  CUTLASS_DEVICE unsigned count_tiles(int strips) const {
+    return load_operand<kWaits>(row_tiles + entries()) * strips;
+  }
 
   // A whole warp searches, 32 ways at a time. `entry` is the last tile's, or -1, and becomes this one's.
+  template <bool kWaits = false>
   CUTLASS_DEVICE Tile find_tile(unsigned id, unsigned strips, int tokens, int& entry) const {
     const int row_tile = id / strips;
     const auto count_begun = [&](unsigned length, unsigned step) {
       const unsigned probe = threadIdx.x % 32 * step;
-      return __popc(__ballot_sync(kAllLanes, probe < length && __ldg(row_tiles + entry + probe) <= row_tile));
+      return __popc(
+          __ballot_sync(kAllLanes, probe < length && load_operand<kWaits>(row_tiles + entry + probe) <= row_tile));
     };
     if (const int begun = entry < 0 ? 32 : count_begun(entries() - entry, 1); begun < 32) {
       entry += begun - 1;
@@ -43,8 +48,9 @@ struct Edges {
         length = min(step, length - skipped);
       }
     }
-    const int begin = __ldg(rows + entry), size = __ldg(rows + entry + 1) - begin;
-    const TileIndex index = rasterize(id - __ldg(row_tiles + entry) * strips, ceil_div(size, tokens), strips);
+    const int begin = load_operand<kWaits>(rows + entry), size = load_operand<kWaits>(rows + entry + 1) - begin;
+    const TileIndex index =
+        rasterize(id - load_operand<kWaits>(row_tiles + entry) * strips, ceil_div(size, tokens), strips);
     return {group_of(entry), begin + index.row * tokens, min(tokens, size - index.row * tokens), index.column};
   }
 };

@@ -31,8 +31,8 @@ CUTLASS_DEVICE void multiply(const mma::Params& p, const uint16_t* weights, int 
       const int k = first + i / 2 * 8 + lane % 4 * 2;
       const uint16_t* x = static_cast<const uint16_t*>(p.x) + int64_t{sources[i % 2]} * p.k + k;
       const uint16_t* w = weights + ((k + i % 2) * p.n + column);
-      if (k < p.k && column < p.n) lines[i] = __ldg(reinterpret_cast<const uint2*>(w));
-      if (k < p.k && sources[i % 2] >= 0) a[i] = __ldg(reinterpret_cast<const uint32_t*>(x));
+      if (k < p.k && column < p.n) lines[i] = *reinterpret_cast<const uint2*>(w);
+      if (k < p.k && sources[i % 2] >= 0) a[i] = *reinterpret_cast<const uint32_t*>(x);
     }
     CUTLASS_PRAGMA_UNROLL
     for (int j = 0; j < 4; ++j) {
@@ -60,9 +60,9 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   // The tiles need nothing of the sort ahead. An extra block waits for it, so that what follows waits for both.
   if (blockIdx.x == gridDim.x - 1) return pdl_wait(false);
   const unsigned id = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
-  if (id >= edges.count_tiles(strips)) return;
+  if (id >= edges.count_tiles<true>(strips)) return;
   int entry = -1;
-  const mma::Tile tile = edges.find_tile(id, strips, kTokens, entry);
+  const mma::Tile tile = edges.find_tile<true>(id, strips, kTokens, entry);
 
   // What the steps below will read is asked for all at once.
   const uint16_t* weights = static_cast<const uint16_t*>(p.w) + tile.group * p.w_stride;
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
     ptx::prefetch(weights + (line * p.n + min(tile.strip * kChannels + int(lane % 4) * 16, p.n - 1)));
   }
   const float own_scale = value_or(p.alpha, 1.f) * (has_row && p.row_scale ? p.row_scale[tile.first_row + lane] : 1.f);
-  const int own_source = has_row ? mma::source_row<false>(p, tile.first_row + lane) : -1;
+  const int own_source = has_row ? mma::source_row(p, tile.first_row + lane) : -1;
   for (int k = 0; k < p.k && own_source >= 0; k += 16) {
     ptx::prefetch(static_cast<const uint16_t*>(p.x) + int64_t{own_source} * p.k + k);
   }
