@@ -103,7 +103,7 @@ def repack(mesh: Mesh | None, program: Program, result: Any, batch: Batch) -> An
 
 
 def finish(program: Program, result: Any) -> Any:
-    """Gives the leaves that `allocate` made as bytes their own dtypes."""
+    """Gives the leaves that `allocate` made as integers their own dtypes."""
     return jax.tree.map(
         lambda leaf, own: leaf if leaf.dtype == own.dtype else _viewed(leaf, own.dtype), result, matrix_type(program)
     )
@@ -115,8 +115,8 @@ def _viewed(leaf: Array, dtype: np.dtype) -> Array:
 
 
 def _held_as(dtype: np.dtype) -> np.dtype:
-    """FP8 is filled in as bytes. To update one FP8 matrix, XLA's CPU compiler converts the whole stack and back."""
-    return np.dtype(np.uint8) if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating) else dtype
+    """Narrow floats are filled in as integers. XLA's CPU compiler would widen the whole stack, and change its NaNs."""
+    return np.dtype(f"u{dtype.itemsize}") if dtype.itemsize <= 2 and jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def _decoded(form: Form, window: Shape, parts: dict[str, Array]) -> Matrix:
