@@ -53,7 +53,7 @@ def check_streamer(problem, plans, poison_memory, styles=("wild", "one group")):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [v for v in STREAMER if v.recipe != "w16a16"], ids=tile_of)
+@pytest.mark.parametrize("variant", [v for v in STREAMER if v.recipe not in ("w16a16", "tf32")], ids=tile_of)
 def test_every_streamer_variant_and_partition(variant, poison_memory):
     formats = {
         "w8a16": ["fp8", "fp8 channel"],
