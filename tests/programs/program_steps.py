@@ -246,8 +246,10 @@ class Step:
             case "multi_matmul":
                 return tuple(jc.multi_matmul([x, c], [w, more["second_w"]], **chosen))
             case _ if self.is_layer:
+                # Two compilations of a block's norm may differ in a last bit, which can cross ReLU's kink.
+                ungated = "silu" if self.operation in BLOCKS else "relu"
                 options |= {
-                    "activation": "swiglu" if "swiglu" in self.options else "relu",
+                    "activation": "swiglu" if "swiglu" in self.options else ungated,
                     "bias_out": more.get("bias"),
                 }
                 if self.operation == "moe":
