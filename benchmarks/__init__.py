@@ -1,1 +1,1 @@
-"""Times jax_cutlass and its peers in one run. See docs/performance.md."""
+"""Times jax_cutlass and its peers in one run. See docs/benchmarks.md."""
