@@ -48,7 +48,9 @@ def test_a_tiny_run_checks_and_times_everything_of_ours(tmp_path):
     assert process.stdout.splitlines()[1].startswith("Compiled in")
     assert {result["suite"] for result in run["results"]} == {case.suite for case, _ in suites.trials(tiny=True)}
     for result in run["results"]:
-        rounded = result["suite"] in ("fp8", "int4", "fp4", "conversions") or result["variant"] == "fp8"
+        rounded = result["suite"] in ("fp8", "int4", "fp4", "conversions", "w4a8-dense") or result["variant"].endswith(
+            "fp8"
+        )
         assert result["wall_us"] > 0 and 0 < result["error"] < (0.2 if rounded else 0.02)
     (training,) = (result for result in run["results"] if "saved_bytes" in result and result["suite"] == "moe")
     x, preactivation = 48 * 64 * 2, 96 * 64 * 2
