@@ -128,7 +128,8 @@ def test_a_token_touches_no_other(implementation, features):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_the_largest_number_is_not_rounded_to_infinity(implementation, dtype):
     largest = float(jnp.finfo(dtype).max)
-    w = jc.quantize_fp4(np.eye(32, dtype=np.float32) / 1024)
+    # The code 2 stands for 1. A larger one would overflow in a kernel that scales its sums afterwards.
+    w = jc.Fp4Array.from_parts(2 * np.eye(32, dtype=np.int32), np.full((1, 32), 1 / 1024).astype(jnp.float8_e8m0fnu))
     y = product(implementation, np.full((2, 32), [[largest], [-largest]], dtype), w)
     np.testing.assert_allclose(y * 1024, np.full((2, 32), [[largest], [-largest]]), rtol=1 / 16)
 
