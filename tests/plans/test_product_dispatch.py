@@ -81,8 +81,8 @@ def test_plain_fp8_goes_to_lax_s_own_dot_unless_few_rows_meet_a_large_weight_wit
         return [line.split(",", 2)[2] for line in lowered.as_text().splitlines() if "stablehlo.dot_general" in line]
 
     assert len(custom_calls(functools.partial(jc.dot_general, **options), x, w)) == calls
-    assert dots(jc.dot_general) == ([] if calls else dots(functools.partial(jax.lax.dot_general, precision="default")))
-    assert len(custom_calls(jc.matmul, x, w)) == 1, "it keeps more bits of a sum"
+    assert dots(jc.dot_general) == ([] if calls else dots(functools.partial(jax.lax.dot_general, precision="highest")))
+    assert len(custom_calls(jc.matmul, x, w)) == 1
 
 
 @pytest.mark.parametrize(("m", "k", "calls"), [(8192, 512, 1), (8192, 16384, 0), (128, 512, 0)])

@@ -229,3 +229,14 @@ def test_a_dense_fp8_result_is_rounded_once_and_its_factors_never(names):
     x, w = (x * 1024, w / 1024) if names[0] == "e5m2" else (x, w)
     got = jc.dot_general(x.astype(factors[0]), w.astype(factors[1]), (((1,), (1,)), ((), ())), None, out_dtype)
     np.testing.assert_array_equal(np.float32(got), np.float32((x @ w.T).astype(out_dtype)))
+
+
+@pytest.mark.gpu
+@pytest.mark.not_simulated
+@pytest.mark.parametrize("rows", [8, 2048])
+def test_a_long_sum_of_plain_fp8_with_one_sign_is_not_lost(rows):
+    """Sums that stayed in the FP8 tensor cores to the end would be a fifth too small."""
+    rng = np.random.default_rng(0)
+    x, w = (np.abs(rng.standard_normal((n, 16384), np.float32)).astype(E4M3) for n in (rows, 512))
+    y = jc.dot_general(x, w, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    np.testing.assert_allclose(y[:8], np.float64(x[:8]) @ np.float64(w).T, rtol=0.005)

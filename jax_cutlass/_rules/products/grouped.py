@@ -72,7 +72,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
     name = "grouped_product"
 
     sums_like_lax: bool = False
-    """Whether it has only two plain FP8 factors, and they may go to XLA's dot, which keeps fewer bits of a long sum."""
+    """Whether it has only two plain FP8 factors, and they may go to XLA's FP8 dot."""
 
     def results(self, operands: ProductOperands) -> ShapeDtypeStruct:
         rows = operands.m if operands.scatter is None else self.num_rows
@@ -148,14 +148,14 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return operands._replace(x=operands.x.astype(element), w=rounded(operands.w, element))
 
     def _dot_in_fp8(self, x: Array, w: Array) -> Array:
-        """Returns the very dot that lax emits, unless that would round too soon."""
+        """Returns XLA's FP8 dot. At the default precision it would never promote its sums, and lose long ones."""
         batch = (0,) * (len(w) != 1)
         x, w = (_split(x, len(w)), w) if batch else (x, w[0])
         # XLA casts the factors to the result's dtype first, and on Auto axes also sums between devices in that.
         rounds_early = jnp.dtype(self.out_dtype).itemsize == 1 or has_auto_axes(jax.sharding.get_abstract_mesh())
         dtype = jnp.float32 if rounds_early else self.out_dtype
         numbers = ((x.ndim - 1,), (w.ndim - 2 + self.transpose_w,)), (batch, batch)
-        return lax.dot_general(x, w, numbers, lax.Precision.DEFAULT, dtype).astype(self.out_dtype)
+        return lax.dot_general(x, w, numbers, lax.Precision.HIGHEST, dtype).astype(self.out_dtype)
 
     def portable(self, operands: ProductOperands) -> Array:
         if self.sums_like_lax and operands.group_sizes is None and not self.batch_invariant:
