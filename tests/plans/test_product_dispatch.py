@@ -71,8 +71,8 @@ def test_a_batch_of_dense_products_is_one_call_if_few_rows_meet_large_weights():
             assert custom_calls(product, bf16(batch, m, side), bf16(batch, side, side)) == []
 
 
-@pytest.mark.parametrize(("m", "k_axis", "calls"), [(32, 1, 1), (32, 0, 0), (4096, 1, 0)])
-def test_plain_fp8_goes_to_lax_s_own_dot_unless_few_rows_meet_a_large_weight_with_k_last(m, k_axis, calls):
+@pytest.mark.parametrize(("m", "k_axis", "calls"), [(32, 1, 1), (32, 0, 0), (4096, 1, 1)])
+def test_plain_fp8_goes_to_lax_s_own_dot_unless_the_weight_is_large_with_k_last(m, k_axis, calls):
     x, w = (jax.ShapeDtypeStruct((rows, 4096), jnp.float8_e4m3fn) for rows in (m, 4096))
     options = {"dimension_numbers": (((1,), (k_axis,)), ((), ())), "preferred_element_type": jnp.bfloat16}
 

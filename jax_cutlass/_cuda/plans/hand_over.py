@@ -39,7 +39,7 @@ def beats_xla(sizes: Sizes, gpu: Gpu, has_epilogue: bool = False) -> bool:
     if sizes.recipe == TF32:
         return is_large and sizes.groups == 1 and rows <= MAX_DENSE_ROWS and sizes.is_aligned
     if sizes.recipe == PLAIN_W8A8:
-        return gpu.has_wgmma and is_large and rows <= MAX_LEVEL_ROWS
+        return gpu.has_wgmma and is_large
     if sizes.is_quantized:
         return True
     if rows > (MAX_LEVEL_ROWS if gpu.has_wgmma and is_large else MAX_DENSE_ROWS):
