@@ -77,7 +77,10 @@ def matrix_type(program: Program) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def allocate(mesh: Mesh | None, program: Program, leading: Shape) -> Any:
     def empty() -> Any:
-        return jax.tree.map(lambda leaf: lax.empty((*leading, *leaf.shape), _held_as(leaf.dtype)), matrix_type(program))
+        matrix = matrix_type(program)
+        return jax.tree.map(
+            lambda leaf: lax.empty((*leading, *leaf.shape), _held_as(leaf.dtype, leaf is matrix)), matrix
+        )
 
     return on_each(mesh, empty)()
 
@@ -114,9 +117,12 @@ def _viewed(leaf: Array, dtype: np.dtype) -> Array:
     return leaf.view(dtype)
 
 
-def _held_as(dtype: np.dtype) -> np.dtype:
-    """Narrow floats are filled in as integers. XLA's CPU compiler would widen the whole stack, and change its NaNs."""
-    return np.dtype(f"u{dtype.itemsize}") if dtype.itemsize <= 2 and jnp.issubdtype(dtype, jnp.floating) else dtype
+def _held_as(dtype: np.dtype, is_plain: bool) -> np.dtype:
+    """FP8 and plain 16-bit weights are filled in as integers. XLA's CPU compiler would widen the whole stack, and
+    change its NaNs.
+    """
+    is_narrow = dtype.itemsize <= (2 if is_plain else 1) and jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(f"u{dtype.itemsize}") if is_narrow else dtype
 
 
 def _decoded(form: Form, window: Shape, parts: dict[str, Array]) -> Matrix:
