@@ -12,7 +12,7 @@ from benchmarks.contenders import OURS
 Record = dict[str, Any]  # a run's JSON
 Result = dict[str, Any]  # one of its results
 
-LAYER_SUITES = "moe", "inference"
+LAYER_SUITES = "moe", "inference", "w4a8"
 
 
 @dataclass(frozen=True)
