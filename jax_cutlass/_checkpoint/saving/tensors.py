@@ -56,7 +56,7 @@ def gathered(name: str, array: Any) -> Any:
 
 
 def _is_on_one_device(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
+    return isinstance(leaf, jax.Array) and not isinstance(leaf.sharding, jax.NamedSharding) and len(leaf.devices()) == 1
 
 
 def _fetched(leaf: Any) -> np.ndarray:
