@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import os
 import re
 from unittest import mock
 
@@ -15,36 +14,23 @@ import compiled_steps
 import decoding
 import exchange_costs
 import gpu_compiler
-import gradient_loops
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import time_gpt_oss
-from gpu_compiler import compile_for_h100, h100s
+from gpu_compiler import compile_for_h100
 from jax import ShapeDtypeStruct, lax
-from jax.experimental.layout import Format, Layout
 from program_steps import FAMILIES, QUANTIZERS, Step
 from random_programs import Program
 from shared_buffers import count_calls, unsafe_sharing
 
 import jax_cutlass as jc
 from jax_cutlass._core import bind
-from jax_cutlass._cuda import compiler_pass
 from jax_cutlass._product import WeightGradientOperands
 from jax_cutlass._rules.products.grouped import WeightGradient
 
 MIB = 2**20
 FORCED = {"implementation": "cutlass"}
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    if reason := gpu_compiler.unavailable_reason():
-        is_required = os.environ.get("JAX_CUTLASS_REQUIRE_GPU_COMPILER") == "1"
-        (pytest.fail if is_required else pytest.skip)(f"XLA's GPU compiler is unavailable: {reason}")
-    with gpu_compiler.compiler_process() as process:
-        yield lambda *call, **options: process.submit(*call, **options).result()
 
 
 @contextlib.contextmanager
@@ -197,65 +183,6 @@ def test_a_plain_loop_over_microbatches_only_prepares_weights_and_adds_in_place(
     text = compiler(compiled_steps.compile_step, way="loop", quantize=quantize).text
     assert compiled_steps.weight_passes(text) == ADDED | CLEARED | prepared
     assert unsafe_sharing(text) == []
-
-
-def compile_gradient_loop(name):
-    return compile_for_h100(jax.jit(gradient_loops.PROGRAMS[name][0]), *gradient_loops.SHAPES)
-
-
-@pytest.mark.parametrize("name", gradient_loops.PROGRAMS)
-def test_a_users_own_loop_neither_clears_nor_adds_a_gradient_unless_it_must(name, compiler):
-    text = compiler(compile_gradient_loop, name).text
-    assert (len(re.findall(r" c:\d", text)), text.count("AllocateBuffer")) == gradient_loops.PROGRAMS[name][1:]
-    assert unsafe_sharing(text) == []
-
-
-def compile_with_layouts(side):
-    plain = jax.sharding.SingleDeviceSharding(h100s(1)[0])
-    turned, program = Format(Layout((0, 1, 3, 2)), plain), gradient_loops.PROGRAMS["microbatches"][0]
-    first, result = (turned, plain) if side == "argument" else (plain, turned)
-    jitted = jax.jit(lambda *own: program(*own)[0], in_shardings=(first, plain, plain), out_shardings=result)
-    return jitted.lower(*gradient_loops.SHAPES).compile().as_text().partition("\n")[0]
-
-
-@pytest.mark.parametrize("side", ["argument", "result"])
-def test_a_program_keeps_the_layouts_that_it_asks_for(side, compiler):
-    arguments, result = compiler(compile_with_layouts, side).split("->")
-    assert ("{2,3,1,0}" in arguments, "{2,3,1,0}" in result) == (side == "argument", side == "result")
-
-
-def names_that_the_pass_sees():
-    program, (weights, x, sizes) = gradient_loops.PROGRAMS["one layer"][0], gradient_loops.SHAPES
-
-    def small(*arguments):
-        return program(*arguments)
-
-    def with_constants(weights, sizes):
-        return program(weights, np.ones(x.shape, x.dtype), sizes)
-
-    def unrelated(weights):
-        return weights + 1
-
-    with mock.patch.multiple(compiler_pass, rewrite=mock.Mock(return_value=None), MOST_CONSTANT_ELEMENTS=1000):
-        for function, *arguments in (small, weights, x, sizes), (with_constants, weights, sizes), (unrelated, weights):
-            compile_for_h100(jax.jit(function), *arguments)
-        return [re.search(rb"jit_[a-z_]+", call.args[0])[0] for call in compiler_pass.rewrite.call_args_list]
-
-
-def test_xla_serializes_no_other_program_for_the_pass_nor_one_with_large_constants(compiler):
-    hoisted = [b"jit_with_constants"] * (jax.__version_info__ >= (0, 12))  # Those versions make them arguments.
-    assert compiler(names_that_the_pass_sees) == [b"jit_small", *hoisted]
-
-
-def compile_with_a_failing_pass():
-    with mock.patch.object(compiler_pass, "rewrite", side_effect=KeyError) as rewrite:
-        program = gradient_loops.PROGRAMS["microbatches"][0]
-        return compile_for_h100(jax.jit(lambda *own: program(*own)), *gradient_loops.SHAPES), rewrite.call_count
-
-
-def test_a_program_on_which_the_pass_fails_compiles_unedited(compiler):
-    compiled, failures = compiler(compile_with_a_failing_pass)
-    assert failures == 1 and count_calls(compiled.text) > 0 and not re.search(r" c:\d", compiled.text)
 
 
 def compile_mapped_gradient():
