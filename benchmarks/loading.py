@@ -14,7 +14,7 @@ import mmap
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -158,18 +158,26 @@ def start_device() -> str:
     return device.device_kind
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"{' or '.join(LAYERS)}; all by default")
-    parser.add_argument("--gigabytes", type=float, default=8, help="at least this much of each, in whole layers")
+def parse_options(description: str | None, formats: Collection[str], gigabytes: float) -> tuple[list[str], float]:
+    """Returns the formats that the command line asks for, and the size of each."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"any of {', '.join(formats)}; all by default")
+    parser.add_argument(
+        "--gigabytes", type=float, default=gigabytes, help="at least this much of each, in whole layers"
+    )
     arguments = parser.parse_args()
-    if not set(arguments.formats) <= set(LAYERS) or not arguments.gigabytes > 0:
-        parser.error(f"the formats are {' and '.join(LAYERS)}, and --gigabytes must be above 0")
+    if not set(arguments.formats) <= set(formats) or not arguments.gigabytes > 0:
+        parser.error(f"the formats are {', '.join(formats)}, and --gigabytes must be above 0")
+    return arguments.formats or [*formats], arguments.gigabytes
+
+
+def main() -> None:
+    formats, gigabytes = parse_options(__doc__, LAYERS, 8)
     print(f"{start_device()}, JAX {jax.__version__}")
-    for name in arguments.formats or LAYERS:
+    for name in formats:
         with tempfile.TemporaryDirectory() as folder:
             layer = LAYERS[name](np.random.default_rng(0))
-            count = write(Path(folder), layer, arguments.gigabytes)
+            count = write(Path(folder), layer, gigabytes)
             print(f"{name}: {measure(Path(folder), layer, count)}", flush=True)
 
 

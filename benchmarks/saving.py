@@ -6,7 +6,6 @@ It saves random experts of Qwen3-30B-A3B's shapes, each under its own name and c
 are. Compiling is included. Host memory is the most that the resident set grows by. Linux only.
 """
 
-import argparse
 import functools
 import math
 import tempfile
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cutlass as jc
-from benchmarks.loading import resident_bytes, start_device
+from benchmarks.loading import parse_options, resident_bytes, start_device
 
 FORMATS: dict[str, Callable[[jax.Array], Any]] = {
     "bf16": lambda w: w,
@@ -70,16 +69,11 @@ def measure(stack: Any, gigabytes: float) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"any of {', '.join(FORMATS)}; all by default")
-    parser.add_argument("--gigabytes", type=float, default=4, help="at least this much of each, in whole layers")
-    arguments = parser.parse_args()
-    if not set(arguments.formats) <= set(FORMATS) or not arguments.gigabytes > 0:
-        parser.error(f"the formats are {', '.join(FORMATS)}, and --gigabytes must be above 0")
+    formats, gigabytes = parse_options(__doc__, FORMATS, 4)
     print(f"{start_device()}, JAX {jax.__version__}")
     floats = jax.random.normal(jax.random.key(0), (128, 2048, 768), jnp.bfloat16)
-    for name in arguments.formats or FORMATS:
-        print(f"{name}: {measure(FORMATS[name](floats), arguments.gigabytes)}", flush=True)
+    for name in formats:
+        print(f"{name}: {measure(FORMATS[name](floats), gigabytes)}", flush=True)
 
 
 if __name__ == "__main__":
