@@ -95,7 +95,7 @@ def _cast(operands: ProductOperands, dtype: DTypeLike) -> ProductOperands:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _in_fp8(product: Multiply, op: GroupedProduct, operands: ProductOperands) -> Array:
-    return product(dataclasses.replace(op, sums_like_lax=True), operands)
+    return product(dataclasses.replace(op, may_use_fp8_dot=True), operands)
 
 
 @functools.partial(_in_fp8.defjvp, symbolic_zeros=True)

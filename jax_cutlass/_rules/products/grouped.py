@@ -71,7 +71,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
 
     name = "grouped_product"
 
-    sums_like_lax: bool = False
+    may_use_fp8_dot: bool = False
     """Whether it has only two plain FP8 factors, and they may go to XLA's FP8 dot."""
 
     def results(self, operands: ProductOperands) -> ShapeDtypeStruct:
@@ -97,7 +97,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         operands = jax.eval_shape(self._as_multiplied, operands) if is_rounded else operands
         sizes = _cuda.sizes_of(self, operands, self.recipes(operands)[0], gpu)
         if sizes.recipe == PLAIN_W8A8:
-            if not self.sums_like_lax:
+            if not self.may_use_fp8_dot:
                 return DENSE if gpu.outruns_mma_sync else None
             needs_copies = not (self.transpose_w and operands.x.dtype == operands.w.dtype == E4M3)
         has_epilogue = bool(jax.tree.leaves((operands.bias, operands.alpha, operands.c))) and not sizes.has_float32_out
@@ -158,7 +158,7 @@ class GroupedProduct(Product, _GroupedOp[ProductOperands]):
         return lax.dot_general(x, w, numbers, lax.Precision.HIGHEST, dtype).astype(self.out_dtype)
 
     def portable(self, operands: ProductOperands) -> Array:
-        if self.sums_like_lax and operands.group_sizes is None and not self.batch_invariant:
+        if self.may_use_fp8_dot and operands.group_sizes is None and not self.batch_invariant:
             return self._dot_in_fp8(operands.x, operands.w).reshape(self.results(operands).shape)
         _, _, group_sizes, gather, scatter, row_scale, bias, alpha, c, beta, *_ = operands
         shape, (x, w) = self.results(operands).shape, self._portable_factors(self._narrow(operands))
