@@ -158,6 +158,11 @@ Action conversion(const Instruction& in) {
     auto bits = [](float high, float low) { return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3); };
     return lanewise<float, float>(in, bits);
   }
+  if (to == "e4m3x2" && from == "f16x2") {
+    return lanewise<u32>(in, [values = values_of<__half>()](u32 pair) {
+      return __nv_cvt_float2_to_fp8x2({values[pair & 0xffff], values[pair >> 16]}, __NV_SATFINITE, __NV_E4M3);
+    });
+  }
   if (to == "f16x2" && from == "e4m3x2") {
     return lanewise<uint16_t>(in, [](uint16_t pair) { return __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3); });
   }
@@ -212,6 +217,13 @@ Action decode_arithmetic(const Instruction& in) {
   if (type == "s16x2" && name == "max") {
     const auto larger = [](int16_t a, int16_t b) -> u32 { return uint16_t(std::max(a, b)); };
     return lanewise<u32, u32>(in, [=](u32 a, u32 b) { return larger(a >> 16, b >> 16) << 16 | larger(a, b); });
+  }
+  if (name == "vabsdiff4" && type == "u32") {
+    return lanewise<u32, u32, u32>(in, [](u32 a, u32 b, u32) {
+      u32 result = 0;
+      for (int bit = 0; bit < 32; bit += 8) result |= std::abs(uint8_t(a >> bit) - uint8_t(b >> bit)) << bit;
+      return result;
+    });
   }
   if (type == "f16x2") return narrow<__half>(in);
   if (type == "bf16x2") return narrow<__nv_bfloat16>(in);

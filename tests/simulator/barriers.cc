@@ -59,6 +59,10 @@ void mbarrier(Instruction& in) {
     in.action = each_lane([=, expects = in.has("expect_tx")](Warp& warp, int lane) {
       barrier(warp, lane).update(1, expects ? warp.get<int>(slots[2], lane) : 0);
     });
+  } else if (in.has("test_wait") && in.has("parity")) {
+    in.action = each_lane([=](Warp& warp, int lane) {
+      warp.set(slots[0], lane, barrier(warp, lane).parity != warp.get<unsigned>(slots[2], lane));
+    });
   } else if (in.has("try_wait") && in.has("parity")) {  // It is only ever tried until it succeeds.
     in.action = each_lane([=](Warp& warp, int lane) { warp.set(slots[0], lane, true); });
     in.is_ready = [=](Warp& warp, Lanes lanes) {

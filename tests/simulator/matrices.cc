@@ -1,5 +1,7 @@
 // The tensor cores' instructions, and those that move their operands.
 
+#include <cmath>
+
 #include "decode.h"
 
 namespace simulator {
@@ -65,19 +67,54 @@ void from_registers(const Warp& warp, const int* slots, int side, const Narrow& 
   }
 }
 
+// These add the `depth` values of `term(k, column)` to each of eight sums.
+void add_in_float32(float (&sums)[8], int depth, auto term) {
+  float fresh[8] = {};
+  for (int k = 0; k < depth; ++k) {
+    for (int column = 0; column < 8; ++column) fresh[column] += term(k, column);
+  }
+  for (int column = 0; column < 8; ++column) sums[column] += fresh[column];
+}
+
+// In FP8, wgmma cuts every addend off at the 14th bit of the largest, and keeps 14 bits of their sum.
+void add_in_14_bits(float (&sums)[8], int depth, auto term) {
+  const auto bits = [](float value) { return std::bit_cast<int32_t>(value); };
+  int32_t exponents[8], counts[8];
+  float inverses[8];
+  for (int column = 0; column < 8; ++column) exponents[column] = std::max(bits(sums[column]) & 0x7f800000, 14 << 23);
+  for (int k = 0; k < depth; ++k) {
+    for (int column = 0; column < 8; ++column)
+      exponents[column] = std::max(exponents[column], bits(term(k, column)) & 0x7f800000);
+  }
+  for (int column = 0; column < 8; ++column) {  // Infinity and NaN spread as usual.
+    for (int k = 0; k < depth && exponents[column] == 0x7f800000; ++k) sums[column] += term(k, column);
+  }
+  for (int column = 0; column < 8; ++column) {
+    inverses[column] = std::bit_cast<float>(((254u + 13) << 23) - exponents[column]);
+    counts[column] = int32_t(sums[column] * inverses[column]);
+  }
+  for (int k = 0; k < depth; ++k) {
+    for (int column = 0; column < 8; ++column) counts[column] += uint32_t(int32_t(term(k, column) * inverses[column]));
+  }
+  for (int column = 0; column < 8; ++column) {
+    if (std::isfinite(sums[column]))
+      sums[column] = std::bit_cast<float>(bits(counts[column] / inverses[column]) & ~0x3ff);
+  }
+}
+
 // `d = a.T @ b + c`, for 16 rows. `c` may be null.
 template <int kSide>
-void multiply(Warp& warp, const int* d, const Factor<16>& a, const Factor<kSide>& b, const int* c, int depth, int n) {
+void multiply(Warp& warp, const int* d, const Factor<16>& a, const Factor<kSide>& b, const int* c, int depth, int n,
+              bool in_14_bits = false) {
   for (int first = 0; first < n; first += 8) {
     for (int row = 0; row < 16; ++row) {
-      float sums[8] = {};
-      for (int k = 0; k < depth; ++k) {
-        for (int column = 0; column < 8; ++column) sums[column] += a[k][row] * b[k][first + column];
-      }
-      for (int column = 0; column < 8; ++column) {
-        const int i = first / 2 + row / 8 * 2 + column % 2, lane = row % 8 * 4 + column / 2;
-        warp.set(d[i], lane, sums[column] + (c ? warp.get<float>(c[i], lane) : 0));
-      }
+      const auto slot = [&](int column) { return first / 2 + row / 8 * 2 + column % 2; };
+      const auto lane = [&](int column) { return row % 8 * 4 + column / 2; };
+      const auto term = [&](int k, int column) { return a[k][row] * b[k][first + column]; };
+      float sums[8];
+      for (int column = 0; column < 8; ++column) sums[column] = c ? warp.get<float>(c[slot(column)], lane(column)) : 0;
+      in_14_bits ? add_in_14_bits(sums, depth, term) : add_in_float32(sums, depth, term);
+      for (int column = 0; column < 8; ++column) warp.set(d[slot(column)], lane(column), sums[column]);
     }
   }
 }
@@ -136,7 +173,8 @@ Action wgmma(const Instruction& in) {
       from_shared(warp, warp.get<uint64_t>(slots[sums], 0), is_k_major(-2), warp.first_thread % 128 / 2, 16, a_type, a);
     }
     from_shared(warp, warp.get<uint64_t>(rest[0], 0), is_k_major(-1), 0, 2 * sums, b_type, b);
-    multiply(warp, &slots[0], a, b, warp.get<int>(rest[1], 0) & 1 ? &slots[0] : nullptr, a_type.depth, 2 * sums);
+    multiply(warp, &slots[0], a, b, warp.get<int>(rest[1], 0) & 1 ? &slots[0] : nullptr, a_type.depth, 2 * sums,
+             a_type.bytes == 1);
   };
 }
 
