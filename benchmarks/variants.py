@@ -70,7 +70,7 @@ _QUANTIZERS: dict[str, Callable[..., Any]] = {
 
 def _weight(seed: int, sizes: Sizes) -> Any:
     w = jax.random.normal(jax.random.key(seed), (sizes.groups, sizes.k, sizes.n), jnp.bfloat16)
-    # W4A8 has streamer variants only for the weights that it rounds.
+    # W4A8 streams rounded weights at every size, and exact ones only at some.
     options = {"group_size": 32} if _option(sizes) and sizes.w.name == "int4" else {}
     w = _QUANTIZERS[sizes.w.name](w, **options) if sizes.is_quantized else w
     return w.mT if sizes.transpose_w else w

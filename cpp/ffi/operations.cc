@@ -37,7 +37,6 @@ Launch read_round_rows(Arguments& a) {
                              .scales = a.optional_result("scales"),
                              .gather = a.optional_operand("gather"),
                              .scatter = a.optional_operand("scatter"),
-                             .order = a.choice<Fp8Order>("order", kFp8OrderNames),
                              .concurrent = a.integer_or("runs_beside", 0) != 0,
                              .releases_at_once = a.integer_or("releases_at_once", 0) != 0});
 }

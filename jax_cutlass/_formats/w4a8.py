@@ -10,6 +10,7 @@ from jax_cutlass._formats.format import INT4, MXFP4
 from jax_cutlass._formats.fp8 import E4M3
 
 _STAGE = 128
+_FLOAT16_BITS, _E4M3_BITS = 11, 4
 _LEAST_EXPONENT = 10  # With this biased exponent, a scale times e4m3's least number is still a normal float32.
 
 
@@ -37,13 +38,19 @@ def keeps_weights(w: Any) -> bool:
 def rounded_weights(w: Any) -> Array:
     """Returns 4-bit weights in float32, each exact or else rounded to four significant bits, whatever its exponent.
 
-    NVFP4's are rounded in units of 1.5 times the global scale, which keeps the codes 1.5, 3 and 6
-    exact. cpp/kernels/formats/rounded.cuh must give the same numbers.
+    INT4's are scaled in float16's precision first. NVFP4's are rounded in units of 1.5 times the global scale, which
+    keeps the codes 1.5, 3 and 6 exact. cpp/kernels/formats/rounded.cuh must give the same numbers.
     """
     if keeps_weights(w):
         return w.dequantize(jnp.float32)
     if w._format == INT4:
-        return lax.reduce_precision(w.dequantize(jnp.float32), exponent_bits=8, mantissa_bits=3)
+        scales = _rounded(w.scales_v1.astype(jnp.float32), _FLOAT16_BITS)
+        exact = dataclasses.replace(w, scales_v1=scales).dequantize(jnp.float32)
+        return _rounded(_rounded(exact, _FLOAT16_BITS), _E4M3_BITS)
     unscaled = dataclasses.replace(w, global_scale_v1=jnp.ones_like(w.global_scale_v1)).dequantize(jnp.float32)
     overall = jnp.expand_dims(w.global_scale_v1, w.contract_axis)
-    return lax.reduce_precision(unscaled / 1.5, exponent_bits=8, mantissa_bits=3) * 1.5 * overall
+    return _rounded(unscaled / 1.5, _E4M3_BITS) * 1.5 * overall
+
+
+def _rounded(numbers: Array, significant_bits: int) -> Array:
+    return lax.reduce_precision(numbers, exponent_bits=8, mantissa_bits=significant_bits - 1)

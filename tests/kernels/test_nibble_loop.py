@@ -35,28 +35,28 @@ def tile_rows(plan):
     return plan.variant.tokens if isinstance(plan, StreamerPlan) else TILE
 
 
-def takes_exact_weights(plan):
+def takes_mxfp4(plan):
     return isinstance(plan, PersistentPlan) or plan.recipe != W4A8
 
 
 def weight_for(plan, shape, features):
-    features = features if takes_exact_weights(plan) else {"int4": "int4 g32", "mxfp4": "nvfp4"}.get(features, features)
+    features = features if takes_mxfp4(plan) else features.replace("mxfp4", "nvfp4")
     return random_weight(np.random.default_rng(0), np.ones(shape), features + " a8" * (plan.recipe == W4A8))
 
 
-def check(plan, sizes, w, numbers, gated=False, dtype=jnp.bfloat16):
+def check(plan, sizes, w, numbers, gated=False, dtype=jnp.bfloat16, signs=np.positive, tolerance=0.01):
     x = np.random.default_rng(0).standard_normal((sum(sizes), numbers.shape[1])).astype(dtype)
     options = {"out_dtype": jnp.dtype(dtype), "transpose_w": True}
     if plan.recipe == W4A8:
         x, options["quantize"] = exact_in_fp8(np.random.default_rng(0), x), "fp8"
     options |= {"activation": as_activation("swiglu")} if gated else {}
-    got = jax.jit(lambda **arrays: run_plan(plan, arrays, **options))(x=x, w=w.mT, group_sizes=np.int32(sizes))
-    rows = np.split(np.float64(x), np.cumsum(sizes)[:-1])
+    got = jax.jit(lambda **arrays: run_plan(plan, arrays, **options))(x=signs(x), w=w.mT, group_sizes=np.int32(sizes))
+    rows = np.split(np.float64(signs(x)), np.cumsum(sizes)[:-1])
     want = np.concatenate([own @ weights for own, weights in zip(rows, numbers, strict=True)])
     if gated:
         gate, up = np.split(want, 2, -1)
         got, want = got[0], gate / (1 + np.exp(-gate)) * up
-    assert (np.linalg.norm(np.float64(got) - want, axis=-1) < 0.01 * np.linalg.norm(want, axis=-1)).all()
+    assert (np.linalg.norm(np.float64(got) - want, axis=-1) < tolerance * np.linalg.norm(want, axis=-1)).all()
 
 
 @pytest.mark.parametrize("features", ["int4", "int4 g96 zeros", "mxfp4"])
@@ -69,7 +69,40 @@ def test_each_height_when_full_and_one_row_past(name, features, poison_memory):
     check(PLANS[name], sizes, w, numbers)
 
 
-@pytest.mark.parametrize("features", ["int4 g32", "int4 g64", "nvfp4 apart"])
+@pytest.mark.parametrize("features", ["int4 g32", "int4 zeros", "int4 g64 scales32"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_each_height_of_w4a8s_other_int4_loops(features, dtype, poison_memory):
+    """These tiles are deep enough to promote their sums."""
+    sizes = [rows + 1 for rows in range(32, TILE, 32)]
+    features += " scales16" * (dtype == jnp.float16 and "scales" not in features)
+    w, numbers = weight_for(PLANS["w4a8"], (len(sizes), 1152, 24), features)
+    poison_memory()
+    check(PLANS["w4a8"], sizes, w, numbers, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        pytest.param(name, format, marks=[pytest.mark.simulated] * (name == "w4a8" and format in ("mxfp4", 128)))
+        for name, plan in PLANS.items()
+        for format in ("mxfp4", "nvfp4", 32, 128, None)
+        if plan.recipe == W4A8 and (format != "mxfp4" or takes_mxfp4(plan))
+    ],
+)
+def test_a_long_sum_of_one_sign_keeps_its_small_terms(name, format):
+    """Left in the FP8 tensor cores for all of k, these sums would lose a tenth or more."""
+    rng, k, n = np.random.default_rng(0), 16384, 16
+    if format in ("mxfp4", "nvfp4"):
+        size, scale, dtype = (32, 2**-8, jnp.float8_e8m0fnu) if format == "mxfp4" else (16, 1.5, jnp.float8_e4m3fn)
+        codes, scales = rng.integers(8, size=(1, k, n)), np.full((1, k // size, n), scale).astype(dtype)
+        w, numbers = jc.Fp4Array.from_parts(codes, scales), fp4_numbers(codes, scales)
+    else:
+        codes, scales = rng.integers(8, 16, (1, k, n)), np.full((1, k // (format or k), n), 2**-8, jnp.bfloat16)
+        w, numbers = jc.Int4Array.from_parts(codes, scales, group_size=format), (codes - 8) / 256
+    check(PLANS[name], [9], w, numbers, signs=np.abs, tolerance=0.015)
+
+
+@pytest.mark.parametrize("features", ["int4 g32", "int4 g64", "int4", "nvfp4 apart"])
 @pytest.mark.parametrize("name", [name for name in PLANS if name != "tall"])
 def test_gated_halves_that_end_inside_a_tile(name, features, poison_memory):
     w, numbers = weight_for(PLANS[name], (2, 448, 2 * 208), features)
@@ -82,7 +115,7 @@ def test_gated_halves_that_end_inside_a_tile(name, features, poison_memory):
     [
         pytest.param(name, marks=[pytest.mark.simulated] * (name in (WIDEST, "wide", "w4a8")))
         for name, plan in PLANS.items()
-        if takes_exact_weights(plan)
+        if takes_mxfp4(plan)
     ],
 )
 def test_a_large_mxfp4_scale_takes_over_at_any_step(name, poison_memory):

@@ -79,7 +79,10 @@ def test_every_wgmma_streamer_variant(variant, poison_memory):
             ["int4 g96 zeros scales32", "int4 g32", "mxfp4", "nvfp4 apart"],
             ["int4 g384", "int4 zeros fp16 scales16"],
         ),
-        "w4a8": (["int4 a8 g96 zeros scales32", "int4 a8 g32", "nvfp4 a8 apart"], ["int4 a8 g64", "nvfp4 a8"]),
+        "w4a8": (
+            ["int4 a8 g96 zeros scales32", "int4 a8 g32", "int4 a8", "int4 a8 g384 zeros", "nvfp4 a8 apart"],
+            ["int4 a8 g64", "int4 a8 fp16 scales16"],
+        ),
         "w12a16": (["compressed"], ["compressed", "compressed bias"]),
     }[variant.recipe]
     k, n = 14 * 128 - 48, variant.channels + 24

@@ -6,13 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from quantized_problems import four_bits, fp4_numbers, random_weight
+from quantized_problems import fp4_numbers, random_weight
 
 import jax_cutlass as jc
 
 FORMATS = ["int4", "int4 g32", "int4 g96 zeros scales32", "int4 g64 order scales16", "mxfp4", "nvfp4 apart"]
 # The tensor cores sum FP8 products with few bits. Leaving out either factor's rounding would be off by 2% or more.
 TOLERANCE = 3e-3
+
+
+def with_bits(numbers, count):
+    """Rounds to so many significant bits, with ties to even."""
+    significands, exponents = np.frexp(np.float64(numbers))
+    return np.ldexp(np.round(significands * 2**count), exponents - count)
 
 
 def rounded_rows(x):
@@ -24,9 +30,13 @@ def rounded_rows(x):
 def rounded_weights(w, numbers):
     if getattr(w, "group_size", None) == 128:
         return numbers
-    overall = getattr(w, "global_scale_v1", None)
-    overall = 1 if overall is None else 1.5 * np.float64(overall)[..., None, :]
-    return four_bits(np.float32(numbers / overall)) * overall
+    if isinstance(w, jc.Int4Array):
+        groups = np.arange(len(numbers)) // w.group_size if w.g_idx is None else np.asarray(w.g_idx)
+        scales = np.float64(w.to_parts()[1])[groups]
+        levels = np.divide(numbers, scales, where=scales != 0, out=np.zeros_like(numbers))
+        return with_bits(with_bits(levels * with_bits(scales, 11), 11), 4)
+    overall = 1 if w.global_scale_v1 is None else 1.5 * np.float64(w.global_scale_v1)[..., None, :]
+    return with_bits(np.float32(numbers / overall), 4) * overall
 
 
 def product(implementation, x, w):
@@ -92,12 +102,13 @@ def widely_scaled(rng, format, k, n):
     return jc.Int4Array.from_parts(codes, scales, group_size=size), (codes - 8) * np.float64(scales).repeat(size, 0)
 
 
+@pytest.mark.parametrize("k", [512, 2304])
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4", "int4 g32"])
-def test_every_finite_scale_gives_the_right_weight(implementation, format):
-    """Each row of x picks one weight, so that no large one hides a small one."""
-    rng, k = np.random.default_rng(0), 512
+def test_every_finite_scale_gives_the_right_weight(implementation, format, k):
+    """Each row of x picks one weight, so that no large one hides a small one. The longer sums are promoted."""
+    rng = np.random.default_rng(0)
     w, numbers = widely_scaled(rng, format, k, 192)
-    picked = np.arange(0, k, 16) + rng.integers(16, size=k // 16)
+    picked = np.arange(0, k, k // 32) + rng.integers(k // 32, size=32)
     x = (np.eye(k)[picked] * 2.0 ** rng.integers(-4, 5, (len(picked), 1))).astype(jnp.bfloat16)
     want, rtol = np.float64(x) @ rounded_weights(w, numbers), TOLERANCE * (format == "int4")  # Its sums are scaled.
     np.testing.assert_allclose(product(implementation, x, w), want, rtol=rtol)

@@ -47,12 +47,6 @@ def random_fp8(rng, like, block, contract_axis, *, whole=False):
         return jax.device_get(jax.jit(build)(values, scales)), np.float64(values) * spread(scales, sides, like.shape)
 
 
-def four_bits(numbers):
-    """Rounds to four significant bits, with ties to even."""
-    significands, exponents = np.frexp(np.float64(numbers))
-    return np.ldexp(np.round(significands * 16), exponents - 4)
-
-
 def powers(rng, low, high, shape, whole):
     """W4A8 need not round weights whose scales have `whole` exponents, times 1.5 in NVFP4."""
     exponents = rng.uniform(low, high, shape)
@@ -174,5 +168,5 @@ class QuantizedProblem(Problem):
         # With an FP8 x the result's dtype decides that of the cotangents, and float32 makes them bfloat16.
         element = jnp.bfloat16 if self.has("x8", "x128", "plain") and self.has("out32") else self.dtype
         epsilon = max(FP8_EPSILON, float(jnp.finfo(element).eps) if rounds else 0)
-        epsilon = max(epsilon, 4 * FP8_EPSILON * self.has("a8"))  # Its sums stay in the tensor cores for all of k.
+        epsilon = max(epsilon, 4 * FP8_EPSILON * self.has("a8"))  # Its sums stay in the tensor cores for 1,024 of k.
         assert_matches_oracle(got, numbers, dy, **self.options, epsilon=epsilon, **context)

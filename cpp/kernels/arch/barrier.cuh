@@ -1,6 +1,8 @@
 // Wraps Hopper's mbarrier, a barrier in shared memory that also counts the bytes that TMA brings.
 #pragma once
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include <cutlass/arch/barrier.h>
 
 #include "kernels/arch/ptx.cuh"
@@ -22,6 +24,9 @@ class Barrier {
     ptx::compiler_fence();
   }
 
+  // Tells, without waiting, whether `wait` would return at once. If so, it stands for that wait.
+  CUTLASS_DEVICE bool has_completed(uint32_t phase) { return Raw::test_wait(&word_, phase & 1, true); }
+
   CUTLASS_DEVICE void arrive() {
     ptx::compiler_fence();
     Raw::arrive(&word_);
@@ -30,6 +35,18 @@ class Barrier {
     ptx::compiler_fence();
     Raw::arrive(&word_, rank, arrives);
   }
+  // Does the same without a branch, at the barrier whose address in the cluster is given.
+  static CUTLASS_DEVICE void arrive_at(uint32_t address, bool arrives) {
+    asm volatile(
+        "{\n"
+        ".reg .pred arrives;\n"
+        "setp.ne.u32 arrives, %1, 0;\n"
+        "@arrives mbarrier.arrive.shared::cluster.b64 _, [%0];\n"
+        "}" ::"r"(address),
+        "r"(uint32_t(arrives))
+        : "memory");
+  }
+  CUTLASS_DEVICE uint32_t address_in_block(int rank) { return cute::set_block_rank(ptx::shared_address(&word_), rank); }
   CUTLASS_DEVICE void arrive_expecting(int bytes) { Raw::arrive_and_expect_tx(&word_, bytes); }
   CUTLASS_DEVICE void arrive_expecting_in_block(int rank, int bytes) {
     Raw::arrive_and_expect_tx(&word_, bytes, rank, true);

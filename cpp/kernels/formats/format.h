@@ -24,14 +24,6 @@ constexpr int kCompressedDepth = 64, kCompressedPlanes = 3, kHeaderWords = 8;
 
 constexpr int kMxfp4Group = 32, kNvfp4Group = 16;
 
-// Against 4-bit weights, FP8 rows have each 32 of k in the order in which the weights are cheapest to decode. Byte
-// `16 * r + 4 * t + b` has this k:
-enum class Fp8Order : int {
-  kInt4,  // `2 * t + r + 16 * (b % 2) + 8 * (b / 2)`
-  kFp4,   // `2 * t + 16 * r + 8 * (b % 2) + b / 2`
-};
-constexpr std::string_view kFp8OrderNames[] = {"int4", "fp4"};
-
 // A factor is the tokens, or a stack of weights, with whatever turns their values into numbers. All but floats have k
 // last.
 struct Factor {

@@ -1,9 +1,8 @@
 // Turns a unit of 4-bit weights into the FP8 fragment of one wgmma, for W4A8.
 //
-// A weight's code looks up its byte in a table, by `prmt`, and the table has the group's scale in it. FP8's range is
-// narrow, so the bytes are the weights over 2^window, where each channel has a window that w4a8_loop.cuh moves.
-// Registers 0 and 2 belong to a lane's first channel, and 1 and 3 to its second. Their bytes follow k in the order
-// that is cheapest to decode, which `Fp8Order` names, and the rows of x are written in the same one.
+// The bytes have their group's scale in them. FP8's range is narrow, so they are the weights over 2^window, where each
+// channel has a window that w4a8_loop.cuh moves. Registers 0 and 2 belong to a lane's first channel, and 1 and 3 to its
+// second. Their bytes follow k in the order that is cheapest to decode, and `RoundRows` writes x in the same one.
 #pragma once
 
 #include "kernels/formats/channel_scales.cuh"
@@ -54,7 +53,10 @@ CUTLASS_DEVICE uint32_t flip_bits(uint32_t word, uint32_t bits, uint32_t mask) {
   return word;
 }
 
-CUTLASS_DEVICE uint32_t four_to_fp8(float a, float b, float c, float d) { return to_fp8(a, b) | to_fp8(c, d) << 16; }
+CUTLASS_DEVICE uint32_t four_to_fp8(__half2 low, __half2 high) {
+  const auto two = [](__half2 pair) -> uint32_t { return __nv_cvt_halfraw2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3); };
+  return two(low) | two(high) << 16;
+}
 
 // Tells whether a `scale`, which is `relative` times its window, would take a weight out of e4m3's normal range.
 template <class Decoder>
@@ -63,10 +65,19 @@ CUTLASS_DEVICE bool misfits(float scale, float relative) {
   return !(fabsf(relative) < kBound) | (fabsf(relative) < kLeast & scale != 0);
 }
 
-// Both FP4 formats look up three bits of a code, and add its sign. `table(i)` has the eight bytes for register `i`.
-struct Fp4Decoder {
-  static constexpr Fp8Order kOrder = Fp8Order::kFp4;
+// A decoder serves one strip. `begin` takes a stage, and tells whether this lane has found a scale there that misfits
+// its window. `decode` then takes the stage's units in order, each some time after `fetch`.
+struct DecoderDefaults {
+  static constexpr bool kHasWindows = true;
+  static constexpr bool kReadsAhead = false;  // If so, it has the registers to read its weights a unit earlier.
+  static constexpr int kScaleBytes = 0;       // If this is 0, the format says.
+  static constexpr float kUnit = 1;           // Beside the window, this multiplies the sums.
 
+  CUTLASS_DEVICE void fetch(const StripScales&, int) {}
+};
+
+// Both FP4 formats look up three bits of a code, and add its sign. `table(i)` has the eight bytes for register `i`.
+struct Fp4Decoder : DecoderDefaults {
   template <class Table>
   static CUTLASS_DEVICE void look_up(uint2 words, Table table, Fp8Fragment& to) {
     // The low and the high bytes of the four half-words have each bit of a code in the same place.
@@ -90,8 +101,7 @@ struct Fp4Decoder {
   }
 };
 
-// A decoder serves one strip. `begin` takes a stage, and tells whether this lane has found a scale there that misfits
-// its window. `decode` then takes the stage's units in order. `scales` gives those of a unit's four registers.
+// These are the decoders with windows. `scales` gives those of a unit's four registers.
 template <class Codec>
 class Fp8Decoder;
 
@@ -101,8 +111,8 @@ class Fp8Decoder<Mxfp4> : public Fp4Decoder {
  public:
   using Mma = cutlass::float_e5m2_t;
   static constexpr int kLowest = -13, kHighest = 13;  // A scale's exponent, less its window, must lie between these.
-  static constexpr int kUsualWindow = -8;
-  static constexpr float kUnit = 1;  // Beside the window, this multiplies the sums.
+  static constexpr int kUsualWindow = -8, kScaleBytes = Mxfp4::kPlainScaleBytes;
+  static constexpr bool kReadsAhead = true;
 
   Fp8Decoder() = default;
   CUTLASS_DEVICE explicit Fp8Decoder(Windows windows)
@@ -115,9 +125,13 @@ class Fp8Decoder<Mxfp4> : public Fp4Decoder {
     return (above | (above + 0x00010001 * (31 - kHighest + kLowest))) & 0xffe0ffe0;
   }
 
-  CUTLASS_DEVICE void decode(const StripScales& strip, int unit, uint2 words, Fp8Fragment& to) const {
+  CUTLASS_DEVICE void fetch(const StripScales& strip, int unit) {
+    for (int channel : {0, 1}) exponents_[channel] = strip.scales[unit * kUnitChannels + channel];
+  }
+
+  CUTLASS_DEVICE void decode(int, uint2 words, Fp8Fragment& to) const {
     const auto table = [&](int i) {
-      const uint32_t upper = strip.scales[unit * kUnitChannels + i % 2] * kDoubling + bases_[i % 2];
+      const uint32_t upper = exponents_[i % 2] * kDoubling + bases_[i % 2];
       return uint2{upper * 256 - (kTwoToSix * 256 - kZeroToOneAndAHalf), upper};
     };
     look_up(words, table, to);
@@ -131,7 +145,7 @@ class Fp8Decoder<Mxfp4> : public Fp4Decoder {
  private:
   static constexpr uint32_t kZeroToOneAndAHalf = 0x3e3c3800, kTwoToSix = 0x46444240, kDoubling = 0x04040404;
 
-  uint32_t lowest_, bases_[2];
+  uint32_t lowest_, bases_[2], exponents_[2];
 };
 
 // Each of a unit's four registers has a scale of its own, so each of the four lanes that share it makes one table.
@@ -139,7 +153,7 @@ template <>
 class Fp8Decoder<Nvfp4> : public Fp4Decoder {
  public:
   using Mma = cutlass::float_e4m3_t;
-  static constexpr int kLowest = -4, kHighest = 5, kUsualWindow = 3;
+  static constexpr int kLowest = -4, kHighest = 5, kUsualWindow = 3, kScaleBytes = Nvfp4::kPlainScaleBytes;
   static constexpr float kUnit = kNvfp4Unit / kNvfp4Shortfall;
 
   Fp8Decoder() = default;
@@ -148,18 +162,22 @@ class Fp8Decoder<Nvfp4> : public Fp4Decoder {
   CUTLASS_DEVICE bool begin(const StripScales& strip) {
     bool misfit = false;
     CUTLASS_PRAGMA_UNROLL
-    for (int unit = 0; unit < kStageUnits; ++unit) {
-      const float scale =
-          unpack<Float16>(widen_fp8<Float16>(strip.scales[2 * unit * kUnitChannels + strip.in_quad], 0)).x;
-      relative_[unit] = scale * inverse_;
-      misfit |= misfits<Fp8Decoder>(scale, relative_[unit]);
+    for (int i = 0; i < kStageUnits / 2; ++i) {
+      const uint8_t* own = strip.scales + 4 * i * kUnitChannels + strip.in_quad;
+      const float2 scales = unpack<Float16>(widen_fp8<Float16>(own[0] | own[2 * kUnitChannels] << 8, 0));
+      const float2 relative = {scales.x * inverse_, scales.y * inverse_};
+      misfit |= misfits<Fp8Decoder>(scales.x, relative.x) | misfits<Fp8Decoder>(scales.y, relative.y);
+      relative_[i] = as_pair<Float16>(pack<Float16>(relative.x, relative.y));
     }
     return misfit;
   }
 
-  CUTLASS_DEVICE void decode(const StripScales&, int unit, uint2 words, Fp8Fragment& to) const {
-    const auto of = [&](float code) { return code / kNvfp4Unit * relative_[unit]; };
-    const uint32_t lower = four_to_fp8(0, of(0.5f), of(1), of(1.5f)), upper = four_to_fp8(of(2), of(3), of(4), of(6));
+  // A third of a scale is never near a tie in e4m3, so float16 gives the same bytes as float32 would.
+  CUTLASS_DEVICE void decode(int unit, uint2 words, Fp8Fragment& to) const {
+    const auto of = [&](float low, float high) {
+      return __hmul2(__floats2half2_rn(low / kNvfp4Unit, high / kNvfp4Unit), twice(relative_[unit / 2], unit % 2));
+    };
+    const uint32_t lower = four_to_fp8(of(0, 0.5f), of(1, 1.5f)), upper = four_to_fp8(of(2, 3), of(4, 6));
     look_up(words, [&](int i) { return uint2{from_quad(lower, i), from_quad(upper, i)}; }, to);
   }
 
@@ -171,7 +189,8 @@ class Fp8Decoder<Nvfp4> : public Fp4Decoder {
   }
 
  private:
-  float inverse_, relative_[kStageUnits];
+  float inverse_;
+  __half2 relative_[kStageUnits / 2];
 };
 
 }  // namespace jax_cutlass

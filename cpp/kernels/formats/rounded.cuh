@@ -15,13 +15,18 @@ CUTLASS_HOST_DEVICE bool has_long_groups(const NibbleScales& format) {
   return format.units_per_group % kStageUnits == 0;
 }
 
-// Returns `pair` times `factor`, rounded so. Ties go to even, and NaN is lost.
+// Rounds to so many significant bits. Ties go to even, and NaN is lost.
+template <int kBits>
+CUTLASS_DEVICE float rounded_to(float value) {
+  constexpr uint32_t kLast = 1 << (24 - kBits);
+  const uint32_t bits = __float_as_uint(value);
+  return __uint_as_float((bits + kLast / 2 - 1 + bits / kLast % 2) & -kLast);
+}
+
+// Returns `pair` times `factor`, rounded as by a product in float16 and its conversion to e4m3.
 template <class Element>
 CUTLASS_DEVICE Pair<Element> rounded_product(Pair<Element> pair, float factor) {
-  const auto rounded = [&](float value) {
-    const uint32_t bits = __float_as_uint(value * factor);
-    return __uint_as_float((bits + 0x7ffff + (bits >> 20 & 1)) & 0xfff00000);
-  };
+  const auto rounded = [&](float value) { return rounded_to<4>(rounded_to<11>(value * factor)); };
   const float2 values = unpack<Element>(as_word(pair));
   return as_pair<Element>(pack<Element>(rounded(values.x), rounded(values.y)));
 }
@@ -35,7 +40,7 @@ class RoundedInt4Group {
     const auto split = [&](float scale, float& significand) {
       const bool splits = isfinite(scale) && !has_long_groups(format);
       const uint32_t power = min(max(__float_as_uint(scale) & 0x7f800000, 1u << 23), 253u << 23);
-      significand = splits ? scale * __uint_as_float((254u << 23) - power) : 1;
+      significand = splits ? rounded_to<11>(scale * __uint_as_float((254u << 23) - power)) : 1;
       return splits ? __uint_as_float(power) : scale;
     };
     scales = {split(group_.scales.x, significands_[0]), split(group_.scales.y, significands_[1])};

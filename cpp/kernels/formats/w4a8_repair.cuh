@@ -67,9 +67,7 @@ CUTLASS_DEVICE float4 exact_sums(const W4A8Factors& factors, const NibbleScales&
     const int unit = slice / 2, half = slice % 2, own = ptx::opaque(lane);
     const auto* line =
         reinterpret_cast<const uint32_t*>(factors.x + (int64_t{row} * factors.units + unit) * kUnitDepth);
-    constexpr bool kIsFp4 = Fp8Decoder<Codec>::kOrder == Fp8Order::kFp4;
-    const uint32_t b =
-        permute(line[own % 4], line[4 + own % 4], kIsFp4 ? 0x3120 + 0x4444 * half : 0x6240 + 0x1111 * half);
+    const uint32_t b = permute(line[4 * half + own % 4], 0, 0x3120);
 
     const uint32_t word = reinterpret_cast<const uint32_t*>(w.values + (int64_t{strip} * factors.units + unit) *
                                                                            kUnitBytes)[2 * own + half];

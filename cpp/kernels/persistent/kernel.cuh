@@ -55,6 +55,10 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
   }
 }
 
+struct NoTerms {
+  CUTLASS_DEVICE NoTerms(const auto&...) {}
+};
+
 template <class Element, TileLayout kLayout, class Loader, class Epilogue>
 CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, SharedStorage& shared, int consumer) {
   TileReader<kLayout> tiles{shared};
@@ -65,8 +69,9 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
   [[maybe_unused]] typename Deferral<Epilogue, Element, kLayout>::Store deferred;
   Accumulators accumulators = {};
   for (BlockTile<kLayout> tile; tiles.next(tile);) {
-    // 1. Start the loads of the epilogue's terms.
-    typename Epilogue::template ForTile<Element, kLayout> epilogue(params.epilogue, tile, consumer);
+    // 1. Start the loads of the epilogue's terms, if the main loop has registers for them.
+    using ForTile = typename Epilogue::template ForTile<Element, kLayout>;
+    std::conditional_t<FillsRegisters<Loader>, NoTerms, ForTile> epilogue(params.epilogue, tile, consumer);
 
     // 2. Run the main loop, during whose first steps the last tile's deferred store leaves.
     if (tile.slices == 0 || params.epilogue.is_idle(tile, consumer)) {
@@ -88,6 +93,8 @@ CUTLASS_DEVICE void consume_tiles(const KernelParams<Loader, Epilogue>& params, 
     if constexpr (kDefers) {
       deferred.flush(params.epilogue.output, context);
       deferred = epilogue.finish_later(tile, accumulators, has_input(tile), context);
+    } else if constexpr (FillsRegisters<Loader>) {
+      ForTile(params.epilogue, tile, consumer).finish(tile, accumulators, has_input(tile), context);
     } else {
       epilogue.finish(tile, accumulators, has_input(tile), context);
     }

@@ -140,4 +140,38 @@ struct StageReader {
   }
 };
 
+// This is a cursor that `LooksAhead`, for one tile whose stages come by TMA alone.
+class StagesAhead {
+ public:
+  CUTLASS_DEVICE explicit StagesAhead(StageReader& stages)
+      : stages_(stages), empty_(ptx::opaque(stages.shared.stage_empty[0].address_in_block(lane() % kClusterSize))) {}
+
+  CUTLASS_DEVICE const uint8_t* wait() { return stages_.wait(); }
+
+  CUTLASS_DEVICE void ask(bool advances) {
+    behind_ = slot();
+    stages_.count += advances;
+    has_come_ = stages_.shared.stage_full[slot()].has_completed(phase());
+  }
+
+  CUTLASS_DEVICE const uint8_t* take() {
+    if (__builtin_expect(!has_come_, false)) stages_.shared.stage_full[slot()].wait(phase());
+    ptx::compiler_fence();
+    return stages_.shared.stages[slot()];
+  }
+
+  CUTLASS_DEVICE void release_behind() {
+    Barrier::arrive_at(empty_ + behind_ * sizeof(Barrier), lane() < kClusterSize);
+  }
+
+ private:
+  CUTLASS_DEVICE uint32_t slot() const { return (stages_.count - 1) % kStages; }
+  CUTLASS_DEVICE uint32_t phase() const { return (stages_.count - 1) / kStages; }
+
+  StageReader& stages_;
+  const uint32_t empty_;  // Each of the first lanes signals one block.
+  uint32_t behind_;
+  bool has_come_;
+};
+
 }  // namespace jax_cutlass::persistent

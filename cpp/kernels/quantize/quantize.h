@@ -28,13 +28,13 @@ struct QuantizeRows {
 void launch(Stream stream, const QuantizeRows& problem);
 
 // This rounds the rows of a matrix to e4m3 for W4A8, each with a power of two for its scale. With `scales`, the values
-// are FP8, in whole units and in `order`. Without, they are the same numbers in 16 bits.
+// are FP8, in whole units, in the order in which 4-bit weights are cheapest to decode: a unit's byte `16 * r + 4 * t +
+// b` has the k `2 * t + 16 * r + 8 * (b % 2) + b / 2`. Without, they are the same numbers in 16 bits.
 struct RoundRows {
   Tensor a, values, scales;
   // With one of these, row `i` of the results is row `gather[i]` of `a`, or row `i` of `a` goes to each of the rows
   // `scatter[i]`. A row that no index in range names is left as it was.
   Tensor gather, scatter;
-  Fp8Order order;
   bool concurrent;        // If so, it shares no buffer with the launch ahead, and need not wait for it.
   bool releases_at_once;  // If so, the next launch must read nothing of the one ahead of this before its own wait.
 };

@@ -21,7 +21,6 @@ struct Params {
   float* scales;
   int rows, a_rows, out_rows, copies;  // Each of the `rows` that are rounded is written so many times.
   int eights, units, row_warps;
-  Fp8Order order;
   bool concurrent, next_overlaps, releases_at_once;
 
   // Calls `write` with each row of the results that `row` goes to.
@@ -69,10 +68,8 @@ struct Unit {
     uint32_t words[2][4];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const bool is_fp4 = p.order == Fp8Order::kFp4;
       const uint32_t first = pairs[0][i] | pairs[2][i] << 16, second = pairs[1][i] | pairs[3][i] << 16;
-      const uint32_t low = __byte_perm(first, second, is_fp4 ? 0x5140 : 0x6420),
-                     high = __byte_perm(first, second, is_fp4 ? 0x7362 : 0x7531);
+      const uint32_t low = __byte_perm(first, second, 0x5140), high = __byte_perm(first, second, 0x7362);
       const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 1);
       words[0][i] = is_odd ? traded : low, words[1][i] = is_odd ? high : traded;
     }
@@ -138,7 +135,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) round_rows_kernel(const Param
 }  // namespace
 
 void launch(Stream stream, const RoundRows& problem) {
-  const auto& [a, values, scales, gather, scatter, order, concurrent, releases_at_once] = problem;
+  const auto& [a, values, scales, gather, scatter, concurrent, releases_at_once] = problem;
   expect(a, {DType::kBFloat16, DType::kFloat16, DType::kFloat32}, {kAnyLength, kAnyLength});
   const int64_t units = ceil_div<int64_t>(a.columns(), kUnitDepth), rows = gather ? gather.size() : a.rows();
   const DType element = a.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
@@ -162,7 +159,6 @@ void launch(Stream stream, const RoundRows& problem) {
                       .eights = int(a.columns() / kSide),
                       .units = int(units),
                       .row_warps = std::clamp(ceil_div(int(units), 32), 1, kMostWarps),
-                      .order = order,
                       .concurrent = concurrent,
                       .next_overlaps = stream.next_overlaps,
                       .releases_at_once = releases_at_once && stream.next_overlaps};

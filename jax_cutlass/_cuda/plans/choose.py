@@ -23,13 +23,13 @@ MAX_MEAN_ROWS = 32
 MAX_EQUAL_ROWS = 128
 """Its wgmma variants do up to this many rows in each of equal groups."""
 
-MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48, W4A8: 80}
+MAX_UNEVEN_ROWS = {TF32: 16, W16A16: 16, W8A8: 32, W4A16: 100, W12A16: 48, W4A8: 72}
 """On Hopper it does up to this many in the average of uneven groups, by recipe.
 
 A group that turns out large reads its weights once for each tile, so in 16 bits a tie goes to the persistent kernel.
 """
 
-MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 160, W4A8: 80}
+MAX_FUSED_ROWS = {TF32: 16, W16A16: 16, W8A8: 48, W4A16: 512, W12A16: 160, W4A8: 72}
 """These hold instead with a gather or an activation, which slow the persistent kernel more than the streamer."""
 
 MAX_EXACT_ROWS, MAX_EXACT_BYTES = 4, 2**23
@@ -52,11 +52,7 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
     """Plans a product, given its sizes under each of the recipes that it permits."""
     if any(sizes.recipe == W8A16 and not (gpu.has_wgmma and _is_worth_quantizing_x(sizes)) for sizes in candidates):
         candidates = sorted(candidates, key=lambda sizes: sizes.recipe != W8A16)
-    if (
-        _keeps_weights(candidates)
-        and not forced_family.value
-        and _outruns_persistent(candidates[0], gpu, MAX_EQUAL_ROWS)
-    ):
+    if _keeps_weights(candidates) and not forced_family.value and _streams_in_16_bits(candidates[0], gpu):
         candidates = candidates[1:]
     families = ((family, sizes) for sizes in candidates for family in _in_order(sizes, gpu))
     family, sizes = next((family, sizes) for family, sizes in families if family.takes(sizes, gpu))
@@ -78,8 +74,14 @@ def always_quantizes_x(recipes: Sequence[Recipe], rows: int, groups: int) -> boo
 
 
 def _keeps_weights(candidates: Sequence[Sizes]) -> bool:
-    """Whether this is W4A8 on exact weights. The streamer multiplies those in 16 bits, which is faster for few rows."""
+    """Whether this is W4A8 on exact weights, which W4A16 can multiply by the rounded rows too."""
     return [sizes.recipe for sizes in candidates] == [W4A8, W4A16]
+
+
+def _streams_in_16_bits(sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether that is faster. W4A16 has more tile shapes, and W4A8's suit uneven groups of which most have rows."""
+    suits_fp8 = sizes.is_uneven and sizes.mean_rows >= 1 and wgmma_streamer.takes(sizes, gpu)
+    return not suits_fp8 and _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS)
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:

@@ -113,8 +113,6 @@ def plan(sizes: Sizes, gpu: Gpu) -> PersistentPlan:
         splits = _count_splits(_count_tiles(sizes, rows), ceil_div(sizes.k, depth), cost, gpu)
     is_plain = not (scatters or sizes.has_c or sizes.has_float32_out)
     unswapped = is_plain and splits == 1 and sizes.recipe == W8A8
-    if sizes.recipe == W4A8:
-        return PersistentPlan(wide, dynamic, W4A8, sizes.w, splits, lead=0 if sizes.gated else 1)
     if sizes.is_quantized or sizes.recipe == TF32:
         return PersistentPlan(wide, dynamic, sizes.recipe, sizes.w, splits, unswapped)
     is_early = sizes.mean_rows <= (_EARLY_GATHERED_ROWS if sizes.gathers else _EARLY_ROWS)

@@ -134,7 +134,8 @@ WGMMA = (
     WgmmaVariant("w12a16", 32, 64, 128, 2, is_persistent=True),
     WgmmaVariant("w12a16", 64, 128, 64, 2, is_persistent=True, warp_strips=2),
     WgmmaVariant("w12a16", 128, 256, 64, 1, is_persistent=True, warp_strips=2, loaders=4),
-    WgmmaVariant("w4a8", 16, 256, 128, 2, is_persistent=True, warp_strips=2),
+    WgmmaVariant("w4a8", 16, 128, 128, 2, is_persistent=True),
+    WgmmaVariant("w4a8", 32, 128, 128, 2, is_persistent=True),
     WgmmaVariant("w4a8", 64, 256, 128, 1, is_persistent=True, warp_strips=2, loaders=4),
 )
 

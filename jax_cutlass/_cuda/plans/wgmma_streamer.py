@@ -12,7 +12,8 @@ from jax_cutlass._cuda.plans.streamer import StreamerPlan
 from jax_cutlass._cuda.plans.tiles import routed_row_tiles
 from jax_cutlass._cuda.plans.variants import WgmmaVariant
 from jax_cutlass._formats.base import ceil_div
-from jax_cutlass._formats.recipes import W8A8
+from jax_cutlass._formats.format import MXFP4
+from jax_cutlass._formats.recipes import W4A8, W8A8
 
 
 def takes(sizes: Sizes, gpu: Gpu) -> bool:
@@ -20,6 +21,8 @@ def takes(sizes: Sizes, gpu: Gpu) -> bool:
 
 
 def _variants(sizes: Sizes) -> list[WgmmaVariant]:
+    if sizes.recipe == W4A8 and sizes.w == MXFP4:  # It is quicker to decode to 16 bits.
+        return []
     own = [variant for variant in variants.WGMMA if variant.recipe == sizes.recipe.name]
     own = [variant for variant in own if variant.has_fp4_in_float16 or not sizes.is_fp4_in_float16]
     # Halves of 96 channels would cross FP8's blocks of scales.
@@ -120,8 +123,9 @@ COSTS = {
     ("w12a16", 32, 64, 128): Costs(0.258, 0.0813, 0.00534, 0.144, 1.94),
     ("w12a16", 64, 128, 64): Costs(0.297, 0.156, 0.00232, 0.24, 3.42),
     ("w12a16", 128, 256, 64): Costs(0.222, 0.288, 0.00232, 0.564, 3.93),
-    ("w4a8", 16, 256, 128): Costs(0.55, 0.48, 0.007, 0.47, 3.38),
-    ("w4a8", 64, 256, 128): Costs(0.52, 0.5, 0.004, 0.5, 4.31),
+    ("w4a8", 16, 128, 128): Costs(0.104, 0.262, 0.00573, 2.27, 4.11),
+    ("w4a8", 32, 128, 128): Costs(0.0891, 0.269, 0.0034, 2.25, 4.15),
+    ("w4a8", 64, 256, 128): Costs(0.549, 0.523, 0.000903, 4.82, 4.29),
 }
 COMMON = CommonCosts(
     byte=4.41e-05,

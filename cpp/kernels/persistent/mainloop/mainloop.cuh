@@ -49,6 +49,10 @@ concept IsTf32 = Loop::kWords == 2;
 template <class Loop>
 concept IsAlwaysTall = Loop::kIsAlwaysTall;
 
+// Such a main loop, or its loader, leaves no registers for the epilogue's terms, which are then fetched after it.
+template <class Loop>
+concept FillsRegisters = Loop::kFillsRegisters;
+
 // A main loop that also names an `UpdateMma` takes an adapter's update: see update.cuh.
 template <class Loop>
 concept IsMainloop = requires(const Loop& loop, const Product& product, TileLayout layout, const WideTile& tile,

@@ -27,7 +27,7 @@ struct ProductLoader {
   static constexpr bool kHasSpareRegisters = Mainloop::kHasSpareRegisters;
   static constexpr int kWords = IsTf32<Mainloop> ? 2 : 1;
   static constexpr bool kTakesUpdate = requires { typename Mainloop::UpdateMma; };
-  static constexpr bool kIsAlwaysTall = IsAlwaysTall<Mainloop>;
+  static constexpr bool kIsAlwaysTall = IsAlwaysTall<Mainloop>, kFillsRegisters = FillsRegisters<Mainloop>;
 
   // A box's height is fixed in its descriptor. A tile of `u` row units takes one box of `x_boxes[u - 1]` in each block.
   CUtensorMap x_boxes[Mainloop::kRowUnits];
@@ -54,10 +54,12 @@ struct ProductLoader {
     const int tile_columns = product.has_halves() ? kTileSide / 2 : kTileSide;
     const int columns = product.columns() - plan.left_columns;
     require(!plan.left_columns || (columns > 0 && columns % tile_columns == 0), "only a part-filled tile can be left");
+    int tile_rows = Mainloop::kRowUnits * kRowUnit;
+    if constexpr (requires { mainloop.tile_rows(); }) tile_rows = mainloop.tile_rows();
     return {.groups = Groups::of(product),
             .column_tiles = ceil_div(columns, tile_columns),
             .tile_columns = tile_columns,
-            .tile_rows = Mainloop::kRowUnits * kRowUnit,
+            .tile_rows = tile_rows,
             .slices = x.rows > 0 ? slices : 0,
             .splits = 1,
             .split_steps = ceil_div(slices, kSlicesPerStep),

@@ -29,6 +29,7 @@ struct RingBarriers {
 // A cursor is a warp's place in the ring. How many stages fit is known only at launch.
 template <int kStageBytes>
 struct RingCursor {
+  static constexpr int kBytes = kStageBytes;
   RingBarriers& barriers;
   uint8_t* memory;
   int stages;
@@ -73,6 +74,7 @@ template <class Ring>
 struct OverlappedStages {
   Ring& ring;
   int latest = 0, earlier = 0;
+  bool is_new = false, has_come = false;
 
   CUTLASS_DEVICE const uint8_t* wait() {
     const uint8_t* stage = ring.wait();
@@ -81,6 +83,21 @@ struct OverlappedStages {
     return stage;
   }
   CUTLASS_DEVICE void release(int age) { ring.release(age ? earlier : latest); }
+
+  CUTLASS_DEVICE void ask(bool advances) {
+    earlier = latest, is_new = advances;
+    has_come = ring.barrier().has_completed(ring.phase);
+  }
+  CUTLASS_DEVICE const uint8_t* take() {
+    if (__builtin_expect(is_new && !has_come, false)) ring.barrier().wait(ring.phase);
+    ptx::compiler_fence();
+    if (ring.copies_tokens) ptx::fence_async_proxy();
+    latest = is_new ? ring.slot : latest;
+    ring.slot += is_new;
+    if (ring.slot == ring.stages) ring.slot = 0, ring.phase ^= 1;
+    return ring.memory + latest * Ring::kBytes;
+  }
+  CUTLASS_DEVICE void release_behind() { ring.release(earlier); }
 };
 
 }  // namespace jax_cutlass::streamer

@@ -1,12 +1,32 @@
 // This is the wgmma streamer's side of W4A8. The stages are laid out as for W4A16.
-//
-// It takes only weights that are rounded. Exact ones are faster on W4A16's loop, with the rounded rows in 16 bits.
 #pragma once
 
 #include "kernels/formats/w4a8_loop.cuh"
 #include "kernels/streamer/wgmma/nibbles.cuh"
 
 namespace jax_cutlass::streamer {
+
+// A lane keeps the scale of one in each 32 rows.
+template <int kRows>
+struct LaneRowScales {
+  CUTLASS_DEVICE LaneRowScales(const W4A8Factors& factors, const sm90::W4A8Tile& tile) : all(factors.x_scales) {
+    for (int i = 0; i < kCount; ++i) sources[i] = tile.source(factors, 32 * i + lane());
+  }
+
+  CUTLASS_DEVICE void start() {
+    for (int i = 0; i < kCount; ++i) own[i] = all[sources[i]];
+  }
+  CUTLASS_DEVICE void finish() const {}
+  CUTLASS_DEVICE float2 pair(int row) const {
+    const int first = row % 32 + lane() % 4 * 2;
+    return {__shfl_sync(kAllLanes, own[row / 32], first), __shfl_sync(kAllLanes, own[row / 32], first + 1)};
+  }
+
+  static constexpr int kCount = ceil_div(kRows, 32);
+  const float* all;
+  int sources[kCount];
+  float own[kCount];
+};
 
 template <class Shape>
 struct StreamedW4A8 : StreamedNibbles<Shape> {
@@ -18,10 +38,7 @@ struct StreamedW4A8 : StreamedNibbles<Shape> {
   StreamedW4A8(const Product& product, const Params& p)
       : Stages(product, p),
         factors(product.x, product.w, product.up_w(), product.first_up_channel(),
-                p.row_groups ? Tensor{} : product.gather) {
-    require(Codec::kUnitIsGroup || !jax_cutlass::has_long_groups(p.nibbles.format),
-            "the streamer takes such groups only in 16 bits");
-  }
+                p.row_groups ? Tensor{} : product.gather) {}
 
   template <class Element, class Ring>
   CUTLASS_DEVICE void multiply(const Params& p, const Job& job, Ring& ring, float* accumulators) const {
@@ -34,10 +51,10 @@ struct StreamedW4A8 : StreamedNibbles<Shape> {
       return StripPlace{first.is_up, first.column / kUnitChannels};
     };
     OverlappedStages<Ring> stages{ring};
-    sm90::W4A8Loop<Codec, Element, decltype(layout), decltype(stages), Shape::kTokens / 16,
-                   /*kTakesLongGroups=*/false>(factors, p.nibbles.format, layout, stages,
-                                               {tile.group, tile.first_row, tile.rows, job.begin, job.end - job.begin})
-        .run(accumulators, place_of, [](int) {});
+    const sm90::W4A8Tile own{tile.group, tile.first_row, tile.rows, job.begin, job.end - job.begin};
+    LaneRowScales<Shape::kTokens> row_scales(factors, own);
+    sm90::W4A8Loop<Codec, Element, decltype(layout), decltype(stages)>(factors, p.nibbles.format, layout, stages, own)
+        .run(accumulators, row_scales, place_of);
   }
 };
 
