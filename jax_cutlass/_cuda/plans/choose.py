@@ -41,6 +41,9 @@ The second also holds for one group that has a size, such as a device's only exp
 MAX_SEARCH = 2**23
 """The streamer compares each row of a unique scatter's result with each index. Past this many, it loses."""
 
+_FEWEST_FP8_ROWS = 4
+"""From this many rows in the average of uneven groups, exact INT4 streams faster in FP8 than in 16 bits."""
+
 _STREAMED_SHARE = 0.4
 """The streamer's estimate is about this share of its time where groups have several tiles."""
 
@@ -79,8 +82,8 @@ def _keeps_weights(candidates: Sequence[Sizes]) -> bool:
 
 
 def _streams_in_16_bits(sizes: Sizes, gpu: Gpu) -> bool:
-    """Whether that is faster. W4A16 has more tile shapes, and W4A8's suit uneven groups of which most have rows."""
-    suits_fp8 = sizes.is_uneven and sizes.mean_rows >= 1 and wgmma_streamer.takes(sizes, gpu)
+    """Whether W4A16 is faster on the rounded rows, as it is for few, since it has more tile shapes."""
+    suits_fp8 = sizes.is_uneven and sizes.mean_rows >= _FEWEST_FP8_ROWS and wgmma_streamer.takes(sizes, gpu)
     return not suits_fp8 and _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS)
 
 
