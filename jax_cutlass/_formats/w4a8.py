@@ -44,8 +44,9 @@ def rounded_weights(w: Any) -> Array:
     if keeps_weights(w):
         return w.dequantize(jnp.float32)
     if w._format == INT4:
-        scales = _rounded(w.scales_v1.astype(jnp.float32), _FLOAT16_BITS)
-        exact = dataclasses.replace(w, scales_v1=scales).dequantize(jnp.float32)
+        scales = w.scales_v1.astype(jnp.float32)
+        short = _rounded(scales, _FLOAT16_BITS)
+        exact = dataclasses.replace(w, scales_v1=jnp.where(jnp.isinf(short), scales, short)).dequantize(jnp.float32)
         return _rounded(_rounded(exact, _FLOAT16_BITS), _E4M3_BITS)
     unscaled = dataclasses.replace(w, global_scale_v1=jnp.ones_like(w.global_scale_v1)).dequantize(jnp.float32)
     overall = jnp.expand_dims(w.global_scale_v1, w.contract_axis)

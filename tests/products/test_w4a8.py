@@ -96,6 +96,7 @@ def widely_scaled(rng, format, k, n):
     scales = rng.choice([-1, 1], (groups, n)) * rng.uniform(1, 1.7, (groups, n)) * 2.0**exponents
     scales[1, ::7] = 0
     if format == "nvfp4":
+        codes[:16, 16:32], scales[0, 16:32] = 0, 448  # The other scales of these channels are the least.
         scales = scales.astype(jnp.float8_e4m3fn)
         return jc.Fp4Array.from_parts(codes, scales), fp4_numbers(codes, scales)
     scales = scales.astype(jnp.bfloat16)
@@ -112,6 +113,17 @@ def test_every_finite_scale_gives_the_right_weight(implementation, format, k):
     x = (np.eye(k)[picked] * 2.0 ** rng.integers(-4, 5, (len(picked), 1))).astype(jnp.bfloat16)
     want, rtol = np.float64(x) @ rounded_weights(w, numbers), TOLERANCE * (format == "int4")  # Its sums are scaled.
     np.testing.assert_allclose(product(implementation, x, w), want, rtol=rtol)
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_a_huge_scale_meets_a_huge_row(implementation, group_size):
+    """The product of their scales is past float32's range, though no result is."""
+    codes, scales = np.full((256, 32), 8), np.full((256 // group_size, 32), 2.0**110, np.float32)
+    codes[1, 1], scales[:, 18] = 9, np.finfo(np.float32).max  # That one has its own strip repaired.
+    x, want = np.zeros((1, 256), jnp.bfloat16), np.zeros((1, 32))
+    x[0, :2], want[0, 1] = (2**30, 2**15), 2.0**125
+    y = product(implementation, x, jc.Int4Array.from_parts(codes, scales, group_size=group_size))
+    np.testing.assert_array_equal(y, want)
 
 
 @pytest.mark.parametrize("features", ["int4", "mxfp4"])

@@ -40,7 +40,7 @@ class W4A8Loop {
   // A tile's height is a multiple of this, or of 16 where each row costs the most. The rarest loops have one height.
   static constexpr int kCoarse = kRows > 64 ? 32 : 16;
   static constexpr bool kIsFloat16 = std::is_same_v<Element, Float16>;
-  static constexpr int kChunkSteps = 8;  // Terms of one sign then lose about 1%. Half as many would cost 7% more time.
+  static constexpr int kChunkSteps = 8;  // Terms of one sign then lose about 1%. Promoting takes 7% of the time.
 
  public:
   CUTLASS_DEVICE W4A8Loop(const W4A8Factors& factors, const NibbleScales& format, const Layout& layout, Stages& stages,
@@ -83,8 +83,7 @@ class W4A8Loop {
     function.template operator()<kMost>();
   }
 
-  // Calls `function` with the index of the first of a lane's four sums, for each strip and each eight of the tile's
-  // rows.
+  // Calls `function` with the first of each eight of the tile's rows, and some past its end.
   CUTLASS_DEVICE void for_each_eight(auto function) const {
     CUTLASS_PRAGMA_UNROLL
     for (int row = 0; row < kRows; row += 8) {
@@ -190,7 +189,10 @@ class W4A8Loop {
         const float factor = (i % 2 ? pair.y : pair.x) * (two_to_the(Decoder::kUsualWindow) * Decoder::kUnit);
         const float beyond_usual = two_to_the(windows_[i / 4][i / 2 % 2] - Decoder::kUsualWindow);
         float& sum = accumulators[i / 4 * kPerStrip + row / 2 + i % 4];
-        sum = __fmul_rn(sum, kHasMoved ? factor * beyond_usual : factor);
+        // Two factors whose product is out of range lie on one side of 1, and can be applied in turn.
+        const float both = kHasMoved ? factor * beyond_usual : factor;
+        const bool is_in_range = !kHasMoved || (both >= 0x1p-126f && both <= 0x1p127f);
+        sum = is_in_range ? __fmul_rn(sum, both) : __fmul_rn(sum, factor) * beyond_usual;
       }
     });
   }

@@ -55,6 +55,7 @@ CUTLASS_DEVICE void load_tiles(const KernelParams<Loader, Epilogue>& params, Sha
   }
 }
 
+// This stands for an epilogue's terms until they are fetched.
 struct NoTerms {
   CUTLASS_DEVICE NoTerms(const auto&...) {}
 };

@@ -10,7 +10,7 @@ and apply scales at the same points:
 | w16a16 | No scales | The same |
 | w8a8 | Scales a sum of 128 products | Scales a sum of 64 |
 | w4a16 | Scales the weights | Scales a sum of 32 or 64 |
-| w4a8 | Scales rounded weights. Exact ones take w4a16 at every size. | As w4a16 |
+| w4a8 | Scales rounded weights, and promotes a sum of 1,024. Exact ones take w4a16 at every size. | As w4a16 |
 """
 
 import dataclasses

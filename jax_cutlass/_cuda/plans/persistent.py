@@ -78,7 +78,7 @@ class PersistentPlan(Plan):
 
     def __str__(self) -> str:
         if self.recipe == W4A8:
-            return f"sm90 wgmma {self.format.call_name} w4a8 256x128x128"
+            return f"sm90 wgmma {self.format.call_name} w4a8 tall"  # Its height depends on INT4's groups.
         if self.recipe.mma == "fp8":
             return f"sm90 wgmma fp8 {128 if self.unswapped else 112}x256x128"
         kind, depth = kind_of(self.recipe, self.format), 32 if self.recipe == TF32 else 64

@@ -26,7 +26,7 @@ concept IsEpilogue = requires(const Epilogue& epilogue, ForTile for_tile, const 
   // A consumer that has none of the tile's columns skips the main loop.
   { epilogue.is_idle(tile, consumer) } -> std::same_as<bool>;
 
-  // A consumer makes a `ForTile` before the main loop, which hides its loads, and calls `finish` afterwards.
+  // A consumer makes a `ForTile` before the main loop, which hides its loads, unless that `FillsRegisters`.
   ForTile(epilogue, tile, consumer);
   for_tile.finish(tile, accumulators, has_input, context);
 

@@ -7,8 +7,8 @@
 
 namespace jax_cutlass::persistent {
 
-// Holds a number for each row of a consumer's tile. It is fetched before the main loop, which hides the wait, and is
-// shared after it.
+// Holds a number for each row of a consumer's tile. It is fetched before a main loop that has room for it, which hides
+// the wait, and is shared after it.
 template <TileLayout kLayout>
 struct RowFactors {
   static constexpr int kPerThread = BlockTile<kLayout>::kMaxHeight / kWarpgroup;

@@ -12,6 +12,7 @@
 namespace jax_cutlass::persistent {
 
 // The main loop has no registers for the rows' scales, so they wait where the epilogue later has its own factors.
+// Every epilogue passes a barrier before it writes those, and another after it has read them.
 struct SharedRowScales {
   const W4A8Factors& factors;
   const W4A8Tile& tile;
