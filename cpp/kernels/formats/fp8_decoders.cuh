@@ -1,8 +1,8 @@
 // Turns a unit of 4-bit weights into the FP8 fragment of one wgmma, for W4A8.
 //
 // The bytes have their group's scale in them. FP8's range is narrow, so they are the weights over 2^window, where each
-// channel has a window that w4a8_windows.cuh moves. Registers 0 and 2 belong to a lane's first channel, and 1 and 3 to its
-// second. Their bytes follow k in the order that is cheapest to decode, and `RoundRows` writes x in the same one.
+// channel has a window that w4a8_windows.cuh moves. Registers 0 and 2 belong to a lane's first channel, and 1 and 3 to
+// its second. Their bytes follow k in the order that is cheapest to decode, and `RoundRows` writes x in the same one.
 #pragma once
 
 #include "kernels/formats/channel_scales.cuh"
@@ -167,7 +167,9 @@ class Fp8Decoder<Nvfp4> : public Fp4Decoder {
       const float2 scales = unpack<Float16>(widen_fp8<Float16>(own[0] | own[2 * kUnitChannels] << 8, 0));
       const float2 relative = {scales.x * inverse_, scales.y * inverse_};
       misfit |= misfits<Fp8Decoder>(scales.x, relative.x) | misfits<Fp8Decoder>(scales.y, relative.y);
-      relative_[i] = as_pair<Float16>(pack<Float16>(relative.x, relative.y));
+      // No window need hold the scale of a block of zeros, but those must not meet infinity.
+      const auto finite = [](float value) { return fabsf(value) < (2 << kHighest) ? value : 0; };
+      relative_[i] = as_pair<Float16>(pack<Float16>(finite(relative.x), finite(relative.y)));
     }
     return misfit;
   }
@@ -177,8 +179,7 @@ class Fp8Decoder<Nvfp4> : public Fp4Decoder {
     const auto of = [&](float low, float high) {
       return __hmul2(__floats2half2_rn(low / kNvfp4Unit, high / kNvfp4Unit), twice(relative_[unit / 2], unit % 2));
     };
-    // The scale of a block of zeros may be infinite here, as no window need hold it.
-    const uint32_t lower = four_to_fp8(of(0, 0.5f), of(1, 1.5f)) & ~0xff, upper = four_to_fp8(of(2, 3), of(4, 6));
+    const uint32_t lower = four_to_fp8(of(0, 0.5f), of(1, 1.5f)), upper = four_to_fp8(of(2, 3), of(4, 6));
     look_up(words, [&](int i) { return uint2{from_quad(lower, i), from_quad(upper, i)}; }, to);
   }
 

@@ -166,12 +166,16 @@ class W4A8Loop {
       bool misfit;
       CUTLASS_PRAGMA_NO_UNROLL
       do {
-        // The test comes before the drain, which ptxas would otherwise move ahead of the decoding.
+        // The first test keeps ptxas from moving the drain ahead of the decoding. A warpgroup's warps must all drain at
+        // one instruction, so the test on which they may differ comes after it.
         const int end = min((place_.step | (kChunkSteps - 1)) + 1, tile_.steps);
         CUTLASS_PRAGMA_NO_UNROLL
-        while (misfit = pipeline.template advance</*kReplaces=*/false>(), !misfit & place_.step < end) pipeline.drain();
+        while (misfit = pipeline.template advance</*kReplaces=*/false>(), place_.step < end) {
+          pipeline.drain();
+          if (misfit) return;
+        }
         pipeline.drain();
-        if (place_.step == tile_.steps || place_.step < end) return;
+        if (place_.step == tile_.steps) return;
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < kStrips * kPerStrip; i += 2) {
           if (i % kPerStrip < kHeight / 2) promote(sums[i], sums[i + 1], totals[i / 2]);
