@@ -16,8 +16,8 @@ from jax_cutlass._cuda.plans.choose import MAX_UNEVEN_ROWS, choose_plan
 from jax_cutlass._cuda.plans.gpu import H100, Gpu
 from jax_cutlass._cuda.plans.hand_over import MAX_DENSE_ROWS
 from jax_cutlass._cuda.plans.sizes import Sizes
-from jax_cutlass._formats.format import BLOCK_FP8
-from jax_cutlass._formats.recipes import RECIPES, W4A16, W8A8, W16A16
+from jax_cutlass._formats.format import BLOCK_FP8, INT4, MXFP4
+from jax_cutlass._formats.recipes import RECIPES, W4A8, W4A16, W8A8, W16A16
 
 A100, RTX_4090 = Gpu.of(108, "8.0"), Gpu.of(128, "8.9")
 KINDS = sorted({(variant.recipe, variant.transpose_w) for variant in variants.STREAMER})
@@ -152,3 +152,21 @@ def test_one_token_meets_small_compressed_experts_in_one_wave(tokens, is_narrow)
     for k, n in (2048, 1536), (768, 2048):
         plan = choose_plan([Sizes(8 * tokens, k, n, 128, 128).under(RECIPES["w12a16"])], H100)
         assert (plan.variant == variants.ONE_WAVE) == is_narrow
+
+
+@pytest.mark.parametrize(
+    ("format", "sizes", "family", "recipe"),
+    [
+        (INT4, Sizes(64, 2048, 1536, 128, 128), "streamer", W4A16),
+        (INT4, Sizes(1024, 2048, 1536, 128, 128), "streamer", W4A8),
+        (MXFP4, Sizes(1024, 2048, 1536, 128, 128), "streamer", W4A16),
+        (INT4, Sizes(16384, 2048, 1536, 128, 128), "persistent", W4A8),
+        (MXFP4, Sizes(256, 4096, 12288), "persistent", W4A8),
+        (INT4, Sizes(256, 4096, 12288), "streamer", W4A16),  # Its shorter tiles would need a second wave.
+        (MXFP4, Sizes(512, 14336, 4096), "persistent", W4A8),
+        (MXFP4, Sizes(512, 14336, 512), "streamer", W4A16),
+    ],
+)
+def test_exact_weights_take_w4a8s_kernels_where_those_are_faster(format, sizes, family, recipe):
+    plan = choose_plan([sizes.under(each, format) for each in (W4A8, W4A16)], H100)
+    assert (plan.family, plan.recipe) == (family, recipe)

@@ -44,6 +44,9 @@ MAX_SEARCH = 2**23
 _FEWEST_FP8_ROWS = 4
 """From this many rows in the average of uneven groups, exact INT4 streams faster in FP8 than in 16 bits."""
 
+_SPLIT_K, _SPLIT_N = 8192, 4096
+"""From these sizes on, W4A8's persistent kernel fills the card by splitting k, and gains more than that costs."""
+
 _STREAMED_SHARE = 0.4
 """The streamer's estimate is about this share of its time where groups have several tiles."""
 
@@ -55,7 +58,11 @@ def choose_plan(candidates: Sequence[Sizes], gpu: Gpu) -> Plan:
     """Plans a product, given its sizes under each of the recipes that it permits."""
     if any(sizes.recipe == W8A16 and not (gpu.has_wgmma and _is_worth_quantizing_x(sizes)) for sizes in candidates):
         candidates = sorted(candidates, key=lambda sizes: sizes.recipe != W8A16)
-    if _keeps_weights(candidates) and not forced_family.value and _streams_in_16_bits(candidates[0], gpu):
+    if (
+        _keeps_weights(candidates)
+        and not forced_family.value
+        and _streams_in_16_bits(candidates[0], candidates[1], gpu)
+    ):
         candidates = candidates[1:]
     families = ((family, sizes) for sizes in candidates for family in _in_order(sizes, gpu))
     family, sizes = next((family, sizes) for family, sizes in families if family.takes(sizes, gpu))
@@ -81,10 +88,18 @@ def _keeps_weights(candidates: Sequence[Sizes]) -> bool:
     return [sizes.recipe for sizes in candidates] == [W4A8, W4A16]
 
 
-def _streams_in_16_bits(sizes: Sizes, gpu: Gpu) -> bool:
+def _streams_in_16_bits(sizes: Sizes, widened: Sizes, gpu: Gpu) -> bool:
     """Whether W4A16 is faster on the rounded rows, as it is for few, since it has more tile shapes."""
-    suits_fp8 = sizes.is_uneven and sizes.mean_rows >= _FEWEST_FP8_ROWS and wgmma_streamer.takes(sizes, gpu)
-    return not suits_fp8 and _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS)
+    if sizes.is_uneven and sizes.mean_rows >= _FEWEST_FP8_ROWS and wgmma_streamer.takes(sizes, gpu):
+        return False
+    if _outruns_persistent(sizes, gpu, MAX_EQUAL_ROWS):
+        return True
+    return (
+        _has_midsize_groups(sizes)
+        and not _splits_well(sizes, gpu)
+        and wgmma_streamer.takes(widened, gpu)
+        and _streaming_time(widened, gpu) < persistent.exact_w4a8_microseconds(sizes, gpu)
+    )
 
 
 def _in_order(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
@@ -116,15 +131,31 @@ def _streamers(sizes: Sizes, gpu: Gpu) -> Iterator[Family]:
 def _outruns_persistent(sizes: Sizes, gpu: Gpu, most_equal_rows: int) -> bool:
     by_recipe = MAX_FUSED_ROWS if sizes.gathers or sizes.role == "activated" else MAX_UNEVEN_ROWS
     most_rows = by_recipe[sizes.recipe] if sizes.is_uneven else most_equal_rows
-    return sizes.mean_rows <= most_rows or persistent.has_few_tiles(sizes, gpu)
+    return sizes.mean_rows <= most_rows or (persistent.has_few_tiles(sizes, gpu) and not _splits_well(sizes, gpu))
+
+
+def _splits_well(sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether W4A8's few tall tiles are quicker over parts of k than the streamer's many short ones."""
+    is_plain = sizes.role == "linear" and not sizes.is_uneven and sizes.scatter_rows is None
+    is_large = sizes.k >= _SPLIT_K and sizes.n >= _SPLIT_N
+    return sizes.recipe == W4A8 and is_plain and is_large and persistent.has_few_tiles(sizes, gpu)
 
 
 def _fills_the_card_better(sizes: Sizes, gpu: Gpu) -> bool:
     """Against equal groups of 4-bit weights the two multiply about as fast, so the tiles' fit to the card decides."""
-    if sizes.recipe != W4A16 or sizes.is_uneven or sizes.mean_rows > MAX_FUSED_ROWS[W4A16]:
-        return False
-    streaming = wgmma_streamer.microseconds(wgmma_streamer.plan(sizes, gpu), sizes, gpu)
-    return streaming < 0.95 * persistent.w4a16_microseconds(sizes, gpu)
+    return (
+        sizes.recipe == W4A16
+        and _has_midsize_groups(sizes)
+        and _streaming_time(sizes, gpu) < 0.95 * persistent.w4a16_microseconds(sizes, gpu)
+    )
+
+
+def _has_midsize_groups(sizes: Sizes) -> bool:
+    return not sizes.is_uneven and sizes.mean_rows <= MAX_FUSED_ROWS[W4A16]
+
+
+def _streaming_time(sizes: Sizes, gpu: Gpu) -> float:
+    return wgmma_streamer.microseconds(wgmma_streamer.plan(sizes, gpu), sizes, gpu)
 
 
 def _is_worth_quantizing_x(sizes: Sizes) -> bool:

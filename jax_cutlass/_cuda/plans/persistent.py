@@ -12,13 +12,13 @@ from jax_cutlass._cuda.plans.plan import Plan, kind_of
 from jax_cutlass._cuda.plans.sizes import ALIGNMENT, Sizes
 from jax_cutlass._cuda.plans.tiles import equal_row_tiles, packed_row_tiles
 from jax_cutlass._formats.base import ceil_div
-from jax_cutlass._formats.format import FLOAT, Format
+from jax_cutlass._formats.format import FLOAT, INT4, Format
 from jax_cutlass._formats.recipes import PLAIN_W8A8, TF32, W4A8, W4A16, W8A8, W12A16, W16A16, Recipe
 
 TILE = 256
 """The side of the output tile that a cluster of two blocks computes."""
 
-_FP8_TILE_ROWS = 224
+_FP8_TILE_ROWS, _EXACT_INT4_TILE_ROWS = 224, 192
 _FEWEST_STEPS = 8
 _LEAD = 2
 _EARLY_ROWS, _EARLY_GATHERED_ROWS = 96, 768  # With more in a group, a lead gains as much.
@@ -30,7 +30,7 @@ _COLUMNS_FOR_COPY = 5000
 _ROWS_FOR_PARTS, _PRODUCTS_PER_COPY = 48, 750
 _SHARE_OF_CUBLAS = 0.9
 _ROWS_PER_PASS = 1000  # Writing a float32 gradient and reading it again takes as long as multiplying so many rows.
-_LAUNCH, _NIBBLE_STEP = 6, 0.62  # Microseconds
+_LAUNCH, _NIBBLE_STEP, _W4A8_STEP, _W4A8_ROW_STEP = 6, 0.62, 0.45, 0.0015  # Microseconds
 _FULL_STEP, _LINE_BY_LINE, _PADDING = 0.57, 4, 10  # Microseconds too
 _PANEL, _COPIED_ELEMENTS = 64, 600_000  # A stage's rows, and what a copy moves in a microsecond
 _ROW_DOT_WARPS, _ROW_DOT_COLUMNS = 4, 128
@@ -191,6 +191,14 @@ def w4a16_microseconds(sizes: Sizes, gpu: Gpu) -> float:
     tiles = equal_row_tiles(sizes, TILE) * ceil_div(sizes.n, TILE)
     step = _NIBBLE_STEP * min(max(sizes.mean_rows / TILE, 0.8), 1)
     return _LAUNCH + ceil_div(tiles, _count_clusters(gpu)) * ceil_div(sizes.k, 64) * step
+
+
+def exact_w4a8_microseconds(sizes: Sizes, gpu: Gpu) -> float:
+    """Returns the same for W4A8 on weights that it keeps exact."""
+    row_tiles = equal_row_tiles(sizes, _EXACT_INT4_TILE_ROWS if sizes.w == INT4 else TILE)
+    step = _W4A8_STEP + _W4A8_ROW_STEP * sizes.mean_rows * sizes.groups / row_tiles
+    waves = ceil_div(row_tiles * ceil_div(sizes.n, TILE), _count_clusters(gpu))
+    return _LAUNCH + waves * ceil_div(sizes.k, 128) * step
 
 
 def _count_clusters(gpu: Gpu) -> int:
