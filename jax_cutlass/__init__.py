@@ -28,7 +28,7 @@ from jax_cutlass._formats.joining import concatenate, stack
 from jax_cutlass._formats.low_rank import LowRank
 from jax_cutlass._formats.splitting import shard
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Block",
